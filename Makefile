@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: quickstart test test-long lint protos check-protos
+
+quickstart: $(READY)
+	$(BIN)/tfrl quickstart $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -m long $(ARGS)
+
+lint: $(READY) check-protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# $(call generate,DIR) writes the stubs under DIR/tfrl/protos.
+generate = $(BIN)/python -m grpc_tools.protoc -Itfrl/protos=protos \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	$(wildcard protos/*/*/*.proto)
+
+protos: $(READY)
+	$(call generate,.)
+
+check-protos: $(READY)
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,$$fresh) && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/tfrl/protos" tfrl/protos
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

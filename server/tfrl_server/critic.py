@@ -1,0 +1,167 @@
+"""Everything that the server knows, and the pace between adding episodes and learning from them."""
+
+import base64
+import dataclasses
+import threading
+
+import keras
+import numpy as np
+
+from tfrl.critic import wire
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
+from tfrl.critic.learner import Learner
+from tfrl.critic.validation import Invalid, check_schema, checked, checked_for_replay
+from tfrl.errors import Error
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.rl.replay import Replay
+from tfrl.run.checkpoints import Checkpoint, values
+from tfrl.settings import differences
+
+_REPLAY = "replay/"
+_REMEMBERED_CLIENTS = 4096
+_LONGEST_CLIENT_ID = 128
+
+
+class SchemaClash(Error):
+    """The client's schema is not the server's."""
+
+
+class Behind(Error):
+    """The learner owes too many updates; the same call may succeed later."""
+
+
+class LearnerDown(Error):
+    """The learner keeps dying, and is no longer restarted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Opened:
+    schema: Schema
+    learner: Learner
+
+
+class Critic:
+    """Thread-safe, given that only one thread at a time calls `learn` or `checkpoint`.
+
+    Each added episode makes the learner owe a share of an update. It makes no update that it does
+    not owe, so it cannot starve an actor; and `add` waits while it owes too many, so it cannot fall
+    behind.
+    """
+
+    def __init__(self, config: CriticConfig, seed: int) -> None:
+        self._config = config
+        self._seed = seed
+        self._changed = threading.Condition()
+        self._opened: _Opened | None = None
+        self._replay = Replay(config.dqn_replay_buffer_size, config.dqn_priority_exponent)
+        self._sequences: dict[str, int] = {}  # The last insert of each client, oldest first.
+        self._updates = 0
+        self._owed = 0.0
+        self._loss = 0.0
+        self._failure = ""
+
+    def open(self, schema: Schema) -> None:
+        with self._changed:
+            if self._opened is None:
+                check_schema(schema, self._config.dqn_replay_buffer_size)
+                keras.utils.set_random_seed(self._seed)
+                self._opened = _Opened(schema, Learner(schema, self._config))
+            elif clash := differences(vars(self._opened.schema), vars(schema)):
+                raise SchemaClash(f"This critic's {clash}. Use a server with another run folder.")
+
+    def estimate(self, episodes: Episodes) -> Estimates:
+        opened = self._require_open()
+        return opened.learner.estimate(checked(episodes, opened.schema))
+
+    def add(self, episodes: Episodes, client: str, sequence: int, patience: float) -> None:
+        if not 0 < len(client) <= _LONGEST_CLIENT_ID or sequence < 1:
+            raise Invalid(
+                f"Give a client_id of 1 to {_LONGEST_CLIENT_ID} characters and a sequence."
+            )
+        episodes = checked_for_replay(episodes, self._require_open().schema)
+        config = self._config
+
+        def is_repeat() -> bool:
+            return sequence <= self._sequences.get(client, 0)
+
+        def can_answer() -> bool:
+            return is_repeat() or bool(self._failure) or self._owed < config.dqn_max_lag + 1
+
+        with self._changed:
+            if not self._changed.wait_for(can_answer, patience):
+                raise Behind(f"The learner is {self._owed:.0f} updates behind.")
+            if is_repeat():
+                return
+            if self._failure:
+                raise LearnerDown(f"The learner keeps dying: {self._failure}")
+            self._replay.add(episodes.present())
+            self._owed += len(episodes.lengths) * config.dqn_replay_ratio / config.dqn_batch_size
+            self._sequences.pop(client, None)
+            self._sequences[client] = sequence
+            if len(self._sequences) > _REMEMBERED_CLIENTS:
+                del self._sequences[next(iter(self._sequences))]
+            self._changed.notify_all()
+
+    def learn(self, patience: float) -> dict[str, float] | None:
+        """Make one update and return its figures, if one is owed within `patience` seconds."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._owed >= 1, patience):
+                return None
+            generator = np.random.default_rng([self._seed, self._updates, self._replay.added])
+            sample = self._replay.sample(self._config.dqn_batch_size, generator)
+        update = self._require_open().learner.update(Episodes(**sample.items), sample.weights)
+        with self._changed:
+            self._replay.set_errors(sample.serials, update.errors)
+            self._updates += 1
+            self._owed -= 1
+            self._loss = update.figures["loss"]
+            self._changed.notify_all()
+        return update.figures
+
+    def give_up(self, cause: str) -> None:
+        with self._changed:
+            self._failure = cause
+            self._changed.notify_all()
+
+    def status(self) -> Status:
+        with self._changed:
+            replay = self._replay
+            return Status(self._updates, replay.added, len(replay), int(self._owed), self._loss)
+
+    def checkpoint(self) -> Checkpoint | None:
+        """None until a client has fixed the schema."""
+        with self._changed:
+            if self._opened is None:
+                return None
+            arrays = values(self._opened.learner.variables)
+            arrays |= {_REPLAY + name: array for name, array in self._replay.state().items()}
+            schema = wire.pack_schema(self._opened.schema).SerializeToString()
+            note = {
+                "settings": self._config.flat(),
+                "schema": base64.b64encode(schema).decode(),
+                "sequences": dict(self._sequences),
+                "owed": self._owed,
+                "loss": self._loss,
+            }
+            return Checkpoint(self._updates, arrays, note)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Only before the first call."""
+        note, arrays = checkpoint.note, checkpoint.arrays
+        self.open(wire.unpack_schema(pb.Schema.FromString(base64.b64decode(note["schema"]))))
+        self._require_open().learner.restore(checkpoint)
+        self._replay.restore(
+            {
+                name.removeprefix(_REPLAY): a
+                for name, a in arrays.items()
+                if name.startswith(_REPLAY)
+            }
+        )
+        self._sequences = note["sequences"]
+        self._updates, self._owed, self._loss = checkpoint.step, note["owed"], note["loss"]
+
+    def _require_open(self) -> _Opened:
+        if self._opened is None:
+            raise SchemaClash("No schema is agreed. Call Open first.")
+        return self._opened

@@ -1,0 +1,69 @@
+"""The gRPC face of a `Critic`: messages in, messages or status codes out."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+
+import grpc
+
+from tfrl.critic import wire
+from tfrl.critic.validation import Invalid
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer
+from tfrl_server.critic import Behind, Critic, LearnerDown, SchemaClash
+
+NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    SchemaClash: grpc.StatusCode.FAILED_PRECONDITION,
+    Behind: grpc.StatusCode.UNAVAILABLE,
+    LearnerDown: grpc.StatusCode.INTERNAL,
+}
+_PATIENCE_SECONDS = 2.0  # How long an insert may hold one of the server's threads.
+
+
+class Service(CriticServicer):
+    def __init__(self, critic: Critic) -> None:
+        self._critic = critic
+        self._instance_id = uuid.uuid4().hex
+
+    def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenResponse:
+        with _status_codes(context):
+            self._critic.open(wire.unpack_schema(request.schema))
+        return pb.OpenResponse(instance_id=self._instance_id)
+
+    def Estimate(
+        self, request: pb.EstimateRequest, context: grpc.ServicerContext
+    ) -> pb.EstimateResponse:
+        self._check_instance(request.instance_id, context)
+        with _status_codes(context):
+            q, returns = self._critic.estimate(wire.unpack_episodes(request.episodes))
+        return pb.EstimateResponse(
+            q=wire.pack(q), returns=None if returns is None else wire.pack(returns)
+        )
+
+    def AddEpisodes(
+        self, request: pb.AddEpisodesRequest, context: grpc.ServicerContext
+    ) -> pb.AddEpisodesResponse:
+        self._check_instance(request.instance_id, context)
+        with _status_codes(context):
+            episodes = wire.unpack_episodes(request.episodes)
+            self._critic.add(episodes, request.client_id, request.sequence, _PATIENCE_SECONDS)
+        return pb.AddEpisodesResponse(status=wire.pack_status(self._critic.status()))
+
+    def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
+        return wire.pack_status(self._critic.status())
+
+    def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
+        if instance_id != self._instance_id:
+            context.abort(
+                grpc.StatusCode.ABORTED, "That is not this server's instance_id. Call Open."
+            )
+
+
+@contextlib.contextmanager
+def _status_codes(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except tuple(_CODES) as error:
+        context.abort(_CODES[type(error)], str(error))

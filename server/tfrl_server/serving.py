@@ -1,0 +1,112 @@
+"""The server's life: restore, serve and learn until stopped, then save."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.episodes import Status
+from tfrl.critic.local import address_file, critic_folder
+from tfrl.errors import Error, InputError
+from tfrl.files.atomic import write_text
+from tfrl.files.documents import Format
+from tfrl.protos.critic.v1.critic_pb2_grpc import add_CriticServicer_to_server
+from tfrl.rpc.server import Server, is_loopback
+from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.run.folder import locked
+from tfrl.run.metrics import MetricsWriter
+from tfrl.run.progress import SaveSchedule
+from tfrl.settings import differences
+from tfrl_server import service
+from tfrl_server.config import ServerConfig
+from tfrl_server.critic import Critic
+from tfrl_server.watcher import watch
+
+_log = logging.getLogger(__name__)
+
+_SETTINGS = Format("tfrl critic settings", 1)
+_IDLE_SECONDS = 0.2
+_LOG_EVERY = 20  # updates
+
+
+def serve(
+    run: Path, config: ServerConfig, overrides: Mapping[str, Any], stop: threading.Event
+) -> Status:
+    """`overrides` are critic settings; the rest come from the checkpoint, if there is one."""
+    if not is_loopback(config.host) and not config.insecure:
+        raise InputError(
+            f"--host={config.host} is beyond loopback, and the server has neither encryption nor"
+            " authentication. Add --insecure if you trust that network."
+        )
+    folder = critic_folder(run)
+    keeper = Keeper(folder / "train")
+    with locked(folder, "critic server"), contextlib.ExitStack() as stack:
+        server = Server(service.NAME, config.host, config.port)
+        checkpoint = keeper.latest()
+        settings = _settings(checkpoint, overrides, folder)
+        _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
+        critic = Critic(settings, config.seed)
+        if checkpoint:
+            critic.restore(checkpoint)
+            _log.info("Restored %d updates and %d episodes of experience.", *critic.status()[:2])
+            del checkpoint
+        metrics = MetricsWriter(folder, keeper.folder, critic.status().updates)
+        stack.enter_context(contextlib.closing(metrics))
+        learning = _Learning(critic, keeper, metrics, SaveSchedule(config.checkpoint_steps))
+        stack.callback(learning.save)
+
+        add_CriticServicer_to_server(service.Service(critic), server.grpc_server)
+        server.start()
+        stack.callback(server.stop)
+        write_text(address_file(run), server.address + "\n")
+        stack.callback(address_file(run).unlink, missing_ok=True)
+        _log.info("Serving on %s.", server.address)
+
+        if error := watch(learning.step, stop):
+            _log.error("The learner keeps dying, so no more episodes are taken: %r", error)
+            critic.give_up(str(error))
+            server.set_serving(False)
+            stop.wait()
+            raise Error(f"The learner kept dying: {error}")
+    return critic.status()
+
+
+def _settings(
+    checkpoint: Checkpoint | None, overrides: Mapping[str, Any], folder: Path
+) -> CriticConfig:
+    stored = CriticConfig.from_flat(checkpoint.note["settings"] if checkpoint else overrides)
+    settings = stored.overridden(overrides)
+    if clash := differences(stored.network.flat(), settings.network.flat()):
+        raise InputError(f"The critic in {folder} differs: its {clash}. Change --exp_name.")
+    return settings
+
+
+class _Learning:
+    """The learner thread's work: update, log and save."""
+
+    def __init__(
+        self, critic: Critic, keeper: Keeper, metrics: MetricsWriter, schedule: SaveSchedule
+    ) -> None:
+        self._critic = critic
+        self._keeper = keeper
+        self._metrics = metrics
+        self._schedule = schedule
+        self._saved = critic.status()
+
+    def step(self) -> bool:
+        figures = self._critic.learn(_IDLE_SECONDS)
+        status = self._critic.status()
+        if figures and status.updates % _LOG_EVERY == 0:
+            self._metrics.write(status.updates, {**figures, "episodes": status.episodes})
+        if status != self._saved and self._schedule.is_due(status.updates):
+            self.save()
+        return figures is not None
+
+    def save(self) -> None:
+        status = self._critic.status()
+        if status != self._saved and (checkpoint := self._critic.checkpoint()):
+            self._keeper.save(checkpoint)
+            self._saved = status

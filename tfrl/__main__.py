@@ -1,0 +1,4 @@
+from tfrl.bin.main import main
+
+if __name__ == "__main__":
+    main()

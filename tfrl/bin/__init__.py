@@ -1,0 +1,1 @@
+"""One binary per command: the only code that reads flags or prints."""

@@ -1,0 +1,51 @@
+"""Show the likeliest next words of a summary, each with the critic's Q-value.
+
+Q is the score (LCS F1, from 0 to 1) that the summary is expected to gain from that word on.
+Without --reference, it is an average over the references that the article could have."""
+
+import dataclasses
+from typing import Any
+
+from tfrl.bin.flags import Given, require
+from tfrl.critic.config import CriticAddress
+from tfrl.critic.local import address_file
+from tfrl.errors import InputError
+from tfrl.run.devices import start_tensorflow
+from tfrl.settings import Settings, setting
+from tfrl.summarizer.config import ModelChoice
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    choice: ModelChoice = ModelChoice()
+    server: CriticAddress = CriticAddress()
+    article: str = setting("", "The text that is being summarized.")
+    prefix: str = setting("", "The summary so far.")
+    reference: str = setting("", "The right summary, if it is known.")
+    top_k: int = setting(10, "How many words to show.", at_least=1, at_most=1000)
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    require(article=options.article)
+    start_tensorflow(use_gpu=False)
+    from tfrl.summarizer.query import Question, next_words
+    from tfrl.summarizer.runs import Run
+
+    folder, server = Run(options.choice.path), options.server
+    model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
+    if not server.critic_address:
+        if not address_file(folder.path).exists():
+            raise InputError(
+                f"No server is running on {folder.path}. Start `tfrl critic-server` with that run's"
+                " --log_root and --exp_name, or give --critic_address."
+            )
+        server = server.overridden(
+            {"critic_address": address_file(folder.path).read_text().strip()}
+        )
+    question = Question(options.article, options.prefix, options.reference, options.top_k)
+    actions = next_words(folder, model, question, server)
+    width = max(len("word"), *(len(action.token) for action in actions))
+    print(f"{'word':{width}}  probability       Q")
+    for action in actions:
+        print(f"{action.token:{width}}  {action.probability:11.4f}  {action.q:6.3f}")
+    return {"actions": [action._asdict() for action in actions]}

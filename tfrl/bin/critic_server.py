@@ -1,0 +1,32 @@
+"""Serve Q-values over gRPC while a background thread trains the Double DQN critic.
+
+It keeps its networks and replay in LOG_ROOT/EXP_NAME/dqn, writes its address to the file `address`
+there, and saves when it is stopped. Started again, it keeps its settings where none is given."""
+
+import dataclasses
+from typing import Any
+
+from tfrl.bin.flags import Given
+from tfrl.critic.config import CriticConfig
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.folder import RunLocation
+from tfrl.run.signals import stop_requests
+from tfrl.settings import Settings
+from tfrl_server.config import ServerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    location: RunLocation = RunLocation()
+    server: ServerConfig = ServerConfig()
+    critic: CriticConfig = CriticConfig()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    with stop_requests() as stop:
+        start_tensorflow(use_gpu=False, threads=1)
+        from tfrl_server.serving import serve
+
+        status = serve(options.location.path, options.server, given.values, stop)
+    print(f"Stopped after {status.updates:,} updates on {status.episodes:,} episodes.")
+    return status._asdict()

@@ -1,0 +1,101 @@
+"""A command's absl flags, derived from its `Options`, and the recipes that set them.
+
+A command is a module with a docstring, a `Settings` class named `Options` and
+`run(options, given)`, which returns what `--json` prints. It imports TensorFlow only inside `run`.
+It may also have `DEFAULT_RECIPE`, if it takes `--config`; `ARGUMENTS`, if it takes more than flags;
+and `FROM_RUN`, the names of flags whose defaults are a run's own settings.
+"""
+
+import importlib.resources
+import textwrap
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from absl import flags
+
+from tfrl.errors import InputError
+from tfrl.files.reading import read_text
+from tfrl.settings import Declaration
+
+_DEFINE = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+
+
+class Given(NamedTuple):
+    values: dict[str, Any]  # Only what the command line or its recipe sets.
+    arguments: list[str]
+    json: bool
+
+
+def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
+    hint = f"See `tfrl {name} --help`."
+    values, rest = _parse(name, command, arguments, hint)
+    if rest and not hasattr(command, "ARGUMENTS"):
+        raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
+    if recipe := values.pop("config", ""):
+        path = _recipe(name, recipe)
+        lines = [line.strip() for line in read_text(path).splitlines()]
+        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+        defaults, stray = _parse(name, command, lines, f"It is set in {path}.")
+        if stray:
+            raise InputError(f"{path}: {stray[0]!r} is not a flag. Each line is one --flag=value.")
+        values = defaults | values
+    return Given(values, rest, values.pop("json", False))
+
+
+def usage(name: str, command: ModuleType) -> str:
+    arguments = getattr(command, "ARGUMENTS", "")
+    lines = [f"Usage: tfrl {name} [--flag=value ...] {arguments}".strip(), "", command.__doc__, ""]
+    for flag in _declarations(name, command):
+        shown = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
+        default = "" if flag.default == "" else f" (default: {flag.default})"
+        if flag.name in getattr(command, "FROM_RUN", ()):
+            default = " (default: the run's)"
+        lines += textwrap.wrap(
+            f"  {shown:28} {flag.description}{default}", 100, subsequent_indent=" " * 31
+        )
+    return "\n".join(map(str, lines))
+
+
+def require(**values: str) -> None:
+    for name, value in values.items():
+        if not value:
+            raise InputError(f"--{name} is required.")
+
+
+def _declarations(name: str, command: ModuleType) -> list[Declaration]:
+    declarations = list(command.Options.declarations())
+    if default := getattr(command, "DEFAULT_RECIPE", ""):
+        text = f"A recipe ({', '.join(_recipes(name))}) or a flag file; other flags override it."
+        declarations.insert(0, Declaration("config", str, default, text))
+    return [*declarations, Declaration("json", bool, False, "End the output with one JSON object.")]
+
+
+def _parse(
+    name: str, command: ModuleType, arguments: list[str], hint: str
+) -> tuple[dict[str, Any], list[str]]:
+    registry = flags.FlagValues()
+    for flag in _declarations(name, command):
+        _DEFINE[flag.kind](flag.name, flag.default, flag.description, flag_values=registry)
+    try:
+        rest = registry([name, *arguments])[1:]
+    except flags.Error as error:
+        raise InputError(f"{str(error).rstrip('.')}. {hint}") from None
+    return {key: registry[key].value for key in registry if registry[key].present}, rest
+
+
+def _recipes(name: str) -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("tfrl.configs").joinpath(name)))
+    return {path.stem: path for path in sorted(folder.glob("*.cfg"))}
+
+
+def _recipe(name: str, recipe: str) -> Path:
+    recipes = _recipes(name)
+    if recipe not in recipes and not Path(recipe).is_file():
+        raise InputError(f"--config={recipe} is neither a file nor one of {', '.join(recipes)}.")
+    return recipes.get(recipe, Path(recipe))

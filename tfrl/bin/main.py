@@ -1,0 +1,98 @@
+"""`tfrl COMMAND`: finds the command, parses its flags, and turns failures into messages."""
+
+import importlib
+import importlib.metadata
+import json
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from tfrl.bin import flags
+from tfrl.errors import Error, InputError
+from tfrl.run.children import stop_with_parent
+
+COMMANDS = {
+    "quickstart": "Train and compare a small summarizer in a few minutes.",
+    "prepare": "Turn a corpus into a dataset folder.",
+    "train": "Train a summarizer, by maximum likelihood or by actor-critic.",
+    "eval": "Follow a run's checkpoints, and keep the best.",
+    "decode": "Summarize a held-out split, and score it beside Lead.",
+    "summarize": "Summarize files or standard input.",
+    "rouge": "Score summaries against references.",
+    "critic-server": "Train the Double DQN critic, and serve its Q-values over gRPC.",
+    "critic-query": "Show the critic's Q-values for the next word of a summary.",
+}
+
+
+def main() -> NoReturn:
+    name, *arguments = sys.argv[1:] or [""]
+    _log_to_stderr(name)
+    stop_with_parent()
+    try:
+        _run(name, arguments)
+        sys.stdout.flush()
+    except Error as error:
+        _fail(name, str(error), error.exit_status)
+    except KeyboardInterrupt:
+        _fail(name, "Interrupted.", 1)
+    except BrokenPipeError:  # The reader has seen enough; Python would report it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        misplaced = isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError)
+        place = f"{error.filename2 or error.filename}: " if error.filename else ""
+        _fail(name, f"{place}{error.strerror or error}.", 2 if misplaced else 1)
+    sys.exit(0)
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    if name in ("--help", "-h", "help"):
+        print(_overview())
+    elif name == "--version":
+        print("tfrl", importlib.metadata.version("tfrl"))
+    elif name not in COMMANDS:
+        raise InputError(f"{f'No command is named {name!r}. ' if name else ''}{_overview()}")
+    else:
+        command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
+        if {"--help", "-h", "--helpfull"} & set(arguments):
+            print(flags.usage(name, command))
+            return
+        given = flags.parse(name, command, arguments)
+        result = command.run(command.Options.from_flat(given.values), given)
+        if given.json:
+            print(json.dumps(result))
+
+
+def _overview() -> str:
+    lines = "".join(f"\n  {name:15}{purpose}" for name, purpose in COMMANDS.items())
+    return (
+        f"Usage: tfrl COMMAND [--flag=value ...]\n{lines}\n\n`tfrl COMMAND --help` lists its flags."
+    )
+
+
+def _fail(name: str, message: str, status: int) -> NoReturn:
+    print(f"tfrl{f' {name}' if name in COMMANDS else ''}: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+class _Handler(logging.Handler):
+    """Writes around progress bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:
+            self.handleError(record)
+
+
+def _log_to_stderr(name: str) -> None:
+    handler = _Handler()
+    handler.setFormatter(logging.Formatter("[%(command)s] %(message)s", defaults={"command": name}))
+    for package in ("tfrl", "tfrl_server"):
+        logger = logging.getLogger(package)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

@@ -1,0 +1,150 @@
+"""Prepare a corpus, train by maximum likelihood, go on by actor-critic, and compare both with Lead.
+
+Each stage is a tfrl command of its own, and is shown as it starts. Without --corpus, the task is to
+write a docstring's first line, learnt from the Python code that is installed. Started again, it
+resumes."""
+
+import dataclasses
+import json
+import logging
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from tfrl.bin.flags import Given
+from tfrl.bin.tables import rouge_table
+from tfrl.errors import Error, InputError
+from tfrl.files.atomic import write_text
+from tfrl.files.config import FileOptions
+from tfrl.files.documents import Format
+from tfrl.files.tables import json_lines, json_rows
+from tfrl.run.children import child
+from tfrl.settings import Settings, differences, setting
+from tfrl.summarizer.sizing import sizes
+from tfrl.text.config import PrepareConfig
+from tfrl.text.docstrings import docstring_pairs
+
+_log = logging.getLogger(__name__)
+
+_FORMAT = Format("tfrl quick start", 1)
+_MODEL = {"vocab_size": 3000, "hidden_dim": 96, "emb_dim": 64}
+_EXAMPLES_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    corpus: str = setting("", "Anything that `tfrl prepare` reads.")
+    log_root: str = setting("runs/quickstart", "The folder for the dataset and both runs.")
+    preparation: PrepareConfig = PrepareConfig()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    root = Path(options.log_root)
+    account = _prepare(options, root)
+    size = sizes(account["splits"]["train"], account["article_tokens"], account["abstract_tokens"])
+    common = {
+        "data_path": root / "data",
+        "log_root": root,
+        "batch_size": size.batch_size,
+        "length_buckets": 1,  # In a short run, a second shape costs more to compile than it saves.
+        "seed": options.preparation.seed,
+    }
+    _stage("train", **common, exp_name="mle", **_MODEL, **size.lengths, max_iter=size.mle_steps)
+    tuned = _stage(
+        "train",
+        **common,
+        exp_name="actor_critic",
+        config="small_finetune",
+        init_from=root / "mle",
+        ac_training=True,
+        eval=True,
+        max_iter=size.actor_critic_steps,
+        checkpoint_steps=-(-size.actor_critic_steps // 2),
+        critic_warmup_batches=size.warm_up_batches,
+    )
+    before, after = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
+
+    _show_examples(root / "data" / "test.jsonl", Path(after["output_dir"], "decoded.jsonl"))
+    print(f"\nROUGE F1 on {after['examples']:,} held-out examples:\n")
+    lead = after["lead"]
+    print(rouge_table({f"Lead ({lead['rule']})": lead, "MLE": before, "Actor-critic": after}))
+    _show_next_commands(root)
+    kept = ("rouge1", "rouge2", "rougeL", "words")
+    return {
+        "lead": lead,
+        "mle": {key: before[key] for key in kept},
+        "actor_critic": {key: after[key] for key in kept},
+        "critic_updates": tuned["critic_updates"],
+        "run_dir": str(root / "actor_critic"),
+    }
+
+
+def _prepare(options: Options, root: Path) -> dict[str, Any]:
+    """Once per folder, because runs that are resumed must see the same splits."""
+    record = root / "quickstart.json"
+    asked = {"corpus": options.corpus, **options.preparation.flat()}
+    if record.exists():
+        earlier = _FORMAT.read(record)
+        if clash := differences(earlier["flags"], asked):
+            raise InputError(f"{root} holds another quick start: its {clash}. Change --log_root.")
+        return dict(earlier["account"])
+    flags = {name: value for name, value in options.preparation.flat().items() if value != ""}
+    if not (corpus := options.corpus):
+        _log.info("Collecting docstrings from the installed Python code.")
+        corpus = str(root / "docstrings.jsonl")
+        write_text(Path(corpus), json_lines(docstring_pairs()))
+        flags["group_field"] = "file"
+    account = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
+    if not all(account["splits"].values()):
+        raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")
+    _FORMAT.write(record, {"flags": asked, "account": account})
+    return account
+
+
+def _stage(command: str, **flags: Any) -> dict[str, Any]:
+    words = (f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items())
+    print(f"\n$ tfrl {command} {shlex.join(words)}", file=sys.stderr, flush=True)
+    with child(command, {**flags, "json": True}, subprocess.PIPE) as process:
+        *account, result = [line.rstrip() for line in process.stdout or ()] or [""]
+        if status := process.wait():
+            kind = InputError if status == InputError.exit_status else Error
+            raise kind(f"`tfrl {command}` failed; its message is above.")
+    print("\n".join(account), file=sys.stderr)
+    return dict(json.loads(result))
+
+
+def _show_examples(test: Path, decoded: Path) -> None:
+    own = FileOptions(encoding="utf-8")
+    pairs = list(zip(json_rows(test, own), json_rows(decoded, own), strict=True))
+    for (_, example), (_, summary) in pairs[:: -(-len(pairs) // _EXAMPLES_SHOWN)]:
+        print()
+        texts = example["article"], example["abstract"], summary["text"]
+        for label, text in zip(("Article", "Reference", "Summary"), texts, strict=True):
+            line = " ".join(text.split())
+            shown = line if len(line) <= 260 else f"{line[:256]} ..."
+            print(textwrap.fill(f"{label + ':':11}{shown}", 100, subsequent_indent=" " * 11))
+
+
+def _show_next_commands(root: Path) -> None:
+    program = sys.argv[0] if Path(sys.argv[0]).name == "tfrl" else "tfrl"
+    tfrl, folder, model = (
+        shlex.quote(str(x)) for x in (_short(program), root, root / "actor_critic")
+    )
+    text = "'read rows: Opens the given file and returns a list of its rows.'"
+    print(
+        f"""
+Try next:
+  echo {text} | {tfrl} summarize --model={model}
+  {tfrl} critic-server --log_root={folder} --exp_name=actor_critic &
+  {tfrl} critic-query --critic_address=127.0.0.1:50051 --model={model} --article={text}
+  {tfrl} quickstart --corpus=YOURS.csv --log_root=runs/yours"""
+    )
+
+
+def _short(program: str) -> str:
+    """The command as the user can type it from here."""
+    path = Path(program)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else program

@@ -1,0 +1,42 @@
+"""Train a pointer-generator summarizer. Ctrl-C saves, and the same command resumes.
+
+A resumed run keeps its settings where none is given. With --init_from, the model's sizes, lengths
+and decoding come from that run. With --ac_training and no --critic_address, a critic server is
+started and stopped for you, with the dqn_* flags."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from tfrl.bin.flags import Given
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.signals import stop_requests
+from tfrl.settings import Settings
+from tfrl.summarizer.config import RunConfig, TrainingJob
+
+DEFAULT_RECIPE = "small"  # The settings' own defaults.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    job: TrainingJob = TrainingJob()
+    config: RunConfig = RunConfig()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    unheard = sorted(given.values.keys() & options.config.critic.flat())
+    if unheard and options.job.critic.critic_address:
+        logging.getLogger(__name__).warning(
+            "A running server keeps its own settings. Give it --%s instead.", ", --".join(unheard)
+        )
+    start_tensorflow()
+    from tfrl.summarizer.training import train
+
+    with stop_requests() as stop:
+        result = train(options.job, given.values, stop)
+    folder = options.job.location.path
+    print(
+        f"{folder}: step {result.step}, loss {result.loss:.3f},"
+        f" {result.seconds_per_step:.3f} s per step."
+    )
+    return vars(result) | {"run_dir": str(folder)}

@@ -1,0 +1,82 @@
+"""The critic's client. It needs no TensorFlow, and rides out a restart of the server."""
+
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from tfrl.critic import wire
+from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
+from tfrl.rpc.client import Connection
+
+
+class CriticClient:
+    """For one thread at a time. Each call waits up to `wait_seconds` for an absent server."""
+
+    def __init__(
+        self,
+        address: str,
+        schema: Schema,
+        wait_seconds: float = 60,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self._connection = Connection("critic server", address, wait_seconds, stop)
+        self._stub = CriticStub(self._connection.channel)
+        self._schema = schema
+        self._instance_id = ""
+        self._client_id = uuid.uuid4().hex
+        self._sequence = 0
+
+    def open(self) -> None:
+        """Agree on the schema now, instead of at the first call that needs it."""
+        self._connection.call(self._open)
+
+    def estimate(self, episodes: Episodes) -> Estimates:
+        request = pb.EstimateRequest(episodes=wire.pack_episodes(episodes))
+        reply = self._call(self._stub.Estimate, request)
+        returns = wire.unpack(reply.returns, "returns") if reply.HasField("returns") else None
+        return Estimates(wire.unpack(reply.q, "q"), returns)
+
+    def add(self, episodes: Episodes) -> Status:
+        """Waits while the learner is too far behind."""
+        self._sequence += 1
+        request = pb.AddEpisodesRequest(
+            client_id=self._client_id,
+            sequence=self._sequence,
+            episodes=wire.pack_episodes(episodes),
+        )
+        return wire.unpack_status(self._call(self._stub.AddEpisodes, request).status)
+
+    def status(self) -> Status:
+        request = pb.GetStatusRequest()
+        reply = self._connection.call(
+            lambda timeout: self._stub.GetStatus(request, timeout=timeout)
+        )
+        return wire.unpack_status(reply)
+
+    def close(self) -> None:
+        self._connection.channel.close()
+
+    def _open(self, timeout: float) -> None:
+        request = pb.OpenRequest(schema=wire.pack_schema(self._schema))
+        self._instance_id = self._stub.Open(request, timeout=timeout).instance_id
+
+    def _call(
+        self, method: Callable[..., Any], request: pb.EstimateRequest | pb.AddEpisodesRequest
+    ) -> Any:
+        def attempt(timeout: float) -> Any:
+            if not self._instance_id:
+                self._open(timeout)
+            request.instance_id = self._instance_id
+            try:
+                return method(request, timeout=timeout)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.ABORTED:  # The server has restarted.
+                    self._instance_id = ""
+                raise
+
+        return self._connection.call(attempt)

@@ -1,0 +1,57 @@
+"""The critic's settings."""
+
+import dataclasses
+
+from tfrl.errors import InputError
+from tfrl.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkConfig(Settings):
+    """What fixes the weights' shapes, and so cannot change during a run."""
+
+    dqn_layers: str = setting("64,64", "Widths of the critic's hidden layers.")
+    dqn_state_units: int = setting(16, "Width that a state vector is reduced to.", at_least=1)
+    dueling_net: bool = setting(False, "Split Q into a state's value and an action's advantage.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(w.strip().isdecimal() and int(w) > 0 for w in self.dqn_layers.split(",")):
+            raise InputError(f"--dqn_layers must be widths like 64,64, but is {self.dqn_layers!r}.")
+
+    @property
+    def widths(self) -> list[int]:
+        return [int(width) for width in self.dqn_layers.split(",")]
+
+
+@dataclasses.dataclass(frozen=True)
+class CriticConfig(Settings):
+    network: NetworkConfig = NetworkConfig()
+    gamma: float = setting(1.0, "Discount per step.", at_least=0, at_most=1)
+    dqn_lambda: float = setting(
+        0.8, "Trace decay; 0 gives one-step targets.", at_least=0, at_most=1
+    )
+    dqn_temperature: float = setting(
+        1.0, "Softness of the next action's choice: 0 is argmax, inf the actor's own.", at_least=0
+    )
+    dqn_lr: float = setting(0.002, "The critic's learning rate (Adam).", above=0)
+    dqn_batch_size: int = setting(32, "Episodes per update.", at_least=1)
+    dqn_polyak_averaging: bool = setting(
+        True, "Move the target network a little on every update, instead of copying to it."
+    )
+    dqn_polyak_rate: float = setting(0.05, "Size of that move.", above=0, at_most=1)
+    dqn_target_update: int = setting(100, "Updates between copies, without Polyak.", at_least=1)
+    dqn_replay_buffer_size: int = setting(3200, "Episodes that replay holds.", at_least=1)
+    dqn_priority_exponent: float = setting(
+        0.0, "Replay episodes by their error to this power; 0 is uniform.", at_least=0, at_most=1
+    )
+    dqn_replay_ratio: float = setting(4.0, "Episodes replayed per episode added.", above=0)
+    dqn_max_lag: int = setting(
+        8, "Updates that the learner may owe before new episodes have to wait.", at_least=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CriticAddress(Settings):
+    critic_address: str = setting("", "HOST:PORT of a running `tfrl critic-server`.")
+    critic_wait_seconds: float = setting(60.0, "How long to wait for an absent server.", at_least=0)

@@ -1,0 +1,142 @@
+"""The online and target networks, their update, and estimates from a snapshot of the weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.episodes import Episodes, Estimates, Schema
+from tfrl.critic.network import QNetwork
+from tfrl.critic.validation import layout
+from tfrl.nn.updates import descend
+from tfrl.rl.actions import of_taken
+from tfrl.rl.q_targets import q_lambda_returns
+from tfrl.run.checkpoints import Checkpoint, by_path
+
+Tensors = dict[str, tf.Tensor]
+_MAX_GRADIENT_NORM = 10.0
+_PER_CANDIDATE = ("actions", "candidate_features", "log_probabilities", "ends", "candidate_rewards")
+
+
+class Update(NamedTuple):
+    figures: dict[str, float]
+    errors: NDArray[np.float32]  # [B] each episode's mean absolute error.
+
+
+class Learner:
+    """One thread may update while others estimate: they read the last finished update's weights.
+
+    Its graphs take any B, T and K and are not XLA-compiled, so no request can make it compile.
+    """
+
+    def __init__(self, schema: Schema, config: CriticConfig) -> None:
+        self._schema = schema
+        self._config = config
+        self.online = QNetwork(schema, config.network)
+        self.target = QNetwork(schema, config.network)
+        self.target.set_weights(self.online.get_weights())
+        self._optimizer = keras.optimizers.Adam(config.dqn_lr, name="adam")
+        self._optimizer.build(self.online.trainable_variables)
+        self._snapshot = self._online_weights()
+        self._update_graph = functools.cache(self._trace_update)
+        self._estimate_graph = functools.cache(self._trace_estimate)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return (
+            by_path(self.online.variables, "online/")
+            | by_path(self.target.variables, "target/")
+            | by_path(self._optimizer.variables)
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.restore(self.variables)
+        self._optimizer.learning_rate = self._config.dqn_lr
+        self._snapshot = self._online_weights()
+
+    def update(self, episodes: Episodes, weights: NDArray[np.float32]) -> Update:
+        inputs = episodes.present()
+        figures, errors, snapshot = self._update_graph(tuple(inputs))(inputs, weights)
+        if not np.isfinite(figures["gradient_norm"]):
+            raise FloatingPointError("The critic's gradient is not finite. Lower --dqn_lr.")
+        self._snapshot = snapshot
+        return Update({name: float(value) for name, value in figures.items()}, errors.numpy())
+
+    def estimate(self, episodes: Episodes) -> Estimates:
+        """Q and G, both by the online network."""
+        inputs = episodes.present()
+        q, returns = self._estimate_graph(tuple(inputs))(inputs, self._snapshot)
+        return Estimates(q.numpy(), None if returns is None else returns.numpy())
+
+    def _update(self, inputs: Tensors, weights: tf.Tensor) -> Any:
+        returns = self._returns(inputs, self.online(inputs), self.target(inputs))
+        real = tf.sequence_mask(inputs["lengths"], tf.shape(returns)[1], tf.float32)
+        share = real * weights[:, None] / tf.reduce_sum(real)
+        with tf.GradientTape() as tape:
+            error = self._q_of_taken(inputs) - returns
+            losses = {"loss": tf.reduce_sum(share * error**2)}
+            if "candidate_rewards" in inputs:  # The same returns calibrate the blind tower.
+                withheld = {name: x for name, x in inputs.items() if name != "candidate_rewards"}
+                blind_error = self._q_of_taken(withheld) - returns
+                losses["blind_loss"] = tf.reduce_sum(share * blind_error**2)
+            total = tf.add_n(list(losses.values()))
+        variables = self.online.trainable_variables
+        norm = descend(tape, total, variables, self._optimizer, _MAX_GRADIENT_NORM)
+        self._move_target()
+        errors = tf.reduce_sum(real * tf.abs(error), 1) / tf.reduce_sum(real, 1)
+        mean_return = tf.reduce_mean(returns[:, 0])
+        figures = {**losses, "mean_return": mean_return, "gradient_norm": norm}
+        return figures, errors, self._online_weights()
+
+    def _q_of_taken(self, inputs: Tensors) -> tf.Tensor:
+        taken = inputs["taken"]
+        if self._config.network.dueling_net:  # An advantage depends on the other candidates.
+            return of_taken(self.online(inputs), taken)
+        alone = {
+            n: of_taken(x, taken)[:, :, None] for n, x in inputs.items() if n in _PER_CANDIDATE
+        }
+        return self.online(inputs | alone)[..., 0]
+
+    def _move_target(self) -> None:
+        config = self._config
+        rate = config.dqn_polyak_rate
+        if not config.dqn_polyak_averaging:
+            rate = tf.cast(self._optimizer.iterations % config.dqn_target_update == 0, tf.float32)
+        for target, online in zip(self.target.variables, self.online.variables, strict=True):
+            target.assign((1 - rate) * target.value + rate * online.value)
+
+    def _estimate(self, inputs: Tensors, weights: list[tf.Tensor]) -> Any:
+        q, _ = self.online.stateless_call(weights, [], inputs)
+        return q, self._returns(inputs, q, q) if "taken" in inputs else None
+
+    def _returns(self, inputs: Tensors, online_q: tf.Tensor, target_q: tf.Tensor) -> tf.Tensor:
+        return q_lambda_returns(
+            rewards=inputs["rewards"],
+            taken=inputs["taken"],
+            lengths=inputs["lengths"],
+            online_q=online_q,
+            target_q=target_q,
+            log_policy=inputs["log_probabilities"],
+            temperature=self._config.dqn_temperature,
+            trace_decay=self._config.dqn_lambda,
+            discount=self._config.gamma,
+        )
+
+    def _online_weights(self) -> list[tf.Tensor]:
+        return [tf.identity(variable.value) for variable in self.online.trainable_variables]
+
+    def _trace_update(self, fields: tuple[str, ...]) -> Callable[..., Any]:
+        return self._trace(self._update, fields, tf.TensorSpec([None]))
+
+    def _trace_estimate(self, fields: tuple[str, ...]) -> Callable[..., Any]:
+        return self._trace(self._estimate, fields, [tf.TensorSpec(w.shape) for w in self._snapshot])
+
+    def _trace(self, function: Callable[..., Any], fields: tuple[str, ...], extra: Any) -> Any:
+        shapes = layout(self._schema, None, None, None)
+        inputs = {name: tf.TensorSpec(shapes[name].shape, shapes[name].dtype) for name in fields}
+        return tf.function(function, input_signature=[inputs, extra], autograph=False)

@@ -1,0 +1,128 @@
+"""What the server accepts. Everything here raises `Invalid`, and changes nothing."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrl.critic.episodes import Episodes, Schema
+from tfrl.errors import InputError
+
+MAX_CANDIDATES_PER_CALL = 2**20  # B × T × K
+MAX_MAGNITUDE = 1e6  # Squared errors of larger values would swamp or overflow the learner.
+MAX_REPLAY_BYTES = 16 * 2**30
+_SCHEMA_RANGES = {
+    "state_width": (1, 2**14),
+    "max_steps": (1, 2**11),
+    "candidates": (1, 2**12),
+    "action_count": (0, 2**20),
+}
+_MAX_FEATURES = 256
+_OUTCOME = ("lengths", "taken", "rewards")
+
+
+class Invalid(InputError):
+    """A request that breaks the protocol."""
+
+
+class Field(NamedTuple):
+    dtype: type
+    shape: tuple[Any, ...]
+
+
+def layout(schema: Schema, batch: int | None, steps: int | None, k: int | None) -> dict[str, Field]:
+    """The type and shape of each field of `Episodes`."""
+    return {
+        "states": Field(np.float32, (batch, steps, schema.state_width)),
+        "actions": Field(np.int32, (batch, steps, k)),
+        "state_features": Field(np.float32, (batch, steps, len(schema.state_features))),
+        "candidate_features": Field(np.float32, (batch, steps, k, len(schema.candidate_features))),
+        "log_probabilities": Field(np.float32, (batch, steps, k)),
+        "ends": Field(np.bool_, (batch, steps, k)),
+        "candidate_rewards": Field(np.float32, (batch, steps, k)),
+        "lengths": Field(np.int32, (batch,)),
+        "taken": Field(np.int32, (batch, steps)),
+        "rewards": Field(np.float32, (batch, steps)),
+    }
+
+
+def check_schema(schema: Schema, replay_capacity: int) -> None:
+    for name, (low, high) in _SCHEMA_RANGES.items():
+        if not low <= getattr(schema, name) <= high:
+            raise Invalid(f"{name} must be from {low} to {high}, but is {getattr(schema, name)}.")
+    if max(len(schema.state_features), len(schema.candidate_features)) > _MAX_FEATURES:
+        raise Invalid(f"A schema has at most {_MAX_FEATURES} features of each kind.")
+    fields = layout(schema, replay_capacity, schema.max_steps, schema.candidates).values()
+    size = sum(np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields)
+    if size > MAX_REPLAY_BYTES:
+        raise Invalid(
+            f"Replay would take {size / 2**30:.0f} GiB, and the limit is"
+            f" {MAX_REPLAY_BYTES // 2**30}. Lower the server's --dqn_replay_buffer_size."
+        )
+
+
+def checked(episodes: Episodes, schema: Schema) -> Episodes:
+    """`episodes` with defaults for the inputs that it may leave out."""
+    given = episodes.present()
+    if episodes.actions is None or episodes.actions.ndim != 3 or not episodes.actions.size:
+        raise Invalid("actions must have the shape [B, T, K], with no empty axis.")
+    batch, steps, k = episodes.actions.shape
+    if episodes.actions.size > MAX_CANDIDATES_PER_CALL or steps > schema.max_steps:
+        raise Invalid(
+            f"A call has at most {schema.max_steps} steps and {MAX_CANDIDATES_PER_CALL} candidates"
+            f" in all, but actions has the shape {episodes.actions.shape}."
+        )
+    if 0 < len(given.keys() & _OUTCOME) < len(_OUTCOME):
+        raise Invalid("Give all of lengths, taken and rewards, or none.")
+    if "candidate_rewards" in given and not schema.rewards_known:
+        raise Invalid("candidate_rewards is given, but the schema does not have rewards_known.")
+
+    for name, field in layout(schema, batch, steps, k).items():
+        if name in given:
+            _check_array(name, given[name], field)
+        elif name == "log_probabilities":
+            given[name] = np.full(field.shape, -math.log(k), field.dtype)
+        elif name == "ends" or not math.prod(field.shape):
+            given[name] = np.zeros(field.shape, field.dtype)
+        elif name not in (*_OUTCOME, "candidate_rewards"):
+            raise Invalid(f"{name} is missing.")
+    ranges = {
+        "actions": (0, (schema.action_count or 2**31) - 1),
+        "lengths": (1, steps),
+        "taken": (0, k - 1),
+        "log_probabilities": (-MAX_MAGNITUDE, 1e-3),
+    }
+    for name, (low, high) in ranges.items():
+        if name in given and not low <= given[name].min() <= given[name].max() <= high:
+            raise Invalid(f"{name} must be from {low} to {high}.")
+    return Episodes(**given)
+
+
+def checked_for_replay(episodes: Episodes, schema: Schema) -> Episodes:
+    """Whole episodes, padded to the schema's most steps."""
+    episodes = checked(episodes, schema)
+    batch, steps, k = episodes.actions.shape
+    if episodes.lengths is None:
+        raise Invalid("Replay takes whole episodes: give lengths, taken and rewards.")
+    if schema.rewards_known and episodes.candidate_rewards is None:
+        raise Invalid("The schema has rewards_known, but candidate_rewards is missing.")
+    if k != schema.candidates:
+        raise Invalid(f"The schema has {schema.candidates} candidates per step, not {k}.")
+    if batch * schema.max_steps * k > MAX_CANDIDATES_PER_CALL:
+        raise Invalid(f"{batch} episodes are too many for one call. Send them in several.")
+
+    def padded(array: Any) -> Any:
+        widths = [(0, schema.max_steps - steps if axis == 1 else 0) for axis in range(array.ndim)]
+        return np.pad(array, widths) if steps < schema.max_steps else array
+
+    return Episodes(**{name: padded(array) for name, array in episodes.present().items()})
+
+
+def _check_array(name: str, array: Any, field: Field) -> None:
+    if array.dtype != field.dtype or array.shape != field.shape:
+        raise Invalid(
+            f"{name} must be {np.dtype(field.dtype)} {list(field.shape)}, but is {array.dtype}"
+            f" {list(array.shape)}."
+        )
+    if field.dtype is np.float32 and not (np.abs(array) <= MAX_MAGNITUDE).all():
+        raise Invalid(f"{name} must be finite and within ±{MAX_MAGNITUDE:g}.")

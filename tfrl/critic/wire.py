@@ -1,0 +1,71 @@
+"""Arrays and schemas as protocol buffers, and back."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tfrl.critic.episodes import Episodes, Feature, Schema, Status
+from tfrl.critic.validation import Invalid
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+
+_DTYPES = {pb.Tensor.FLOAT32: "<f4", pb.Tensor.INT32: "<i4", pb.Tensor.BOOL: "u1"}
+_TYPE_OF_KIND = {
+    "f": pb.Tensor.FLOAT32,
+    "i": pb.Tensor.INT32,
+    "u": pb.Tensor.INT32,
+    "b": pb.Tensor.BOOL,
+}
+_MAX_RANK = 4
+_MAX_AXIS = 2**24
+
+
+def pack(values: ArrayLike) -> pb.Tensor:
+    array = np.asarray(values)
+    kind = _TYPE_OF_KIND[array.dtype.kind]
+    data = array.astype(_DTYPES[kind], copy=False).tobytes()
+    return pb.Tensor(type=kind, shape=array.shape, data=data)
+
+
+def unpack(tensor: pb.Tensor, name: str) -> NDArray[Any]:
+    shape = list(tensor.shape)
+    if tensor.type not in _DTYPES or len(shape) > _MAX_RANK:
+        raise Invalid(f"{name} needs a known type and at most {_MAX_RANK} axes.")
+    dtype, data = np.dtype(_DTYPES[tensor.type]), tensor.data
+    # An empty tensor needs no data, so its other axes need a bound of their own.
+    if math.prod(shape) * dtype.itemsize != len(data) or math.prod(filter(None, shape)) > _MAX_AXIS:
+        raise Invalid(f"{name} has {len(data)} bytes, which do not fit the shape {shape}.")
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array != 0 if tensor.type == pb.Tensor.BOOL else array
+
+
+def pack_episodes(episodes: Episodes) -> pb.Episodes:
+    return pb.Episodes(**{name: pack(array) for name, array in episodes.present().items()})
+
+
+def unpack_episodes(message: pb.Episodes) -> Episodes:
+    given = {field.name: unpack(tensor, field.name) for field, tensor in message.ListFields()}
+    return Episodes(*(given.get(name) for name in Episodes._fields))
+
+
+def pack_schema(schema: Schema) -> pb.Schema:
+    fields = dict(vars(schema))
+    for name in ("state_features", "candidate_features"):
+        fields[name] = [pb.Feature(**feature._asdict()) for feature in fields[name]]
+    return pb.Schema(**fields)
+
+
+def unpack_schema(message: pb.Schema) -> Schema:
+    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    for name in ("state_features", "candidate_features"):
+        fields[name] = tuple(Feature(f.name, f.privileged) for f in fields[name])
+    return Schema(**fields)
+
+
+def pack_status(status: Status) -> pb.Status:
+    return pb.Status(**status._asdict())
+
+
+def unpack_status(message: pb.Status) -> Status:
+    return Status(*(getattr(message, name) for name in Status._fields))

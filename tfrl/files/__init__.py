@@ -1,0 +1,1 @@
+"""Users' files as text and tables, and atomic writes."""

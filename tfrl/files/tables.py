@@ -1,0 +1,71 @@
+"""The rows of CSV and JSON Lines files, each with the line on which it starts."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import clevercsv
+
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.files.reading import read_text, suffix
+
+JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv")
+_SAMPLE_CHARACTERS = 50_000
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def json_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(read_text(path, options.encoding).split("\n"), 1):
+        if not line.strip():
+            continue
+        remedy = "Each line must be one JSON object."
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise InputError(f"{path}, line {number}: not JSON ({cause}). {remedy}") from None
+        if not isinstance(row, dict):
+            raise InputError(f"{path}, line {number}: not an object. {remedy}")
+        yield number, row
+
+
+def table_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, list[str]]]:
+    """Every row that has a filled cell, the header and anything above it included."""
+    text = read_text(path, options.encoding)
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    delimiter = options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    number = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {number}: broken quoting ({error}). Put a cell that holds quotes in"
+            " quotes and double those inside it, or name the separator with --delimiter."
+        ) from None
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows: Iterable[Sequence[str]], delimiter: str) -> str:
+    """Rows as CSV. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+    output = io.StringIO()
+    csv.writer(output, delimiter=delimiter).writerows(
+        [f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
+    )
+    return output.getvalue()
+
+
+def _delimiter(text: str) -> str:
+    dialect = clevercsv.Sniffer().sniff(text[:_SAMPLE_CHARACTERS], delimiters=[",", ";", "\t"])
+    return (dialect and dialect.delimiter) or ","

@@ -1,0 +1,1 @@
+"""The recurrences and attention that models share."""

@@ -1,0 +1,21 @@
+"""Losses whose gradients are policy gradients. Shapes: B episodes, T steps, K actions."""
+
+import tensorflow as tf
+
+from tfrl.rl.actions import of_taken
+
+
+def all_action_loss(
+    logits: tf.Tensor, q: tf.Tensor, taken: tf.Tensor, returns: tf.Tensor
+) -> tf.Tensor:
+    """−Σ_a π(a) Q(a) − (G − Q(a_t)) log π(a_t). logits, q: [B, T, K]; the rest [B, T] -> [B, T].
+
+    The first term learns from every action's Q, and the second corrects Q's error on the one that
+    was taken. Q and G are constants.
+    """
+    logits.shape.assert_has_rank(3)
+    returns.shape.assert_has_rank(2)
+    q, returns = tf.stop_gradient(q), tf.stop_gradient(returns)
+    log_policy = tf.nn.log_softmax(logits)
+    expected = tf.reduce_sum(tf.exp(log_policy) * q, -1)
+    return -expected - (returns - of_taken(q, taken)) * of_taken(log_policy, taken)

@@ -1,0 +1,55 @@
+"""Double Q(λ) targets (van Hasselt et al. 2016; Harutyunyan et al. 2016).
+
+Shapes: B episodes, T steps, K actions.
+"""
+
+import tensorflow as tf
+
+from tfrl.rl.actions import of_taken
+
+
+def double_q_value(
+    online_q: tf.Tensor, target_q: tf.Tensor, log_policy: tf.Tensor, temperature: float
+) -> tf.Tensor:
+    """The online network chooses and the target network values. [..., K] each -> [...].
+
+    The choice is softmax(log π + Q / τ): argmax Q at τ = 0, and π itself at τ = ∞.
+    """
+    if temperature == 0:
+        choice = tf.one_hot(tf.argmax(online_q, -1), tf.shape(online_q)[-1])
+    else:
+        choice = tf.nn.softmax(log_policy + online_q / temperature)
+    return tf.reduce_sum(choice * target_q, -1)
+
+
+def q_lambda_returns(
+    *,
+    rewards: tf.Tensor,
+    taken: tf.Tensor,
+    lengths: tf.Tensor,
+    online_q: tf.Tensor,
+    target_q: tf.Tensor,
+    log_policy: tf.Tensor,
+    temperature: float,
+    trace_decay: float,
+    discount: float,
+) -> tf.Tensor:
+    """G_t = r_t + γ[V_{t+1} + λ(G_{t+1} − Q⁻(s_{t+1}, a_{t+1}))], with nothing after the end.
+
+    rewards, taken: [B, T]; lengths: [B]; the rest [B, T, K] -> [B, T], zero on padding and
+    without gradient. τ = 0 with λ = 0 is textbook Double DQN.
+    """
+    rewards.shape.assert_has_rank(2)
+    lengths.shape.assert_has_rank(1)
+    online_q.shape.assert_has_rank(3)
+    steps = tf.shape(rewards)[1]
+    real = tf.sequence_mask(lengths, steps)
+    value = double_q_value(online_q, target_q, log_policy, temperature)
+    bootstrap = tf.where(real, value - trace_decay * of_taken(target_q, taken), 0.0)
+    increments = tf.where(real, rewards, 0.0) + discount * tf.pad(
+        bootstrap[:, 1:], [[0, 0], [0, 1]]
+    )
+    # G_t = increment_t + γλ G_{t+1}, unrolled into one product.
+    ahead = tf.cast(tf.range(steps)[:, None] - tf.range(steps), tf.float32)
+    decay = tf.where(ahead >= 0, tf.pow(float(discount * trace_decay), tf.abs(ahead)), 0.0)
+    return tf.stop_gradient(increments @ decay)

@@ -1,0 +1,1 @@
+"""Channels, servers and limits for every gRPC service."""

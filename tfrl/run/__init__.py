@@ -1,0 +1,1 @@
+"""What every run needs: a folder, checkpoints, metrics, progress, signals and devices."""

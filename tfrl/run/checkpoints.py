@@ -1,0 +1,138 @@
+"""Checkpoints: named arrays and a JSON note, in TensorFlow's own format.
+
+`tf.train.load_checkpoint` reads them. A checkpoint exists once its `.index` file does, which is
+moved into place last. A folder has one writer at a time.
+"""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrl.errors import Error, InputError
+from tfrl.files.atomic import move_into_place, write_text
+from tfrl.files.documents import Format
+
+_log = logging.getLogger(__name__)
+
+Arrays = dict[str, NDArray[Any]]
+_FORMAT = Format("tfrl checkpoint", 1)
+_NOTE = "tfrl/note"
+_DATA, _INDEX = ".data-00000-of-00001", ".index"
+_KEPT = 3
+
+
+class Unreadable(InputError):
+    """The checkpoint is damaged, or was removed while it was being read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    arrays: Arrays
+    note: dict[str, Any]
+
+    def restore(self, variables: Mapping[str, Any]) -> None:
+        for name, variable in variables.items():
+            if name not in self.arrays or self.arrays[name].shape != tuple(variable.shape):
+                raise InputError(
+                    f"The checkpoint of step {self.step} has no {name} of shape {variable.shape}:"
+                    " it belongs to another model or vocabulary."
+                )
+            variable.assign(self.arrays[name])
+
+
+def by_path(variables: Iterable[Any], prefix: str = "") -> dict[str, Any]:
+    """Keras variables by name, so that their order does not matter."""
+    return {prefix + variable.path: variable for variable in variables}
+
+
+def values(variables: Mapping[str, Any]) -> Arrays:
+    return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeper:
+    folder: Path
+    prefix: str = "model.ckpt"
+    pointer: str = "checkpoint"  # The file that `tf.train.latest_checkpoint` reads.
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"{self.prefix}-{step}"
+
+    def steps(self) -> list[int]:
+        name = re.compile(rf"{re.escape(self.prefix)}-([0-9]+){re.escape(_INDEX)}")
+        matches = (name.fullmatch(file.name) for file in self.folder.glob(f"*{_INDEX}"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write it, and keep only the newest few. Later steps were unreadable, and go too."""
+        self.write(checkpoint)
+        self.retain([step for step in self.steps() if step <= checkpoint.step][-_KEPT:])
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        path = self.path(checkpoint.step)
+        for name, array in checkpoint.arrays.items():
+            if not np.isfinite(array).all():
+                raise Error(f"{path} was not saved, because {name} is not finite.")
+        tensors = {**checkpoint.arrays, _NOTE: _FORMAT.dumps(checkpoint.note)}
+        scratch = self.folder / ".partial"
+        scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            with tf.device("CPU"):
+                tf.raw_ops.SaveV2(
+                    prefix=str(scratch / "new"),
+                    tensor_names=list(tensors),
+                    shape_and_slices=[""] * len(tensors),
+                    tensors=[tf.constant(value) for value in tensors.values()],
+                )
+            for ending in (_DATA, _INDEX):
+                move_into_place(scratch / f"new{ending}", Path(f"{path}{ending}"))
+        except tf.errors.OpError as error:
+            raise Error(f"{path} could not be saved: {error.message}") from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def retain(self, steps: list[int]) -> None:
+        """Point to the last of `steps`, and remove every checkpoint that is not among them."""
+        names = [json.dumps(self.path(step).name) for step in steps]
+        lines = [f"model_checkpoint_path: {name}\n" for name in names[-1:]]
+        lines += [f"all_model_checkpoint_paths: {name}\n" for name in names]
+        write_text(self.folder / self.pointer, "".join(lines))
+        for step in set(self.steps()) - set(steps):
+            for ending in (_INDEX, _DATA):
+                Path(f"{self.path(step)}{ending}").unlink(missing_ok=True)
+
+    def read(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
+        """`only` limits the arrays to those whose names start with one of its prefixes."""
+        path = self.path(step)
+        starts = ("",) if only is None else tuple(only)
+        try:
+            # TensorFlow takes the path for a glob.
+            reader = tf.train.load_checkpoint(str(path))
+            note = _FORMAT.loads(reader.get_tensor(_NOTE), path)
+            names = set(reader.get_variable_to_shape_map()) - {_NOTE}
+            arrays = {n: np.asarray(reader.get_tensor(n)) for n in names if n.startswith(starts)}
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+            raise Unreadable(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
+        return Checkpoint(step, arrays, note)
+
+    def latest(self, only: Collection[str] | None = None) -> Checkpoint | None:
+        """The newest that can be read, or None if there are none at all."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return self.read(step, only)
+            except Unreadable as error:
+                if step == steps[0]:
+                    raise
+                _log.warning("%s. Trying the one before.", error)
+        return None

@@ -1,0 +1,31 @@
+"""A job's figures, as `metrics.jsonl` and as TensorBoard events."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.summary import Writer
+
+from tfrl.files.atomic import write_text
+
+
+class MetricsWriter:
+    def __init__(self, folder: Path, events: Path, resumed_step: float = math.inf) -> None:
+        """Rows beyond `resumed_step` describe work that was lost, and are dropped."""
+        path = folder / "metrics.jsonl"
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        whole = (line for line in lines if line.endswith("}\n"))
+        write_text(path, "".join(x for x in whole if json.loads(x)["step"] <= resumed_step))
+        self._file = path.open("a", buffering=1)
+        self._events = Writer(str(events))
+
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self._file.write(json.dumps({"step": step, **finite}) + "\n")
+        for name, value in finite.items():
+            self._events.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._file.close()
+        self._events.close()

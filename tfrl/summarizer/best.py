@@ -1,0 +1,81 @@
+"""The eval job's memory: the best checkpoints so far, and how far it has come."""
+
+from pathlib import Path
+
+from tfrl.files.documents import Format
+from tfrl.run.checkpoints import Checkpoint, Keeper
+
+Figures = dict[str, float]
+_FORMAT = Format("tfrl eval state", 1)
+_KEPT = 3
+_SIGNS = {"rougeL": -1, "loss": 1}  # In order of precedence.
+
+
+class BestModels:
+    """Keeps the best three by each metric that an eval job of this run has been asked to use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.keeper = Keeper(folder, "bestmodel", "checkpoint_best")
+        self._file = folder / "state.json"
+        state = _FORMAT.read(self._file) if self._file.exists() else {}
+        self.objective: str = state.get("objective", "")
+        self.yardstick: str = state.get(
+            "yardstick", ""
+        )  # Identifies what the scores were taken on.
+        self.last_step: int = state.get("last_step", -1)
+        self.last_figures: Figures = state.get("last_figures", {})
+        self._metrics: list[str] = state.get("metrics", [])
+        self._scores: dict[int, Figures] = {int(k): v for k, v in state.get("scores", {}).items()}
+
+    @property
+    def metric(self) -> str:
+        return min(self._metrics, key=list(_SIGNS).index, default="loss")
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._scores)
+
+    def ranking(self, metric: str = "") -> list[int]:
+        """The best steps, best first."""
+        metric = metric or self.metric
+        return sorted(self.steps, key=lambda s: _SIGNS[metric] * self._scores[s][metric])[:_KEPT]
+
+    def keep_by(self, metric: str) -> None:
+        if metric not in self._metrics:
+            self._metrics.append(metric)
+            self._commit()
+
+    def rescored(self, yardstick: str, scores: dict[int, Figures]) -> None:
+        """The kept checkpoints' scores on other data. The latest step must be scored again."""
+        self.yardstick, self._scores, self.last_step = yardstick, scores, -1
+        self._commit()
+
+    def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:
+        """A new objective starts the list afresh; the old one's best moves to `earlier/`."""
+        if objective != self.objective:
+            for step in set(self.ranking()[:1]) & set(self.keeper.steps()):
+                Keeper(self.keeper.folder / "earlier", "bestmodel").write(self.keeper.read(step))
+            self.objective, self._scores = objective, {}
+        self._scores[checkpoint.step] = figures
+        self.last_step, self.last_figures = checkpoint.step, figures
+        if checkpoint.step in self._wanted():
+            self.keeper.write(checkpoint)
+        self._commit()
+
+    def _wanted(self) -> set[int]:
+        return {step for metric in self._metrics for step in self.ranking(metric)}
+
+    def _commit(self) -> None:
+        """The state names only files that exist, so it is written before any are removed."""
+        self._scores = {step: self._scores[step] for step in sorted(self._wanted())}
+        state = {
+            "objective": self.objective,
+            "yardstick": self.yardstick,
+            "last_step": self.last_step,
+            "last_figures": self.last_figures,
+            "metrics": self._metrics,
+            "scores": self._scores,
+        }
+        _FORMAT.write(self._file, state)
+        best = self.ranking()[:1]
+        self.keeper.retain([step for step in self.steps if step not in best] + best)

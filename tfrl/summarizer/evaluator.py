@@ -1,0 +1,120 @@
+"""The eval job: follow a run's checkpoints, score each, and keep the best."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfrl.errors import Error, Interrupted
+from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
+from tfrl.run.folder import is_locked, locked
+from tfrl.run.metrics import MetricsWriter
+from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.config import EvalJob
+from tfrl.summarizer.runs import WEIGHTS, Run, config_of
+from tfrl.summarizer.validation import Validation
+from tfrl.text.dataset import Dataset
+
+_log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_START_SECONDS = 5  # For a trainer that was started at the same moment to take its lock.
+
+
+def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
+    """Returns the last scored step and its figures, and the best step."""
+    run = Run(job.location.path)
+    dataset = Dataset(job.data.data_path, job.data.reading) if job.data.data_path else None
+    trainer = _TrainerWatch(run, job, stop)
+    while not run.checkpoints.steps():
+        if trainer.is_over(said_last=False):
+            raise run.no_checkpoint()
+        trainer.pause()
+
+    config = run.config_with(overrides)
+    metric = "rougeL" if config.evaluation.rouge_based_eval else "loss"
+    validation = Validation(run, config, dataset or Dataset(run.data_path, job.data.reading))
+    with (
+        locked(run.eval_folder, "eval job"),
+        contextlib.closing(MetricsWriter(run.eval_folder, run.eval_folder)) as metrics,
+    ):
+        best = BestModels(run.eval_folder)
+        best.keep_by(metric)
+        if best.yardstick != validation.yardstick:  # Scores on other data cannot be compared.
+            kept = _readable(best.keeper, best.steps)
+            best.rescored(validation.yardstick, {c.step: validation.score(c) for c in kept})
+        for checkpoint in _follow(run.checkpoints, best.last_step, trainer):
+            figures = validation.score(checkpoint)
+            if not math.isfinite(figures["loss"]):
+                _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
+                continue
+            best.offer(checkpoint, config_of(checkpoint).objective, figures)
+            metrics.write(checkpoint.step, figures)
+            _log.info(
+                "Step %d: loss %.3f, ROUGE-L %.2f greedy and %.2f sampled. Best by %s: step %d.",
+                *(checkpoint.step, figures["loss"], figures["rougeL"], figures["sampled_rougeL"]),
+                *(metric, best.ranking(metric)[0]),
+            )
+    if best.last_step < 0:
+        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
+    return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
+
+
+class _TrainerWatch:
+    """Tells from the trainer's lock whether more checkpoints may come."""
+
+    def __init__(self, run: Run, job: EvalJob, stop: threading.Event) -> None:
+        self._folder = run.checkpoints.folder
+        self._job = job
+        self._stop = stop
+        self._seen = False
+        self._absent_since = time.monotonic()
+
+    def is_over(self, said_last: bool) -> bool:
+        """`said_last`: the newest checkpoint was saved on the way out, so the trainer was not killed."""
+        if self._job.once:
+            return True
+        if is_locked(self._folder):
+            self._seen, self._absent_since = True, time.monotonic()
+            return False
+        patience = self._job.wait_seconds
+        if said_last:
+            patience = 0 if self._seen else min(patience, _START_SECONDS)
+        return time.monotonic() - self._absent_since >= patience
+
+    def pause(self, seconds: float = _POLL_SECONDS) -> None:
+        if self._stop.wait(seconds):
+            raise Interrupted("The eval job stopped. Started again, it goes on where it was.")
+
+
+def _follow(keeper: Keeper, after: int, trainer: _TrainerWatch) -> Iterator[Checkpoint]:
+    """Each checkpoint beyond step `after`, in order, until the trainer is over."""
+    newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
+    said_last = newest is not None and newest.note["last"]
+    while True:
+        # Asked before listing, so that a checkpoint saved in between is not missed.
+        over = trainer.is_over(said_last)
+        pending = [step for step in keeper.steps() if step > after]
+        for checkpoint in _readable(keeper, pending if over else pending[:1]):
+            trainer.pause(0)
+            said_last = checkpoint.note["last"]
+            yield checkpoint
+        if over:
+            return
+        if pending:
+            after = pending[0]
+        else:
+            trainer.pause()
+
+
+def _readable(
+    keeper: Keeper, steps: list[int], only: tuple[str, ...] = WEIGHTS
+) -> Iterator[Checkpoint]:
+    for step in steps:
+        try:
+            yield keeper.read(step, only)
+        except Unreadable as error:
+            _log.warning("%s. It is passed over.", error)

@@ -1,0 +1,185 @@
+"""The pointer-generator with coverage (See et al. 2017), as their released code computes it.
+
+Word ids are *extended*: an article's unknown words have the ids V, V + 1, ..., which can be
+copied but are read as UNK.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfrl.nn.attention import AdditiveAttention
+from tfrl.nn.dense import dense
+from tfrl.nn.lstm import LSTM, LSTMCell, LSTMState
+from tfrl.nn.scan import scan
+from tfrl.summarizer.config import ModelConfig
+from tfrl.text.special import PAD, START, UNK
+
+NAME = "pointer_generator"
+_SMALLEST_PROBABILITY = 1e-15
+
+
+class Memory(NamedTuple):
+    """Encoded articles."""
+
+    source: tf.Tensor  # [B, S] extended ids
+    states: tf.Tensor  # [B, S, 2H]
+    keys: tf.Tensor  # [B, S, 2H]
+    initial: LSTMState  # [B, H]
+
+
+class DecoderState(NamedTuple):
+    lstm: LSTMState  # [B, N, H]
+    context: tf.Tensor  # [B, N, 2H]
+    covered: tf.Tensor  # [B, N, S] attention so far
+
+
+class Emission(NamedTuple):
+    """What fixes the next word's distribution. M is hypotheses or steps."""
+
+    output: tf.Tensor  # [B, M, H]
+    attention: tf.Tensor  # [B, M, S]
+    switch: tf.Tensor  # [B, M, 1] the logit of p_gen
+
+
+class PointerGenerator(keras.Model):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        """`vocab_size` is the vocabulary's real size, which may be below the one asked for."""
+        super().__init__(name=NAME)
+        self.config = config
+        self.vocab_size = vocab_size
+        self.build(None)
+
+    def build(self, input_shape: None) -> None:
+        config = self.config
+        hidden, emb = config.architecture.hidden_dim, config.architecture.emb_dim
+
+        # A Keras initializer repeats its draw, so each weight needs one of its own.
+        def normal() -> keras.Initializer:
+            return keras.initializers.TruncatedNormal(stddev=config.trunc_norm_init_std)
+
+        def recurrent(kind: type[LSTMCell], name: str) -> LSTMCell:
+            limit = config.rand_unif_init_mag
+            layer = kind(hidden, keras.initializers.RandomUniform(-limit, limit), name)
+            layer.build((None, emb))
+            return layer
+
+        def normal_dense(name: str, inputs: int, units: int) -> keras.layers.Dense:
+            return dense(
+                name, inputs, units, kernel_initializer=normal(), bias_initializer=normal()
+            )
+
+        self.embedding = self.add_weight((self.vocab_size, emb), normal(), name="embedding")
+        self.forward_lstm = recurrent(LSTM, "encoder_forward")
+        self.backward_lstm = recurrent(LSTM, "encoder_backward")
+        self.reduce_cell = normal_dense("reduce_cell", 2 * hidden, hidden)
+        self.reduce_hidden = normal_dense("reduce_hidden", 2 * hidden, hidden)
+        self.mix_input = dense("decoder_input", emb + 2 * hidden, emb)
+        self.decoder_lstm = recurrent(LSTMCell, "decoder")
+        self.attention = AdditiveAttention(2 * hidden, config.coverage, "attention")
+        self.mix_output = dense("decoder_output", 3 * hidden, hidden)
+        self.switch = dense("switch", 4 * hidden + emb, 1)
+        self.projection = normal_dense("projection", hidden, self.vocab_size)
+
+    def call(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        """source: [B, S]; target: [B, T] -> log P of each target word, [B, T]."""
+        (emission,) = self.follow(self.encode(source), [target])
+        return self.log_probabilities(emission, source, target[..., None])[..., 0]
+
+    def embed(self, words: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.embedding, tf.where(words < self.vocab_size, words, UNK))
+
+    def encode(self, source: tf.Tensor) -> Memory:
+        source.shape.assert_has_rank(2)
+        words = tf.transpose(source)
+        inputs, real = self.embed(words), words != PAD
+        ahead, last = self.forward_lstm(inputs, real)
+        behind, first = self.backward_lstm(inputs, real, reverse=True)
+        states = tf.transpose(tf.concat([ahead, behind], -1), [1, 0, 2])
+        initial = LSTMState(
+            tf.nn.relu(self.reduce_cell(tf.concat([last.cell, first.cell], -1))),
+            tf.nn.relu(self.reduce_hidden(tf.concat([last.hidden, first.hidden], -1))),
+        )
+        return Memory(source, states, self.attention.key(states), initial)
+
+    def start(self, memory: Memory, hypotheses: int) -> DecoderState:
+        state = DecoderState(
+            memory.initial,
+            tf.zeros_like(memory.states[:, 0]),
+            tf.zeros_like(memory.source, tf.float32),
+        )
+        tiled: DecoderState = tf.nest.map_structure(
+            lambda x: tf.tile(x[:, None], [1, hypotheses, 1]), state
+        )
+        return tiled
+
+    def step(
+        self, memory: Memory, state: DecoderState, previous: tf.Tensor
+    ) -> tuple[DecoderState, Emission]:
+        """The one definition of the decoder. previous: [B, N, E], the last word's embedding."""
+        inputs = self.mix_input(tf.concat([previous, state.context], -1))
+        lstm = self.decoder_lstm(inputs, state.lstm)
+        query = tf.concat([lstm.cell, lstm.hidden], -1)
+        attention = self.attention(query, memory.keys, memory.source != PAD, state.covered)
+        context = attention @ memory.states
+        output = self.mix_output(tf.concat([lstm.hidden, context], -1))
+        switch = self.switch(tf.concat([context, query, inputs], -1))
+        return (
+            DecoderState(lstm, context, state.covered + attention),
+            Emission(output, attention, switch),
+        )
+
+    def follow(self, memory: Memory, summaries: list[tf.Tensor]) -> list[Emission]:
+        """Teacher forcing: for each of N summaries [B, T], the emission before each of its words."""
+        words = tf.transpose(tf.stack(summaries), [2, 1, 0])  # [T, B, N]
+        previous = tf.concat([tf.zeros_like(words[:1]) + START, words[:-1]], 0)
+
+        def step(state: DecoderState, embedded: tf.Tensor) -> Any:
+            return self.step(memory, state, embedded)
+
+        _, stacked = scan(step, self.start(memory, len(summaries)), self.embed(previous))
+        fields = [tf.unstack(tf.transpose(x, [2, 1, 0, 3]), len(summaries)) for x in stacked]
+        return [Emission(*parts) for parts in zip(*fields, strict=True)]
+
+    def log_probabilities(
+        self, emission: Emission, source: tf.Tensor, words: tf.Tensor
+    ) -> tf.Tensor:
+        """log P of chosen words, without the whole distribution. words: [B, M, K] -> [B, M, K]."""
+        words.shape.assert_has_rank(3)
+        known = words < self.vocab_size
+        logits = self.projection(emission.output)
+        chosen = tf.gather(logits, tf.where(known, words, UNK), batch_dims=2)
+        generated = tf.exp(chosen - tf.reduce_logsumexp(logits, -1, keepdims=True))
+        matches = words[..., None] == source[:, None, None]  # [B, M, K, S]
+        copied = tf.reduce_sum(tf.where(matches, emission.attention[:, :, None], 0.0), -1)
+        return safe_log(
+            tf.sigmoid(emission.switch) * tf.where(known, generated, 0.0)
+            + tf.sigmoid(-emission.switch) * copied
+        )
+
+    def distribution(self, emission: Emission, source: tf.Tensor) -> tf.Tensor:
+        """P of every extended id, [B, M, V + S]."""
+        generated = tf.sigmoid(emission.switch) * tf.nn.softmax(self.projection(emission.output))
+        extended = tf.concat([generated, tf.zeros_like(emission.attention)], -1)
+        positions = tf.broadcast_to(source[:, None], tf.shape(emission.attention))
+        copied = tf.sigmoid(-emission.switch) * emission.attention
+        return tf.tensor_scatter_nd_add(extended, along_last_axis(positions), copied)
+
+
+def is_writable(size: tf.Tensor) -> tf.Tensor:
+    """Which of `size` extended ids a summary may contain or end with."""
+    ids = tf.range(size)
+    return (ids != UNK) & (ids != PAD) & (ids != START)
+
+
+def safe_log(probability: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(probability + _SMALLEST_PROBABILITY)
+
+
+def along_last_axis(words: tf.Tensor) -> tf.Tensor:
+    """Scatter indices [B, M, K, 3] that address `words` [B, M, K] in a tensor [B, M, ...]."""
+    shape = tf.shape(words)
+    rows = tf.broadcast_to(tf.range(shape[0])[:, None, None], shape)
+    columns = tf.broadcast_to(tf.range(shape[1])[None, :, None], shape)
+    return tf.stack([rows, columns, words], -1)

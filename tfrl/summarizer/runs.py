@@ -1,0 +1,119 @@
+"""A summarizer's run folder. docs/formats.md lists what it holds."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfrl.errors import InputError
+from tfrl.files.atomic import write_text
+from tfrl.files.documents import Format
+from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable, by_path
+from tfrl.settings import differences
+from tfrl.summarizer import model
+from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.config import RunConfig
+from tfrl.text import tokenizer
+from tfrl.text.orthography import Orthography
+from tfrl.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+_FORMAT = Format("tfrl summarizer run", 1)
+WEIGHTS = (f"{model.NAME}/",)  # The model's part of a checkpoint.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chosen:
+    checkpoint: Checkpoint
+    folder: str  # "eval" or "train"
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Keeper(path / "train")
+        self.eval_folder = path / "eval"
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        if not (self.path / "settings.json").is_file():
+            raise self.no_checkpoint()
+        return _FORMAT.read(self.path / "settings.json")
+
+    @property
+    def config(self) -> RunConfig:
+        return RunConfig.from_flat(self._settings["flags"])
+
+    @property
+    def data_path(self) -> str:
+        return str(self._settings["data_path"])
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.read(self.path / "vocab", "utf-8")
+
+    @functools.cached_property
+    def orthography(self) -> Orthography:
+        return Orthography.read(self.path / "orthography.json")
+
+    def no_checkpoint(self) -> InputError:
+        cause = (
+            "has no checkpoint" if self.path.is_dir() else "does not exist, so has no checkpoint"
+        )
+        return InputError(f"The run {self.path} {cause}. Check the path, or run `tfrl train`.")
+
+    def config_with(self, overrides: Mapping[str, Any]) -> RunConfig:
+        """The run's settings with some changed; its architecture cannot be."""
+        config = self.config.overridden(overrides)
+        before, after = self.config.model.architecture, config.model.architecture
+        if clash := differences(before.flat(), after.flat()):
+            raise InputError(
+                f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
+                " run from scratch."
+            )
+        return config
+
+    def write_text_files(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
+        vocabulary.write(self.path / "vocab")
+        orthography.write(self.path / "orthography.json")
+        labels = "".join(f"{word}\n" for word in vocabulary.words)
+        write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
+        self.vocabulary, self.orthography = vocabulary, orthography
+
+    def write_settings(self, config: RunConfig, data_path: str) -> None:
+        flags = config.flat()
+        self._settings = {"tokenizer": tokenizer.VERSION, "data_path": data_path, "flags": flags}
+        _FORMAT.write(self.path / "settings.json", self._settings)
+        write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
+
+    def choose(self, prefer_best: bool = True) -> Chosen:
+        """The best checkpoint under the run's present objective, else its latest."""
+        best = BestModels(self.eval_folder)
+        if prefer_best and best.objective == self.config.objective:
+            for step in best.ranking():
+                try:
+                    checkpoint = best.keeper.read(step)
+                except Unreadable as error:
+                    _log.warning("%s. Trying the next best.", error)
+                    continue
+                _log.info("Using %s, the best by %s.", best.keeper.path(step), best.metric)
+                if (newest := max(self.checkpoints.steps(), default=0)) > best.last_step:
+                    _log.warning("Step %d has not been evaluated. Run `tfrl eval --once`.", newest)
+                return Chosen(checkpoint, "eval")
+        if (latest := self.checkpoints.latest(WEIGHTS)) is None:
+            raise self.no_checkpoint()
+        _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
+        return Chosen(latest, "train")
+
+    def load_model(self, checkpoint: Checkpoint) -> model.PointerGenerator:
+        """As it was when the checkpoint was saved: coverage may have been switched since."""
+        loaded = model.PointerGenerator(config_of(checkpoint).model, len(self.vocabulary))
+        checkpoint.restore(by_path(loaded.variables))
+        return loaded
+
+
+def config_of(checkpoint: Checkpoint) -> RunConfig:
+    return RunConfig.from_flat(checkpoint.note["flags"])

@@ -1,0 +1,147 @@
+"""Beam search over many articles at once: one pure step, driven by `tf.while_loop`."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.model import (
+    DecoderState,
+    Memory,
+    PointerGenerator,
+    along_last_axis,
+    is_writable,
+    safe_log,
+)
+from tfrl.text.special import PAD, START, STOP
+
+_DEAD = float("-inf")
+
+
+class Found(NamedTuple):
+    words: tf.Tensor  # [B, T] without STOP, then PAD.
+    score: tf.Tensor  # [B] log-probability per token, counting START and STOP.
+
+
+class Beam(NamedTuple):
+    length: tf.Tensor  # [] words in each live hypothesis.
+    state: DecoderState
+    words: tf.Tensor  # [B, N, T]
+    totals: tf.Tensor  # [B, N] summed log-probabilities, best first; −∞ marks an empty slot.
+    finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
+    best_finished: Found
+    best_live: Found
+
+
+def beam_search(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Found:
+    """The best finished hypothesis of each article, or without one its best unfinished."""
+    steps = config.lengths.max_dec_steps
+
+    def goes_on(beam: Beam) -> tf.Tensor:
+        is_open = (beam.finished < config.beam_size) & (beam.totals[:, 0] > _DEAD)
+        return (beam.length < steps) & tf.reduce_any(is_open)
+
+    (beam,) = tf.while_loop(
+        goes_on,
+        lambda beam: (advance(model, memory, beam, config),),
+        (_start(model, memory, config),),
+    )
+    return _choose(beam.finished > 0, beam.best_finished, beam.best_live)
+
+
+def advance(model: PointerGenerator, memory: Memory, beam: Beam, config: DecodingConfig) -> Beam:
+    """Walk the extensions from the best down, until N are live or N have finished in all."""
+    size = config.beam_size
+    previous = _recent(beam, 1)
+    state, emission = model.step(memory, beam.state, model.embed(previous))
+    probabilities = _without_forbidden(model.distribution(emission, memory.source), beam, config)
+
+    # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
+    each = min(2 * size, model.vocab_size + (memory.source.shape[1] or 1))
+    best, words = top_k(probabilities, each)
+    totals = beam.totals[..., None] + tf.where(best > 0, safe_log(best), _DEAD)
+    totals, ranking = tf.math.top_k(tf.reshape(totals, [-1, size * each]), min(2, each) * size)
+    parents = ranking // each
+    words = _pick(tf.reshape(words, [-1, size * each]), ranking)
+
+    stops = (words == STOP) & (totals > _DEAD)
+    lives = (words != STOP) & (totals > _DEAD)
+    reached = (_count_before(lives) < size) & (beam.finished[:, None] + _count_before(stops) < size)
+    stops, lives = stops & reached, lives & reached
+    tokens = tf.cast(beam.length + 2, tf.float32)
+
+    first_stop = tf.argmax(tf.cast(stops, tf.int32), -1)
+    ended = Found(_pick(beam.words, _pick(parents, first_stop)), _pick(totals, first_stop) / tokens)
+    improves = tf.reduce_any(stops, -1) & (ended.score > beam.best_finished.score)
+
+    totals, kept = tf.math.top_k(tf.where(lives, totals, _DEAD), size)
+    parents = _pick(parents, kept)
+    at_end = tf.range(config.lengths.max_dec_steps) == beam.length
+    extended = tf.where(at_end, _pick(words, kept)[..., None], _pick(beam.words, parents))
+    leader = Found(extended[:, 0], totals[:, 0] / tokens)
+    return Beam(
+        length=beam.length + 1,
+        state=tf.nest.map_structure(lambda x: _pick(x, parents), state),
+        words=extended,
+        totals=totals,
+        finished=beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1),
+        best_finished=_choose(improves, ended, beam.best_finished),
+        best_live=_choose(leader.score > _DEAD, leader, beam.best_live),
+    )
+
+
+def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """`tf.math.top_k` for [B, N, V]. XLA's CPU back end sorts whole rows unless there are two axes."""
+    best, indices = tf.math.top_k(tf.reshape(values, [-1, tf.shape(values)[-1]]), k)
+    shape = [-1, values.shape[1], k]
+    return tf.reshape(best, shape), tf.reshape(indices, shape)
+
+
+def _start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Beam:
+    size, steps = config.beam_size, config.lengths.max_dec_steps
+    batch = tf.shape(memory.source)[0]
+    nothing = Found(tf.fill([batch, steps], PAD), tf.fill([batch], _DEAD))
+    return Beam(
+        length=tf.constant(0),
+        state=model.start(memory, size),
+        words=tf.fill([batch, size, steps], PAD),
+        totals=tf.tile([[0.0] + [_DEAD] * (size - 1)], [batch, 1]),
+        finished=tf.zeros([batch], tf.int32),
+        best_finished=nothing,
+        best_live=nothing,
+    )
+
+
+def _without_forbidden(probabilities: tf.Tensor, beam: Beam, config: DecodingConfig) -> tf.Tensor:
+    """Zero for special tokens, for an early STOP and for words that would repeat a trigram."""
+    size = tf.shape(probabilities)[-1]
+    shortest = min(config.min_dec_steps, config.lengths.max_dec_steps - 1)
+    allowed = is_writable(size) & ((tf.range(size) != STOP) | (beam.length >= shortest))
+    probabilities = tf.where(allowed, probabilities, 0.0)
+    if not config.avoid_trigrams or config.lengths.max_dec_steps < 4:
+        return probabilities
+    first, second, third = beam.words[..., :-2], beam.words[..., 1:-1], beam.words[..., 2:]
+    repeats = (first == _recent(beam, 2)[..., None]) & (second == _recent(beam, 1)[..., None])
+    blocked = tf.where(repeats, third, PAD)
+    zeros = tf.zeros_like(blocked, tf.float32)
+    return tf.tensor_scatter_nd_update(probabilities, along_last_axis(blocked), zeros)
+
+
+def _recent(beam: Beam, back: int) -> tf.Tensor:
+    """Each hypothesis's word `back` places from its end, or START. [B, N]."""
+    word = tf.gather(beam.words, tf.maximum(beam.length - back, 0), axis=2)
+    return tf.where(beam.length >= back, word, START)
+
+
+def _count_before(flags: tf.Tensor) -> tf.Tensor:
+    return tf.cumsum(tf.cast(flags, tf.int32), -1, exclusive=True)
+
+
+def _pick(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    return tf.gather(values, indices, axis=1, batch_dims=1)
+
+
+def _choose(condition: tf.Tensor, yes: Found, no: Found) -> Found:
+    return Found(
+        tf.where(condition[:, None], yes.words, no.words), tf.where(condition, yes.score, no.score)
+    )

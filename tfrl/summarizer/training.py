@@ -1,0 +1,167 @@
+"""A training job: from a dataset and a run folder to a trainer, its critic and its eval job."""
+
+import contextlib
+import dataclasses
+import logging
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfrl.critic.client import CriticClient
+from tfrl.critic.local import local_server
+from tfrl.errors import Error, InputError, Interrupted
+from tfrl.run.checkpoints import Checkpoint, by_path
+from tfrl.run.children import child
+from tfrl.run.folder import RunLocation, locked
+from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.actor_critic import ActorCritic
+from tfrl.summarizer.config import RunConfig, TrainingJob
+from tfrl.summarizer.model import PointerGenerator
+from tfrl.summarizer.objectives import MaximumLikelihood, Objective
+from tfrl.summarizer.runs import Run
+from tfrl.summarizer.trainer import Result, Trainer
+from tfrl.text.batching import Shuffler
+from tfrl.text.dataset import Dataset
+from tfrl.text.encoder import Batch, Encoder
+from tfrl.text.tokenized import Tokenized
+from tfrl.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+
+def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event) -> Result:
+    """`overrides` are `RunConfig` settings. The rest come from the run, if it is being resumed."""
+    run = Run(job.location.path)
+    resuming = bool(run.checkpoints.steps())
+    origin = Run(Path(job.init_from)) if job.init_from and not resuming else None
+    config = _config(run if resuming else None, origin, overrides)
+    if job.critic.critic_address and not config.actor.ac_training:
+        raise InputError("--critic_address is given without --ac_training. Add it, or drop both.")
+    data_path = job.data.data_path or (run.data_path if resuming else "")
+    dataset = Dataset(data_path, job.data.reading)
+    if job.eval and not job.eval_data_path and not dataset.has("valid"):
+        raise InputError(f"{data_path}: no valid split for --eval. Give --eval_data_path.")
+
+    with contextlib.ExitStack() as evaluating:
+        with locked(run.checkpoints.folder, "trainer"), contextlib.ExitStack() as serving:
+            checkpoint = run.checkpoints.latest()
+            finished = checkpoint is not None and checkpoint.step >= config.training.max_iter
+            if not finished:
+                start = origin.choose().checkpoint if origin else None
+                tokens = dataset.training_tokens()
+                _settle_vocabulary(run, run if checkpoint else origin, job, config, dataset, tokens)
+                run.write_settings(config, str(Path(data_path).absolute()))
+            if job.eval:
+                flags = {**RunLocation.of(run.path).flat(), **job.data.flat()}
+                flags |= config.evaluation.flat() | {"data_path": job.eval_data_path or data_path}
+                evaluator = evaluating.enter_context(child("eval", flags))
+            if checkpoint and finished:
+                _log.info("The run is at step %d. Raise --max_iter to go on.", checkpoint.step)
+                result = Result(**checkpoint.note["result"])
+            else:
+                result = _fit(run, job, tokens, start, checkpoint, serving, stop)
+        if job.eval:
+            _wait_for(evaluator, stop)
+    return result
+
+
+def _config(resumed: Run | None, origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
+    if resumed:
+        return resumed.config_with(overrides)
+    if origin:  # What describes the model carries over, and what describes training does not.
+        inherited = origin.config_with(overrides)
+        config = RunConfig.from_flat(overrides)
+        return dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+    return RunConfig.from_flat(overrides)
+
+
+def _settle_vocabulary(
+    run: Run,
+    owner: Run | None,
+    job: TrainingJob,
+    config: RunConfig,
+    dataset: Dataset,
+    tokens: Tokenized,
+) -> None:
+    """`owner` is the run whose weights training starts from, and whose words it must keep."""
+    size = config.model.architecture.vocab_size
+    given = None
+    if job.vocab_path:
+        given = Vocabulary.read(Path(job.vocab_path), job.data.reading.files.encoding).cut(size)
+    if owner and given and given.words != owner.vocabulary.words:
+        raise InputError(f"{job.vocab_path} is not the vocabulary of {owner.path}. Leave it out.")
+    if owner is not run:
+        vocabulary = owner.vocabulary if owner else given or dataset.vocabulary(tokens).cut(size)
+        run.write_text_files(vocabulary, dataset.orthography(tokens, vocabulary))
+
+
+def _fit(
+    run: Run,
+    job: TrainingJob,
+    tokens: Tokenized,
+    start: Checkpoint | None,
+    resumed: Checkpoint | None,
+    stack: contextlib.ExitStack,
+    stop: threading.Event,
+) -> Result:
+    config = run.config
+    address: Callable[[], str] = lambda: job.critic.critic_address  # noqa: E731
+    if config.actor.ac_training and not job.critic.critic_address:
+        address = stack.enter_context(local_server(run.path, config.critic, config.training.seed))
+
+    keras.utils.set_random_seed(config.training.seed)
+    model = PointerGenerator(config.model, len(run.vocabulary))
+    if start:
+        start.restore(by_path(model.variables))
+    _log.info(
+        "Training %s parameters by %s on %s examples.",
+        *(f"{model.count_params():,}", config.objective, f"{len(tokens):,}"),
+    )
+    objective: Objective = MaximumLikelihood(model, config.training.cov_loss_wt)
+    if config.actor.ac_training:
+        schema = critic_inputs.schema(model, config)
+        critic = CriticClient(address(), schema, job.critic.critic_wait_seconds, stop)
+        objective = ActorCritic(model, config, stack.enter_context(contextlib.closing(critic)))
+
+    trainer = Trainer(run, model, objective)
+    if resumed:
+        trainer.resume(resumed)
+    batches = _batches(tokens, run.vocabulary, config)
+    if isinstance(objective, ActorCritic):
+        # From beyond the run's end, so that the actor's first batches are new to the critic.
+        objective.warm_up(lambda number: batches(config.training.max_iter + number), stop)
+    return trainer.train(batches, stop)
+
+
+def _batches(
+    tokens: Tokenized, vocabulary: Vocabulary, config: RunConfig
+) -> Callable[[int], Batch]:
+    lengths, training = config.decoding.lengths, config.training
+    encode = Encoder(vocabulary, tokens.pretokenized)
+    shuffler = Shuffler(
+        tokens.article_lengths.clip(max=lengths.max_enc_steps),
+        training.batch_size,
+        training.length_buckets,
+        training.seed,
+    )
+
+    def batch(step: int) -> Batch:
+        rows, width = shuffler[step]
+        encoded: Batch = encode(
+            tokens.articles(rows, width), tokens.abstracts(rows, lengths.max_dec_steps)
+        )
+        return encoded
+
+    return batch
+
+
+def _wait_for(evaluator: "subprocess.Popen[str]", stop: threading.Event) -> None:
+    while evaluator.poll() is None:
+        if stop.wait(0.1):
+            raise Interrupted("Stopped before the last checkpoint was evaluated.")
+    if evaluator.returncode:
+        raise Error("Training is done and saved, but the eval job failed; its message is above.")

@@ -1,0 +1,1 @@
+"""Corpora, the tokenizer, vocabularies, batches and ROUGE."""

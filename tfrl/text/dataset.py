@@ -1,0 +1,137 @@
+"""What `--data_path` names: a prepared dataset folder, a folder of splits, or a glob."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from tfrl.errors import InputError
+from tfrl.files.atomic import write_text
+from tfrl.files.config import FileOptions
+from tfrl.files.documents import Format
+from tfrl.files.tables import json_lines
+from tfrl.text import tokenizer
+from tfrl.text.config import CorpusOptions
+from tfrl.text.corpus import SPLITS, find_files, is_pretokenized, read_pairs, split_of
+from tfrl.text.examples import Example
+from tfrl.text.orthography import Orthography
+from tfrl.text.tokenized import Tokenized
+from tfrl.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+_FORMAT = Format("tfrl dataset", 1)
+_MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS = "dataset.json", "vocab", "orthography.json", "tokens"
+_OWN_FILES = CorpusOptions(FileOptions(encoding="utf-8"))
+
+
+class Dataset:
+    def __init__(self, data_path: str, options: CorpusOptions) -> None:
+        if not data_path:
+            raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
+        self._path = Path(data_path)
+        self._manifest: dict[str, Any] = {}
+        if (self._path / _MANIFEST).is_file():
+            self._manifest = _FORMAT.read(self._path / _MANIFEST)
+            if not self._manifest["complete"]:
+                raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
+            self._options = _OWN_FILES
+            self._files = [_split_file(self._path, s) for s in SPLITS]
+            self._files = [file for file in self._files if file.exists() and file.stat().st_size]
+            self.pretokenized = bool(self._manifest["pretokenized"])
+        else:
+            self._options = options
+            self._files = find_files(data_path)
+            self.pretokenized = is_pretokenized(self._files)
+
+    def has(self, split: str) -> bool:
+        """Whether some file is named as this split."""
+        return any(split_of(file) == split for file in self._files)
+
+    def examples(self, split: str) -> list[Example]:
+        """A split's usable pairs. A file or glob that is no set of splits stands for any one."""
+        if self.has(split):
+            files = [file for file in self._files if split_of(file) == split]
+        elif not self._path.is_dir() and len({split_of(file) for file in self._files}) == 1:
+            files = self._files
+        else:
+            raise InputError(
+                f"{self._path}: no {split} split. Add a file with `{split}` in its name, or let"
+                " `tfrl prepare` make the splits."
+            )
+        return read_pairs(files, self._options).examples
+
+    def training_tokens(self) -> Tokenized:
+        if self._manifest and self.has("train"):
+            if self._tokens_are_current():
+                return Tokenized.read(self._path / _TOKENS)
+            _log.warning("%s has changed since `tfrl prepare`; tokenizing it again.", self._path)
+        return Tokenized.from_examples(self.examples("train"), self.pretokenized)
+
+    def vocabulary(self, tokens: Tokenized) -> Vocabulary:
+        if (self._path / _VOCAB).is_file():
+            return Vocabulary.read(self._path / _VOCAB, self._options.files.encoding)
+        if self.pretokenized:
+            raise InputError(f"{self._path}: .bin files need their vocabulary. Give --vocab_path.")
+        return tokens.vocabulary()
+
+    def orthography(self, tokens: Tokenized, vocabulary: Vocabulary) -> Orthography:
+        if self._manifest:
+            return Orthography.read(self._path / _ORTHOGRAPHY)
+        return Orthography.learn(tokens, vocabulary)
+
+    def _tokens_are_current(self) -> bool:
+        file, then = _split_file(self._path, "train"), self._manifest
+        if then["tokenizer"] != tokenizer.VERSION:
+            return False
+        return then["train_stamp"] == _stamp(file) or bool(then["train_sha256"] == _digest(file))
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder in which a dataset would replace files that are not a dataset's."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
+    if not (folder / _MANIFEST).exists():
+        others = [folder / name for name in (_VOCAB, _ORTHOGRAPHY, _TOKENS)]
+        for path in [*(_split_file(folder, split) for split in SPLITS), *others]:
+            if path.exists():
+                raise InputError(f"{path} would be overwritten. Choose another --output_dir.")
+
+
+def write_dataset(
+    folder: Path, splits: dict[str, list[Example]], tokens: Tokenized, vocabulary: Vocabulary
+) -> None:
+    """`tokens` is the training split. The manifest marks the folder unusable until the end."""
+    check_writable(folder)
+    _FORMAT.write(folder / _MANIFEST, {"complete": False})
+    for split in SPLITS:
+        write_text(_split_file(folder, split), json_lines(map(_row, splits[split])))
+    vocabulary.write(folder / _VOCAB)
+    Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
+    tokens.write(folder / _TOKENS)
+    manifest = {
+        "complete": True,
+        "tokenizer": tokenizer.VERSION,
+        "pretokenized": tokens.pretokenized,
+        "train_stamp": _stamp(_split_file(folder, "train")),
+        "train_sha256": _digest(_split_file(folder, "train")),
+    }
+    _FORMAT.write(folder / _MANIFEST, manifest)
+
+
+def _row(example: Example) -> dict[str, Any]:
+    row = {"id": example.id, "article": example.article, "abstract": example.abstract}
+    return {**row, "references": example.references} if example.references else row
+
+
+def _split_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.jsonl"
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,125 @@
+"""Extended ids to cased, spaced text, in core TensorFlow ops.
+
+A word that the article has is written as it is there. The rest follow the training corpus's
+orthography, and where that is silent, the rules of punctuation.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfrl.text import tokenizer
+from tfrl.text.encoder import lookup_table
+from tfrl.text.orthography import Orthography
+from tfrl.text.scripts import SENTENCE_END, UNSPACED, UNSPACED_CHARACTER
+from tfrl.text.special import PAD
+from tfrl.text.vocabulary import Vocabulary
+
+_WIDE_PUNCTUATION = r"[\x{3000}-\x{303F}\x{FF00}-\x{FF65}]"
+_NO_SPACE_BEFORE = rf"[.,;:!?%/\p{{Pe}}\p{{Pf}}]|\.+|['’]\pL+|{_WIDE_PUNCTUATION}"
+_NO_SPACE_AFTER = rf"[#/\p{{Sc}}\p{{Ps}}\p{{Pi}}]|{_WIDE_PUNCTUATION}"
+_QUOTES = ('"', "'", "`", "``")
+_UNSEEN = -1
+_IDS = tf.TensorSpec([None, None], tf.int32)
+
+_matches = tf.strings.regex_full_match
+
+
+class Summaries(NamedTuple):
+    text: tf.Tensor  # [B]
+    lines: tf.Tensor  # [B] the same with a sentence per line, as summary-level ROUGE needs.
+
+
+class Detokenizer(tf.Module):
+    def __init__(
+        self, vocabulary: Vocabulary, orthography: Orthography, pretokenized: bool = False
+    ) -> None:
+        super().__init__()
+        self._pretokenized = pretokenized
+        self._capitalize = orthography.capitalize
+        # Each list ends in one entry for all words beyond the vocabulary.
+        self._words = tf.constant([*vocabulary.words, ""])
+        self._spellings = tf.constant(
+            [*(orthography.spellings.get(word, "") for word in vocabulary.words), ""]
+        )
+        self._joined = lookup_table({k: int(v) for k, v in orthography.joined.items()}, _UNSEEN)
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None, None], tf.string), _IDS, _IDS], autograph=False
+    )
+    def __call__(self, pieces: tf.Tensor, source: tf.Tensor, summary: tf.Tensor) -> Summaries:
+        """pieces, source: the articles [B, S]; summary: ids [B, T] without STOP, then PAD."""
+        real = summary != PAD
+        opens = _opens_sentence(tf.strings.strip(pieces)) | _matches(pieces, r"(?s)\s*\n.*")
+        place, copied, continues = _align(source, summary, opens)
+        piece = tf.gather(pieces, place, batch_dims=1)
+        token = tf.strings.strip(piece)
+        entry = tf.minimum(summary, tf.size(self._words) - 1)
+        word, usual = tf.gather(self._words, entry), tf.gather(self._spellings, entry)
+        if self._pretokenized:
+            return _join(tf.where(copied, token, word), tf.zeros_like(real), real)
+
+        # The capital that opens one of the article's sentences says nothing about the word.
+        trusted = copied & ((usual == "") | ~tf.gather(opens, place, batch_dims=1))
+        written = tf.where(trusted, token, tf.where(usual == "", word, usual))
+        joined = tf.where(continues, piece == token, self._joins(tokenizer.words(written)))
+        if self._capitalize:
+            cased = tf.reduce_any(_matches(pieces, r"(?s).*\p{Lu}.*"), 1, keepdims=True)
+            starts = _opens_sentence(written) & ~continues
+            as_written = continues & _opens_sentence(written)
+            written = tf.where(as_written, token, written)
+            written = tf.where(cased & starts, _capitalized(written), written)
+        return _join(written, joined, real)
+
+    def _joins(self, words: tf.Tensor) -> tf.Tensor:
+        """Whether each word follows the one before without a space. [B, T] -> [B, T]."""
+        before = _shifted(words, "")
+        unspaced = _matches(words, UNSPACED_CHARACTER)
+        rule = _matches(words, _NO_SPACE_BEFORE) | _matches(before, _NO_SPACE_AFTER)
+        rule |= unspaced & _shifted(unspaced, False)
+        for quote in _QUOTES:
+            is_open = tf.cumsum(tf.cast(words == quote, tf.int32), 1) % 2 == 1
+            rule |= ((words == quote) & ~is_open) | _shifted((words == quote) & is_open, False)
+        learnt = self._joined.lookup(before + " " + words)
+        return tf.where(learnt == _UNSEEN, rule, learnt == 1)
+
+
+def _align(
+    source: tf.Tensor, summary: tf.Tensor, opens: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """For each summary word [B, T]: its likeliest place in the article, whether it has one, and
+    whether the word before it is there too."""
+    same = (summary[:, :, None] == source[:, None]) & (source[:, None] != PAD)  # [B, T, S]
+    follows = same & tf.pad(same[:, :-1, :-1], [[0, 0], [1, 0], [1, 0]])
+    leads = same & tf.pad(same[:, 1:, 1:], [[0, 0], [0, 1], [0, 1]])
+    evidence = (follows, leads, same & ~opens[:, None], same)
+    rank = sum(tf.cast(e, tf.int32) * w for e, w in zip(evidence, (8, 4, 2, 1), strict=True))
+    return tf.argmax(rank, -1), tf.reduce_any(same, -1), tf.reduce_any(follows, -1)
+
+
+def _shifted(values: tf.Tensor, first: str | bool) -> tf.Tensor:
+    return tf.concat([tf.fill(tf.shape(values[:, :1]), first), values[:, :-1]], 1)
+
+
+def _opens_sentence(tokens: tf.Tensor) -> tf.Tensor:
+    return _shifted(_matches(tokens, SENTENCE_END), True)
+
+
+def _capitalized(tokens: tf.Tensor) -> tf.Tensor:
+    """Plain words get a capital; `iPhone` and `os.path` stay as they are."""
+    first = tf.strings.upper(tf.strings.substr(tokens, 0, 1, "UTF8_CHAR"), encoding="utf-8")
+    rest = tf.strings.regex_replace(tokens, "^.", "", replace_global=False)
+    return tf.where(_matches(tokens, r"[\p{Ll}\p{M}]+"), first + rest, tokens)
+
+
+def _join(tokens: tf.Tensor, joined: tf.Tensor, real: tf.Tensor) -> Summaries:
+    spaces = tf.where(joined, "", " ")
+    closes = _matches(tokens, r"[.!?\"'\p{Pe}\p{Pf}]|''")
+    starts_line = _opens_sentence(tokens) & (~joined | _matches(tokens, f"[{UNSPACED}].*"))
+    breaks = tf.where(starts_line & ~closes, "\n", spaces)
+    return Summaries(
+        *(
+            tf.strings.strip(tf.strings.reduce_join(tf.where(real, gaps + tokens, ""), 1))
+            for gaps in (spaces, breaks)
+        )
+    )

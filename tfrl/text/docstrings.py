@@ -1,0 +1,102 @@
+"""The quick start's corpus: a docstring's first line, from the name and the rest of the docstring.
+
+Python files of the standard library and of tfrl's dependencies are parsed, never imported.
+"""
+
+import ast
+import concurrent.futures
+import importlib.metadata
+import multiprocessing
+import os
+import re
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+_SUMMARY_WORDS = range(3, 17)
+_FEWEST_BODY_WORDS = 8
+_MOST_BODY_WORDS = 120
+_MOST_WORKERS = 8
+_SKIPPED_FOLDERS = frozenset(("site-packages", "dist-packages", "test", "tests", "idle_test"))
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_NAME_PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+
+
+def docstring_pairs() -> list[dict[str, str]]:
+    """Rows of `id`, `article`, `abstract` and `file`. No two share an article or an abstract."""
+    files = dict(sorted([*_standard_library(), *_dependencies()]))
+    workers = min(_MOST_WORKERS, os.cpu_count() or 1)
+    with concurrent.futures.ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn")
+    ) as pool:
+        found = list(pool.map(pairs_of_file, files.values(), chunksize=50))
+    rows = []
+    seen: set[str] = set()
+    for file, pairs in zip(files, found, strict=True):
+        for name, article, abstract in pairs:
+            keys = {article.lower(), abstract.lower()}
+            if seen.isdisjoint(keys):
+                seen |= keys
+                rows.append(
+                    {"id": f"{file}:{name}", "article": article, "abstract": abstract, "file": file}
+                )
+    return rows
+
+
+def pairs_of_file(path: Path) -> list[tuple[str, str, str]]:
+    """The name, article and abstract of each definition with a one-line summary and more below."""
+    try:
+        source = path.read_bytes()
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(source).body if b'"""' in source else []
+    except (OSError, SyntaxError, ValueError):
+        return []
+    pairs = []
+    for definition in _definitions(statements):
+        summary, _, rest = (ast.get_docstring(definition) or "").partition("\n\n")
+        body = rest.split()[:_MOST_BODY_WORDS]
+        fits = "\n" not in summary and len(summary.split()) in _SUMMARY_WORDS
+        if fits and len(body) >= _FEWEST_BODY_WORDS:
+            name = " ".join(_NAME_PART.findall(definition.name)).lower()
+            pair = (definition.name, f"{name}: {' '.join(body)}", summary.strip())
+            if all(text.isprintable() for text in pair):
+                pairs.append(pair)
+    return pairs
+
+
+def _definitions(
+    statements: list[ast.stmt],
+) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+    for statement in statements:
+        if isinstance(statement, _DEFINITIONS):
+            yield statement
+        if isinstance(statement, ast.ClassDef):
+            yield from _definitions(statement.body)
+
+
+def _standard_library() -> Iterator[tuple[str, Path]]:
+    root = Path(sysconfig.get_path("stdlib"))
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in _SKIPPED_FOLDERS]
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            yield str(path.relative_to(root)), path
+
+
+def _dependencies() -> Iterator[tuple[str, Path]]:
+    """The files of what tfrl requires, directly or not, extras aside."""
+    waiting, seen = ["tfrl"], set()
+    while waiting:
+        try:
+            distribution = importlib.metadata.distribution(waiting.pop())
+        except importlib.metadata.PackageNotFoundError:  # Required on another platform only.
+            continue
+        if distribution.name in seen:
+            continue
+        seen.add(distribution.name)
+        required = (r for r in distribution.requires or [] if not re.search(r"\bextra\b", r))
+        waiting += [re.split(r"[^\w.-]", requirement)[0] for requirement in required]
+        if distribution.name != "tfrl":
+            for file in distribution.files or []:
+                if file.suffix == ".py" and _SKIPPED_FOLDERS.isdisjoint(file.parts):
+                    yield str(file), Path(file.locate())

@@ -1,0 +1,55 @@
+"""The Lead baseline: an article's first words or sentences."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from tfrl.text.examples import Example
+from tfrl.text.rouge import Rouge
+from tfrl.text.scripts import UNSPACED, UNSPACED_CHARACTER
+
+_WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
+_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|\s*\n\s*""")
+_TUNING_CHARACTERS = 100_000  # Of references; bounds the time that choosing takes.
+
+
+class Lead(NamedTuple):
+    size: int
+    unit: str  # "word" or "sentence"
+
+    def __str__(self) -> str:
+        return f"first {self.size} {self.unit}{'s' if self.size > 1 else ''}"
+
+    def __call__(self, article: str) -> str:
+        if self.unit == "sentence":
+            return "\n".join(_SENTENCE_BREAK.split(article, self.size)[: self.size])
+        words = itertools.islice(_WORD.finditer(article), self.size)
+        return " ".join("".join(word[0] for word in words).split())
+
+
+def best_lead(examples: Sequence[Example]) -> Lead:
+    """The size and unit with the highest ROUGE-L, found by climbing from a likely size."""
+    stride = 1 + sum(len(example.abstract) for example in examples) // _TUNING_CHARACTERS
+    examples = examples[::stride]
+    rouge = Rouge([[example.abstract] for example in examples])
+
+    @functools.cache
+    def score(lead: Lead) -> float:
+        return rouge.score([lead(example.article) for example in examples]).f1()["rougeL"]
+
+    usual = max(1, int(np.median([len(_WORD.findall(e.abstract)) for e in examples])))
+    leads = _climb(Lead(usual, "word"), score), _climb(Lead(1, "sentence"), score)
+    return max(leads, key=score)
+
+
+def _climb(lead: Lead, score: Callable[[Lead], float]) -> Lead:
+    while True:
+        moves = (0, -1, 1, -(lead.size // 3), lead.size // 2)
+        best = max((Lead(max(1, lead.size + move), lead.unit) for move in moves), key=score)
+        if best == lead:
+            return lead
+        lead = best

@@ -1,0 +1,102 @@
+"""ROUGE-1, ROUGE-2 and summary-level ROUGE-L, on texts with a sentence per line."""
+
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import regex
+from nltk.stem.porter import PorterStemmer
+from numpy.typing import NDArray
+from rouge_score.rouge_scorer import RougeScorer
+
+from tfrl.text.config import RougeConfig
+from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED_CHARACTER
+
+METRICS = ("rouge1", "rouge2", "rougeL")
+MEASURES = ("precision", "recall", "f_score")
+_LIBRARY_METRICS = ("rouge1", "rouge2", "rougeLsum")
+_TOKENS = {
+    "perl": regex.compile("[a-z0-9]+"),
+    "unicode": regex.compile(rf"(?=[\p{{L}}\p{{N}}]){UNSPACED_CHARACTER}|{SPACED_CHARACTER}+"),
+}
+_FOREIGN_LETTER = regex.compile(r"[^\P{L}A-Za-z]")
+_FOREIGN_SHARE = 0.002  # Of all characters. Italian, which has few accents, is about twice this.
+_RESAMPLES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    values: NDArray[np.float64]  # [examples, METRICS, MEASURES], in [0, 1].
+
+    def f1(self) -> dict[str, float]:
+        """The figures that are reported: mean F1 × 100."""
+        return dict(zip(METRICS, (100 * self.values[..., -1].mean(0)).tolist(), strict=True))
+
+    def interval(self) -> NDArray[np.float64]:
+        """The means' 95% bootstrap interval over examples, [2, METRICS, MEASURES]."""
+        count = len(self.values)
+        generator = np.random.default_rng(0)
+        means = [
+            self.values[generator.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES)
+        ]
+        return np.asarray(np.percentile(means, [2.5, 97.5], axis=0))
+
+
+class Rouge:
+    """Scores summaries against fixed references, one or more per example."""
+
+    def __init__(
+        self, references: Sequence[Sequence[str]], config: RougeConfig | None = None
+    ) -> None:
+        config = config or RougeConfig()
+        self._references = references
+        self._stem = config.stem
+        self.tokenizer = config.tokenizer
+        if self.tokenizer == "auto":
+            english = _is_english([text for texts in references for text in texts])
+            self.tokenizer = "perl" if english else "unicode"
+        self._scorer = RougeScorer(_LIBRARY_METRICS, tokenizer=self)
+
+    def __str__(self) -> str:
+        tokens = "Perl ROUGE's" if self.tokenizer == "perl" else "Unicode"
+        return f"F1 × 100, {tokens} tokens, {'Porter' if self._stem else 'no'} stemming"
+
+    def tokenize(self, text: str) -> list[str]:
+        if self.tokenizer == "unicode":
+            text = unicodedata.normalize("NFKC", text)
+        tokens: list[str] = _TOKENS[self.tokenizer].findall(text.lower())
+        return [_stem(token) for token in tokens] if self._stem else tokens
+
+    def score(self, summaries: Sequence[str]) -> Scores:
+        """With several references, each metric takes the one that scores best."""
+        rows = [
+            self._scorer.score_multi(references, summary)
+            for references, summary in zip(self._references, summaries, strict=True)
+        ]
+        return Scores(np.array([[row[name] for name in _LIBRARY_METRICS] for row in rows], float))
+
+
+def count_words(summaries: Sequence[str]) -> float:
+    """The mean length in words, punctuation aside."""
+    return float(np.mean([len(_TOKENS["unicode"].findall(summary)) for summary in summaries]))
+
+
+_STEMMER = PorterStemmer()
+
+
+@functools.lru_cache(2**17)
+def _stem(token: str) -> str:
+    """Perl ROUGE leaves words of up to three letters alone."""
+    return str(_STEMMER.stem(token)) if len(token) > 3 and token.isascii() else token
+
+
+def _is_english(texts: list[str]) -> bool:
+    """Whether Perl's tokens lose little overall, and no text whole."""
+    foreign = [len(_FOREIGN_LETTER.findall(text)) for text in texts]
+    if any(
+        n and not _TOKENS["perl"].search(t.lower()) for n, t in zip(foreign, texts, strict=True)
+    ):
+        return False
+    return sum(foreign) <= _FOREIGN_SHARE * sum(map(len, texts))

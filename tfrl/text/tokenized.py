@@ -1,0 +1,126 @@
+"""Pairs of texts as indices into a list of their distinct pieces.
+
+This form depends on no vocabulary and no length limit, so one copy serves every run.
+"""
+
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrl.errors import InputError
+from tfrl.files.atomic import replacing
+from tfrl.files.documents import Format
+from tfrl.text import tokenizer
+from tfrl.text.examples import Example
+from tfrl.text.vocabulary import Vocabulary
+
+Integers = NDArray[np.integer]
+_PIECES = Format("tfrl piece list", 1)
+_CHUNK = 1000  # Examples handled at once.
+_FEWEST_DOCUMENTS = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tokenized:
+    pieces: list[str]  # The first is "", which pads.
+    tokens: Integers  # Indices into `pieces`: an article, its abstract, the next article, ...
+    offsets: Integers  # [2 * examples + 1] where each text starts.
+    pretokenized: bool
+
+    def __len__(self) -> int:
+        return len(self.offsets) // 2
+
+    @functools.cached_property
+    def article_lengths(self) -> Integers:
+        return np.diff(self.offsets)[0::2]
+
+    @property
+    def abstract_lengths(self) -> Integers:
+        return np.diff(self.offsets)[1::2]
+
+    def articles(self, rows: Integers, width: int) -> tf.Tensor:
+        """Pieces [len(rows), width], cut or padded."""
+        return self._texts(2 * rows, width)
+
+    def abstracts(self, rows: Integers, width: int) -> tf.Tensor:
+        return self._texts(2 * rows + 1, width)
+
+    def _texts(self, texts: Integers, width: int) -> tf.Tensor:
+        places = self.offsets[texts, None] + np.arange(width)
+        real = places < self.offsets[texts + 1, None]
+        indices = np.zeros(places.shape, np.int32)
+        indices[real] = self.tokens[places[real]]
+        return tf.gather(self._piece_tensor, indices)
+
+    @functools.cached_property
+    def _piece_tensor(self) -> tf.Tensor:
+        return tf.constant(self.pieces)
+
+    @functools.cached_property
+    def words(self) -> list[str]:
+        """Each piece's word, with accents composed."""
+        words = tokenizer.words(self._piece_tensor, self.pretokenized).numpy()
+        return [unicodedata.normalize("NFC", word.decode()) for word in words]
+
+    def chunks(self) -> Iterator[tuple[Integers, Integers]]:
+        """Runs of whole examples' tokens, and for each token the number of its text."""
+        for first in range(0, len(self.offsets) - 1, 2 * _CHUNK):
+            offsets = self.offsets[first : first + 2 * _CHUNK + 1]
+            texts = first + np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+            yield self.tokens[offsets[0] : offsets[-1]], texts
+
+    def vocabulary(self) -> Vocabulary:
+        """Words that several examples have: a name that only one has is copied, never learnt."""
+        index: dict[str, int] = {}
+        word_of_piece = np.array([index.setdefault(word, len(index)) for word in self.words])
+        counts, documents = np.zeros((2, len(index)), np.int64)
+        for tokens, texts in self.chunks():
+            words = word_of_piece[tokens]
+            counts += np.bincount(words, minlength=len(index))
+            distinct = np.unique(texts // 2 * len(index) + words) % len(index)
+            documents += np.bincount(distinct, minlength=len(index))
+        fewest = min(_FEWEST_DOCUMENTS, documents.max())
+        return Vocabulary.from_counts(
+            {word: int(counts[i]) for word, i in index.items() if documents[i] >= fewest}
+        )
+
+    @classmethod
+    def from_examples(cls, examples: Sequence[Example], pretokenized: bool = False) -> Self:
+        index = {b"": 0}
+        tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
+        for first in range(0, len(examples), _CHUNK):
+            chunk = examples[first : first + _CHUNK]
+            texts = tf.constant([text for e in chunk for text in (e.article, e.abstract)])
+            pieces = tf.strings.split(texts) if pretokenized else tokenizer.split(texts)
+            distinct, places = tf.unique(pieces.flat_values)
+            known = [index.setdefault(piece, len(index)) for piece in distinct.numpy()]
+            tokens.append(np.array(known, np.int32)[places.numpy()])
+            lengths.append(pieces.row_lengths().numpy())
+        offsets = np.cumsum(np.concatenate(lengths))
+        return cls([p.decode() for p in index], np.concatenate(tokens), offsets, pretokenized)
+
+    def write(self, folder: Path) -> None:
+        for name, array in (("tokens", self.tokens), ("offsets", self.offsets)):
+            with replacing(folder / f"{name}.npy") as file:
+                np.save(file, array)
+        _PIECES.write(
+            folder / "pieces.json", {"pretokenized": self.pretokenized, "pieces": self.pieces}
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """The tokens stay on disk until a batch needs them."""
+        content = _PIECES.read(folder / "pieces.json")
+        try:
+            tokens = np.load(folder / "tokens.npy", mmap_mode="r")
+            offsets = np.load(folder / "offsets.npy")
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"{folder}: damaged ({error}). Run `tfrl prepare` again.") from None
+        return cls(content["pieces"], tokens, offsets, content["pretokenized"])
