@@ -1,41 +1,58 @@
-"""Additive attention with coverage (Bahdanau et al. 2015; See et al. 2017, eq. 11)."""
+"""Additive attention with coverage (Bahdanau et al. 2015; See et al. 2017, eq. 11).
 
-import keras
+N queries attend to one memory, so that hypotheses need no copies of it. W is the keys' width.
+"""
+
+from typing import NamedTuple
+
 import tensorflow as tf
-
-from tfrl.nn.dense import dense
 
 _MASKED = -1e30
 
 
-class AdditiveAttention(keras.layers.Layer):
-    """Several queries may attend to one memory, so that hypotheses need no copies of it."""
+class Scoring(NamedTuple):
+    """Everything behind the scores v·tanh(key + query + covered × coverage_key)."""
 
-    def __init__(self, width: int, coverage: bool, name: str) -> None:
-        super().__init__(name=name)
-        self.width = width
-        self.coverage = coverage
-        self.build(None)
+    keys: tf.Tensor  # [B, S, W]
+    query: tf.Tensor  # [B, N, W]
+    covered: tf.Tensor  # [B, N, S] attention so far.
+    coverage_key: tf.Tensor  # [W]
+    v: tf.Tensor  # [W]
 
-    def build(self, input_shape: None) -> None:
-        self.key = dense("key", self.width, self.width, use_bias=False)
-        self.query = dense("query", self.width, self.width)
-        self.score = self.add_weight((self.width,), "glorot_uniform", name="score")
-        # Present even when unused, so that coverage can be switched on in the middle of a run.
-        self.coverage_key = self.add_weight((self.width,), "glorot_uniform", name="coverage_key")
 
-    def call(
-        self, query: tf.Tensor, keys: tf.Tensor, real: tf.Tensor, covered: tf.Tensor
-    ) -> tf.Tensor:
-        """query: [B, N, W]; keys: [B, S, W] from `key`; real: [B, S]; covered -> [B, N, S]."""
-        features = keys[:, None] + self.query(query)[:, :, None]  # [B, N, S, W]
-        if self.coverage:
-            features += covered[..., None] * self.coverage_key
-        scores = tf.reduce_sum(tf.tanh(features) * self.score, -1)
-        return tf.nn.softmax(tf.where(real[:, None], scores, _MASKED))
+def attend(scoring: Scoring, real: tf.Tensor) -> tf.Tensor:
+    """real: bool [B, S] -> attention [B, N, S]."""
+    scores = tf.reduce_sum(_features(scoring) * scoring.v, -1)
+    return tf.nn.softmax(tf.where(real[:, None], scores, _MASKED))
+
+
+def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tensor) -> Scoring:
+    """The gradient of each of `attend`'s inputs.
+
+    The [B, N, S, W] features are computed again: stored for every step, they would dominate memory.
+    """
+    d_scores = attention * (d_attention - tf.reduce_sum(attention * d_attention, -1, keepdims=True))
+    features = _features(scoring)
+    d_inner = d_scores[..., None] * (1 - features * features) * scoring.v
+
+    def summed(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.reduce_sum(weights[..., None] * values, 2), [0, 1])
+
+    return Scoring(
+        keys=tf.add_n(tf.unstack(d_inner, axis=1)),
+        query=tf.reduce_sum(d_inner, 2),
+        covered=tf.reduce_sum(d_inner * scoring.coverage_key, -1),
+        coverage_key=summed(scoring.covered, d_inner),
+        v=summed(d_scores, features),
+    )
 
 
 def coverage_penalty(attention: tf.Tensor) -> tf.Tensor:
     """See et al. 2017, eq. 12. attention: [..., T, S] -> [..., T]."""
     covered = tf.cumsum(attention, axis=-2, exclusive=True)
     return tf.reduce_sum(tf.minimum(attention, covered), axis=-1)
+
+
+def _features(scoring: Scoring) -> tf.Tensor:
+    coverage = scoring.covered[..., None] * scoring.coverage_key
+    return tf.tanh(scoring.keys[:, None] + scoring.query[:, :, None] + coverage)

@@ -1,11 +1,24 @@
-"""Dense layers whose weights exist from the start, so that a checkpoint can fill them."""
+"""Matrix products over the last axis."""
 
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 
 def dense(name: str, inputs: int, units: int, **options: Any) -> keras.layers.Dense:
+    """A layer whose weights exist from the start, so that a checkpoint can fill them."""
     layer = keras.layers.Dense(units, name=name, **options)
     layer.build((None, inputs))
     return layer
+
+
+def times(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """[..., I] × [I, O] as one product. With `@`, the kernel's gradient is one per leading index."""
+    return tf.tensordot(inputs, kernel, 1)
+
+
+def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor) -> tf.Tensor:
+    """[..., I] and [..., O] -> the gradient [I, O] of the kernel in `times`."""
+    rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in (inputs, d_outputs)]
+    return tf.matmul(*rows, transpose_a=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tfrl.nn.dense import kernel_gradient, times
 from tfrl.nn.scan import scan
 
 
@@ -18,8 +19,8 @@ class LSTMState(NamedTuple):
     hidden: tf.Tensor  # [..., H]
 
 
-class LSTMCell(keras.layers.Layer):
-    """One step at a time, differentiated automatically."""
+class LSTM(keras.layers.Layer):
+    """Reads a whole sequence from a zero state, with a hand-written backward pass."""
 
     def __init__(self, units: int, initializer: keras.Initializer, name: str) -> None:
         super().__init__(name=name)
@@ -31,15 +32,7 @@ class LSTMCell(keras.layers.Layer):
         self.kernel = self.add_weight((rows, 4 * self.units), self._initializer, name="kernel")
         self.bias = self.add_weight((4 * self.units,), "zeros", name="bias")
 
-    def call(self, inputs: tf.Tensor, state: LSTMState) -> LSTMState:
-        scores = tf.concat([inputs, state.hidden], -1) @ self.kernel + self.bias
-        return _advance(_gates(scores), state.cell)
-
-
-class LSTM(LSTMCell):
-    """A whole sequence from a zero state, with a hand-written backward pass."""
-
-    def call(  # type: ignore[override]
+    def call(
         self, inputs: tf.Tensor, real: tf.Tensor, reverse: bool = False
     ) -> tuple[tf.Tensor, LSTMState]:
         """inputs: [S, B, E]; real: bool [S, B] -> hidden states [S, B, H] and the last state.
@@ -47,7 +40,7 @@ class LSTM(LSTMCell):
         Padded steps pass the state on unchanged.
         """
         kernel = tf.convert_to_tensor(self.kernel)
-        projected = inputs @ kernel[: -self.units] + self.bias
+        projected = times(inputs, kernel[: -self.units]) + self.bias
         hiddens, last_cell = _recur(projected, kernel[-self.units :], real[..., None], reverse)
         return hiddens, LSTMState(last_cell, hiddens[0 if reverse else -1])
 
@@ -64,7 +57,9 @@ def _gates(scores: tf.Tensor) -> _Gates:
     return _Gates(tf.sigmoid(write), tf.tanh(candidate), tf.sigmoid(keep + 1), tf.sigmoid(show))
 
 
-def _advance(gates: _Gates, cell: tf.Tensor) -> LSTMState:
+def lstm_step(scores: tf.Tensor, cell: tf.Tensor) -> LSTMState:
+    """scores: [..., 4H], the kernel's product plus the bias."""
+    gates = _gates(scores)
     cell = gates.keep * cell + gates.write * gates.candidate
     return LSTMState(cell, gates.show * tf.tanh(cell))
 
@@ -84,7 +79,7 @@ def _recur(
         def forward(state: LSTMState, step: Any) -> tuple[LSTMState, Any]:
             projected_t, real_t = step
             scores = projected_t + state.hidden @ kernel
-            new = _advance(_gates(scores), state.cell)
+            new = lstm_step(scores, state.cell)
             new = LSTMState(*(tf.where(real_t, a, b) for a, b in zip(new, state, strict=True)))
             return new, (scores, state.cell, new.hidden)
 
@@ -98,7 +93,7 @@ def _recur(
             def backward(d_state: LSTMState, step: Any) -> tuple[LSTMState, tf.Tensor]:
                 scores_t, cell_before, d_output, real_t = step
                 d_hidden = d_state.hidden + d_output
-                d_scores, d_cell = _step_gradient(scores_t, cell_before, d_state.cell, d_hidden)
+                d_scores, d_cell = lstm_step_gradient(scores_t, cell_before, d_state.cell, d_hidden)
                 d_scores = tf.where(real_t, d_scores, 0.0)
                 d_cell = tf.where(real_t, d_cell, d_state.cell)
                 d_hidden = tf.where(real_t, d_scores @ transposed, d_hidden)
@@ -107,8 +102,7 @@ def _recur(
             steps = (scores, cells_before, tf.convert_to_tensor(d_hiddens), real)
             _, d_scores = scan(backward, LSTMState(d_last_cell, zeros), steps, reverse=not reverse)
             shifted = [hiddens[1:], zeros[None]] if reverse else [zeros[None], hiddens[:-1]]
-            before = tf.reshape(tf.concat(shifted, 0), [-1, units])
-            return d_scores, tf.matmul(before, tf.reshape(d_scores, [-1, 4 * units]), True)
+            return d_scores, kernel_gradient(tf.concat(shifted, 0), d_scores)
 
         return (hiddens, last.cell), gradient
 
@@ -116,7 +110,7 @@ def _recur(
     return hiddens, last_cell
 
 
-def _step_gradient(
+def lstm_step_gradient(
     scores: tf.Tensor, cell_before: tf.Tensor, d_cell: tf.Tensor, d_hidden: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """From the gradient of a step's new state, those of its gate scores and its previous cell."""

@@ -4,35 +4,20 @@ Word ids are *extended*: an article's unknown words have the ids V, V + 1, ..., 
 copied but are read as UNK.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tfrl.nn.attention import AdditiveAttention
-from tfrl.nn.dense import dense
-from tfrl.nn.lstm import LSTM, LSTMCell, LSTMState
-from tfrl.nn.scan import scan
+from tfrl.nn.dense import dense, times
+from tfrl.nn.lstm import LSTM, LSTMState
+from tfrl.summarizer import decoder
 from tfrl.summarizer.config import ModelConfig
+from tfrl.summarizer.decoder import DecoderState, Memory
 from tfrl.text.special import PAD, START, UNK
 
 NAME = "pointer_generator"
 _SMALLEST_PROBABILITY = 1e-15
-
-
-class Memory(NamedTuple):
-    """Encoded articles."""
-
-    source: tf.Tensor  # [B, S] extended ids
-    states: tf.Tensor  # [B, S, 2H]
-    keys: tf.Tensor  # [B, S, 2H]
-    initial: LSTMState  # [B, H]
-
-
-class DecoderState(NamedTuple):
-    lstm: LSTMState  # [B, N, H]
-    context: tf.Tensor  # [B, N, 2H]
-    covered: tf.Tensor  # [B, N, S] attention so far
 
 
 class Emission(NamedTuple):
@@ -59,9 +44,9 @@ class PointerGenerator(keras.Model):
         def normal() -> keras.Initializer:
             return keras.initializers.TruncatedNormal(stddev=config.trunc_norm_init_std)
 
-        def recurrent(kind: type[LSTMCell], name: str) -> LSTMCell:
+        def lstm(name: str) -> LSTM:
             limit = config.rand_unif_init_mag
-            layer = kind(hidden, keras.initializers.RandomUniform(-limit, limit), name)
+            layer = LSTM(hidden, keras.initializers.RandomUniform(-limit, limit), name)
             layer.build((None, emb))
             return layer
 
@@ -71,13 +56,17 @@ class PointerGenerator(keras.Model):
             )
 
         self.embedding = self.add_weight((self.vocab_size, emb), normal(), name="embedding")
-        self.forward_lstm = recurrent(LSTM, "encoder_forward")
-        self.backward_lstm = recurrent(LSTM, "encoder_backward")
+        self.forward_lstm = lstm("encoder_forward")
+        self.backward_lstm = lstm("encoder_backward")
         self.reduce_cell = normal_dense("reduce_cell", 2 * hidden, hidden)
         self.reduce_hidden = normal_dense("reduce_hidden", 2 * hidden, hidden)
         self.mix_input = dense("decoder_input", emb + 2 * hidden, emb)
-        self.decoder_lstm = recurrent(LSTMCell, "decoder")
-        self.attention = AdditiveAttention(2 * hidden, config.coverage, "attention")
+        self.decoder_lstm = lstm("decoder")
+        self.key = dense("attention_key", 2 * hidden, 2 * hidden, use_bias=False)
+        self.query = dense("attention_query", 2 * hidden, 2 * hidden)
+        self.v = self.add_weight((2 * hidden,), "glorot_uniform", name="attention_v")
+        # Present even when unused, so that coverage can be switched on in the middle of a run.
+        self.coverage_key = self.add_weight((2 * hidden,), "glorot_uniform", name="coverage_key")
         self.mix_output = dense("decoder_output", 3 * hidden, hidden)
         self.switch = dense("switch", 4 * hidden + emb, 1)
         self.projection = normal_dense("projection", hidden, self.vocab_size)
@@ -101,7 +90,7 @@ class PointerGenerator(keras.Model):
             tf.nn.relu(self.reduce_cell(tf.concat([last.cell, first.cell], -1))),
             tf.nn.relu(self.reduce_hidden(tf.concat([last.hidden, first.hidden], -1))),
         )
-        return Memory(source, states, self.attention.key(states), initial)
+        return Memory(source, states, self.key(states), initial)
 
     def start(self, memory: Memory, hypotheses: int) -> DecoderState:
         state = DecoderState(
@@ -117,30 +106,39 @@ class PointerGenerator(keras.Model):
     def step(
         self, memory: Memory, state: DecoderState, previous: tf.Tensor
     ) -> tuple[DecoderState, Emission]:
-        """The one definition of the decoder. previous: [B, N, E], the last word's embedding."""
-        inputs = self.mix_input(tf.concat([previous, state.context], -1))
-        lstm = self.decoder_lstm(inputs, state.lstm)
-        query = tf.concat([lstm.cell, lstm.hidden], -1)
-        attention = self.attention(query, memory.keys, memory.source != PAD, state.covered)
-        context = attention @ memory.states
-        output = self.mix_output(tf.concat([lstm.hidden, context], -1))
-        switch = self.switch(tf.concat([context, query, inputs], -1))
-        return (
-            DecoderState(lstm, context, state.covered + attention),
-            Emission(output, attention, switch),
-        )
+        """previous: [B, N, E], the embedding of each hypothesis's last word."""
+        state, trace = decoder.step(self._decoder_weights(), memory, state, self._mixed(previous))
+        return state, self._emit(trace)
 
     def follow(self, memory: Memory, summaries: list[tf.Tensor]) -> list[Emission]:
-        """Teacher forcing: for each of N summaries [B, T], the emission before each of its words."""
+        """Teacher forcing: for each of N summaries [B, T], the emission before each word."""
         words = tf.transpose(tf.stack(summaries), [2, 1, 0])  # [T, B, N]
         previous = tf.concat([tf.zeros_like(words[:1]) + START, words[:-1]], 0)
-
-        def step(state: DecoderState, embedded: tf.Tensor) -> Any:
-            return self.step(memory, state, embedded)
-
-        _, stacked = scan(step, self.start(memory, len(summaries)), self.embed(previous))
+        start, mixed = self.start(memory, len(summaries)), self._mixed(self.embed(previous))
+        stacked = self._emit(decoder.unroll(self._decoder_weights(), memory, start, mixed))
         fields = [tf.unstack(tf.transpose(x, [2, 1, 0, 3]), len(summaries)) for x in stacked]
         return [Emission(*parts) for parts in zip(*fields, strict=True)]
+
+    def _mixed(self, embedded: tf.Tensor) -> tf.Tensor:
+        """The last word's share of the decoder's input."""
+        return times(embedded, self.mix_input.kernel[: embedded.shape[-1]]) + self.mix_input.bias
+
+    def _decoder_weights(self) -> decoder.Weights:
+        weights = decoder.Weights(
+            context_kernel=self.mix_input.kernel[self.config.architecture.emb_dim :],
+            lstm_kernel=self.decoder_lstm.kernel,
+            lstm_bias=self.decoder_lstm.bias,
+            query_kernel=self.query.kernel,
+            query_bias=self.query.bias,
+            coverage_key=self.coverage_key * float(self.config.coverage),
+            v=self.v,
+        )
+        return decoder.Weights(*map(tf.convert_to_tensor, weights))
+
+    def _emit(self, trace: decoder.Trace) -> Emission:
+        output = self.mix_output(tf.concat([trace.hidden, trace.context], -1))
+        switch = self.switch(tf.concat([trace.context, trace.cell, trace.hidden, trace.inputs], -1))
+        return Emission(output, trace.attention, switch)
 
     def log_probabilities(
         self, emission: Emission, source: tf.Tensor, words: tf.Tensor

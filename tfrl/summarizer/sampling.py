@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfrl.nn.scan import scan
-from tfrl.summarizer.model import DecoderState, Memory, PointerGenerator, is_writable, safe_log
+from tfrl.summarizer.decoder import DecoderState, Memory
+from tfrl.summarizer.model import PointerGenerator, is_writable, safe_log
 from tfrl.summarizer.search import top_k
 from tfrl.text.special import PAD, START, STOP
 

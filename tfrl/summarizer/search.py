@@ -5,9 +5,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.decoder import DecoderState, Memory
 from tfrl.summarizer.model import (
-    DecoderState,
-    Memory,
     PointerGenerator,
     along_last_axis,
     is_writable,
