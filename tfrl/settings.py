@@ -5,7 +5,6 @@ interchangeable with one flat mapping: the command line's, or the one stored in 
 """
 
 import dataclasses
-import functools
 import operator
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from tfrl.errors import InputError
 
-_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+_BOUNDS: dict[str, Any] = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
 def setting(
@@ -88,7 +87,6 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} is {before[name]}, not {after.get(name)}" for name in changed)
 
 
-@functools.cache
 def _fields(cls: type[Settings]) -> list[tuple[dataclasses.Field[Any], type]]:
     kinds = typing.get_type_hints(cls)
     return [(field, kinds[field.name]) for field in dataclasses.fields(cls)]

@@ -130,10 +130,10 @@ class Learner:
     def _online_weights(self) -> list[tf.Tensor]:
         return [tf.identity(variable.value) for variable in self.online.trainable_variables]
 
-    def _trace_update(self, fields: tuple[str, ...]) -> Callable[..., Any]:
+    def _trace_update(self, fields: tuple[str, ...]) -> Any:
         return self._trace(self._update, fields, tf.TensorSpec([None]))
 
-    def _trace_estimate(self, fields: tuple[str, ...]) -> Callable[..., Any]:
+    def _trace_estimate(self, fields: tuple[str, ...]) -> Any:
         return self._trace(self._estimate, fields, [tf.TensorSpec(w.shape) for w in self._snapshot])
 
     def _trace(self, function: Callable[..., Any], fields: tuple[str, ...], extra: Any) -> Any:

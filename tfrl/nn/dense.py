@@ -14,7 +14,7 @@ def dense(name: str, inputs: int, units: int, **options: Any) -> keras.layers.De
 
 
 def times(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """[..., I] × [I, O] as one product. With `@`, the kernel's gradient is one per leading index."""
+    """[..., I] × [I, O] as one product. With `@`, the kernel's gradient takes many."""
     return tf.tensordot(inputs, kernel, 1)
 
 

@@ -9,6 +9,7 @@ import json
 import logging
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -115,14 +116,17 @@ class Keeper:
         """`only` limits the arrays to those whose names start with one of its prefixes."""
         path = self.path(step)
         starts = ("",) if only is None else tuple(only)
-        try:
-            # TensorFlow takes the path for a glob.
-            reader = tf.train.load_checkpoint(str(path))
-            note = _FORMAT.loads(reader.get_tensor(_NOTE), path)
-            names = set(reader.get_variable_to_shape_map()) - {_NOTE}
-            arrays = {n: np.asarray(reader.get_tensor(n)) for n in names if n.startswith(starts)}
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-            raise Unreadable(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
+        with tempfile.TemporaryDirectory() as scratch:
+            # TensorFlow takes a path for a glob, so a folder like `lr[0.1]` needs another name.
+            (link := Path(scratch, "folder")).symlink_to(self.folder.absolute())
+            try:
+                reader = tf.train.load_checkpoint(str(link / path.name))
+                note = _FORMAT.loads(reader.get_tensor(_NOTE), path)
+                names = [n for n in reader.get_variable_to_shape_map() if n.startswith(starts)]
+                arrays = {n: np.asarray(reader.get_tensor(n)) for n in names if n != _NOTE}
+            except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+                cause = str(error).partition("\n")[0].replace(str(link), str(self.folder))
+                raise Unreadable(f"{path} cannot be read: {cause}") from None
         return Checkpoint(step, arrays, note)
 
     def latest(self, only: Collection[str] | None = None) -> Checkpoint | None:

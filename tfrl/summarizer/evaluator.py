@@ -74,7 +74,7 @@ class _TrainerWatch:
         self._absent_since = time.monotonic()
 
     def is_over(self, said_last: bool) -> bool:
-        """`said_last`: the newest checkpoint was saved on the way out, so the trainer was not killed."""
+        """`said_last`: the trainer saved its newest checkpoint on its way out."""
         if self._job.once:
             return True
         if is_locked(self._folder):

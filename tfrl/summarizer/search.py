@@ -90,7 +90,7 @@ def advance(model: PointerGenerator, memory: Memory, beam: Beam, config: Decodin
 
 
 def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """`tf.math.top_k` for [B, N, V]. XLA's CPU back end sorts whole rows unless there are two axes."""
+    """`tf.math.top_k` for [B, N, V], on two axes, which is what XLA's CPU kernel takes."""
     best, indices = tf.math.top_k(tf.reshape(values, [-1, tf.shape(values)[-1]]), k)
     shape = [-1, values.shape[1], k]
     return tf.reshape(best, shape), tf.reshape(indices, shape)

@@ -23,6 +23,7 @@ from tfrl.summarizer.runs import Run, config_of
 from tfrl.text.encoder import Batch
 
 _log = logging.getLogger(__name__)
+_SHOWN = ["loss", "reward"]
 _LONGEST_STREAK = 10  # Of steps that are not finite.
 
 
@@ -84,8 +85,7 @@ class Trainer:
                 }
                 self._count(figures)
                 metrics.write(result.step, figures | {"seconds": timer.lap()})
-                shown = {name: figures[name] for name in ("loss", "reward") if name in figures}
-                bar.set_postfix(shown, refresh=False)
+                bar.set_postfix({k: figures[k] for k in _SHOWN if k in figures}, refresh=False)
                 bar.update()
                 if result.step == final or (not self._streak and schedule.is_due(result.step)):
                     self._save(timer, last=result.step == final)

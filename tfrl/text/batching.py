@@ -35,7 +35,7 @@ def bucket_widths(lengths: Integers, most: int) -> list[int]:
 
 
 class Shuffler:
-    """Endless shuffled epochs. A step's batch depends only on the seed, so resuming needs no state."""
+    """Endless shuffled epochs. The seed fixes each step's batch, so resuming needs no state."""
 
     def __init__(self, lengths: Integers, batch_size: int, buckets: int, seed: int) -> None:
         self._lengths = lengths
@@ -69,7 +69,7 @@ class Shuffler:
 
 
 def in_order(lengths: Integers, batch_size: int) -> Iterator[tuple[Rows, int]]:
-    """Batches of one shape, each with its number of real rows. The last repeats a row to fill up."""
+    """Batches of one shape, each with its number of real rows. The last is filled by repeats."""
     batch_size = min(batch_size, len(lengths))
     width = int(lengths.max())
     for first in range(0, len(lengths), batch_size):

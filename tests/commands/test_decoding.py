@@ -1,0 +1,58 @@
+import csv
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import read_jsonl, toy_pairs, write_jsonl
+
+NEW = list(toy_pairs(40, seed=99))
+
+
+def test_decode_beats_lead_and_writes_the_originals_files(tfrl, model, data):
+    outcome = tfrl("decode", model=model, beam_size=3)
+    result, folder = outcome.json, Path(outcome.json["output_dir"])
+    assert result["rougeL"] > 95 > 50 > result["lead"]["rougeL"] > 0
+    assert "Lead (first" in outcome.out
+    assert "model.ckpt-150, the latest" in outcome.err
+    assert folder == model / "decode_test_train_12maxenc_3beam_1mindec_5maxdec_train-ckpt-150"
+
+    references = [row["abstract"] for row in read_jsonl(data / "test.jsonl")]
+    assert [path.read_text() for path in sorted((folder / "reference").iterdir())] == references
+    assert len(list((folder / "decoded").iterdir())) == result["examples"] == 40
+    line = re.search(
+        r"rouge_l_f_score: (\S+) with conf", (folder / "ROUGE_results.txt").read_text()
+    )
+    assert float(line[1]) == pytest.approx(result["rougeL"] / 100, abs=1e-4)
+    scored = tfrl("rouge", decoded=folder / "decoded.jsonl", reference=folder / "reference.jsonl")
+    assert scored.json["rouge2"] == result["rouge2"]
+
+
+def test_other_references_count_only_on_request(tfrl, model):
+    rows = [row | {"abstract": "unrelated", "references": [row["abstract"]]} for row in NEW]
+    flags = {"model": model, "data_path": write_jsonl(model / "rows.jsonl", rows)}
+    assert tfrl("decode", **flags).json["rouge1"] == 0
+    assert tfrl("decode", "--all_references", **flags).json["rouge1"] > 95
+
+
+def test_summarize_copies_unknown_names_with_their_case(tfrl, model):
+    outcome = tfrl("summarize", model=model, stdin="Today later, we saw McZed_9 buy drums.\n")
+    assert outcome.json["summaries"] == ["McZed_9 has drums"]
+
+
+def test_rows_keep_their_order_and_ids_and_stay_text(tfrl, model):
+    rows = [{"id": row["id"], "article": row["article"]} for row in NEW]
+    rows.insert(33, {"id": "=empty()", "article": ""})
+    source, output = write_jsonl(model / "in.jsonl", rows), model / "out.csv"
+    summaries = tfrl("summarize", source, model=model, output=output).json["summaries"]
+    assert summaries[:33] + summaries[34:] == [row["abstract"] for row in NEW]
+    written = list(csv.reader(output.read_text().splitlines()))
+    assert written[1] == ["toy-0", NEW[0]["abstract"]]
+    assert written[34] == ["'=empty()", ""]
+
+
+def test_summarize_refuses_what_would_lose_work(tfrl, model):
+    source = write_jsonl(model / "in.jsonl", NEW)
+    tfrl("summarize", source, model=model, output=source).refused("would be lost")
+    tfrl("summarize", model / "absent.txt", model=model).refused("absent.txt: No such file")
+    tfrl("summarize", model=model, stdin=" \n").refused("no text to summarize")

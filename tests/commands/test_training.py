@@ -1,0 +1,95 @@
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from tests.support import TINY, Process, logged, run, toy_pairs
+from tests.text.test_prepare import record
+from tfrl.run.checkpoints import Keeper
+from tfrl.summarizer.runs import Run
+
+
+def test_training_learns_and_leaves_the_originals_files(finished_run):
+    folder, result = finished_run
+    rows = logged(folder)
+    assert [row["step"] for row in rows] == list(range(1, 151))
+    assert result["loss"] == rows[-1]["loss"] < 0.1 * rows[0]["loss"]
+    assert (result["step"], result["critic_updates"]) == (150, 0)
+    assert Keeper(folder / "train").steps() == [100, 125, 150]
+    assert "hidden_dim\t16\n" in (folder / "config.txt").read_text()
+    assert list((folder / "train").glob("events.out.tfevents.*"))
+
+
+def test_a_finished_run_prints_the_same_result_without_its_flags(tfrl, finished_run, model):
+    again = tfrl("train", log_root=model.parent).json
+    assert again == finished_run[1] | {"run_dir": str(model)}
+
+
+def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(tmp_path, data, finished_run):
+    folder = tmp_path / "default"
+    with Process(
+        tmp_path, "train", data_path=data, log_root=tmp_path, max_iter=150, **TINY
+    ) as first:
+        first.until(lambda: logged(folder))
+        first.finish(signal.SIGINT).refused("is saved", status=1)
+    (step,) = Keeper(folder / "train").steps()
+    assert step == len(logged(folder)) < 150
+
+    outcome = run(tmp_path, "train", log_root=tmp_path)
+    assert f"Resuming from step {step}" in outcome.err
+    assert outcome.json["loss"] == finished_run[1]["loss"]
+    resumed, undisturbed = (Keeper(f / "train").latest().arrays for f in (folder, finished_run[0]))
+    np.testing.assert_equal(resumed, undisturbed)
+
+
+def test_another_architecture_or_vocabulary_is_refused(tfrl, model, data):
+    tfrl("train", log_root=model.parent, hidden_dim=32).refused("hidden_dim is 16, not 32")
+    (vocab := model.parent / "vocab").write_text("other 1\n")
+    flags = {"log_root": model.parent, "exp_name": "new", "data_path": data, "init_from": model}
+    tfrl("train", vocab_path=vocab, **flags).refused("is not the vocabulary of")
+
+
+def test_a_diverging_run_exits_1_and_saves_only_finite_weights(tfrl, model):
+    outcome = tfrl("train", log_root=model.parent, lr=1e38, max_iter=200, checkpoint_steps=1)
+    outcome.refused("Training diverged", "--lr", status=1)
+    keeper = Keeper(model / "train")
+    assert keeper.steps()[-1] < 155
+    assert all(np.isfinite(array).all() for array in keeper.latest().arrays.values())
+
+
+def test_the_papers_recipe_runs_on_bin_files_and_gains_coverage_midway(tfrl, tmp_path):
+    texts = [(row["article"].lower()[:-1] + " .", row["abstract"].lower()) for row in toy_pairs(40)]
+    for name in ("train_000.bin", "test_000.bin"):
+        (tmp_path / name).write_bytes(b"".join(record(a, f"<s> {b} . </s>") for a, b in texts))
+    (vocab := tmp_path / "words").write_text("has 9\n. 8\nwe 7\nhas 1\n")
+    flags = {"config": "paper", "data_path": tmp_path / "train_*", "log_root": tmp_path, **TINY}
+    tfrl("train", max_iter=3, **flags).refused("--vocab_path")
+    assert tfrl("train", max_iter=3, vocab_path=vocab, **flags).json["step"] == 3
+    assert tfrl("train", "--coverage", max_iter=5, **flags).json["step"] == 5
+    folder = tmp_path / "default"
+    assert ["coverage_loss" in row for row in logged(folder)] == [False] * 3 + [True] * 2
+    assert Keeper(folder / "train").latest().arrays["adagrad/iteration"] == 5
+    assert tfrl("decode", model=folder, data_path=tmp_path / "test_*").json["examples"] == 40
+
+
+def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
+    first = tfrl("eval", "--once", log_root=model.parent).json
+    rows = logged(model / "eval")
+    assert [row["step"] for row in rows] == [100, 125, 150]
+    assert first == rows[-1] | {"best_step": min(rows, key=lambda row: row["loss"])["step"]}
+    assert min(first["rougeL"], first["sampled_rougeL"]) > 90
+
+    assert tfrl("eval", log_root=model.parent, wait_seconds=0).json == first
+    assert logged(model / "eval") == rows
+    shutil.rmtree(model / "train")
+    chosen = Run(model).choose()
+    assert (chosen.folder, chosen.checkpoint.step) == ("eval", first["best_step"])
+
+
+def test_eval_on_other_data_scores_its_best_again(tfrl, model, data):
+    first = tfrl("eval", "--once", log_root=model.parent).json
+    other = tfrl("eval", "--once", log_root=model.parent, data_path=data / "test.jsonl").json
+    assert other["step"] == 150
+    assert other["loss"] != pytest.approx(first["loss"], rel=1e-3)
+    assert Keeper(model / "eval", "bestmodel").steps() == [100, 125, 150]

@@ -1,0 +1,188 @@
+"""A real server process on loopback."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import signal
+import socket
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from tests.critic import toy
+from tests.support import Process, run, wait_until
+from tfrl.critic import wire
+from tfrl.critic.client import CriticClient
+from tfrl.errors import Error, InputError
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
+
+SERVICE = "tfrl.critic.v1.Critic"
+HEALTH = health_pb2.HealthCheckResponse
+
+
+@contextlib.contextmanager
+def serving(folder, port=0, **flags):
+    file = folder / "run" / "dqn" / "address"
+    file.unlink(missing_ok=True)
+    flags |= {"log_root": folder, "exp_name": "run", "port": port}
+    with Process(folder, "critic-server", **flags) as process:
+        process.until(file.exists)
+        yield process, file.read_text().strip()
+
+
+def health(address):
+    with grpc.insecure_channel(address) as channel:
+        request = health_pb2.HealthCheckRequest(service=SERVICE)
+        return health_pb2_grpc.HealthStub(channel).Check(request, timeout=30).status
+
+
+def settled(client):
+    return wait_until(lambda: (status := client.status()).lag == 0 and status)
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("server")) as (_, address):
+        yield address
+
+
+@pytest.fixture
+def client(address):
+    with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
+        yield client
+
+
+@pytest.fixture
+def raw(address):
+    with grpc.insecure_channel(address) as channel:
+        stub = CriticStub(channel)
+        request = pb.OpenRequest(schema=wire.pack_schema(toy.SCHEMA))
+        yield stub, stub.Open(request, timeout=60).instance_id
+
+
+def test_it_listens_on_loopback_with_health_and_reflection(address):
+    assert address.startswith("127.0.0.1:")
+    assert health(address) == HEALTH.SERVING
+    with grpc.insecure_channel(address) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert SERVICE in database.get_services()
+        methods = database.FindFileContainingSymbol(SERVICE).service[0].method
+    assert [method.name for method in methods] == ["Open", "Estimate", "AddEpisodes", "GetStatus"]
+
+
+def test_it_learns_in_the_background_from_several_clients(address, client):
+    def act(seed):
+        with contextlib.closing(CriticClient(address, toy.SCHEMA)) as actor:
+            for number in range(40):
+                episodes = toy.episodes(32, 100 * seed + number)
+                actor.estimate(episodes)
+                actor.add(episodes)
+
+    before = settled(client)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(act, range(3)))
+    after = settled(client)
+    assert (after.episodes - before.episodes, after.updates - before.updates) == (3840, 480)
+    heads = toy.episodes(1, coin=True)._replace(
+        taken=np.int32([[1, 0]]), rewards=np.float32([[0.2, 0]])
+    )
+    q, returns = client.estimate(heads)
+    np.testing.assert_allclose(q[0], [[0.73, 0.93], [0, 1]], atol=0.03)
+    np.testing.assert_allclose(returns[0], [0.2 + np.e / (1 + np.e), 0], atol=1e-5)
+
+
+def test_a_retried_insert_counts_once(raw, client):
+    stub, instance = raw
+    request = pb.AddEpisodesRequest(
+        instance_id=instance,
+        client_id="c",
+        sequence=1,
+        episodes=wire.pack_episodes(toy.episodes(8)),
+    )
+    before = client.status().episodes
+    assert [stub.AddEpisodes(request, timeout=60).status.episodes for _ in "ab"] == [before + 8] * 2
+
+
+GOOD = toy.episodes(2)
+BAD = {
+    "states must be float32 [2, 2, 2]": {"states": GOOD.states[..., :1]},
+    "but is int32": {"rewards": GOOD.taken},
+    "rewards must be finite": {"rewards": np.full((2, 2), np.nan)},
+    "actions must be from 0 to 1": {"actions": GOOD.actions + 1},
+    "taken must be from 0 to 1": {"taken": GOOD.taken - 2},
+    "lengths must be from 1 to 2": {"lengths": GOOD.lengths + 1},
+    "all of lengths, taken and rewards": {"taken": None},
+    "state_features is missing": {"state_features": None},
+    "candidate_rewards is missing": {"candidate_rewards": None},
+    "at most 2 steps": {"actions": np.zeros((2, 3, 2), np.int32)},
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_malformed_episodes_are_refused_and_change_nothing(client, cause):
+    before = client.status().episodes
+    with pytest.raises(InputError, match="INVALID_ARGUMENT") as refusal:
+        client.add(GOOD._replace(**BAD[cause]))
+    assert cause in str(refusal.value)
+    assert client.status().episodes == before
+
+
+def test_a_tensor_must_fill_its_shape_and_a_caller_must_open_first(raw):
+    stub, instance = raw
+    episodes = wire.pack_episodes(GOOD)
+    episodes.states.shape[0] = 2**31
+    for name, code in ((instance, "INVALID_ARGUMENT"), ("stale", "ABORTED")):
+        with pytest.raises(grpc.RpcError) as refusal:
+            stub.Estimate(pb.EstimateRequest(instance_id=name, episodes=episodes), timeout=60)
+        assert refusal.value.code().name == code
+
+
+def test_a_clashing_schema_is_refused_by_name(address, client):
+    client.open()
+    other = CriticClient(address, dataclasses.replace(toy.SCHEMA, reward="bleu"))
+    with contextlib.closing(other), pytest.raises(InputError, match="reward is toy, not bleu"):
+        other.open()
+
+
+def test_a_port_in_use_is_refused(address, tmp_path):
+    outcome = run(tmp_path, "critic-server", log_root=tmp_path, port=address.split(":")[1])
+    outcome.refused(f"Cannot listen on {address}", status=1)
+
+
+def test_a_restarted_server_knows_all_that_it_knew_and_its_client_goes_on(tmp_path):
+    with serving(tmp_path, dqn_layers="24,8", dqn_replay_ratio=2) as (first, address):
+        client = CriticClient(address, toy.SCHEMA, wait_seconds=240)
+        for seed in range(5):
+            client.add(toy.episodes(32, seed))
+        before, q = settled(client), client.estimate(GOOD).q
+        assert first.finish(signal.SIGTERM).json["updates"] == before.updates == 10
+    with serving(tmp_path, port=address.split(":")[1]):
+        np.testing.assert_array_equal(client.estimate(GOOD).q, q)
+        assert client.status() == before
+        client.add(toy.episodes(32))
+        assert settled(client)[:3] == (12, 192, 192)
+    client.close()
+
+
+def test_a_learner_that_keeps_dying_ends_in_not_serving(tmp_path):
+    with serving(tmp_path, dqn_lr=1e30) as (process, address):
+        with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
+            client.add(toy.episodes(32))
+            wait_until(lambda: health(address) == HEALTH.NOT_SERVING)
+            with pytest.raises(Error, match="keeps dying"):
+                client.add(toy.episodes(32))
+        process.finish(signal.SIGTERM).refused("is restarted", "--dqn_lr", status=1)
+
+
+def test_an_absent_server_is_reported_with_its_address():
+    with socket.socket() as reserved:  # Bound but not listening, so nothing else can be there.
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(Error, match=f"at {address} did not answer within 0.3 s"):
+            CriticClient(address, toy.SCHEMA, wait_seconds=0.3).estimate(GOOD)

@@ -1,0 +1,39 @@
+import numpy as np
+import tensorflow as tf
+
+from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.summarizer.best import BestModels
+
+
+def offer(folder, step, loss, rouge=0.0, metric="loss", objective="MLE"):
+    """Through a new instance each time, as after a restart."""
+    best = BestModels(folder)
+    best.keep_by(metric)
+    checkpoint = Checkpoint(step, {"w": np.float32([step])}, {})
+    best.offer(checkpoint, objective, {"loss": loss, "rougeL": rouge})
+    return BestModels(folder)
+
+
+def test_the_best_three_survive_restarts(tmp_path):
+    for step, loss in enumerate([5.0, 1.0, 4.0, 2.0, 6.0, 3.0, 7.0], 1):
+        best = offer(tmp_path, step, loss)
+    assert (best.ranking(), best.keeper.steps(), best.last_step) == ([2, 4, 6], [2, 4, 6], 7)
+    assert tf.train.latest_checkpoint(tmp_path, "checkpoint_best").endswith("bestmodel-2")
+    assert best.keeper.read(2).arrays["w"] == [2]
+
+
+def test_a_job_by_loss_loses_none_of_the_best_by_rouge(tmp_path):
+    for step, rouge in enumerate([30.0, 40.0, 10.0, 20.0], 1):
+        offer(tmp_path, step, 9.0, rouge, "rougeL")
+    for step in (5, 6, 7):
+        best = offer(tmp_path, step, 1 / step)
+    assert (best.metric, best.ranking(), best.ranking("loss")) == ("rougeL", [2, 1, 4], [7, 6, 5])
+    assert best.keeper.steps() == [1, 2, 4, 5, 6, 7]
+
+
+def test_a_new_objective_starts_afresh_and_sets_the_old_best_aside(tmp_path):
+    offer(tmp_path, 1, 1.0)
+    offer(tmp_path, 2, 2.0)
+    best = offer(tmp_path, 3, 9.0, objective="actor-critic")
+    assert best.ranking() == best.keeper.steps() == [3]
+    assert Keeper(tmp_path / "earlier", "bestmodel").steps() == [1]

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.summarizer.oracle import Oracle, random_model, softmax
+from tfrl.run.checkpoints import Checkpoint, Keeper, by_path, values
+from tfrl.summarizer.actor_critic import ActorCritic, Experience
+from tfrl.summarizer.config import ModelConfig, RunConfig
+from tfrl.summarizer.model import PointerGenerator
+from tfrl.summarizer.objectives import MaximumLikelihood, reference_losses
+from tfrl.text.encoder import Batch
+from tfrl.text.special import PAD, STOP, UNK
+
+# The vocabulary has 9 words. There are repeats, copied unknown words, UNK, and a cut target.
+SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
+TARGET = np.array([[4, 10, 8, 9], [9, UNK, STOP, PAD], [STOP, PAD, PAD, PAD]], np.int32)
+BATCH = Batch(tf.constant(SOURCE), tf.constant(TARGET))
+
+
+def losses(model, source, target):
+    batch = Batch(tf.constant(source), tf.constant(target))
+    (emission,) = model.follow(model.encode(batch.source), [batch.target])
+    return np.stack(reference_losses(model, batch, emission), 1)
+
+
+def compiled_gradient(model, objective, experience):
+    @tf.function(jit_compile=True, autograph=False)
+    def step():
+        with tf.GradientTape() as tape:
+            loss, _ = objective.loss(BATCH, experience)
+        return loss, [tf.convert_to_tensor(g) for g in tape.gradient(loss, model.variables)]
+
+    loss, gradients = step()
+    names = [variable.path.split("/", 1)[1] for variable in model.variables]
+    return float(loss), dict(zip(names, gradients, strict=True))
+
+
+def check_against_differences(model, objective, experience, oracle, expected_loss):
+    loss, gradients = compiled_gradient(model, objective, experience)
+    assert loss == pytest.approx(expected_loss(), rel=1e-5)
+    for name, expected in oracle.gradient(expected_loss).items():
+        np.testing.assert_allclose(gradients[name], expected, rtol=1e-3, atol=2e-6, err_msg=name)
+
+
+def likelihood(oracle, coverage_weight):
+    pairs = [oracle.losses(*example) for example in zip(SOURCE, TARGET, strict=True)]
+    return np.mean(pairs, 0) @ [1, coverage_weight]
+
+
+@pytest.mark.parametrize("coverage", [True, False])
+def test_losses_match_numpy(coverage):
+    model = random_model(coverage=coverage)
+    expected = [Oracle(model).losses(*example) for example in zip(SOURCE, TARGET, strict=True)]
+    np.testing.assert_allclose(losses(model, SOURCE, TARGET), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_without_coverage_there_is_no_coverage_loss():
+    model = random_model(coverage=False)
+    loss, figures = MaximumLikelihood(model, 1.0).loss(BATCH, ())
+    assert float(loss) == pytest.approx(likelihood(Oracle(model), 0), rel=1e-5)
+    assert set(figures) == {"loss"}
+
+
+def test_likelihood_gradient_matches_finite_differences():
+    model = random_model()
+    oracle = Oracle(model)
+    objective = MaximumLikelihood(model, 0.7)
+    check_against_differences(model, objective, (), oracle, lambda: likelihood(oracle, 0.7))
+
+
+def test_actor_critic_gradient_matches_finite_differences():
+    model = random_model(seed=1)
+    oracle = Oracle(model)
+    generator = np.random.default_rng(0)
+    candidates = np.array([[[STOP, 4, 9]] * 4, [[9, STOP, 8]] * 4, [[5, 7, STOP]] * 4], np.int32)
+    taken = np.array([[2, 1, 0, 0], [0, 2, 2, 0], [2, 0, 0, 0]], np.int32)
+    words = np.array([[9, 4, STOP, PAD], [9, 8, 8, 9], [STOP, PAD, PAD, PAD]], np.int32)
+    q, returns = generator.random((3, 4, 3), np.float32), generator.random((3, 4), np.float32)
+
+    def expected():
+        total = 0
+        for b, source in enumerate(SOURCE):
+            sample = [word for word in words[b] if word != PAD]
+            for t, (p, *_) in enumerate(oracle.steps(source, sample[:-1])):
+                policy, a = softmax(np.log(p[candidates[b, t]])), taken[b, t]
+                total -= policy @ q[b, t] + (returns[b, t] - q[b, t, a]) * np.log(policy[a])
+        return 0.1 * likelihood(oracle, 1) + total / len(SOURCE)
+
+    experience = Experience(*map(tf.constant, (words, candidates, taken, q, returns)))
+    objective = ActorCritic(model, RunConfig(), critic=None)
+    check_against_differences(model, objective, experience, oracle, expected)
+
+
+def test_padding_and_order_change_no_loss():
+    model = random_model()
+    together = losses(model, SOURCE, TARGET)
+    padded = [np.pad(x[::-1], [(0, 0), (0, 3)], constant_values=PAD) for x in (SOURCE, TARGET)]
+    np.testing.assert_allclose(losses(model, *padded)[::-1], together, rtol=1e-5)
+    for source, target, expected in zip(SOURCE, TARGET, together, strict=True):
+        alone = losses(model, source[None, source != PAD], target[None, target != PAD])
+        np.testing.assert_allclose(alone[0], expected, rtol=1e-5)
+
+
+def test_a_saturated_switch_gives_finite_losses_and_gradients():
+    model = random_model()
+    model.switch.bias.assign([200.0])  # Nothing can be copied, yet targets must be.
+    with tf.GradientTape() as tape:
+        loss, _ = MaximumLikelihood(model, 1.0).loss(BATCH, ())
+    assert 5 < loss < 100
+    assert np.isfinite(tf.linalg.global_norm(tape.gradient(loss, model.variables)))
+
+
+def test_the_papers_sizes_give_the_papers_parameter_count():
+    model = PointerGenerator(ModelConfig.from_flat({"hidden_dim": 256, "emb_dim": 128}), 50_000)
+    assert model.count_params() == 21_499_600 + 1_153 + 512
+
+
+def test_a_fresh_model_restored_from_a_checkpoint_agrees(tmp_path):
+    saved, fresh = random_model(seed=1), random_model(seed=2)
+    assert not np.allclose(saved(*BATCH), fresh(*BATCH))
+    Keeper(tmp_path).save(Checkpoint(1, values(by_path(saved.variables)), {}))
+    Keeper(tmp_path).latest().restore(by_path(fresh.variables))
+    np.testing.assert_array_equal(saved(*BATCH), fresh(*BATCH))

@@ -1,0 +1,128 @@
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.summarizer.oracle import Oracle, random_model
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.search import beam_search
+from tfrl.text.special import PAD, STOP, UNK
+
+# The vocabulary has 6 words, so only 4, 5 and an article's own 6 and 7 can be written.
+SOURCES = np.array(
+    [[4, 6, 5, 6], [6, 7, PAD, PAD], [5, PAD, PAD, PAD], [5, 4, 4, 6], [6, 4, 7, PAD]], np.int32
+)
+
+
+def search(model, sources, compiled=False, **flags):
+    config = DecodingConfig.from_flat(flags)
+
+    @tf.function(jit_compile=compiled, autograph=False)
+    def run(source):
+        return beam_search(model, model.encode(source), config)
+
+    words, scores = run(sources)
+    return [[word for word in row if word != PAD] for row in words.numpy().tolist()], scores.numpy()
+
+
+def repeats_trigram(words):
+    trigrams = list(zip(words, words[1:], words[2:], strict=False))
+    return len(set(trigrams)) < len(trigrams)
+
+
+def writable(source):
+    return sorted({4, 5, *source} - {PAD})
+
+
+def walk(oracle, source, beam_size, min_dec_steps, max_dec_steps, avoid_trigrams):
+    """The original's search, a hypothesis at a time."""
+    live, finished = [(0.0, [])], []
+    for step in range(max_dec_steps):
+        extensions = []
+        for total, words in live:
+            p = oracle.next_distribution(source, words)
+            for word in writable(source) + [STOP] * (step >= min_dec_steps):
+                if not (avoid_trigrams and repeats_trigram([*words, word])):
+                    extensions.append((total + np.log(p[word]), [*words, word]))
+        live = []
+        for extension in sorted(extensions, reverse=True):
+            (finished if extension[1][-1] == STOP else live).append(extension)
+            if beam_size in (len(live), len(finished)):
+                break
+        if len(finished) == beam_size:
+            break
+    score, words = max((total / (len(words) + 1), words) for total, words in finished or live)
+    return [word for word in words if word != STOP], score
+
+
+def test_a_beam_wide_enough_for_everything_finds_the_best_of_all_summaries():
+    model = random_model(6, seed=3, scale=0.9)
+    oracle = Oracle(model)
+    found, scores = search(model, SOURCES, beam_size=1100, min_dec_steps=2, max_dec_steps=5)
+    for source, words, score in zip(SOURCES, found, scores, strict=True):
+        everything = [
+            (sum(oracle.log_probabilities(source, [*summary, STOP])) / (length + 2), list(summary))
+            for length in (2, 3, 4)
+            for summary in itertools.product(writable(source), repeat=length)
+            if not repeats_trigram(summary)
+        ]
+        assert (pytest.approx(score, rel=1e-4), words) == max(everything)
+
+
+@pytest.mark.parametrize(
+    ("seed", "beam_size", "min_dec_steps", "avoid_trigrams", "compiled"),
+    [
+        (0, 1, 0, False, False),
+        (1, 1, 6, True, False),
+        (2, 2, 3, True, False),
+        (3, 3, 1, False, False),
+        (4, 4, 5, True, True),
+        (5, 2, 0, True, False),
+    ],
+)
+def test_narrow_beams_match_the_plain_walk(
+    seed, beam_size, min_dec_steps, avoid_trigrams, compiled
+):
+    model = random_model(6, seed=seed, scale=0.9)
+    flags = {"beam_size": beam_size, "min_dec_steps": min_dec_steps, "max_dec_steps": 8}
+    flags["avoid_trigrams"] = avoid_trigrams
+    found, scores = search(model, SOURCES, compiled, **flags)
+    expected = [walk(Oracle(model), source, **flags) for source in SOURCES]
+    assert found == [words for words, _ in expected]
+    np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-4)
+
+
+def biased(favourites):
+    model = random_model(6)
+    model.projection.bias.assign([favourites.get(word, 0.0) for word in range(6)])
+    model.switch.bias.assign([12.0])
+    return model
+
+
+def test_special_tokens_are_never_written_however_likely():
+    found, _ = search(biased({UNK: 12.0, PAD: 11.0, 2: 11.0}), SOURCES, min_dec_steps=3)
+    assert all(len(words) >= 3 and min(words) > STOP for words in found)
+
+
+def test_a_model_that_loops_is_stopped_only_by_trigram_blocking():
+    model, flags = biased({4: 12.0}), {"beam_size": 1, "min_dec_steps": 5, "max_dec_steps": 6}
+    assert search(model, SOURCES[:1], avoid_trigrams=False, **flags)[0] == [[4] * 6]
+    (words,), _ = search(model, SOURCES[:1], **flags)
+    assert words[:3] == [4, 4, 4]
+    assert not repeats_trigram(words)
+
+
+def test_the_minimum_length_is_kept_below_the_maximum():
+    found, _ = search(biased({STOP: 12.0}), SOURCES, min_dec_steps=35, max_dec_steps=4)
+    assert [len(words) for words in found] == [3] * len(SOURCES)
+
+
+def test_padding_and_order_change_no_summary():
+    model = random_model(6, seed=7, scale=0.9)
+    together, scores = search(model, SOURCES, beam_size=3)
+    padded = np.pad(SOURCES[::-1], [(0, 0), (0, 4)], constant_values=PAD)
+    reordered, reordered_scores = search(model, padded, beam_size=3)
+    assert reordered[::-1] == together
+    np.testing.assert_allclose(reordered_scores[::-1], scores, rtol=1e-5)
+    assert search(model, SOURCES[1:2, :2], beam_size=3)[0] == together[1:2]

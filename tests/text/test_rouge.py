@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from rouge_score.rouge_scorer import RougeScorer
+
+from tests.support import write_jsonl
+from tfrl.text.config import RougeConfig
+from tfrl.text.examples import Example
+from tfrl.text.lead import Lead, best_lead
+from tfrl.text.rouge import Rouge
+
+
+def test_summary_level_rouge_l_takes_the_union_over_sentences():
+    """Lin 2004, section 3.2: the union covers four of the reference's five words."""
+    scores = Rouge([["w1 w2 w3 w4 w5"]]).score(["w1 w2 w6 w7 w8\nw1 w3 w8 w9 w5"])
+    np.testing.assert_allclose(scores.values[0, 2], [0.4, 0.8, 0.64 / 1.2])
+
+
+@pytest.mark.parametrize("stem", [True, False])
+def test_english_matches_the_librarys_own_tokenizer(stem):
+    generator = np.random.default_rng(0)
+    words = ["Runs", "running", "run", "was", "wa", "U.S.", "it's", "café", "-", "\n", "x_1", "42"]
+    texts = [" ".join(generator.choice(words, 12)) for _ in range(100)]
+    peer = RougeScorer(["rouge1", "rouge2", "rougeLsum"], use_stemmer=stem)
+    expected = [
+        list(peer.score(a, b).values()) for a, b in zip(texts[:50], texts[50:], strict=True)
+    ]
+    rouge = Rouge([[text] for text in texts[:50]], RougeConfig(stem, "perl"))
+    np.testing.assert_allclose(rouge.score(texts[50:]).values, expected)
+
+
+@pytest.mark.parametrize("text", ["今天天气很好", "Привет, мир", "สวัสดีครับ", "déjà vu à Genève"])
+def test_identical_text_in_any_script_scores_100(text):
+    rouge = Rouge([[text]])
+    assert rouge.tokenizer == "unicode"
+    assert rouge.score([text]).f1() == {"rouge1": 100, "rouge2": 100, "rougeL": 100}
+
+
+def test_a_rare_accent_leaves_a_corpus_english():
+    assert Rouge([["a plain sentence of English"]] * 99 + [["a café"]]).tokenizer == "perl"
+
+
+def test_the_best_of_several_references_counts():
+    assert Rouge([["far off", "a b c d"]]).score(["a b"]).f1()["rouge1"] == pytest.approx(200 / 3)
+
+
+def test_lead_takes_the_size_and_unit_that_score_best():
+    letters = "a b c d e f g h i j k l"
+    assert best_lead([Example("", letters, "a x c d e f g")]) == Lead(7, "word")
+    texts = [("A b. C d e f! G h.", "a b c d e f"), ("A. B.\nC d e f g.", "a b")]
+    assert best_lead([Example("", *pair) for pair in texts]) == Lead(2, "sentence")
+    assert Lead(3, "word")("今天天气") == "今天天"
+
+
+def test_the_command_reads_lines_and_json(tfrl, tmp_path):
+    (decoded := tmp_path / "decoded.txt").write_text("cats sleeping\n\n", "utf-16")
+    reference = write_jsonl(tmp_path / "ref.jsonl", [{"text": "cat sleeps here"}, {"text": "x"}])
+    assert tfrl("rouge", decoded=decoded, reference=reference).json["rouge1"] == pytest.approx(40)
+    assert tfrl("rouge", "--nostem", decoded=decoded, reference=reference).json["rouge1"] == 0
+    decoded.write_text("one line")
+    tfrl("rouge", decoded=decoded, reference=reference).refused("has 1 summaries", "has 2")

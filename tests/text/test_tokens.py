@@ -1,0 +1,154 @@
+import unicodedata
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfrl.errors import InputError
+from tfrl.text import tokenizer
+from tfrl.text.detokenizer import Detokenizer
+from tfrl.text.encoder import Encoder
+from tfrl.text.examples import Example, is_blank
+from tfrl.text.orthography import Orthography
+from tfrl.text.special import PAD, STOP, UNK
+from tfrl.text.tokenized import Tokenized
+from tfrl.text.vocabulary import Vocabulary
+
+
+def words(text):
+    return [w.decode() for w in tokenizer.words(tokenizer.split(tf.constant([text]))[0]).numpy()]
+
+
+def pieces(texts, width=None):
+    return tokenizer.split(tf.constant(texts)).to_tensor(shape=[len(texts), width])
+
+
+def vocabulary(text):
+    return Vocabulary(dict.fromkeys(text.split(), 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("It's a non-free (C++) tool.", "it 's a non - free ( c++ ) tool ."),
+        ("ERR_0x5F in v2.3.1, at 10:30...", "err_0x5f in v2.3.1 , at 10:30 ..."),
+        (
+            "See https://a.example/x?y=1. Or a@b.example!",
+            "see https://a.example/x?y=1 . or a@b.example !",
+        ),
+        ("$1,250.50\u00a0each\x00now", "$ 1,250.50 each now"),
+        ("Привет, МИР! Élan", "привет , мир ! élan"),
+        ("我爱TensorFlow。", "我 爱 tensorflow 。"),
+        ("नमस्ते दुनिया", "नमस्ते दुनिया"),
+        (b"bad \xff byte", "bad \ufffd byte"),
+        (" \n\t ", ""),
+    ],
+)
+def test_words(text, expected):
+    assert words(text) == expected.split()
+
+
+def test_pieces_lose_nothing_but_blanks():
+    generator = np.random.default_rng(0)
+    alphabet = list("aZé9_.,'\"-`@:/+ \n\t\x01\x1c\u200b\u3000中ก\u0301😀İß")
+    texts = ["".join(generator.choice(alphabet, generator.integers(12))) for _ in range(500)]
+    for text, row in zip(texts, tokenizer.split(tf.constant(texts)).to_list(), strict=True):
+        blanked = "".join(" " if c in "\t\x01\x1c\u200b\u3000" else c for c in text)
+        assert b"".join(row).decode() == blanked.rstrip()
+        assert is_blank(text) == (not row)
+
+
+def test_unknown_words_are_numbered_per_article_by_first_appearance():
+    encode = Encoder(vocabulary("the saw"))  # 4 and 5, so V is 6.
+    articles = pieces(["Zed saw the Yak, zed", "the yak", "the"], 6)
+    source, target = encode(articles, pieces(["yak saw Ox", "the YAK zed the the", "ox"], 4))
+    assert source.numpy().tolist() == [[6, 5, 4, 7, 8, 6], [4, 6, *[PAD] * 4], [4, *[PAD] * 5]]
+    assert target.numpy().tolist() == [[7, 5, UNK, STOP], [4, 6, UNK, 4], [UNK, STOP, PAD, PAD]]
+
+
+def test_a_word_that_truncation_cut_off_cannot_be_a_target():
+    tokens = Tokenized.from_examples([Example("", "the yak saw zed", "zed yak")])
+    rows = np.array([0])
+    batch = Encoder(vocabulary("the saw"))(tokens.articles(rows, 3), tokens.abstracts(rows, 3))
+    assert batch.target.numpy().tolist() == [[UNK, 6, STOP]]
+
+
+def test_decomposed_accents_have_the_same_id():
+    text = pieces(["café " + unicodedata.normalize("NFD", "CAFÉ")])
+    assert Encoder(vocabulary("café"))(text, text).source.numpy().tolist() == [[4, 4]]
+
+
+def test_tokenized_text_keeps_its_tokens_and_cannot_smuggle_in_special_ones():
+    tokens = Tokenized.from_examples([Example("", "US us 1\u00a01/2 [STOP] [PAD]", "x")], True)
+    rows = np.array([0])
+    encode = Encoder(Vocabulary({"us": 3, "US": 2, "1\u00a01/2": 1}), pretokenized=True)
+    batch = encode(tokens.articles(rows, 6), tokens.abstracts(rows, 2))
+    assert batch.source.numpy().tolist() == [[5, 4, 6, UNK, UNK, PAD]]
+
+
+def test_a_word_of_one_example_stays_out_of_the_vocabulary():
+    examples = [Example("", "Ann Ann Ann the cat", "ann"), Example("", "The dog", "the Cat")]
+    assert Tokenized.from_examples(examples).vocabulary().counts == {"the": 3, "cat": 2}
+
+
+def test_vocab_files_split_at_ascii_spaces_and_skip_what_is_wrong(tmp_path, caplog):
+    path = tmp_path / "vocab"
+    path.write_bytes("the 9\r\nThe 8\r\n1\u00a01/2 7\r\nthe 6\r\nlone\r\n[UNK] 5\r\nend 1".encode())
+    assert Vocabulary.read(path).words[4:] == ["the", "The", "1\u00a01/2", "end"]
+    assert "repeat a word, from line 4" in caplog.text
+    assert Vocabulary.read(path).cut(6).words == [
+        "[UNK]",
+        "[PAD]",
+        "[START]",
+        "[STOP]",
+        "the",
+        "The",
+    ]
+    path.write_text("no counts here\n")
+    with pytest.raises(InputError, match="no words"):
+        Vocabulary.read(path)
+
+
+CORPUS = [
+    Example("", "This is a GNU tool for the command-line. This runs, like this.", "A GNU tool"),
+    Example("", 'This is a "GNU" tool (for Python), or this!', "A command-line tool - for Python"),
+    Example("", 'Python runs (this) "for" the 好 的, or is it!', "The tool."),
+    Example("", "好 的 it, a like", "A command-line tool"),
+]
+
+
+def render(article, summary):
+    tokens = Tokenized.from_examples(CORPUS)
+    known = tokens.vocabulary()
+    source, target = Encoder(known)(pieces([article]), pieces([summary]))
+    assert UNK not in target.numpy()
+    write = Detokenizer(known, Orthography.learn(tokens, known))
+    return [text.numpy()[0].decode() for text in write(pieces([article]), source, target)]
+
+
+@pytest.mark.parametrize(
+    ("article", "summary", "expected"),
+    [
+        (
+            "X",
+            "a gnu command - line tool ( for python ) .",
+            "A GNU command-line tool (for Python).",
+        ),
+        ("X", 'the " gnu " tool - for this', 'The "GNU" tool - for this'),
+        ("This fixes ERR_0x5F in v2.3.1.", "for this err_0x5f", "For this ERR_0x5F"),
+        ("Use McCoy's re-try/undo.", "mccoy 's re - try / undo tool", "McCoy's re-try/undo tool"),
+        ("An iPhone app", "iphone tool", "iPhone tool"),
+        ("a lower-case article", "a tool", "a tool"),
+        ("Он видел Москву.", "видел москву", "Видел Москву"),
+        ("今天天气，很好。", "天 气 的 今 天 。", "天气的今天。"),
+    ],
+)
+def test_summaries_get_their_case_and_spacing_back(article, summary, expected):
+    assert render(article, summary)[0] == expected
+
+
+def test_rouge_gets_a_sentence_per_line():
+    assert render("X", "it runs . this is it !") == [
+        "It runs. This is it!",
+        "It runs.\nThis is it!",
+    ]
