@@ -5,7 +5,7 @@ An article's unknown words get the ids V, V + 1, ... in order of first appearanc
 
 import unicodedata
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -49,9 +49,9 @@ class Encoder(tf.Module):
         return Batch(source, tf.where(first_pad, STOP, target))
 
 
-def lookup_table(mapping: Mapping[str, Any], default: Any) -> tf.lookup.StaticHashTable:
-    values = tf.constant(list(mapping.values()), tf.constant(default).dtype)
-    initializer = tf.lookup.KeyValueTensorInitializer(tf.constant(list(mapping), tf.string), values)
+def lookup_table(mapping: Mapping[str, int], default: int) -> tf.lookup.StaticHashTable:
+    mapping = mapping or {"": default}  # TensorFlow refuses an empty table.
+    initializer = tf.lookup.KeyValueTensorInitializer(list(mapping), list(mapping.values()))
     return tf.lookup.StaticHashTable(initializer, default)
 
 
