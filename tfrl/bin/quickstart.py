@@ -43,7 +43,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     root = Path(options.log_root)
-    account = _prepare(options, root)
+    account = _prepare(options, given, root)
     size = sizes(account["splits"]["train"], account["article_tokens"], account["abstract_tokens"])
     common = {
         "data_path": root / "data",
@@ -82,7 +82,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     }
 
 
-def _prepare(options: Options, root: Path) -> dict[str, Any]:
+def _prepare(options: Options, given: Given, root: Path) -> dict[str, Any]:
     """Once per folder, because runs that are resumed must see the same splits."""
     record = root / "quickstart.json"
     asked = {"corpus": options.corpus, **options.preparation.flat()}
@@ -91,12 +91,14 @@ def _prepare(options: Options, root: Path) -> dict[str, Any]:
         if clash := differences(earlier["flags"], asked):
             raise InputError(f"{root} holds another quick start: its {clash}. Change --log_root.")
         return dict(earlier["account"])
-    flags = {name: value for name, value in options.preparation.flat().items() if value != ""}
+    flags = {
+        name: value for name, value in given.values.items() if name in options.preparation.flat()
+    }
     if not (corpus := options.corpus):
         _log.info("Collecting docstrings from the installed Python code.")
         corpus = str(root / "docstrings.jsonl")
         write_text(Path(corpus), json_lines(docstring_pairs()))
-        flags["group_field"] = "file"
+        flags = {"group_field": "file", "test_fraction": 0.1} | flags
     account = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
     if not all(account["splits"].values()):
         raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")

@@ -1,6 +1,7 @@
 """Additive attention with coverage (Bahdanau et al. 2015; See et al. 2017, eq. 11).
 
 N queries attend to one memory, so that hypotheses need no copies of it. W is the keys' width.
+Sums over the features are written as matrix products, which XLA runs faster on the CPU.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Scoring(NamedTuple):
 
 def attend(scoring: Scoring, real: tf.Tensor) -> tf.Tensor:
     """real: bool [B, S] -> attention [B, N, S]."""
-    scores = tf.reduce_sum(_features(scoring) * scoring.v, -1)
+    scores = tf.tensordot(_features(scoring), scoring.v, 1)
     return tf.nn.softmax(tf.where(real[:, None], scores, _MASKED))
 
 
@@ -34,16 +35,12 @@ def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tens
     d_scores = attention * (d_attention - tf.reduce_sum(attention * d_attention, -1, keepdims=True))
     features = _features(scoring)
     d_inner = d_scores[..., None] * (1 - features * features) * scoring.v
-
-    def summed(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.reduce_sum(weights[..., None] * values, 2), [0, 1])
-
     return Scoring(
         keys=tf.add_n(tf.unstack(d_inner, axis=1)),
-        query=tf.reduce_sum(d_inner, 2),
-        covered=tf.reduce_sum(d_inner * scoring.coverage_key, -1),
-        coverage_key=summed(scoring.covered, d_inner),
-        v=summed(d_scores, features),
+        query=(tf.ones_like(d_scores)[:, :, None] @ d_inner)[:, :, 0],
+        covered=tf.tensordot(d_inner, scoring.coverage_key, 1),
+        coverage_key=tf.tensordot(scoring.covered, d_inner, 3),
+        v=tf.tensordot(d_scores, features, 3),
     )
 
 

@@ -1,5 +1,6 @@
 """The actor-critic objective: sample, ask the critic, and follow its Q-values."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,7 +38,8 @@ class ActorCritic:
         self._config = config
         self._critic = critic
         self._likelihood = MaximumLikelihood(model, config.training.cov_loss_wt)
-        self._roll_out = tf.function(self._act, jit_compile=True, autograph=False)
+        acting = functools.partial(act, model, config.actor.candidates)
+        self._act = tf.function(acting, jit_compile=True, autograph=False)
 
     def experience(self, batch: Batch, step: int) -> tuple[Experience, Figures]:
         words, episodes = self._sample(batch, _TRAINING, step)
@@ -82,12 +84,15 @@ class ActorCritic:
     def _sample(self, batch: Batch, stream: int, step: int) -> tuple[np.ndarray, Episodes]:
         generator = np.random.default_rng([self._config.training.seed, stream, step])
         noise = generator.random(batch.target.shape, np.float32)
-        words, episodes = tf.nest.map_structure(np.asarray, self._roll_out(batch, noise))
+        words, episodes = tf.nest.map_structure(np.asarray, self._act(batch, noise))
         if not np.isfinite(episodes.log_probabilities).all():
             raise Error(f"The model's probabilities are not finite at step {step}. Lower --lr.")
         return words, episodes
 
-    def _act(self, batch: Batch, noise: tf.Tensor) -> tuple[tf.Tensor, Episodes]:
-        memory = self._model.encode(batch.source)
-        rollout = roll_out(self._model, memory, self._config.actor.candidates, noise)
-        return rollout.words, critic_inputs.episodes(batch, rollout)
+
+def act(
+    model: PointerGenerator, candidates: int, batch: Batch, noise: tf.Tensor
+) -> tuple[tf.Tensor, Episodes]:
+    """A sampled summary per article [B, T], and the same as the critic's episodes."""
+    rollout = roll_out(model, model.encode(batch.source), candidates, noise)
+    return rollout.words, critic_inputs.episodes(batch, rollout)

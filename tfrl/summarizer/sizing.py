@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 # What the quick start's own corpus gets. Other corpora get about the same amount of arithmetic.
-_ARTICLE, _SUMMARY, _MLE_STEPS, _ACTOR_CRITIC_STEPS, _WARM_UP_BATCHES = 56, 16, 800, 250, 100
+_ARTICLE, _SUMMARY, _MLE_STEPS, _ACTOR_CRITIC_STEPS, _WARM_UP_BATCHES = 56, 16, 720, 150, 60
 _BATCH_SIZE = 32
 _LONGEST_ARTICLE, _LONGEST_SUMMARY = 160, 64
 _MOST_EPOCHS = 12
