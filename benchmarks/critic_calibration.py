@@ -21,6 +21,7 @@ def main() -> None:
     import tensorflow as tf
 
     from tfrl.critic.client import CriticClient
+    from tfrl.critic.episodes import Episodes
     from tfrl.critic.local import local_server
     from tfrl.summarizer import critic_inputs
     from tfrl.summarizer.actor_critic import act
@@ -43,8 +44,7 @@ def main() -> None:
     ):
         for page in Texts(run, tokens, config.decoding.lengths).pages():
             noise = generator.random(page.batch.target.shape, np.float32)
-            episodes = sample(page.batch, noise)
-            episodes = tf.nest.map_structure(lambda x, n=len(page.rows): x.numpy()[:n], episodes)
+            episodes = Episodes(*(x.numpy()[: len(page.rows)] for x in sample(page.batch, noise)))
             real = np.arange(noise.shape[1]) < episodes.lengths[:, None]
             columns = [np.cumsum((episodes.rewards * real)[:, ::-1], 1)[:, ::-1]]
             for asked in (episodes, episodes._replace(candidate_rewards=None)):

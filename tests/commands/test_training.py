@@ -85,6 +85,7 @@ def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
     shutil.rmtree(model / "train")
     chosen = Run(model).choose()
     assert (chosen.folder, chosen.checkpoint.step) == ("eval", first["best_step"])
+    tfrl("train", log_root=model.parent).refused("a new run would spoil them")
 
 
 def test_eval_on_other_data_scores_its_best_again(tfrl, model, data):

@@ -79,6 +79,10 @@ BAD = {
     "cut.jsonl": (lines().encode() + b'{"article": "x', "line 4: not JSON"),
     "list.jsonl": (b"[1, 2]", "line 1: not an object"),
     "lacking.jsonl": (lines().encode() + b'{"article": "x"}', "line 4: no 'abstract'"),
+    "first.jsonl": (
+        b'{"source": "x", "abstract": "y"}\n' + lines().encode(),
+        "line 1: no 'article'",
+    ),
     "nested.jsonl": (b'{"article": "x", "abstract": ["y"]}', "line 1: 'abstract' is a list"),
     "cut.jsonl.gz": (gzip.compress(lines().encode())[:-12], "not a whole gzip file"),
     "ragged.csv": (sheet(rows=[*PAIRS, ("a", "b", "c")]).encode(), "line 6: 3 cells"),
@@ -99,6 +103,12 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tfrl, tmp_path, name):
         (tmp_path / name).write_bytes(content)
     tfrl("prepare", input=tmp_path / name, output_dir=tmp_path / "out").refused(name, cause)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_nul_in_a_table_is_only_a_blank(tfrl, tmp_path):
+    (corpus := tmp_path / "in.csv").write_text(sheet(rows=[*PAIRS, ("\0", "x")]))
+    result = tfrl("prepare", input=corpus, output_dir=tmp_path / "out").json
+    assert (result["examples"], result["skipped"]) == (3, 1)
 
 
 def test_flags_name_the_columns_and_the_encoding(tfrl, tmp_path):

@@ -117,8 +117,8 @@ CORPUS = [
 ]
 
 
-def render(article, summary):
-    tokens = Tokenized.from_examples(CORPUS)
+def render(article, summary, corpus=CORPUS):
+    tokens = Tokenized.from_examples(corpus)
     known = tokens.vocabulary()
     source, target = Encoder(known)(pieces([article]), pieces([summary]))
     assert UNK not in target.numpy()
@@ -138,13 +138,19 @@ def render(article, summary):
         ("This fixes ERR_0x5F in v2.3.1.", "for this err_0x5f", "For this ERR_0x5F"),
         ("Use McCoy's re-try/undo.", "mccoy 's re - try / undo tool", "McCoy's re-try/undo tool"),
         ("An iPhone app", "iphone tool", "iPhone tool"),
-        ("a lower-case article", "a tool", "a tool"),
+        ("note: This runs", "a tool for this", "A tool for this"),
         ("Он видел Москву.", "видел москву", "Видел Москву"),
         ("今天天气，很好。", "天 气 的 今 天 。", "天气的今天。"),
     ],
 )
 def test_summaries_get_their_case_and_spacing_back(article, summary, expected):
     assert render(article, summary)[0] == expected
+
+
+def test_after_a_lower_case_corpus_the_article_decides():
+    corpus = [Example("", "a tool", "a tool")] * 2
+    assert render("Ask Ann", "a ann tool", corpus)[0] == "A Ann tool"
+    assert render("ask ann", "a ann tool", corpus)[0] == "a ann tool"
 
 
 def test_rouge_gets_a_sentence_per_line():

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import io
 import json
 import logging
 import os
@@ -31,6 +32,8 @@ def main() -> NoReturn:
     name, *arguments = sys.argv[1:] or [""]
     _log_to_stderr(name)
     stop_with_parent()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a script.
     try:
         _run(name, arguments)
         sys.stdout.flush()
@@ -90,7 +93,9 @@ class _Handler(logging.Handler):
 
 def _log_to_stderr(name: str) -> None:
     handler = _Handler()
-    handler.setFormatter(logging.Formatter("[%(command)s] %(message)s", defaults={"command": name}))
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # Another process's bar may be on this line.
+    layout = clear + "[%(command)s] %(message)s"
+    handler.setFormatter(logging.Formatter(layout, defaults={"command": name}))
     for package in ("tfrl", "tfrl_server"):
         logger = logging.getLogger(package)
         logger.addHandler(handler)

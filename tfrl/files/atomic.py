@@ -28,4 +28,4 @@ def move_into_place(source: Path, target: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="replace"))

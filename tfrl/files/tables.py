@@ -67,5 +67,6 @@ def table(rows: Iterable[Sequence[str]], delimiter: str) -> str:
 
 
 def _delimiter(text: str) -> str:
-    dialect = clevercsv.Sniffer().sniff(text[:_SAMPLE_CHARACTERS], delimiters=[",", ";", "\t"])
+    sample = text[:_SAMPLE_CHARACTERS].replace("\0", "")  # CleverCSV cannot parse NUL.
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t"])
     return (dialect and dialect.delimiter) or ","

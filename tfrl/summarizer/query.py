@@ -38,7 +38,8 @@ def next_words(
     """The likeliest next words, likeliest first."""
     config = run.config
     lengths = config.decoding.lengths
-    split = tokenizer.split(tf.constant([question.article, question.prefix, question.reference]))
+    texts = (question.article, question.prefix, question.reference)
+    split = tokenizer.split(tf.constant([text.encode(errors="replace") for text in texts]))
     article_length, step, reference_length = split.row_lengths().numpy().tolist()
     if not article_length:
         raise InputError("--article is empty. Give the text that is being summarized.")

@@ -19,12 +19,14 @@ from tfrl.run.children import child
 from tfrl.run.folder import RunLocation, locked
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.actor_critic import ActorCritic
+from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.config import RunConfig, TrainingJob
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.objectives import MaximumLikelihood, Objective
 from tfrl.summarizer.runs import Run
 from tfrl.summarizer.trainer import Result, Trainer
 from tfrl.text.batching import Shuffler
+from tfrl.text.corpus import find_files
 from tfrl.text.dataset import Dataset
 from tfrl.text.encoder import Batch, Encoder
 from tfrl.text.tokenized import Tokenized
@@ -37,13 +39,20 @@ def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event)
     """`overrides` are `RunConfig` settings. The rest come from the run, if it is being resumed."""
     run = Run(job.location.path)
     resuming = bool(run.checkpoints.steps())
+    if not resuming and BestModels(run.eval_folder).steps:
+        raise InputError(
+            f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
+            " Change --exp_name; --init_from can continue from them."
+        )
     origin = Run(Path(job.init_from)) if job.init_from and not resuming else None
     config = _config(run if resuming else None, origin, overrides)
     if job.critic.critic_address and not config.actor.ac_training:
         raise InputError("--critic_address is given without --ac_training. Add it, or drop both.")
     data_path = job.data.data_path or (run.data_path if resuming else "")
     dataset = Dataset(data_path, job.data.reading)
-    if job.eval and not job.eval_data_path and not dataset.has("valid"):
+    if job.eval_data_path:
+        find_files(job.eval_data_path)  # A wrong path should not come to light days later.
+    elif job.eval and not dataset.has("valid"):
         raise InputError(f"{data_path}: no valid split for --eval. Give --eval_data_path.")
 
     with contextlib.ExitStack() as evaluating:

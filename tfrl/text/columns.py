@@ -8,7 +8,16 @@ from tfrl.text.config import CorpusOptions
 
 _CONVENTIONAL_PAIRS = (("article", "abstract"), ("source", "target"))
 _ARTICLE_NAMES = ("article", "source", "document", "text", "ctext", "content", "body", "dialogue")
-_SUMMARY_NAMES = ("abstract", "target", "summary", "highlights", "headline", "headlines", "title")
+_SUMMARY_NAMES = (
+    "abstract",
+    "target",
+    "summary",
+    "highlights",
+    "headline",
+    "headlines",
+    "title",
+    "text",
+)
 _REFERENCES_NAMES = ("references", "annotations")
 
 

@@ -37,6 +37,7 @@ class Detokenizer(tf.Module):
         super().__init__()
         self._pretokenized = pretokenized
         self._capitalize = orthography.capitalize
+        self._knows_case = bool(orthography.spellings)
         # Each list ends in one entry for all words beyond the vocabulary.
         self._words = tf.constant([*vocabulary.words, ""])
         self._spellings = tf.constant(
@@ -50,7 +51,9 @@ class Detokenizer(tf.Module):
     def __call__(self, pieces: tf.Tensor, source: tf.Tensor, summary: tf.Tensor) -> Summaries:
         """pieces, source: the articles [B, S]; summary: ids [B, T] without STOP, then PAD."""
         real = summary != PAD
-        opens = _opens_sentence(tf.strings.strip(pieces)) | _matches(pieces, r"(?s)\s*\n.*")
+        tokens = tf.strings.strip(pieces)
+        opens = _opens_sentence(tokens) | _shifted(tokens == ":", False)
+        opens |= _matches(pieces, r"(?s)\s*\n.*")
         place, copied, continues = _align(source, summary, opens)
         piece = tf.gather(pieces, place, batch_dims=1)
         token = tf.strings.strip(piece)
@@ -64,7 +67,9 @@ class Detokenizer(tf.Module):
         written = tf.where(trusted, token, tf.where(usual == "", word, usual))
         joined = tf.where(continues, piece == token, self._joins(tokenizer.words(written)))
         if self._capitalize:
-            cased = tf.reduce_any(_matches(pieces, r"(?s).*\p{Lu}.*"), 1, keepdims=True)
+            # If the corpus had no case to learn from, the article decides.
+            has_capitals = tf.reduce_any(_matches(tokens, r".*\p{Lu}.*"), 1, keepdims=True)
+            cased = has_capitals | self._knows_case
             starts = _opens_sentence(written) & ~continues
             as_written = continues & _opens_sentence(written)
             written = tf.where(as_written, token, written)

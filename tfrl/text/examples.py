@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 RECORDS = ".bin"
 SUFFIXES = (*JSON_LINES, *TABLES, RECORDS)
-_ROWS_ABOVE_HEADER = 20
+_ROWS_ABOVE_HEADER = 8
 _VISIBLE = regex.compile(r"[^\p{Cc}\p{Z}\u200b\ufeff]")
 _SURROGATE = regex.compile(r"\p{Cs}")
 
@@ -54,11 +54,13 @@ def read_examples(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterato
 
 
 def _from_json(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
-    columns = None
-    for number, row in json_rows(path, options.files):
-        if columns is None:
-            columns = choose(row, options, wanted, f"{path}, line {number}")
-            _announce(path, columns)
+    rows = list(json_rows(path, options.files))
+    if not rows:
+        return
+    # From every row, so that a first one that lacks a key cannot change what is read.
+    columns = choose({key: None for _, row in rows for key in row}, options, wanted, str(path))
+    _announce(path, columns)
+    for number, row in rows:
         yield _example({normalise(key): row[key] for key in row}, columns, path, number)
 
 
