@@ -40,7 +40,7 @@ def main() -> None:
     rows = []
     with (
         local_server(run.path, config.critic, config.training.seed) as address,
-        contextlib.closing(CriticClient(address(), critic_inputs.schema(model, config))) as critic,
+        contextlib.closing(CriticClient(address, critic_inputs.schema(model, config))) as critic,
     ):
         for page in Texts(run, tokens, config.decoding.lengths).pages():
             noise = generator.random(page.batch.target.shape, np.float32)

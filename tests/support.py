@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import struct
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tfrl.bin.main import main
 
@@ -93,6 +95,23 @@ class Process:
 def run(folder, *arguments, **flags):
     with Process(folder, *arguments, **flags) as process:
         return process.finish()
+
+
+def record(article, abstract):
+    example = tf.train.Example()
+    example.features.feature["article"].bytes_list.value.append(article.encode())
+    example.features.feature["abstract"].bytes_list.value.append(abstract.encode())
+    return struct.pack("<q", example.ByteSize()) + example.SerializeToString()
+
+
+@contextlib.contextmanager
+def serving(folder, port=0, **flags):
+    file = folder / "run" / "dqn" / "address"
+    file.unlink(missing_ok=True)
+    flags |= {"log_root": folder, "exp_name": "run", "port": port}
+    with Process(folder, "critic-server", **flags) as process:
+        process.until(file.exists)
+        yield process, file.read_text().strip()
 
 
 def wait_until(condition, seconds=240):

@@ -5,8 +5,7 @@ import socket
 
 import pytest
 
-from tests.critic.test_server import serving
-from tests.support import Process, logged, run, toy_pairs, wait_until, write_jsonl
+from tests.support import Process, logged, run, serving, toy_pairs, wait_until, write_jsonl
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.folder import is_locked
 

@@ -4,8 +4,7 @@ import signal
 import numpy as np
 import pytest
 
-from tests.support import TINY, Process, logged, run, toy_pairs
-from tests.text.test_prepare import record
+from tests.support import TINY, Process, logged, record, toy_pairs
 from tfrl.run.checkpoints import Keeper
 from tfrl.summarizer.runs import Run
 
@@ -26,21 +25,19 @@ def test_a_finished_run_prints_the_same_result_without_its_flags(tfrl, finished_
     assert again == finished_run[1] | {"run_dir": str(model)}
 
 
-def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(tmp_path, data, finished_run):
-    folder = tmp_path / "default"
-    with Process(
-        tmp_path, "train", data_path=data, log_root=tmp_path, max_iter=150, **TINY
-    ) as first:
+def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(tfrl, tmp_path, data, model):
+    folder, place = tmp_path / "run", {"log_root": tmp_path, "exp_name": "run"}
+    with Process(tmp_path, "train", data_path=data, max_iter=10**6, **place, **TINY) as first:
         first.until(lambda: logged(folder))
         first.finish(signal.SIGINT).refused("is saved", status=1)
-    (step,) = Keeper(folder / "train").steps()
-    assert step == len(logged(folder)) < 150
+    step = Keeper(folder / "train").steps()[-1]
+    assert step == len(logged(folder))
 
-    outcome = run(tmp_path, "train", log_root=tmp_path)
+    final = max(150, step + 1)  # The other run is at 150, unless the signal was slow to arrive.
+    outcome = tfrl("train", max_iter=final, **place)
     assert f"Resuming from step {step}" in outcome.err
-    assert outcome.json["loss"] == finished_run[1]["loss"]
-    resumed, undisturbed = (Keeper(f / "train").latest().arrays for f in (folder, finished_run[0]))
-    np.testing.assert_equal(resumed, undisturbed)
+    assert outcome.json["loss"] == tfrl("train", log_root=tmp_path, max_iter=final).json["loss"]
+    np.testing.assert_equal(*(Keeper(f / "train").latest().arrays for f in (folder, model)))
 
 
 def test_another_architecture_or_vocabulary_is_refused(tfrl, model, data):

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from tests.critic import toy
-from tests.support import Process, run, wait_until
+from tests.support import run, serving, wait_until
 from tfrl.critic import wire
 from tfrl.critic.client import CriticClient
 from tfrl.errors import Error, InputError
@@ -24,16 +24,6 @@ from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
 
 SERVICE = "tfrl.critic.v1.Critic"
 HEALTH = health_pb2.HealthCheckResponse
-
-
-@contextlib.contextmanager
-def serving(folder, port=0, **flags):
-    file = folder / "run" / "dqn" / "address"
-    file.unlink(missing_ok=True)
-    flags |= {"log_root": folder, "exp_name": "run", "port": port}
-    with Process(folder, "critic-server", **flags) as process:
-        process.until(file.exists)
-        yield process, file.read_text().strip()
 
 
 def health(address):

@@ -2,12 +2,10 @@ import csv
 import gzip
 import io
 import json
-import struct
 
 import pytest
-import tensorflow as tf
 
-from tests.support import read_jsonl, toy_pairs, write_jsonl
+from tests.support import read_jsonl, record, toy_pairs, write_jsonl
 from tfrl.text.config import CorpusOptions
 from tfrl.text.dataset import Dataset
 from tfrl.text.docstrings import pairs_of_file
@@ -30,13 +28,6 @@ def lines(article="article", abstract="abstract"):
     return "".join(
         json.dumps({article: a, abstract: b}, ensure_ascii=False) + "\n" for a, b in PAIRS
     )
-
-
-def record(article, abstract):
-    example = tf.train.Example()
-    example.features.feature["article"].bytes_list.value.append(article.encode())
-    example.features.feature["abstract"].bytes_list.value.append(abstract.encode())
-    return struct.pack("<q", example.ByteSize()) + example.SerializeToString()
 
 
 def stored(folder, split="train"):

@@ -16,12 +16,12 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
-from tfrl.errors import Error, InputError
+from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.files.config import FileOptions
 from tfrl.files.documents import Format
 from tfrl.files.tables import json_lines, json_rows
-from tfrl.run.children import child
+from tfrl.run.children import child, failure
 from tfrl.settings import Settings, differences, setting
 from tfrl.summarizer.sizing import sizes
 from tfrl.text.config import PrepareConfig
@@ -112,8 +112,7 @@ def _stage(command: str, **flags: Any) -> dict[str, Any]:
     with child(command, {**flags, "json": True}, subprocess.PIPE) as process:
         *account, result = [line.rstrip() for line in process.stdout or ()] or [""]
         if status := process.wait():
-            kind = InputError if status == InputError.exit_status else Error
-            raise kind(f"`tfrl {command}` failed; its message is above.")
+            raise failure(status, f"`tfrl {command}` failed")
     print("\n".join(account), file=sys.stderr)
     return dict(json.loads(result))
 

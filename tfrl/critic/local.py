@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfrl.critic.config import CriticConfig
-from tfrl.errors import Error, InputError
-from tfrl.run.children import child
+from tfrl.errors import InputError
+from tfrl.run.children import child, failure
 from tfrl.run.folder import RunLocation, is_locked
 
 _POLL_SECONDS = 0.05
@@ -23,8 +23,8 @@ def address_file(run: Path) -> Path:
 
 
 @contextlib.contextmanager
-def local_server(run: Path, config: CriticConfig, seed: int) -> Iterator[Callable[[], str]]:
-    """Start one on a free loopback port. The value waits for it, and returns its address."""
+def local_server(run: Path, config: CriticConfig, seed: int) -> Iterator[str]:
+    """Start one on a free loopback port, and give its address once it serves."""
     file = address_file(run)
     if is_locked(critic_folder(run)):
         raise InputError(
@@ -34,13 +34,8 @@ def local_server(run: Path, config: CriticConfig, seed: int) -> Iterator[Callabl
     file.unlink(missing_ok=True)
     flags = {**RunLocation.of(run).flat(), **config.flat(), "port": 0, "seed": seed}
     with child("critic-server", flags) as process:
-
-        def address() -> str:
-            while not file.exists():
-                if (status := process.poll()) is not None:
-                    kind = InputError if status == InputError.exit_status else Error
-                    raise kind("The critic server did not start; its message is above.")
-                time.sleep(_POLL_SECONDS)
-            return file.read_text().strip()
-
-        yield address
+        while not file.exists():
+            if (status := process.poll()) is not None:
+                raise failure(status, "The critic server did not start")
+            time.sleep(_POLL_SECONDS)
+        yield file.read_text().strip()

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tfrl.errors import Error, InputError
+
 _LIFELINE = "TFRL_STDIN_IS_LIFELINE"
 _GRACE_SECONDS = 60
 
@@ -38,6 +40,12 @@ def child(
                 process.wait(_GRACE_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
+
+
+def failure(status: int, what: str) -> Error:
+    """A child's bad input is its parent's too."""
+    kind = InputError if status == InputError.exit_status else Error
+    return kind(f"{what} (status {status}); any message of its own is above.")
 
 
 def stop_with_parent() -> None:

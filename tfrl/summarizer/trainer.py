@@ -49,12 +49,11 @@ class Trainer:
         self.result = Result()
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """The optimizer starts afresh if it, or the kind of training, has changed."""
+        """Take up its step, and its optimizer unless that or the kind of training has changed."""
 
         def kind(config: RunConfig) -> tuple[str, bool]:
             return config.updates.optimizer, config.actor.ac_training
 
-        checkpoint.restore(by_path(self._model.variables))
         if kind(config_of(checkpoint)) == kind(self._config):
             checkpoint.restore(by_path(self._optimizer.variables))
             self._optimizer.learning_rate = self._config.updates.lr

@@ -13,10 +13,10 @@ import keras
 
 from tfrl.critic.client import CriticClient
 from tfrl.critic.local import local_server
-from tfrl.errors import Error, InputError, Interrupted
+from tfrl.errors import InputError, Interrupted
 from tfrl.run.checkpoints import Checkpoint, by_path
-from tfrl.run.children import child
-from tfrl.run.folder import RunLocation, locked
+from tfrl.run.children import child, failure
+from tfrl.run.folder import locked
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.best import BestModels
@@ -44,48 +44,48 @@ def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event)
             f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
             " Change --exp_name; --init_from can continue from them."
         )
-    origin = Run(Path(job.init_from)) if job.init_from and not resuming else None
-    config = _config(run if resuming else None, origin, overrides)
+    origin = run if resuming else Run(Path(job.init_from)) if job.init_from else None
+    config = run.config_with(overrides) if resuming else _new_config(origin, overrides)
     if job.critic.critic_address and not config.actor.ac_training:
         raise InputError("--critic_address is given without --ac_training. Add it, or drop both.")
-    data_path = job.data.data_path or (run.data_path if resuming else "")
-    dataset = Dataset(data_path, job.data.reading)
-    if job.eval_data_path:
-        find_files(job.eval_data_path)  # A wrong path should not come to light days later.
-    elif job.eval and not dataset.has("valid"):
-        raise InputError(f"{data_path}: no valid split for --eval. Give --eval_data_path.")
+    dataset = Dataset(job.data.data_path or (run.data_path if resuming else ""), job.data.reading)
+    eval_flags = _eval_flags(job, config, dataset) if job.eval else None
 
-    with contextlib.ExitStack() as evaluating:
-        with locked(run.checkpoints.folder, "trainer"), contextlib.ExitStack() as serving:
-            checkpoint = run.checkpoints.latest()
-            finished = checkpoint is not None and checkpoint.step >= config.training.max_iter
-            if not finished:
-                start = origin.choose().checkpoint if origin else None
-                tokens = dataset.training_tokens()
-                _settle_vocabulary(run, run if checkpoint else origin, job, config, dataset, tokens)
-                run.write_settings(config, str(Path(data_path).absolute()))
-            if job.eval:
-                flags = {**RunLocation.of(run.path).flat(), **job.data.flat()}
-                flags |= config.evaluation.flat() | {"data_path": job.eval_data_path or data_path}
-                evaluator = evaluating.enter_context(child("eval", flags))
-            if checkpoint and finished:
-                _log.info("The run is at step %d. Raise --max_iter to go on.", checkpoint.step)
-                result = Result(**checkpoint.note["result"])
+    with contextlib.ExitStack() as stack:
+        # The eval job outlives the lock, whose release tells it that training has ended.
+        with locked(run.checkpoints.folder, "trainer"):
+            evaluator = stack.enter_context(child("eval", eval_flags)) if eval_flags else None
+            start = None
+            if origin:
+                start = run.checkpoints.latest() if resuming else origin.choose().checkpoint
+            if resuming and start and start.step >= config.training.max_iter:
+                _log.info("The run is at step %d. Raise --max_iter to go on.", start.step)
+                result = Result(**start.note["result"])
             else:
-                result = _fit(run, job, tokens, start, checkpoint, serving, stop)
-        if job.eval:
+                tokens = dataset.training_tokens()
+                _settle_vocabulary(run, origin, job, config, dataset, tokens)
+                run.write_settings(config, str(dataset.path.absolute()))
+                result = _fit(run, job, tokens, start, resuming, stop)
+        if evaluator:
             _wait_for(evaluator, stop)
     return result
 
 
-def _config(resumed: Run | None, origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
-    if resumed:
-        return resumed.config_with(overrides)
-    if origin:  # What describes the model carries over, and what describes training does not.
-        inherited = origin.config_with(overrides)
-        config = RunConfig.from_flat(overrides)
-        return dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
-    return RunConfig.from_flat(overrides)
+def _new_config(origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
+    """What describes the origin's model carries over, and what describes its training does not."""
+    config = RunConfig.from_flat(overrides)
+    inherited = origin.config_with(overrides) if origin else config
+    return dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+
+
+def _eval_flags(job: TrainingJob, config: RunConfig, dataset: Dataset) -> dict[str, Any]:
+    if job.eval_data_path:
+        find_files(job.eval_data_path)  # A wrong path should not come to light days later.
+    elif not dataset.has("valid"):
+        raise InputError(f"{dataset.path}: no valid split for --eval. Give --eval_data_path.")
+    flags = job.location.flat() | job.data.reading.flat()
+    flags |= config.evaluation.flat() | config.decoding.lengths.flat()
+    return flags | {"data_path": job.eval_data_path or dataset.path}
 
 
 def _settle_vocabulary(
@@ -113,37 +113,34 @@ def _fit(
     job: TrainingJob,
     tokens: Tokenized,
     start: Checkpoint | None,
-    resumed: Checkpoint | None,
-    stack: contextlib.ExitStack,
+    resuming: bool,
     stop: threading.Event,
 ) -> Result:
     config = run.config
-    address: Callable[[], str] = lambda: job.critic.critic_address  # noqa: E731
-    if config.actor.ac_training and not job.critic.critic_address:
-        address = stack.enter_context(local_server(run.path, config.critic, config.training.seed))
-
     keras.utils.set_random_seed(config.training.seed)
     model = PointerGenerator(config.model, len(run.vocabulary))
     if start:
         start.restore(by_path(model.variables))
-    _log.info(
-        "Training %s parameters by %s on %s examples.",
-        *(f"{model.count_params():,}", config.objective, f"{len(tokens):,}"),
-    )
-    objective: Objective = MaximumLikelihood(model, config.training.cov_loss_wt)
-    if config.actor.ac_training:
-        schema = critic_inputs.schema(model, config)
-        critic = CriticClient(address(), schema, job.critic.critic_wait_seconds, stop)
-        objective = ActorCritic(model, config, stack.enter_context(contextlib.closing(critic)))
-
-    trainer = Trainer(run, model, objective)
-    if resumed:
-        trainer.resume(resumed)
+    sizes = f"{model.count_params():,}", f"{len(tokens):,}"
+    _log.info("Training %s parameters on %s examples, by %s.", *sizes, config.objective)
     batches = _batches(tokens, run.vocabulary, config)
-    if isinstance(objective, ActorCritic):
-        # From beyond the run's end, so that the actor's first batches are new to the critic.
-        objective.warm_up(lambda number: batches(config.training.max_iter + number), stop)
-    return trainer.train(batches, stop)
+
+    with contextlib.ExitStack() as stack:
+        objective: Objective = MaximumLikelihood(model, config.training.cov_loss_wt)
+        if config.actor.ac_training:
+            address = job.critic.critic_address or stack.enter_context(
+                local_server(run.path, config.critic, config.training.seed)
+            )
+            schema = critic_inputs.schema(model, config)
+            critic = CriticClient(address, schema, job.critic.critic_wait_seconds, stop)
+            stack.callback(critic.close)
+            objective = actor = ActorCritic(model, config, critic)
+            # From beyond the run's end, so that the actor's first batches are new to the critic.
+            actor.warm_up(lambda number: batches(config.training.max_iter + number), stop)
+        trainer = Trainer(run, model, objective)
+        if start and resuming:
+            trainer.resume(start)
+        return trainer.train(batches, stop)
 
 
 def _batches(
@@ -173,4 +170,4 @@ def _wait_for(evaluator: "subprocess.Popen[str]", stop: threading.Event) -> None
         if stop.wait(0.1):
             raise Interrupted("Stopped before the last checkpoint was evaluated.")
     if evaluator.returncode:
-        raise Error("Training is done and saved, but the eval job failed; its message is above.")
+        raise failure(evaluator.returncode, "Training is done and saved, but the eval job failed")

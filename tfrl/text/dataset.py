@@ -29,14 +29,14 @@ class Dataset:
     def __init__(self, data_path: str, options: CorpusOptions) -> None:
         if not data_path:
             raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
-        self._path = Path(data_path)
+        self.path = Path(data_path)
         self._manifest: dict[str, Any] = {}
-        if (self._path / _MANIFEST).is_file():
-            self._manifest = _FORMAT.read(self._path / _MANIFEST)
+        if (self.path / _MANIFEST).is_file():
+            self._manifest = _FORMAT.read(self.path / _MANIFEST)
             if not self._manifest["complete"]:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
             self._options = _OWN_FILES
-            self._files = [_split_file(self._path, s) for s in SPLITS]
+            self._files = [_split_file(self.path, s) for s in SPLITS]
             self._files = [file for file in self._files if file.exists() and file.stat().st_size]
             self.pretokenized = bool(self._manifest["pretokenized"])
         else:
@@ -52,11 +52,11 @@ class Dataset:
         """A split's usable pairs. A file or glob that is no set of splits stands for any one."""
         if self.has(split):
             files = [file for file in self._files if split_of(file) == split]
-        elif not self._path.is_dir() and len({split_of(file) for file in self._files}) == 1:
+        elif not self.path.is_dir() and len({split_of(file) for file in self._files}) == 1:
             files = self._files
         else:
             raise InputError(
-                f"{self._path}: no {split} split. Add a file with `{split}` in its name, or let"
+                f"{self.path}: no {split} split. Add a file with `{split}` in its name, or let"
                 " `tfrl prepare` make the splits."
             )
         return read_pairs(files, self._options).examples
@@ -64,24 +64,24 @@ class Dataset:
     def training_tokens(self) -> Tokenized:
         if self._manifest and self.has("train"):
             if self._tokens_are_current():
-                return Tokenized.read(self._path / _TOKENS)
-            _log.warning("%s has changed since `tfrl prepare`; tokenizing it again.", self._path)
+                return Tokenized.read(self.path / _TOKENS)
+            _log.warning("%s has changed since `tfrl prepare`; tokenizing it again.", self.path)
         return Tokenized.from_examples(self.examples("train"), self.pretokenized)
 
     def vocabulary(self, tokens: Tokenized) -> Vocabulary:
-        if (self._path / _VOCAB).is_file():
-            return Vocabulary.read(self._path / _VOCAB, self._options.files.encoding)
+        if (self.path / _VOCAB).is_file():
+            return Vocabulary.read(self.path / _VOCAB, self._options.files.encoding)
         if self.pretokenized:
-            raise InputError(f"{self._path}: .bin files need their vocabulary. Give --vocab_path.")
+            raise InputError(f"{self.path}: .bin files need their vocabulary. Give --vocab_path.")
         return tokens.vocabulary()
 
     def orthography(self, tokens: Tokenized, vocabulary: Vocabulary) -> Orthography:
         if self._manifest:
-            return Orthography.read(self._path / _ORTHOGRAPHY)
+            return Orthography.read(self.path / _ORTHOGRAPHY)
         return Orthography.learn(tokens, vocabulary)
 
     def _tokens_are_current(self) -> bool:
-        file, then = _split_file(self._path, "train"), self._manifest
+        file, then = _split_file(self.path, "train"), self._manifest
         if then["tokenizer"] != tokenizer.VERSION:
             return False
         return then["train_stamp"] == _stamp(file) or bool(then["train_sha256"] == _digest(file))
