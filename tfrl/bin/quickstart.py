@@ -61,6 +61,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         init_from=root / "mle",
         ac_training=True,
         eval=True,
+        eval_examples=size.eval_examples,
         max_iter=size.actor_critic_steps,
         checkpoint_steps=-(-size.actor_critic_steps // 2),
         critic_warmup_batches=size.warm_up_batches,
