@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 _FORMAT = Format("tfrl quick start", 1)
 _MODEL = {"vocab_size": 3000, "hidden_dim": 96, "emb_dim": 64}
 _EXAMPLES_SHOWN = 3
+_SAMPLE_DOCSTRING = "read rows: Opens the given file and returns a list of its rows."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +69,12 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     )
     before, after = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
 
-    _show_examples(root / "data" / "test.jsonl", Path(after["output_dir"], "decoded.jsonl"))
+    examples = _rows(root / "data" / "test.jsonl")
+    _show_examples(examples, _rows(Path(after["output_dir"], "decoded.jsonl")))
     print(f"\nROUGE F1 on {after['examples']:,} held-out examples:\n")
     lead = after["lead"]
     print(rouge_table({f"Lead ({lead['rule']})": lead, "MLE": before, "Actor-critic": after}))
-    _show_next_commands(root)
+    _show_next_commands(root, examples[0]["article"] if options.corpus else _SAMPLE_DOCSTRING)
     kept = ("rouge1", "rouge2", "rougeL", "words")
     return {
         "lead": lead,
@@ -118,10 +120,13 @@ def _stage(command: str, **flags: Any) -> dict[str, Any]:
     return dict(json.loads(result))
 
 
-def _show_examples(test: Path, decoded: Path) -> None:
-    own = FileOptions(encoding="utf-8")
-    pairs = list(zip(json_rows(test, own), json_rows(decoded, own), strict=True))
-    for (_, example), (_, summary) in pairs[:: -(-len(pairs) // _EXAMPLES_SHOWN)]:
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
+
+
+def _show_examples(examples: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
+    pairs = list(zip(examples, summaries, strict=True))
+    for example, summary in pairs[:: -(-len(pairs) // _EXAMPLES_SHOWN)]:
         print()
         texts = example["article"], example["abstract"], summary["text"]
         for label, text in zip(("Article", "Reference", "Summary"), texts, strict=True):
@@ -130,12 +135,12 @@ def _show_examples(test: Path, decoded: Path) -> None:
             print(textwrap.fill(f"{label + ':':11}{shown}", 100, subsequent_indent=" " * 11))
 
 
-def _show_next_commands(root: Path) -> None:
+def _show_next_commands(root: Path, article: str) -> None:
     program = sys.argv[0] if Path(sys.argv[0]).name == "tfrl" else "tfrl"
     tfrl, folder, model = (
         shlex.quote(str(x)) for x in (_short(program), root, root / "actor_critic")
     )
-    text = "'read rows: Opens the given file and returns a list of its rows.'"
+    text = shlex.quote(" ".join(article.split())[:120])
     print(
         f"""
 Try next:
