@@ -90,7 +90,7 @@ def _parse(
 
 
 def _recipes(name: str) -> dict[str, Path]:
-    folder = Path(str(importlib.resources.files("tfrl.configs").joinpath(name)))
+    folder = Path(str(importlib.resources.files("tfrl.configs").joinpath(name.replace("-", "_"))))
     return {path.stem: path for path in sorted(folder.glob("*.cfg"))}
 
 

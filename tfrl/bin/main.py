@@ -25,6 +25,8 @@ COMMANDS = {
     "rouge": "Score summaries against references.",
     "critic-server": "Train the Double DQN critic, and serve its Q-values over gRPC.",
     "critic-query": "Show the critic's Q-values for the next word of a summary.",
+    "neural-lp": "Learn rules from a knowledge graph, with Neural-LP or DRUM.",
+    "ask": "Answer questions with a rule model, and show the proofs.",
 }
 
 

@@ -11,3 +11,15 @@ def rouge_table(rows: Mapping[str, Mapping[str, float]]) -> str:
     for label, figures in rows.items():
         lines.append(label.ljust(width) + "".join(f"{figures[key]:9.2f}" for key in _COLUMNS))
     return "\n".join(lines)
+
+
+def rank_table(rows: Mapping[str, Mapping[str, float]], top_k: int) -> str:
+    """The row without a label is the total."""
+    hits = {f"hits@{k}": f"Hits@{k}" for k in sorted({1, 3, 10, top_k})}
+    columns = {"mrr": "MRR", **hits, "optimistic_mrr": "optimistic MRR", "tied_share": "tied"}
+    width = max(len(label or "test") for label in rows)
+    lines = [" " * width + "".join(f"  {title:>7}" for title in columns.values())]
+    for label, figures in rows.items():
+        cells = (f"  {figures[key]:{max(len(title), 7)}.4f}" for key, title in columns.items())
+        lines.append((label or "test").ljust(width) + "".join(cells))
+    return "\n".join(lines)

@@ -19,12 +19,16 @@ def suffix(path: Path) -> str:
 
 def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return unzipped(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+
+
+def unzipped(data: bytes, path: Path) -> bytes:
+    try:
         return gzip.decompress(data) if path.suffix.lower() == ".gz" else data
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: not a whole gzip file ({error}). Copy it again.") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
 
 
 def read_text(path: Path, encoding: str = "") -> str:

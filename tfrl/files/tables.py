@@ -37,8 +37,15 @@ def json_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, dict[str,
 def table_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, list[str]]]:
     """Every row that has a filled cell, the header and anything above it included."""
     text = read_text(path, options.encoding)
+    return csv_rows(text, separator(text, path, options), path)
+
+
+def separator(text: str, path: Path, options: FileOptions) -> str:
+    return options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
+
+
+def csv_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    delimiter = options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     number = 1
     try:

@@ -1,4 +1,4 @@
-"""A summarizer's run folder. docs/formats.md lists what it holds."""
+"""A summarizer's run folder. docs/data.md lists what it holds."""
 
 import dataclasses
 import functools

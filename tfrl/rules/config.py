@@ -1,0 +1,162 @@
+"""Settings of the rule learner. Names and defaults are the original Neural-LP's."""
+
+import dataclasses
+
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class TripleOptions(Settings):
+    files: FileOptions = FileOptions()
+    head_field: str = setting("", "The heads' column, by name or by number from 1.")
+    relation_field: str = setting("", "The relations' column.")
+    tail_field: str = setting("", "The tails' column.")
+    header: str = setting("auto", "Whether tables have one.", choices=("auto", "yes", "no"))
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(Settings):
+    datadir: str = setting("", "A folder or archive of splits, or one TSV, CSV or N-Triples file.")
+    triples: TripleOptions = TripleOptions()
+    relations: str = setting(
+        "", "Learn and score only these, separated by commas. Rules' bodies still use them all."
+    )
+    valid_fraction: float = setting(
+        0.1, "Share held out for validation, if there is no such file.", above=0, at_most=0.4
+    )
+    test_fraction: float = setting(
+        0.1, "Share held out for testing, if there is no such file.", above=0, at_most=0.4
+    )
+    query_is_language: bool = setting(False, "Queries are lists of words, as in WikiMovies.")
+    no_extra_facts: bool = setting(False, "Paths use the facts only, never training triples.")
+    max_degree: int = setting(
+        0, "Follow a sample of this many edges out of any entity; 0 follows all.", at_least=0
+    )
+    seed: int = setting(33, "Seed of every random choice.", at_least=0, at_most=2**31 - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreConfig(Settings):
+    """How attention becomes scores."""
+
+    no_norm: bool = setting(False, "Do not normalise after each hop.")
+    thr: float = setting(1e-20, "Floor of normalisers and scores.", at_least=1e-30, at_most=1)
+    irreflexive: bool = setting(False, "An entity is never the answer to its own question.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Settings):
+    architecture: str = setting("neural_lp", "The model.", choices=("neural_lp", "drum"))
+    rank: int = setting(3, "DRUM's number of components.", at_least=1)
+    num_step: int = setting(3, "One more than the most atoms in a rule.", at_least=2, at_most=12)
+    num_layer: int = setting(1, "LSTM layers.", at_least=1)
+    rnn_state_size: int = setting(128, "LSTM width.", at_least=1)
+    query_embed_size: int = setting(128, "Width of a relation's embedding.", at_least=1)
+    vocab_embed_size: int = setting(128, "Width of a word's embedding.", at_least=1)
+    type_check: bool = setting(False, "Limit each relation's rules to --domain_size relations.")
+    domain_size: int = setting(128, "Taken from stats/domains.txt, else by overlap.", at_least=1)
+    scores: ScoreConfig = ScoreConfig()
+
+    @property
+    def hops(self) -> int:
+        return self.num_step - 1
+
+    @property
+    def is_drum(self) -> bool:
+        return self.architecture == "drum"
+
+    @property
+    def components(self) -> int:
+        return self.rank if self.is_drum else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig(Settings):
+    batch_size: int = setting(64, "Triples per step, each asked in both directions.", at_least=1)
+    max_epoch: int = setting(10, "The last epoch.", at_least=0)
+    min_epoch: int = setting(5, "From this epoch on, stop when validation stalls.", at_least=0)
+    learning_rate: float = setting(0.001, "Adam's rate.", above=0, at_most=10)
+    learning_rate_decay: float = setting(1.0, "Its factor after each epoch.", above=0, at_most=1)
+    dropout: float = setting(0.0, "Share of reached entities dropped.", at_least=0, at_most=0.99)
+    loss: str = setting(
+        "likelihood",
+        "The original's loss, or one that sets the answer against its wrong rivals.",
+        choices=("likelihood", "contrastive"),
+    )
+    sharpness: float = setting(1.0, "The contrastive loss's power of scores.", above=0, at_most=100)
+    resplit: bool = setting(False, "Cut facts and training triples anew for each epoch.")
+    no_link_percent: float = setting(
+        0.0,
+        "With --resplit, the chance that a triple whose entities have another link stays a fact.",
+        at_least=0,
+        at_most=1,
+    )
+    step_memory: int = setting(
+        1024, "MiB for one batch's paths. Batches that may need more are split.", at_least=1
+    )
+    print_per_batch: int = setting(3, "Marks of the running loss per epoch.", at_least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class RankingConfig(Settings):
+    top_k: int = setting(10, "The rank up to which an answer is 'in top'.", at_least=1)
+    accuracy: bool = setting(False, "Report the share of best answers that are right.")
+    adv_rank: bool = setting(False, "Rank an answer behind its ties, not in expectation.")
+    rand_break: bool = setting(False, "Rank an answer at random among its ties.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.accuracy and self.top_k != 1:
+            raise InputError("--accuracy needs --top_k=1.")
+        if self.adv_rank and self.rand_break:
+            raise InputError("--adv_rank and --rand_break exclude each other. Give one.")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Settings):
+    """What a run folder remembers."""
+
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
+    ranking: RankingConfig = RankingConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for first, second in (
+            ("resplit", "no_extra_facts"),
+            ("query_is_language", "resplit"),
+            ("query_is_language", "type_check"),
+            ("query_is_language", "relations"),
+        ):
+            if self.flat()[first] and self.flat()[second]:
+                raise InputError(f"--{first} and --{second} exclude each other. Give one.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Settings):
+    """What one start of the command does."""
+
+    from_model_ckpt: str = setting(
+        "", "Start from a checkpoint (RUN/ckpt/model-7) or a run's best."
+    )
+    no_train: bool = setting(False, "Only evaluate, and write the outputs.")
+    no_rules: bool = setting(False, "Write no rules.")
+    rule_thr: float = setting(0.01, "The least weight of a listed rule.", above=0)
+    no_preds: bool = setting(False, "Write no test_predictions.txt.")
+    max_preds: int = setting(5000, "The most wrong entities in one of its lines.", at_least=1)
+    get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")
+    get_vocab_embed: bool = setting(False, "Write vocab_embed.pckl.")
+    raw: bool = setting(False, "Report ranks without filtering other known answers.")
+
+
+@dataclasses.dataclass(frozen=True)
+class AnswerConfig(Settings):
+    top_k: int = setting(10, "Answers per question; 0, as with --all, lists all.", at_least=0)
+    min_confidence: float = setting(
+        0.0, "The least confidence of an answer; 0.5 with --all.", at_least=0, at_most=1
+    )
+    known: bool = setting(True, "List facts that the graph states too; off with --all.")
+    max_proofs: int = setting(3, "Paths shown per answer; 0 shows all.", at_least=0)

@@ -1,0 +1,127 @@
+"""A trained model with its graph, as `model.npz` stores it. It needs no TensorFlow."""
+
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from tfrl.errors import InputError
+from tfrl.files.documents import Format
+from tfrl.rules import dataset, splits
+from tfrl.rules.attention import Attention
+from tfrl.rules.calibration import Calibration, labelled
+from tfrl.rules.config import ScoreConfig, TripleOptions
+from tfrl.rules.graph import Graph, Ints
+from tfrl.rules.names import Names
+from tfrl.rules.scoring import Scorer
+from tfrl.rules.sources import read_source
+
+_log = logging.getLogger(__name__)
+
+FILE = "model.npz"
+_FORMAT = Format("tfrl rule model", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reasoner:
+    entities: Names
+    relations: Names
+    topics: Names  # The relations, or in language mode the questions.
+    learnt: Ints  # The topics that it was trained on.
+    triples: Ints
+    max_degree: int
+    attention: Attention
+    config: ScoreConfig
+    calibration: Calibration
+    epoch: int
+
+    @property
+    def is_language(self) -> bool:
+        return len(self.attention.operators) == len(self.topics)
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        graph = Graph(self.triples, len(self.entities), len(self.relations), self.max_degree)
+        return Scorer(graph, self.attention, self.config)
+
+    @functools.cached_property
+    def known(self) -> Graph:
+        if self.is_language:
+            return Graph(splits.NONE, len(self.entities), len(self.topics))
+        if self.max_degree:
+            return Graph(self.triples, len(self.entities), len(self.relations))
+        return self.scorer.graph
+
+    @staticmethod
+    def of(data: dataset.Dataset, validator: Scorer, max_degree: int, epoch: int) -> "Reasoner":
+        """Calibrated on the validation set, which `validator`'s graph must lack."""
+        attention, valid = validator.attention, data.splits["valid"]
+        held_out = Graph(valid, len(data.entities), len(data.topics))
+        examples = labelled(validator, data.questions(valid), held_out, data.known)
+        learnt = np.arange(len(data.topics)) if data.vocabulary else data.splits["train"][:, 1]
+        return Reasoner(
+            data.entities,
+            data.relations,
+            data.topics,
+            np.unique(learnt),
+            data.given_edges,
+            max_degree,
+            attention,
+            validator.config,
+            Calibration.fit(*examples, data.query_count),
+            epoch,
+        )
+
+    def write(self, folder: Path) -> None:
+        names = {"entities": self.entities, "relations": self.relations, "topics": self.topics}
+        note = names | {"max_degree": self.max_degree, "epoch": self.epoch} | self.config.flat()
+        arrays = {"learnt": self.learnt, "triples": self.triples, **self.attention._asdict()}
+        _FORMAT.write_arrays(folder / FILE, note, arrays | vars(self.calibration))
+
+    @staticmethod
+    def read(model: Path) -> "Reasoner":
+        """`model` is a run folder, or the file itself."""
+        path = model if model.is_file() else model / FILE
+        if not path.is_file():
+            cause = f"has no {FILE}" if model.exists() else "does not exist"
+            raise InputError(
+                f"{model} {cause}. Give the folder of a finished `tfrl neural-lp` run."
+            )
+        note, arrays = _FORMAT.read_arrays(path)
+        return Reasoner(
+            Names("entity", note["entities"]),
+            Names("relation", note["relations"]),
+            Names("relation", note["topics"]),
+            arrays["learnt"],
+            arrays["triples"],
+            note["max_degree"],
+            Attention(arrays["operators"], arrays["memories"]),
+            ScoreConfig.from_flat(note),
+            Calibration(arrays["coefficients"]),
+            note["epoch"],
+        )
+
+    def on_graph(self, path: Path, options: TripleOptions) -> "Reasoner":
+        """The same rules over other entities. Files of valid and test triples stay held out."""
+        source = read_source(path, options)
+        files = source.triples
+        entities, relations = dataset.name(source, self.is_language, self.relations)
+        roles = ["test_facts"] if "test_facts" in files else ["facts", "train"]
+        if self.is_language and "facts" in files:
+            roles = ["facts"]
+        parts = [
+            dataset.encode(files[role], entities, relations) for role in roles if role in files
+        ]
+        triples = splits.unique(*parts)
+        usable = triples[:, 1] < len(self.relations)
+        strange = ", ".join(map(repr, relations[len(self.relations) :][:5]))
+        if not usable.any():
+            raise InputError(
+                f"{path}: its relations ({strange}) are not the model's"
+                f" ({', '.join(map(repr, self.relations[:5]))}). Rename them, or check the columns."
+            )
+        if not usable.all():
+            _log.warning("%d triples are left out: the model lacks %s.", (~usable).sum(), strange)
+        return dataclasses.replace(self, entities=entities, triples=triples[usable])
