@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tfrl.rules.calibration import features
+import numpy as np
+
 from tfrl.rules.candidates import Candidates
 from tfrl.rules.config import AnswerConfig
 from tfrl.rules.extraction import Body
@@ -13,6 +14,7 @@ from tfrl.rules.graph import Floats, Questions
 from tfrl.rules.notation import Notation
 from tfrl.rules.proofs import trace
 from tfrl.rules.reasoner import Reasoner
+from tfrl.rules.scoring import Scores
 
 OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
 
@@ -44,40 +46,40 @@ class Answerer:
             yield from zip(chunk.tolist(), self._chunk(questions.take(chunk)), strict=True)
 
     def _chunk(self, questions: Questions) -> list[list[Answer]]:
-        model, config, (queries, starts, wanted) = self.model, self.config, questions
-        scores = model.scorer.score(queries, starts)
-        found = Candidates.of(scores.values, queries, starts)
-        found = found.where(
-            (wanted[found.rows] == OPEN) | (wanted[found.rows] == found.links.answers)
-        )
-        if not config.known:
-            found = found.where(~model.known.states(found.links))
-
-        def confidences(found: Candidates) -> Floats:
-            inputs = features(found, found.values_in(evidence))
-            return model.calibration.confidences(found.links.queries, inputs)
-
-        evidence = model.scorer.evidence(queries, starts)
-        if config.min_confidence:
-            found = found.where(confidences(found) >= config.min_confidence)
-        found = found.best(config.top_k)
-        paths, counts = trace(
-            model.scorer, found.links, scores.normalisers[found.rows], config.max_proofs
-        )
+        model = self.model
+        scores = model.scorer.score(questions.queries, questions.starts)
+        found, confidences = self._choose(questions, scores)
+        normalisers = scores.normalisers[found.rows]
+        paths, counts = trace(model.scorer, found.links, normalisers, self.config.max_proofs)
         proofs: list[list[Proof]] = [[] for _ in found.rows]
         for link, edges, contribution in zip(*(column.tolist() for column in paths), strict=True):
             proofs[link].append(self._proof(int(found.links.queries[link]), edges, contribution))
 
-        answers: list[list[Answer]] = [[] for _ in starts]
-        columns = found.rows, found.links.answers, found.scores, confidences(found)
-        rows = (column.tolist() for column in (*columns, model.known.states(found.links), counts))
-        for row, entity, score, confidence, known, count, listed in zip(*rows, proofs, strict=True):
-            rest = score - sum(proof.contribution for proof in listed) if count > len(listed) else 0
-            name = model.entities[entity]
-            answers[row].append(
-                Answer(name, score, confidence, known, listed, count, max(rest, 0.0))
-            )
+        shown = np.bincount(paths.links, paths.contributions, len(proofs))
+        rests = np.maximum(found.scores - shown, 0) * (counts > [len(some) for some in proofs])
+        names = [model.entities[entity] for entity in found.links.answers]
+        figures = (a.tolist() for a in (found.scores, confidences, model.known.states(found.links)))
+        answers: list[list[Answer]] = [[] for _ in questions.starts]
+        listed = map(Answer, names, *figures, proofs, counts.tolist(), rests.tolist())
+        for row, answer in zip(found.rows, listed, strict=True):
+            answers[row].append(answer)
         return answers
+
+    def _choose(self, questions: Questions, scores: Scores) -> tuple[Candidates, Floats]:
+        """The answers to list, in order, and their confidences."""
+        model, config, (queries, starts, wanted) = self.model, self.config, questions
+        found = Candidates.of(scores.values, queries, starts)
+        wanted = wanted[found.rows]
+        found = found.where((wanted == OPEN) | (wanted == found.links.answers))
+        if not config.known:
+            found = found.where(~found.stated_in(model.known, queries, starts))
+        if not config.min_confidence:
+            found = found.take(found.order(config.top_k))
+        inputs = model.witness.features(queries, starts, found)
+        confidences = model.calibration.confidences(found.links.queries % len(model.topics), inputs)
+        sure = np.flatnonzero(confidences >= config.min_confidence)
+        chosen = sure[found.take(sure).order(config.top_k)]
+        return found.take(chosen), confidences[chosen]
 
     def _proof(self, query: int, edges: list[int], contribution: float) -> Proof:
         graph, entities = self.model.scorer.graph, self.model.entities

@@ -58,3 +58,16 @@ class Attention(NamedTuple):
             after[..., 1:] += before[..., :-1] * steps
             memories.append(after if normalisers is None else after / normalisers[..., hop, None])
         return np.asarray(read(self.hops)[..., -1].sum(1))
+
+    def mirrored(self) -> "Attention":
+        """Gives each query's paths the weights that its inverse query gives them, walked backwards.
+
+        Without normalising, the recurrence is linear, and this is its transpose.
+        """
+        queries, relations = len(self.operators), self.operators.shape[-1] // 2
+        opposite = np.roll(np.arange(queries), queries // 2)
+        inverses = [*np.roll(np.arange(2 * relations), relations), -1]
+        return Attention(
+            self.operators[opposite, :, ::-1][..., inverses],
+            self.memories[opposite, ::-1, ::-1].swapaxes(1, 2),
+        )

@@ -80,9 +80,8 @@ class Controller(keras.Model):
         logits = tf.reshape(states, [-1, self.kernel.shape[0]]) @ self.kernel + self.bias
         shape = [-1, self._config.components, hops, self.bias.shape[0]]
         operators = tf.reshape(tf.nn.softmax(logits), shape)
-        unused = int(not self._config.is_drum) + int(
-            self._slots is not None
-        )  # The identity; any other.
+        # Zeros for Neural-LP's identity, and for operators outside a domain.
+        unused = int(not self._config.is_drum) + int(self._slots is not None)
         operators = tf.pad(operators, [[0, 0], [0, 0], [0, 0], [0, unused]])
         if self._slots is not None:
             operators = tf.gather(operators, tf.gather(self._slots, queries), axis=3, batch_dims=1)

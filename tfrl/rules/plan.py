@@ -10,9 +10,7 @@ import numpy as np
 
 from tfrl.rules.graph import Flags, Graph, Ints, Questions, locate, renumber
 
-_SHARED_ROW_WASTE = (
-    16  # A dense product's entry costs about this many times less than a sparse one.
-)
+_SHARED_ROW_WASTE = 16  # A sparse product's entry costs about this many of a dense one's.
 
 
 class Hop(NamedTuple):

@@ -1,4 +1,4 @@
-"""`test_predictions.txt`: query, answer, start, the entities ahead of the answer, and the answer."""
+"""`test_predictions.txt`: query, answer, start, the entities ahead of it, and the answer."""
 
 import contextlib
 import csv

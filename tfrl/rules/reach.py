@@ -12,7 +12,8 @@ def walks(graph: Graph, length: int, ending: Floats | None = None) -> list[Float
     """For 0 to `length` edges, the number of walks from each entity, weighted by their end."""
     counts = [np.ones(graph.entity_count) if ending is None else ending]
     for _ in range(length):
-        counts.append(np.bincount(graph.sources, counts[-1][graph.targets], graph.entity_count))
+        sums = np.bincount(graph.sources, counts[-1][graph.targets], graph.entity_count)
+        counts.append(np.asarray(sums, float))
     return counts
 
 

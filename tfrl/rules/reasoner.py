@@ -11,7 +11,7 @@ from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.rules import dataset, splits
 from tfrl.rules.attention import Attention
-from tfrl.rules.calibration import Calibration, labelled
+from tfrl.rules.calibration import Calibration, Witness, calibration_questions
 from tfrl.rules.config import ScoreConfig, TripleOptions
 from tfrl.rules.graph import Graph, Ints
 from tfrl.rules.names import Names
@@ -47,6 +47,10 @@ class Reasoner:
         return Scorer(graph, self.attention, self.config)
 
     @functools.cached_property
+    def witness(self) -> Witness:
+        return Witness(self.scorer, len(self.topics))
+
+    @functools.cached_property
     def known(self) -> Graph:
         if self.is_language:
             return Graph(splits.NONE, len(self.entities), len(self.topics))
@@ -59,7 +63,10 @@ class Reasoner:
         """Calibrated on the validation set, which `validator`'s graph must lack."""
         attention, valid = validator.attention, data.splits["valid"]
         held_out = Graph(valid, len(data.entities), len(data.topics))
-        examples = labelled(validator, data.questions(valid), held_out, data.known)
+        asked = calibration_questions(
+            data.questions(valid), len(data.entities), not data.vocabulary
+        )
+        examples = Witness(validator, len(data.topics)).examples(asked, held_out, data.known)
         learnt = np.arange(len(data.topics)) if data.vocabulary else data.splits["train"][:, 1]
         return Reasoner(
             data.entities,
@@ -70,7 +77,7 @@ class Reasoner:
             max_degree,
             attention,
             validator.config,
-            Calibration.fit(*examples, data.query_count),
+            Calibration.fit(*examples, len(data.topics)),
             epoch,
         )
 

@@ -43,12 +43,13 @@ def write_rules(
         for query, listed in weighted.items()
         for body, weight in listed
     )
-    clauses = (notation.prolog(rule, irreflexive) + "\n" for rule in rules)
+    supported = [rule for rule in rules if rule.measure.support]
+    clauses = (notation.prolog(rule, irreflexive) + "\n" for rule in supported)
     write_text(folder / "rules.txt", "".join(original))
     write_text(folder / "rules.csv", table(rows, ","))
     write_text(folder / "rules.pl", _PROLOG_PREAMBLE + "".join(clauses))
     write_text(
-        folder / "rules.anyburl", "".join(notation.anyburl(r) + "\n" for r in rules if r.body)
+        folder / "rules.anyburl", "".join(notation.anyburl(r) + "\n" for r in supported if r.body)
     )
     pickles.write_rules(folder, weighted, attention)
 

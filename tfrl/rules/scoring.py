@@ -41,13 +41,6 @@ class Scorer:
         return cut(order, self._costs[starts[order]], _EDGES_AT_ONCE)
 
     def score(self, queries: Ints, starts: Ints) -> Scores:
-        return self._propagate(queries, starts, not self.config.no_norm)
-
-    def evidence(self, queries: Ints, starts: Ints) -> sparse.csr_array:
-        """The scores without normalising: for each path, its rule's weight."""
-        return self._propagate(queries, starts, normalise=False).values
-
-    def _propagate(self, queries: Ints, starts: Ints, normalise: bool) -> Scores:
         count, components, hops = len(starts), self.attention.components, self.attention.hops
         questions = np.repeat(np.arange(count), components)  # A row per question and component.
         distinct, groups = np.unique(queries, return_inverse=True)
@@ -69,7 +62,7 @@ class Scorer:
             after = self._advance(before, groups, tables[:, hop])
             if tables[:, hop, -1].any():
                 after += _scaled(before, tables[groups, hop, -1])
-            if normalise:
+            if not self.config.no_norm:
                 normalisers[:, hop] = np.maximum(after.sum(1), self.config.thr)
             held.append(_scaled(after, 1 / normalisers[:, hop]))
         values = read(hops)

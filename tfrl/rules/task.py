@@ -135,6 +135,6 @@ class Task:
         total = training.sum() + scoring.sum()
         if total > _EPOCH_EDGES and degrees.max() > _HUB_DEGREE and not self.config.data.max_degree:
             raise InputError(
-                f"An epoch would follow up to {total / 1e9:,.0f} billion edges, because {hub}. Lower"
-                f" --max_degree to 1000, say, or give --max_degree={degrees.max()} to follow all."
+                f"An epoch would follow up to {total / 1e9:,.0f} billion edges, because {hub}."
+                f" Lower --max_degree to 1000, say, or follow all with {degrees.max()}."
             )

@@ -69,8 +69,8 @@ class Trainer:
         config, floor = self._config.training, self._config.model.scores.thr
         seed = tf.cast(self.optimizer.iterations, tf.int64) * 2**31 + self._config.data.seed
         with tf.GradientTape() as tape:
-            attention = self._model(plan.queries)
-            scores = propagate(*attention, plan, self._config.model, config.dropout, seed)
+            operators, memories = self._model(plan.queries)
+            scores = propagate(operators, memories, plan, self._config.model, config.dropout, seed)
             if config.loss == "contrastive":
                 losses = contrastive_loss(scores, plan, floor, config.sharpness)
             else:
