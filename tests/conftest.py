@@ -1,8 +1,11 @@
+import importlib
+
 import pytest
 
 from tfrl.run.devices import start_tensorflow
 
 start_tensorflow(use_gpu=False)
+importlib.import_module("tensorflow").ones(2)  # Fixes the threads, whichever command runs first.
 
 
 @pytest.fixture

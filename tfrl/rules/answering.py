@@ -9,12 +9,12 @@ import numpy as np
 
 from tfrl.rules.candidates import Candidates
 from tfrl.rules.config import AnswerConfig
-from tfrl.rules.extraction import Body
 from tfrl.rules.graph import Floats, Questions
 from tfrl.rules.notation import Notation
 from tfrl.rules.proofs import trace
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.scoring import Scores
+from tfrl.rules.weights import Body
 
 OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
 

@@ -36,8 +36,8 @@ class Attention(NamedTuple):
             np.broadcast_to(np.eye(hops + 1), (queries, hops + 1, hops + 1)),
         )
 
-    def weigh(self, queries: Ints, bodies: Ints, normalisers: Floats | None = None) -> Floats:
-        """The weight of each body, summed over all the ways in which the recurrence spells it.
+    def weigh(self, queries: Ints, bodies: Ints, normalisers: Floats) -> Floats:
+        """What one path with each body adds to a score, over all the ways to spell the body.
 
         queries: [P]; bodies: [P, atoms]; normalisers: [P, L, H] -> [P].
         """
@@ -56,7 +56,7 @@ class Attention(NamedTuple):
             steps = table[queries[:, None, None], components, bodies[:, None]]
             after = before * table[queries, :, -1:]
             after[..., 1:] += before[..., :-1] * steps
-            memories.append(after if normalisers is None else after / normalisers[..., hop, None])
+            memories.append(after / normalisers[..., hop, None])
         return np.asarray(read(self.hops)[..., -1].sum(1))
 
     def mirrored(self) -> "Attention":

@@ -89,6 +89,9 @@ class _Index:
         owners, positions = spans(self.offsets, groups)
         return found[owners], self._order[positions]
 
+    def nth(self, keys: Ints, numbers: Ints) -> Ints:
+        return self._order[self.offsets[np.searchsorted(self.keys, keys)] + numbers]
+
 
 class Degrees(NamedTuple):
     """A sparse matrix of out-degrees per operator."""
@@ -121,6 +124,10 @@ class Graph:
 
     def following(self, sources: Ints, operators: Ints | int) -> tuple[Ints, Ints]:
         return self._by_operator.lookup(sources * self.operator_count + operators)
+
+    def nth_following(self, sources: Ints, operators: Ints, numbers: Ints) -> Ints:
+        """One edge each. It must exist."""
+        return self._by_operator.nth(sources * self.operator_count + operators, numbers)
 
     def count_following(self, sources: Ints, operator: int) -> Ints:
         return self._by_operator.count(sources * self.operator_count + operator)

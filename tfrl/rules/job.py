@@ -155,8 +155,7 @@ def _write_outputs(
         (run.path / name).unlink(missing_ok=True)
     stored.write(run.path)
     if not job.no_rules:
-        irreflexive = config.model.scores.irreflexive
-        rule_files.write_rules(run.path, dataset, attention, job.rule_thr, irreflexive)
+        rule_files.write_rules(run.path, dataset, validator, job.rule_thr)
     if not job.no_preds:
         predictions.write_predictions(run.path, task, attention, job.max_preds, job.get_phead)
     if job.get_vocab_embed:

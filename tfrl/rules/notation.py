@@ -8,7 +8,8 @@ import string
 import urllib.parse
 from collections.abc import Iterator, Sequence
 
-from tfrl.rules.extraction import Body, Rule, inverted
+from tfrl.rules.measures import Rule, inverted
+from tfrl.rules.weights import Body
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tfrl.files.atomic import replacing
 from tfrl.rules.attention import Attention
-from tfrl.rules.extraction import Weighted
 from tfrl.rules.graph import Floats
+from tfrl.rules.weights import Body
 
 
 class _Array:
@@ -38,8 +38,8 @@ def write_results(
     _write(folder / "results.pckl", content)
 
 
-def write_rules(folder: Path, rules: Mapping[int, Weighted], attention: Attention) -> None:
-    listed = {query: [(list(body), w) for body, w in found] for query, found in rules.items()}
+def write_rules(folder: Path, rules: Mapping[int, dict[Body, float]], attention: Attention) -> None:
+    listed = {q: [(list(body), w) for body, w in found.items()] for q, found in rules.items()}
     operators, memories = {}, {}
     for query in rules:
         steps = attention.operators[query]

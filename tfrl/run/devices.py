@@ -27,8 +27,9 @@ def start_tensorflow(*, use_gpu: bool = True, threads: int = 0) -> None:
     tf.config.set_visible_devices(gpus, "GPU")
     for gpu in gpus:  # So that a trainer and its eval job can share the card.
         tf.config.experimental.set_memory_growth(gpu, True)
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    with contextlib.suppress(RuntimeError):  # Once it has run an op, it keeps its threads.
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(threads)
     if use_gpu:
         _log.info("Running on %s.", gpus[0].name if gpus else "the CPU")
 

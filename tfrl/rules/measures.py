@@ -1,54 +1,14 @@
-"""Rules from attention, and their support and precision on a graph."""
+"""Rules, and their support and precision on a graph."""
 
 import dataclasses
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
-from tfrl.rules.attention import Attention
 from tfrl.rules.graph import Graph, Ints, Questions, distinct
+from tfrl.rules.weights import Body
 
-Body = tuple[int, ...]  # Operators, in the order in which they are applied.
-Weighted = list[tuple[Body, float]]
-
-_PRUNING_MARGIN = 8  # A body can be spelt in several ways, each lighter than the threshold.
 _MOST_PAIRS = 1_000_000
-
-
-def extract(attention: Attention, query: int, threshold: float, irreflexive: bool) -> Weighted:
-    """Distinct bodies that weigh at least `threshold`, heaviest first. There is always one."""
-    by_length = defaultdict(list)
-    for body in sorted(_candidates(attention, query, threshold / _PRUNING_MARGIN)):
-        if body or not irreflexive:
-            by_length[len(body)].append(body)
-    rules: Weighted = []
-    for bodies in by_length.values():
-        weights = attention.weigh(np.full(len(bodies), query), np.array(bodies, np.int64))
-        rules += zip(bodies, weights.tolist(), strict=True)
-    least = min(threshold, max(weight for _, weight in rules))
-    return sorted((rule for rule in rules if rule[1] >= least), key=lambda rule: -rule[1])
-
-
-def _candidates(attention: Attention, query: int, least: float) -> set[Body]:
-    found: set[Body] = set()
-    shares = attention.memories[query].tolist()
-    for steps in attention.operators[query]:
-        memories: list[dict[Body, float]] = [{(): 1.0}]
-        for step, weights in enumerate(steps):
-            read: dict[Body, float] = defaultdict(float)
-            for share, memory in zip(shares[step], memories, strict=False):
-                for body, weight in memory.items():
-                    read[body] += share * weight
-            best = (*max(read, key=read.__getitem__), int(weights[:-1].argmax()))
-            written: dict[Body, float] = defaultdict(float, {best: 0.0})
-            for body, weight in read.items():
-                for operator in np.flatnonzero(weight * weights > least).tolist():
-                    longer = body if operator == len(weights) - 1 else (*body, operator)
-                    written[longer] += weight * float(weights[operator])
-            memories.append(written)
-        found.update(*memories)
-    return found
 
 
 def inverted(body: Body, relations: int) -> Body:

@@ -1,0 +1,191 @@
+"""`neural-lp` and `ask`, as users run them."""
+
+import csv
+import json
+import pickle
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from tests.rules.graphs import QUICK, planted, write, write_folder
+from tests.support import Process, run
+from tfrl.bin import flags, neural_lp
+from tfrl.rules.config import RunConfig
+from tfrl.rules.reasoner import Reasoner
+
+PLANTED = "lives in(X, Y) <- works at(X, A), hosts(Y, A)"
+ROWS = planted()
+HOMES = {head: tail for head, relation, tail in ROWS if relation == "lives in"}
+UNLISTED = [f"person{n}" for n in range(10)]  # The graph does not say where they live.
+GRAPH = [row for row in ROWS if not (row[0] in UNLISTED and row[1] == "lives in")]
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run's folder, and what it reported. Do not change it."""
+    root = tmp_path_factory.mktemp("rules")
+    settings = {"datadir": write(root / "graph.tsv", GRAPH), "relations": "lives in,visits"}
+    settings |= {"exps_dir": root, "exp_name": "run", "valid_fraction": 0.25, "get_phead": True}
+    return root / "run", run(root, "neural-lp", **settings, **QUICK).json
+
+
+@pytest.fixture
+def learn(tfrl, tmp_path):
+    return lambda name="run", **given: tfrl(
+        "neural-lp", exps_dir=tmp_path, exp_name=name, **QUICK | given
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"architecture": "drum", "loss": "contrastive", "resplit": True, "type_check": True}],
+    ids=["neural_lp", "drum"],
+)
+def test_a_planted_rule_comes_first_with_precision_1(learn, tmp_path, given):
+    graph = write(tmp_path / "graph.tsv", ROWS)
+    result = learn(datadir=graph, relations="lives in", v=True, **given).json
+    first = table(tmp_path / "run" / "rules.csv")[0]
+    assert (first["rule"], first["precision"], first["support"]) == (PLANTED, "1.0000", "120")
+    assert result["mrr"] == result["per_relation"]["lives in"]["mrr"] == 1
+    assert result["unreachable_share"] == 0
+    exported = (tmp_path / "run" / "rules.anyburl").read_text()
+    assert exported.startswith("120\t120\t1.000000\tlives%20in(X,Y) <= works%20at(X,A), hosts(Y,A)")
+
+
+def test_the_originals_outputs_describe_the_best_epoch(trained):
+    folder, result = trained
+    epochs = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    epochs = [row for row in epochs if "valid/mrr" in row]
+    best = max(epochs, key=lambda row: (row["valid/mrr"], -row["valid/loss"]))
+    assert result["best_epoch"] == best["epoch"]
+    assert result["mrr"] == pytest.approx(best["test/mrr"])
+    assert "\tlives in(C, A) <-- inv_hosts(B, A), works at(C, B)\n" in (
+        (folder / "rules.txt").read_text()
+    )
+    assert "num_step, 3\n" in (folder / "option.txt").read_text()
+    losses, _ = pickle.loads((folder / "results.pckl").read_bytes())[2][best["epoch"] - 1]
+    lines = (folder / "test_preds_and_probs.txt").read_text().splitlines()
+    scores = [float(line.rpartition(",")[2]) for line in lines]
+    assert len(scores) == 2 * result["test"]
+    np.testing.assert_allclose(-np.log(np.maximum(scores, 1e-20)), losses, rtol=1e-5)
+    operators, memories = pickle.loads((folder / "attentions.pckl").read_bytes())
+    assert operators.keys() == pickle.loads((folder / "rules.pckl").read_bytes()).keys()
+    assert operators[1].shape == (3, 8)
+    assert [row.sum() for row in memories[1]] == pytest.approx([1, 1, 1])
+
+
+@pytest.mark.parametrize("given", [{"adv_rank": True}, {"adv_rank": True, "raw": True}], ids=str)
+def test_the_predictions_file_scores_as_its_run_did(tfrl, learn, trained, tmp_path, given):
+    shutil.copytree(trained[0], tmp_path / "run")
+    result = learn(no_train=True, **given).json
+    predictions, truths = tmp_path / "run" / "test_predictions.txt", trained[0].parent / "graph.tsv"
+    scored = tfrl("neural-lp", preds=predictions, truths=truths, **given).json
+    assert scored["mrr"] == pytest.approx(result["mrr"])
+    assert scored["mrr"] < trained[1]["mrr"]
+
+
+def test_an_interrupted_run_ends_as_an_undisturbed_one(learn, tmp_path):
+    given = {"datadir": write(tmp_path / "graph.tsv", ROWS), "dropout": 0.1, "resplit": True}
+    given |= {"min_epoch": 999, "max_epoch": 999}
+    with Process(
+        tmp_path, "neural-lp", exps_dir=tmp_path, exp_name="run", **QUICK | given
+    ) as first:
+        first.until((tmp_path / "run" / "log.txt").exists)
+        first.finish(signal.SIGINT).refused("is saved", status=1)
+    last = len(list((tmp_path / "run" / "epochs").iterdir())) + 2
+    assert "Resuming" in learn(max_epoch=last).err
+    assert learn("whole", **given | {"max_epoch": last}).json["epochs"] == last
+    assert (tmp_path / "run/log.txt").read_text() == (tmp_path / "whole/log.txt").read_text()
+
+
+def test_a_checkpoint_serves_another_graph_but_not_another_model(learn, trained, tmp_path):
+    other = write(tmp_path / "other.tsv", planted("new ", seed=1))
+    given = {"from_model_ckpt": trained[0], "no_train": True, "relations": "lives in"}
+    assert learn(datadir=other, **given).json["mrr"] == 1
+    learn("b", datadir=other, num_step=4, **given).refused("num_step")
+    shutil.copytree(trained[0], tmp_path / "c")
+    learn("c", datadir=other).refused("trained on other triples")
+
+
+def test_questions_in_words(tfrl, learn, tmp_path):
+    asked = {"lives in": "where,do,they,live", "works at": "their,employer"}
+    rows = [(tail, asked[relation], head) for head, relation, tail in ROWS if relation in asked]
+    facts = [row for row in ROWS if row[1] != "lives in"]
+    folder = write_folder(tmp_path / "movies", facts=facts, train=rows[40:], test=rows[:40])
+    given = {"query_is_language": True, "vocab_embed_size": 8, "get_vocab_embed": True}
+    assert learn(datadir=folder, max_epoch=3, **given).json["accuracy"] == 1
+    assert len((tmp_path / "run" / "test_predictions.txt").read_text().splitlines()) == 40
+    vocabulary = pickle.loads((tmp_path / "run" / "vocab_embed.pckl").read_bytes())
+    assert (len(vocabulary["labels"]), vocabulary["embedding"].shape) == (6, (7, 8))
+    result = tfrl("ask", model=tmp_path / "run", relation=asked["lives in"], tail="person3").json
+    assert result["answers"][0]["entity"] == HOMES["person3"]
+
+
+def test_an_answer_comes_with_the_graphs_own_triples_as_proof(tfrl, trained):
+    given = {"model": trained[0], "relation": "lives in", "max_proofs": 0, "top_k": 0}
+    answers = tfrl("ask", head="person3", **given).json["answers"]
+    best = answers[0]
+    assert (best["entity"], best["known"]) == (HOMES["person3"], False)
+    assert best["proofs"][0]["rule"] == PLANTED
+    assert best["confidence"] > 0.5 > answers[1]["confidence"]
+    for answer in answers:
+        assert sum(p["contribution"] for p in answer["proofs"]) == pytest.approx(answer["score"])
+        assert {tuple(triple) for p in answer["proofs"] for triple in p["path"]} <= set(GRAPH)
+    heads = {a["entity"]: a for a in tfrl("ask", tail=best["entity"], **given).json["answers"]}
+    assert heads["person3"]["confidence"] == pytest.approx(best["confidence"])
+    assert heads["person3"]["proofs"][0]["path"] == best["proofs"][0]["path"]
+    stated = {h for h, relation, t in GRAPH if (relation, t) == ("lives in", best["entity"])}
+    assert {name for name, answer in heads.items() if answer["known"]} == stated
+
+
+def test_all_lists_just_the_missing_links(tfrl, trained, tmp_path):
+    tfrl("ask", model=trained[0], relation="lives in", all=True, output=tmp_path / "new.csv")
+    links = {(row["head"], row["tail"]) for row in table(tmp_path / "new.csv")}
+    assert links == {(person, HOMES[person]) for person in UNLISTED}
+
+
+def test_a_file_of_questions_about_another_graph(tfrl, trained, tmp_path):
+    rows = [("=1+1", "works at", "A, B & Co"), ("007", "hosts", "A, B & Co"), ("7", "knows", "x")]
+    (tmp_path / "q.csv").write_text("Head;Relation;Tail\n=1+1;lives in;?\n\n;lives in;007\nx;;\n")
+    given = {"graph": write(tmp_path / "g.tsv", rows), "queries": tmp_path / "q.csv", "top_k": 1}
+    outcome = tfrl("ask", model=trained[0], relation="visits", output=tmp_path / "a.csv", **given)
+    assert "the model lacks 'knows'" in outcome.err
+    found = [(r["head"], r["tail"], r["rule"], r["question"]) for r in table(tmp_path / "a.csv")]
+    assert found[:2] == [("'=1+1", "007", PLANTED, "1"), ("'=1+1", "007", PLANTED, "2")]
+    assert found[2][::3] == ("x", "3")
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"relation": "lives in", "head": "Persn3"}, "Did you mean 'person3'"),
+        ({"relation": "lives_in", "head": "person3"}, "Did you mean 'lives in'"),
+        ({"relation": "hosts", "head": "town1"}, "learnt no rules for 'hosts'"),
+        ({"relation": "lives in"}, "Give one of"),
+        ({"queries": "q.csv", "output": "q.csv"}, "would be lost"),
+        ({"queries": "q.csv"}, "q.csv, line 2: no entity is named 'nobody'"),
+    ],
+)
+def test_a_bad_question_exits_2(tfrl, trained, tmp_path, monkeypatch, given, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "q.csv").write_text("person1,lives in,?\nnobody,lives in,?\n")
+    tfrl("ask", model=trained[0], **given).refused(cause)
+
+
+def test_a_model_is_one_file_and_damage_to_it_is_named(tfrl, trained, tmp_path):
+    copy = shutil.copy(trained[0] / "model.npz", tmp_path / "mine.npz")
+    assert Reasoner.read(copy).epoch == trained[1]["best_epoch"]
+    copy.write_bytes(copy.read_bytes()[:-100])
+    tfrl("ask", model=copy, all=True).refused(copy, "damaged")
+
+
+def test_the_original_recipe_is_the_default():
+    given = flags.parse("neural-lp", neural_lp, ["--config=original"])
+    assert RunConfig.from_flat(given.values) == RunConfig()

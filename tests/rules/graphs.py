@@ -1,0 +1,41 @@
+"""Small graphs, and the files that hold them."""
+
+import numpy as np
+
+QUICK = {"rnn_state_size": 16, "query_embed_size": 16, "learning_rate": 0.05, "batch_size": 16}
+
+
+def planted(prefix="", people=120, seed=0):
+    """`lives in` follows from `works at` and `hosts`, and from nothing else."""
+    random = np.random.default_rng(seed)
+    firms = people // 4
+    towns = random.integers(firms // 2, size=firms)
+    triples = [(f"town{town}", "hosts", f"firm{firm}") for firm, town in enumerate(towns)]
+    for person, firm in enumerate(random.integers(firms, size=people)):
+        triples += [
+            (f"person{person}", "works at", f"firm{firm}"),
+            (f"person{person}", "lives in", f"town{towns[firm]}"),
+            (f"person{person}", "visits", f"town{random.integers(firms // 2)}"),
+        ]
+    return [(prefix + head, relation, prefix + tail) for head, relation, tail in triples]
+
+
+def tsv(rows):
+    return "".join("\t".join(row) + "\n" for row in rows)
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(tsv(rows))
+    return path
+
+
+def write_folder(folder, **files):
+    for name, rows in files.items():
+        write(folder / f"{name}.txt", rows)
+    return folder
+
+
+def named(dataset, triples):
+    entities, relations = dataset.entities, dataset.relations
+    return {(entities[head], relations[r], entities[tail]) for head, r, tail in triples}

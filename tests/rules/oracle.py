@@ -1,0 +1,80 @@
+"""Neural-LP and DRUM as their papers state them: dense, in float64, one question at a time."""
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from tfrl.rules.attention import Attention
+
+
+def random_triples(random, entities, relations, count):
+    """Distinct, with self-loops and parallel edges among them."""
+    cells = random.choice(entities * relations * entities, count, replace=False)
+    return np.stack(np.unravel_index(cells, (entities, relations, entities)), 1)
+
+
+def matrices(triples, entities, relations):
+    """[2R + 1, E, E]: the relations, their transposes and the identity."""
+    stack = np.zeros((relations, entities, entities))
+    for head, relation, tail in triples:
+        stack[relation, head, tail] = 1
+    return np.concatenate([stack, stack.swapaxes(1, 2), np.eye(entities)[None]])
+
+
+def scores(stack, operators, memories, start, config):
+    """operators: [L, H, 2R + 1]; memories: [H + 1, H + 1] -> [E]."""
+    total = 0
+    for steps in operators:
+        held = [np.eye(stack.shape[1])[start]]
+        for step, weights in enumerate(steps):
+            reached = np.einsum("k,kij,j->i", weights, stack, memories[step, : step + 1] @ held)
+            held.append(reached if config.no_norm else reached / max(reached.sum(), config.thr))
+        total = total + memories[-1] @ held
+    return total
+
+
+def random_attention(random, relations, hops, is_drum):
+    queries = 2 * relations
+    logits = random.normal(size=(queries, 1 + is_drum, hops, queries + 1))
+    memories = random.normal(size=(queries, hops + 1, hops + 1))
+    if is_drum:
+        return Attention(softmax(logits, -1), np.tile(np.eye(hops + 1), (queries, 1, 1)))
+    logits[..., -1] = -np.inf
+    return Attention(
+        softmax(logits, -1), softmax(np.where(np.tri(hops + 1), memories, -np.inf), -1)
+    )
+
+
+def control(weights, config, words, domain, relations):
+    """One query's attention. `domain` lists the relations that it may use."""
+    query = weights["embedding"][[word for word in words if word >= 0]].mean(0)
+    slots = [*domain, *(np.array(domain) + relations), *[2 * relations] * config.is_drum]
+    inputs = [query] * config.hops
+    if config.is_drum:
+        forward = [_lstm(weights, inputs, config, part) for part in range(config.rank)]
+        backward = [_lstm(weights, inputs, config, config.rank + p) for p in range(config.rank)]
+        states = np.concatenate([forward, np.flip(backward, 1)], -1)
+        memories = np.eye(config.hops + 1)
+    else:
+        outputs = _lstm(weights, [*inputs, weights["embedding"][-1]], config, ...)
+        states, memories = outputs[None, :-1], np.zeros((len(outputs), len(outputs)))
+        for step, output in enumerate(outputs):
+            memories[step, : step + 1] = softmax(outputs[: step + 1] @ output)
+    operators = np.zeros((*states.shape[:2], 2 * relations + 1))
+    operators[..., slots] = softmax(states @ weights["kernel"] + weights["bias"], -1)
+    return operators, memories
+
+
+def _lstm(weights, inputs, config, copy):
+    for layer in range(config.num_layer):
+        kernel, recurrent, bias = (
+            weights[f"lstm_{layer}_{name}"][copy] for name in ("input", "recurrent", "bias")
+        )
+        cell, outputs = 0, [np.zeros(config.rnn_state_size)]
+        for value in inputs:
+            enter, new, forget, out = np.split(
+                value @ kernel + outputs[-1] @ recurrent + bias[0], 4
+            )
+            cell = cell * expit(forget + 1) + expit(enter) * np.tanh(new)
+            outputs.append(np.tanh(cell) * expit(out))
+        inputs = outputs[1:]
+    return np.array(inputs)

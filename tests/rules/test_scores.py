@@ -1,0 +1,123 @@
+"""Scores, proofs and ranks against the dense oracle and brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from tests.rules import oracle
+from tfrl.rules import proofs, reach
+from tfrl.rules.attention import Attention
+from tfrl.rules.calibration import Calibration
+from tfrl.rules.config import RankingConfig, ScoreConfig
+from tfrl.rules.graph import Graph, Questions
+from tfrl.rules.plan import Planner
+from tfrl.rules.ranking import Ranks, rank, stand
+from tfrl.rules.scoring import Scorer
+
+ENTITIES, RELATIONS = 10, 3
+QUERIES, STARTS = np.divmod(np.arange(2 * RELATIONS * ENTITIES), ENTITIES)
+models = pytest.mark.parametrize(
+    ("is_drum", "hops"), list(itertools.product([False, True], [1, 2, 3]))
+)
+
+
+def random_scorer(is_drum, hops, **flags):
+    random = np.random.default_rng([is_drum, hops])
+    triples = oracle.random_triples(random, ENTITIES - 1, RELATIONS, 22)  # One stands alone.
+    attention = oracle.random_attention(random, RELATIONS, hops, is_drum)
+    return triples, Scorer(Graph(triples, ENTITIES, RELATIONS), attention, ScoreConfig(**flags))
+
+
+@models
+@pytest.mark.parametrize("flags", [{}, {"no_norm": True}, {"irreflexive": True}], ids=str)
+def test_scores_match_the_dense_model(is_drum, hops, flags):
+    triples, scorer = random_scorer(is_drum, hops, **flags)
+    stack = oracle.matrices(triples, ENTITIES, RELATIONS)
+    found = scorer.score(QUERIES, STARTS).values.toarray()
+    for row, query, start in zip(found, QUERIES, STARTS, strict=True):
+        expected = oracle.scores(stack, *(a[query] for a in scorer.attention), start, scorer.config)
+        expected[start] *= not scorer.config.irreflexive
+        np.testing.assert_allclose(row, expected, rtol=1e-10)
+
+
+@models
+def test_the_paths_are_all_there_and_add_up_to_the_score(is_drum, hops, monkeypatch):
+    monkeypatch.setattr(proofs, "_WALKS_AT_ONCE", 100)
+    triples, scorer = random_scorer(is_drum, hops)
+    scores = scorer.score(QUERIES, STARTS)
+    rows, answers = np.divmod(np.arange(len(STARTS) * ENTITIES), ENTITIES)
+    links = Questions(QUERIES[rows], STARTS[rows], answers)
+    paths, counts = proofs.trace(scorer, links, scores.normalisers[rows], most=0)
+    totals = np.bincount(paths.links, paths.contributions, len(rows))
+    np.testing.assert_allclose(totals, scores.values.toarray().ravel(), rtol=1e-10)
+    adjacent = oracle.matrices(triples, ENTITIES, RELATIONS)[:-1].sum(0)
+    walks = sum(np.linalg.matrix_power(adjacent, length) for length in range(hops + 1))
+    np.testing.assert_array_equal(counts, walks[links.starts, answers])
+    best, _ = proofs.trace(scorer, links, scores.normalisers[rows], most=1)
+    peaks = [paths.contributions[paths.links == link].max() for link in best.links]
+    np.testing.assert_array_equal(best.contributions, peaks)
+
+
+@models
+def test_mirrored_attention_scores_a_link_as_its_other_end_does(is_drum, hops):
+    _, scorer = random_scorer(is_drum, hops, no_norm=True)
+    mirror = Scorer(scorer.graph, scorer.attention.mirrored(), scorer.config)
+    own, mirrored = (
+        s.score(QUERIES, STARTS).values.toarray().reshape(2, RELATIONS, ENTITIES, ENTITIES)
+        for s in (scorer, mirror)
+    )
+    np.testing.assert_allclose(mirrored, own[::-1].swapaxes(2, 3), rtol=1e-10)
+
+
+@pytest.mark.parametrize("hops", [1, 2, 3])
+def test_no_plan_follows_more_edges_than_its_bound(hops):
+    graph = random_scorer(False, hops)[1].graph
+    bounds = reach.edges_followed(graph, hops)
+    for start in range(ENTITIES):
+        plan = Planner(graph, hops, graph).plan(Questions(*np.array([[0], [start], [0]])), False)
+        assert sum(len(hop.sources) for hop in plan.hops) <= bounds[start]
+
+
+def test_ranks_are_the_mean_over_every_order_of_the_ties():
+    random = np.random.default_rng(0)
+    values = random.integers(3, size=(40, 6)) / 3
+    answers, right = random.integers(6, size=40), random.random((40, 6)) < 0.3
+    right[np.arange(40), answers] = True
+    standings = stand(sparse.csr_array(values), answers, sparse.csr_array(right.astype(float)))
+    orders = np.array(list(itertools.permutations(range(6))))
+    for ranks, rivals in ((standings.raw, np.ones_like(right)), (standings.filtered, ~right)):
+        for row, answer in enumerate(answers):
+            jittered = values[row] + orders / 100
+            places = 1 + ((jittered > jittered[:, [answer]]) & rivals[row]).sum(1)
+            assert ranks.reciprocal()[row] == pytest.approx(np.mean(1 / places))
+            assert ranks.hits(3)[row] == pytest.approx(np.mean(places <= 3))
+            assert ranks.settled(RankingConfig(adv_rank=True), 0).above[row] + 1 == places.max()
+
+
+def test_a_model_that_reaches_nothing_scores_at_chance():
+    held_out = np.array([[2 * n, 0, 2 * n + 1] for n in range(49)])
+    scorer = Scorer(
+        Graph(np.array([[98, 0, 99]]), 100, 1),
+        Attention.everywhere(2, 2, 2),
+        ScoreConfig(True, 1, True),
+    )
+    ranks = rank(scorer, Questions.of(held_out, 1), Graph(held_out, 100, 1)).filtered
+    figures = ranks.figures(RankingConfig(), 0)
+    assert figures["mrr"] == pytest.approx(np.mean(1 / np.arange(1, 101)))
+    assert figures["hits@10"] == pytest.approx(0.1)
+    assert figures["tied_share"] == 1
+
+
+def test_random_ties_give_uniform_ranks():
+    ranks = Ranks(np.full(8000, 2), np.full(8000, 3)).settled(RankingConfig(rand_break=True), 0)
+    np.testing.assert_allclose(np.bincount(ranks.above) / 8000, [0, 0, *[0.25] * 4], atol=0.02)
+
+
+def test_calibration_recovers_each_relations_own_chances():
+    random = np.random.default_rng(0)
+    topics, inputs = random.integers(2, size=20_000), random.normal(size=(20_000, 7))
+    chances = 1 / (1 + np.exp(-np.sum(random.normal(size=(2, 7))[topics] * inputs, 1)))
+    fitted = Calibration.fit(topics, inputs, random.random(20_000) < chances, 3)
+    assert np.abs(fitted.confidences(topics, inputs) - chances).mean() < 0.015
