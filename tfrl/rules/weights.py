@@ -83,8 +83,8 @@ def _advance(
     walkers, counts = np.insert(walkers, places, everyone), np.insert(counts, places, 1)
 
     rows = before.rows[walkers]
-    masses = before.masses[walkers] * table[rows % len(table), operators] * counts
-    drawn, masses = _resample(rows, masses, random)
+    flows = before.masses[walkers] * table[rows % len(table), operators] * counts
+    drawn, masses = _resample(rows, flows, random)
     after, operators, counts = before.take(walkers[drawn]), operators[drawn], counts[drawn]
     after.bodies[:, hop] = operators
     moving = np.flatnonzero(operators < graph.operator_count)
