@@ -56,7 +56,8 @@ def main() -> None:
     asked = Questions(queries, starts, np.full(len(starts), OPEN))
     best = Answerer(model, AnswerConfig(known=False, max_proofs=1))
     report("The ten best answers to each test question", best, asked, data)
-    sure = Answerer(model, AnswerConfig(known=False, max_proofs=1, top_k=0, min_confidence=0.5))
+    config = AnswerConfig(known=False, max_proofs=1, top_k=0, min_confidence=0.5)
+    sure = Answerer(model.sweeping(), config)
     report("Every new link, as --all lists them", sure, every_question(model, ""), data)
 
 

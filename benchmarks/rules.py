@@ -1,6 +1,6 @@
 """The rule learner's ranks, times and peak memory. Run nothing else meanwhile.
 
---graphs is a folder with any of kinship, umls, family, WN18RR and FB15k-237, as folders or archives.
+--graphs is a folder with kinship, umls, family, WN18RR and FB15k-237, as folders or archives.
 """
 
 import argparse

@@ -151,6 +151,16 @@ def test_all_lists_just_the_missing_links(tfrl, trained, tmp_path):
     assert links == {(person, HOMES[person]) for person in UNLISTED}
 
 
+def test_a_sweep_allows_for_the_many_entities_that_have_no_answer(tfrl, learn, tmp_path):
+    robots = [(f"robot{n}", "works at", f"firm{n % 30}") for n in range(570)]
+    graph = write(tmp_path / "graph.tsv", ROWS + robots)
+    result = learn(datadir=graph, relations="lives in", valid_fraction=0.25).json
+    given = {"model": tmp_path / "run", "relation": "lives in", "top_k": 1}
+    tfrl("ask", all=True, min_confidence=0.001, output=tmp_path / "all.csv", **given)
+    swept = [float(r["confidence"]) for r in table(tmp_path / "all.csv") if r["rule"] == PLANTED]
+    assert np.mean(swept) == pytest.approx(result["valid"] / (result["valid"] + 570), abs=0.02)
+
+
 def test_a_file_of_questions_about_another_graph(tfrl, trained, tmp_path):
     rows = [("=1+1", "works at", "A, B & Co"), ("007", "hosts", "A, B & Co"), ("7", "knows", "x")]
     (tmp_path / "q.csv").write_text("Head;Relation;Tail\n=1+1;lives in;?\n\n;lives in;007\nx;;\n")

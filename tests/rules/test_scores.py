@@ -9,7 +9,7 @@ from scipy import sparse
 from tests.rules import oracle
 from tfrl.rules import proofs, reach
 from tfrl.rules.attention import Attention
-from tfrl.rules.calibration import Calibration
+from tfrl.rules.calibration import Calibration, Examples
 from tfrl.rules.config import RankingConfig, ScoreConfig
 from tfrl.rules.graph import Graph, Questions
 from tfrl.rules.plan import Planner
@@ -119,5 +119,9 @@ def test_calibration_recovers_each_relations_own_chances():
     random = np.random.default_rng(0)
     topics, inputs = random.integers(2, size=20_000), random.normal(size=(20_000, 7))
     chances = 1 / (1 + np.exp(-np.sum(random.normal(size=(2, 7))[topics] * inputs, 1)))
-    fitted = Calibration.fit(topics, inputs, random.random(20_000) < chances, 3)
+    right = random.random(20_000) < chances
+    kept = right | (np.arange(20_000) % 2 == 0)  # Each wrong one stands for two.
+    fitted = Calibration.fit(
+        Examples(topics[kept], inputs[kept], right[kept], 2.0 - right[kept]), 3
+    )
     assert np.abs(fitted.confidences(topics, inputs) - chances).mean() < 0.015

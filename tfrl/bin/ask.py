@@ -55,7 +55,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if options.graph:
         model = model.on_graph(Path(options.graph), options.triples)
     if options.all:
-        questions = every_question(model, options.relation)
+        model, questions = model.sweeping(), every_question(model, options.relation)
         config = AnswerConfig.from_flat(_FOR_ALL | given.values)
     elif options.queries:
         files = options.triples.files

@@ -4,22 +4,36 @@ A score cannot tell it. Scores are shares of what one question reached, and a qu
 own answer: asked whose uncle a woman is, the rules name her nephews. So a logistic regression reads
 the link's *evidence*, its paths' weights without normalising, under the rules of both directions.
 A link has one confidence, whichever end is asked for.
+
+That someone asks is evidence too: most questions that could be asked have no missing answer. So a
+second regression serves sweeps over all of them.
 """
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
 from tfrl.rules.candidates import Candidates
-from tfrl.rules.graph import Flags, Floats, Graph, Ints, Questions
+from tfrl.rules.graph import Flags, Floats, Graph, Ints, Questions, distinct
+from tfrl.rules.reach import edges_followed
 from tfrl.rules.scoring import Scorer, indicator
 
 _PRIOR = np.array([0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0])
 _LEAST_EVIDENCE, _KNEE, _LOG_SCALE = 1e-13, 0.01, 3.0
 _PENALTY = 0.1
-_MOST_QUESTIONS, _PER_QUESTION = 10_000, 20
+_MOST_ASKED, _PER_ASKED = 5000, 20
+_MOST_SWEPT, _PER_SWEPT, _SWEPT_EDGES = 200_000, 100, 1e8
+
+
+class Examples(NamedTuple):
+    topics: Ints
+    inputs: Floats
+    right: Flags
+    weights: Floats  # How many links each stands for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,31 +59,82 @@ class Witness:
             return own, own
         return own, dataclasses.replace(own, attention=own.attention.mirrored())
 
-    def examples(self, asked: Ints, held_out: Graph, known: Graph) -> tuple[Ints, Floats, Flags]:
-        """Topic, features and truth of the best new answers to `asked`, [n, 2] queries and starts.
 
-        As in filtered ranks, answers that are known from outside `held_out` are left out.
+@dataclasses.dataclass(frozen=True)
+class Calibrator:
+    """Fits on the validation set, which the witness's graph must lack."""
+
+    witness: Witness
+    valid: Questions
+    held_out: Graph
+    known: Graph
+
+    def for_questions(self, with_random: bool) -> "Calibration":
+        """On validation's questions, and as many about random entities."""
+        random = np.random.default_rng(0)
+        asked = random.permutation(self._ids(self.valid.queries, self.valid.starts))[:_MOST_ASKED]
+        if with_random:
+            size = self.known.entity_count
+            asked = np.union1d(
+                asked, self._ids(asked // size, random.integers(size, size=len(asked)))
+            )
+        parts = self._examples(asked, np.ones(len(asked)), _PER_ASKED)
+        return Calibration.fit(_joined(parts), self.witness.topics)
+
+    def for_sweeps(self, queries: Ints, guide: "Calibration") -> "Calibration":
+        """On a weighted sample of all questions with these queries.
+
+        Few of the many links that `guide` finds hopeless are kept, and stand for the rest.
         """
-        parts = []
-        for chunk in self.scorer.chunks(*asked.T):
-            queries, starts = asked[chunk].T
-            found = Candidates.of(self.scorer.score(queries, starts).values, queries, starts)
-            stated = found.stated_in(known, queries, starts)
-            found = found.where(found.stated_in(held_out, queries, starts) | ~stated)
-            found = found.take(found.order(_PER_QUESTION))
-            inputs = self.features(queries, starts, found)
-            parts.append((found.links.queries % self.topics, inputs, held_out.states(found.links)))
-        topics, inputs, right = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return topics, inputs, right
+        random, size, scorer = (
+            np.random.default_rng(0),
+            self.known.entity_count,
+            self.witness.scorer,
+        )
+        valid = self._ids(self.valid.queries, self.valid.starts)
+        valid = valid[np.isin(valid // size, queries)]
+        cost = (
+            edges_followed(scorer.graph, scorer.attention.hops).mean() * scorer.attention.components
+        )
+        count = min(
+            int(np.clip(_SWEPT_EDGES / cost, _MOST_ASKED, _MOST_SWEPT)), len(queries) * size
+        )
+        which, starts = np.divmod(random.choice(len(queries) * size, count, replace=False), size)
+        others = np.setdiff1d(self._ids(queries[which], starts), valid)
+        asked = random.permutation(valid)[:_MOST_ASKED]
+        shares = len(valid) / max(len(asked), 1), len(queries) * size / count
+        weights, kept = np.repeat(shares, [len(asked), len(others)]), []
+        for part in self._examples(np.concatenate([asked, others]), weights, _PER_SWEPT):
+            chances = np.clip(2 * guide.confidences(part.topics, part.inputs), 0.005, 1)
+            chances[part.right] = 1
+            drawn = random.random(len(chances)) < chances
+            part = part._replace(weights=part.weights / chances)
+            kept.append(Examples._make(column[drawn] for column in part))
+        return Calibration.fit(_joined(kept), self.witness.topics)
+
+    def _ids(self, queries: Ints, starts: Ints) -> Ints:
+        return distinct(queries * self.known.entity_count + starts)
+
+    def _examples(self, asked: Ints, weights: Floats, most: int) -> Iterator[Examples]:
+        """Each question's `most` best new answers. As in filtered ranks, answers that are known
+        from outside the validation set are left out."""
+        scorer, questions = self.witness.scorer, np.divmod(asked, self.known.entity_count)
+        for chunk in scorer.chunks(*questions, most=_MOST_ASKED):
+            queries, starts = (column[chunk] for column in questions)
+            found = Candidates.of(scorer.score(queries, starts).values, queries, starts)
+            stated = found.stated_in(self.known, queries, starts)
+            found = found.where(found.stated_in(self.held_out, queries, starts) | ~stated)
+            found = found.take(found.order(most))
+            yield Examples(
+                found.links.queries % self.witness.topics,
+                self.witness.features(queries, starts, found),
+                self.held_out.states(found.links),
+                weights[chunk][found.rows],
+            )
 
 
-def calibration_questions(valid: Questions, entities: int, with_random: bool) -> Ints:
-    """Validation's, and as many about random entities, which mostly have no missing answer."""
-    random = np.random.default_rng(0)
-    asked = np.unique(np.stack([valid.queries, valid.starts], 1), axis=0)
-    asked = random.permutation(asked)[: _MOST_QUESTIONS // 2]
-    others = np.stack([asked[:, 0], random.integers(entities, size=len(asked))], 1)
-    return np.unique(np.concatenate([asked, others]), axis=0) if with_random else asked
+def _joined(parts: Iterable[Examples]) -> Examples:
+    return Examples(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +145,9 @@ class Calibration:
         return np.asarray(special.expit(np.sum(self.coefficients[topics] * inputs, 1)))
 
     @staticmethod
-    def fit(topics: Ints, inputs: Floats, right: Flags, topic_count: int) -> "Calibration":
+    def fit(examples: Examples, topic_count: int) -> "Calibration":
         """Each topic's coefficients are drawn towards shared ones."""
+        topics, inputs, right, weights = examples
         members = indicator(topics, np.arange(len(topics)), (topic_count, len(topics)))
 
         def coefficients(flat: Floats) -> Floats:
@@ -90,8 +156,10 @@ class Calibration:
 
         def cost(flat: Floats) -> tuple[float, Floats]:
             logits = np.einsum("nf,nf->n", coefficients(flat)[topics], inputs)
-            slopes = members @ ((special.expit(logits) - right)[:, None] * inputs)
-            value = np.sum(np.logaddexp(0, logits) - right * logits) + _PENALTY * flat @ flat / 2
+            slopes = members @ ((weights * (special.expit(logits) - right))[:, None] * inputs)
+            value = (
+                weights @ (np.logaddexp(0, logits) - right * logits) + _PENALTY * flat @ flat / 2
+            )
             return value, np.vstack([slopes.sum(0), slopes]).ravel() + _PENALTY * flat
 
         start = np.zeros((topic_count + 1) * len(_PRIOR))

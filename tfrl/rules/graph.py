@@ -90,7 +90,7 @@ class _Index:
         return found[owners], self._order[positions]
 
     def nth(self, keys: Ints, numbers: Ints) -> Ints:
-        return self._order.take(self.offsets[np.searchsorted(self.keys, keys)] + numbers)
+        return np.asarray(self._order[self.offsets[np.searchsorted(self.keys, keys)] + numbers])
 
 
 class Degrees(NamedTuple):

@@ -11,7 +11,7 @@ from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.rules import dataset, splits
 from tfrl.rules.attention import Attention
-from tfrl.rules.calibration import Calibration, Witness, calibration_questions
+from tfrl.rules.calibration import Calibration, Calibrator, Witness
 from tfrl.rules.config import ScoreConfig, TripleOptions
 from tfrl.rules.graph import Graph, Ints
 from tfrl.rules.names import Names
@@ -35,6 +35,7 @@ class Reasoner:
     attention: Attention
     config: ScoreConfig
     calibration: Calibration
+    sweep_calibration: Calibration
     epoch: int
 
     @property
@@ -63,21 +64,25 @@ class Reasoner:
         """Calibrated on the validation set, which `validator`'s graph must lack."""
         attention, valid = validator.attention, data.splits["valid"]
         held_out = Graph(valid, len(data.entities), len(data.topics))
-        asked = calibration_questions(
-            data.questions(valid), len(data.entities), not data.vocabulary
-        )
-        examples = Witness(validator, len(data.topics)).examples(asked, held_out, data.known)
-        learnt = np.arange(len(data.topics)) if data.vocabulary else data.splits["train"][:, 1]
+        witness = Witness(validator, len(data.topics))
+        calibrator = Calibrator(witness, data.questions(valid), held_out, data.known)
+        # Answers to a question in words are known only for the entities that it was asked about.
+        asked = swept = calibrator.for_questions(with_random=not data.vocabulary)
+        learnt = np.arange(len(data.topics))
+        if not data.vocabulary:
+            learnt = np.unique(data.splits["train"][:, 1])
+            swept = calibrator.for_sweeps(learnt + len(data.topics), asked)
         return Reasoner(
             data.entities,
             data.relations,
             data.topics,
-            np.unique(learnt),
+            learnt,
             data.given_edges,
             max_degree,
             attention,
             validator.config,
-            Calibration.fit(*examples, len(data.topics)),
+            asked,
+            swept,
             epoch,
         )
 
@@ -85,7 +90,9 @@ class Reasoner:
         names = {"entities": self.entities, "relations": self.relations, "topics": self.topics}
         note = names | {"max_degree": self.max_degree, "epoch": self.epoch} | self.config.flat()
         arrays = {"learnt": self.learnt, "triples": self.triples, **self.attention._asdict()}
-        _FORMAT.write_arrays(folder / FILE, note, arrays | vars(self.calibration))
+        arrays["coefficients"] = self.calibration.coefficients
+        arrays["sweep_coefficients"] = self.sweep_calibration.coefficients
+        _FORMAT.write_arrays(folder / FILE, note, arrays)
 
     @staticmethod
     def read(model: Path) -> "Reasoner":
@@ -107,8 +114,13 @@ class Reasoner:
             Attention(arrays["operators"], arrays["memories"]),
             ScoreConfig.from_flat(note),
             Calibration(arrays["coefficients"]),
+            Calibration(arrays["sweep_coefficients"]),
             note["epoch"],
         )
+
+    def sweeping(self) -> "Reasoner":
+        """With confidences for links that nobody asked about."""
+        return dataclasses.replace(self, calibration=self.sweep_calibration)
 
     def on_graph(self, path: Path, options: TripleOptions) -> "Reasoner":
         """The same rules over other entities. Files of valid and test triples stay held out."""

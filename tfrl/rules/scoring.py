@@ -35,10 +35,10 @@ class Scorer:
     attention: Attention
     config: ScoreConfig
 
-    def chunks(self, queries: Ints, starts: Ints) -> Iterator[Ints]:
+    def chunks(self, queries: Ints, starts: Ints, most: int | None = None) -> Iterator[Ints]:
         """Which questions to score together. Those of one query share their edges' weights."""
         order = np.lexsort((starts, queries))
-        return cut(order, self._costs[starts[order]], _EDGES_AT_ONCE)
+        return cut(order, self._costs[starts[order]], _EDGES_AT_ONCE, most)
 
     def score(self, queries: Ints, starts: Ints) -> Scores:
         count, components, hops = len(starts), self.attention.components, self.attention.hops
