@@ -1,6 +1,6 @@
 """Frozen dataclasses whose fields are also flags, so that each setting is declared once.
 
-A `Settings` class may hold others. Field names are unique across such a tree, which makes it
+A `Settings` class may hold others. A name means one setting across such a tree, which makes it
 interchangeable with one flat mapping: the command line's, or the one stored in a run folder.
 """
 
@@ -89,6 +89,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
 
 def _fields(cls: type[Settings]) -> list[tuple[dataclasses.Field[Any], type]]:
     kinds = typing.get_type_hints(cls)
+    kinds = {name: typing.get_origin(kind) or kind for name, kind in kinds.items()}
     return [(field, kinds[field.name]) for field in dataclasses.fields(cls)]
 
 

@@ -15,4 +15,5 @@ class ServerConfig(Settings):
     checkpoint_steps: int = setting(
         0, "Updates between checkpoints; 0 saves once a minute.", at_least=0
     )
+    frozen_from: str = setting("", "Serve this other run's saved critic, and learn nothing.")
     seed: int = seed_setting()

@@ -9,9 +9,9 @@ import numpy as np
 
 from tfrl.critic import wire
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
+from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.critic.learner import Learner
-from tfrl.critic.validation import Invalid, check_schema, checked, checked_for_replay
+from tfrl.critic.validation import Invalid, check_schema, check_top_k, checked, checked_for_replay
 from tfrl.errors import Error
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.rl.replay import Replay
@@ -24,7 +24,7 @@ _LONGEST_CLIENT_ID = 128
 
 
 class SchemaClash(Error):
-    """The client's schema is not the server's."""
+    """The client's schema or aim is not the server's."""
 
 
 class Behind(Error):
@@ -60,11 +60,12 @@ class Critic:
         self._owed = 0.0
         self._loss = 0.0
         self._failure = ""
+        self._is_frozen = False
 
     def open(self, schema: Schema) -> None:
         with self._changed:
             if self._opened is None:
-                check_schema(schema, self._config.dqn_replay_buffer_size)
+                check_schema(schema, self._config)
                 keras.utils.set_random_seed(self._seed)
                 self._opened = _Opened(schema, Learner(schema, self._config))
             elif clash := differences(vars(self._opened.schema), vars(schema)):
@@ -74,11 +75,23 @@ class Critic:
         opened = self._require_open()
         return opened.learner.estimate(checked(episodes, opened.schema))
 
+    def best_actions(self, episodes: Episodes, count: int) -> BestActions:
+        opened = self._require_open()
+        episodes = checked(episodes, opened.schema)
+        check_top_k(count, episodes, opened.schema, self._config)
+        return opened.learner.best_actions(episodes.states, count)
+
+    def freeze(self) -> None:
+        """Only before the first call. It then learns nothing more."""
+        self._owed, self._is_frozen = 0.0, True
+
     def add(self, episodes: Episodes, client: str, sequence: int, patience: float) -> None:
         if not 0 < len(client) <= _LONGEST_CLIENT_ID or sequence < 1:
             raise Invalid(
                 f"Give a client_id of 1 to {_LONGEST_CLIENT_ID} characters and a sequence."
             )
+        if self._is_frozen:
+            raise SchemaClash("This critic is frozen. Train against one without --frozen_from.")
         episodes = checked_for_replay(episodes, self._require_open().schema)
         config = self._config
 

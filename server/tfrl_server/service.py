@@ -37,10 +37,12 @@ class Service(CriticServicer):
     ) -> pb.EstimateResponse:
         self._check_instance(request.instance_id, context)
         with _status_codes(context):
-            q, returns = self._critic.estimate(wire.unpack_episodes(request.episodes))
-        return pb.EstimateResponse(
-            q=wire.pack(q), returns=None if returns is None else wire.pack(returns)
-        )
+            episodes = wire.unpack_episodes(request.episodes)
+            arrays = self._critic.estimate(episodes)._asdict()
+            if request.top_k:
+                best = self._critic.best_actions(episodes, request.top_k)
+                arrays |= {"best_actions": best.actions, "best_q": best.q}
+        return pb.EstimateResponse(**{n: wire.pack(x) for n, x in arrays.items() if x is not None})
 
     def AddEpisodes(
         self, request: pb.AddEpisodesRequest, context: grpc.ServicerContext

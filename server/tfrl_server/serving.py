@@ -45,7 +45,7 @@ def serve(
     keeper = Keeper(folder / "train")
     with locked(folder, "critic server"), contextlib.ExitStack() as stack:
         server = Server(service.NAME, config.host, config.port)
-        checkpoint = keeper.latest()
+        checkpoint = _frozen(Path(config.frozen_from)) if config.frozen_from else keeper.latest()
         settings = _settings(checkpoint, overrides, folder)
         _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
         critic = Critic(settings, config.seed)
@@ -53,6 +53,8 @@ def serve(
             critic.restore(checkpoint)
             _log.info("Restored %d updates and %d episodes of experience.", *critic.status()[:2])
             del checkpoint
+        if config.frozen_from:
+            critic.freeze()
         metrics = MetricsWriter(folder, keeper.folder, critic.status().updates)
         stack.enter_context(contextlib.closing(metrics))
         learning = _Learning(critic, keeper, metrics, SaveSchedule(config.checkpoint_steps))
@@ -72,6 +74,12 @@ def serve(
             stop.wait()
             raise Error(f"The learner kept dying: {error}")
     return critic.status()
+
+
+def _frozen(run: Path) -> Checkpoint:
+    if not (checkpoint := Keeper(critic_folder(run) / "train").latest()):
+        raise InputError(f"--frozen_from={run} has no saved critic. Check the path.")
+    return checkpoint
 
 
 def _settings(

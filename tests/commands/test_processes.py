@@ -34,6 +34,7 @@ def test_three_processes_share_only_the_run_folder_and_the_rpc(tfrl, tmp_path, d
         assert [row["step"] for row in logged(folder / "eval")] == [20, 40, 50]
         assert evaluated["step"] == 50
         assert evaluated["rougeL"] > 90
+        assert evaluated["mean_q"] == pytest.approx(0.42, abs=0.1)  # 1, 0.5, 0.2 and 0 are to come.
 
         question = {"model": folder, "article": "Later again, we saw Zork buy eggs.", "top_k": 3}
         question |= {"critic_address": address, "prefix": "Zork"}
@@ -43,6 +44,7 @@ def test_three_processes_share_only_the_run_folder_and_the_rpc(tfrl, tmp_path, d
             assert (best["token"], len(others)) == ("has", 2)
             assert best["probability"] > 0.8
             assert best["q"] == pytest.approx(0.5, abs=0.1)  # F1 goes from 0.5 to 1.
+        tfrl("critic-query", "--by_q", **question).refused("--dqn_network=vocabulary")
         assert server.finish(signal.SIGTERM).json["episodes"] == 32 * 110
 
 

@@ -49,6 +49,38 @@ def test_it_learns_the_true_values_with_and_without_what_is_privileged(flags, va
     np.testing.assert_allclose(blind[0], [[0.3 * value, 0.3 * value + 0.2], [0, 0.3]], atol=0.05)
 
 
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [
+        ({"calculate_true_q": True}, 1.0),
+        ({"dqn_scheduled_sampling": True, "sampling_probability": 0.4}, 0.6 * 1 + 0.4 * 0.5),
+    ],
+)
+def test_true_q_looks_ahead_to_the_best_action_and_estimates_to_the_actors(flags, value):
+    learner = make(dqn_temperature=math.inf, gamma=0.9, **flags)
+    for seed in range(200):
+        update(learner, toy.episodes(256, seed, coin=True))
+    expected = [[0.9 * value, 0.9 * value + 0.2], [0, 1]]
+    np.testing.assert_allclose(q_of(learner, toy.episodes(1, coin=True)), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_the_wide_network_learns_raw_values_and_ranks_every_action(dueling):
+    schema = dataclasses.replace(toy.SCHEMA, action_count=5, state_width=16)
+    flags = {"dqn_temperature": 0.0, "dqn_lambda": 0.0, "dqn_lr": 0.01, "dueling_net": dueling}
+    learner = make(schema, dqn_network="vocabulary", **flags)
+    for seed in range(300):
+        full = toy.episodes(64, seed, coin=True)
+        full = full._replace(states=np.tile(full.states, 8), rewards=3 * full.rewards - 1)
+        update(learner, full._replace(actions=4 - 3 * full.actions), schema)
+    asked = full._replace(actions=np.tile(np.arange(5, dtype=np.int32), (64, 2, 1)))
+    everything = q_of(learner, Episodes(asked.states, asked.actions, asked.state_features), schema)
+    np.testing.assert_allclose(everything[:, [4, 1]], [[1, 1.6], [-1, 2]], atol=0.03)
+    actions, q = learner.best_actions(full.states[:1], 5)
+    np.testing.assert_allclose(q[0], np.sort(everything)[:, ::-1], atol=1e-5)
+    np.testing.assert_allclose(np.take_along_axis(everything, actions[0], 1), q[0], atol=1e-5)
+
+
 def test_state_vectors_and_action_ids_are_enough():
     schema = dataclasses.replace(toy.SCHEMA, state_features=(), rewards_known=False)
     learner = make(schema, dqn_temperature=0.0, gamma=0.5)

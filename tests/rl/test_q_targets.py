@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tfrl.rl.policy_losses import all_action_loss
-from tfrl.rl.q_targets import q_lambda_returns
+from tfrl.rl.q_targets import best_path_values, q_lambda_returns
 
 # The online network prefers action 0 at step 1 and action 1 at step 2; the target, the opposite.
 EPISODE = {
@@ -64,3 +64,11 @@ def test_the_policy_gradient_is_exact_in_the_mean_however_wrong_q_is():
         mean = tf.reduce_sum(tf.stop_gradient(policy) * each[:, 0])
     np.testing.assert_allclose(tape.gradient(mean, logits), tape.gradient(exact, logits), atol=1e-5)
     assert tape.gradient(mean, wrong) is None
+
+
+def test_true_q_adds_the_next_steps_best_until_the_episode_ends():
+    rewards = tf.constant([[[1.0, 2], [-3, 4], [8, 16]]] * 2)
+    ends = tf.constant([[[True, False], [False, False], [False, False]]] * 2)
+    q = best_path_values(rewards, ends, tf.constant([3, 2]), 0.5).numpy()
+    assert q[0].tolist() == [[1, 8], [5, 12], [8, 16]]
+    assert q[1, :2].tolist() == [[1, 4], [-3, 4]]

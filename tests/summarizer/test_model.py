@@ -1,13 +1,23 @@
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import Oracle, random_model, softmax
+from tests.summarizer.oracle import (
+    PAULUS,
+    Oracle,
+    check_slopes,
+    gradients_of,
+    random_model,
+    softmax,
+)
 from tfrl.run.checkpoints import Checkpoint, Keeper, by_path, values
-from tfrl.summarizer.actor_critic import ActorCritic, Experience
 from tfrl.summarizer.config import ModelConfig, RunConfig
 from tfrl.summarizer.model import PointerGenerator
-from tfrl.summarizer.objectives import MaximumLikelihood, reference_losses
+from tfrl.summarizer.objectives.actor_critic import ActorCritic, Experience
+from tfrl.summarizer.objectives.combined import Inputs, Objective
+from tfrl.summarizer.objectives.likelihood import TeacherForcing, reference_losses
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, STOP, UNK
 
@@ -15,29 +25,31 @@ from tfrl.text.special import PAD, STOP, UNK
 SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
 TARGET = np.array([[4, 10, 8, 9], [9, UNK, STOP, PAD], [STOP, PAD, PAD, PAD]], np.int32)
 BATCH = Batch(tf.constant(SOURCE), tf.constant(TARGET))
+PAGE = types.SimpleNamespace(batch=BATCH)
+OPTIONS = [
+    {},
+    {"coverage": False},
+    {"pointer_gen": False},
+    {"enc_hidden_dim": 2, "dec_hidden_dim": 5, "intradecoder": True},
+    {"matrix_attention": True, "intradecoder": True},
+    {"use_temporal_attention": True},
+    {"share_decoder_weights": True},
+]
 
 
 def losses(model, source, target):
-    batch = Batch(tf.constant(source), tf.constant(target))
-    (emission,) = model.follow(model.encode(batch.source), [batch.target])
-    return np.stack(reference_losses(model, batch, emission), 1)
+    memory, target = model.encode(tf.constant(source)), tf.constant(target)
+    return np.stack(reference_losses(model, memory, target, *model.follow(memory, [target])), 1)
 
 
-def compiled_gradient(model, objective, experience):
-    @tf.function(jit_compile=True, autograph=False)
-    def step():
-        with tf.GradientTape() as tape:
-            loss, _ = objective.loss(BATCH, experience)
-        return loss, [tf.convert_to_tensor(g) for g in tape.gradient(loss, model.variables)]
-
-    loss, gradients = step()
-    names = [variable.path.split("/", 1)[1] for variable in model.variables]
-    return float(loss), dict(zip(names, gradients, strict=True))
+def plain_loss(model, **flags):
+    objective = Objective(model, RunConfig.from_flat(flags), TeacherForcing(model))
+    return objective.loss(objective.inputs([PAGE], 0)[0])
 
 
-def check_against_differences(model, objective, experience, oracle, expected_loss):
-    loss, gradients = compiled_gradient(model, objective, experience)
-    assert loss == pytest.approx(expected_loss(), rel=1e-5)
+def check_against_differences(model, loss, oracle, expected_loss):
+    value, gradients = gradients_of(model, lambda: loss()[0], compiled=True)
+    assert value == pytest.approx(expected_loss(), rel=1e-5)
     for name, expected in oracle.gradient(expected_loss).items():
         np.testing.assert_allclose(gradients[name], expected, rtol=1e-3, atol=2e-6, err_msg=name)
 
@@ -47,16 +59,16 @@ def likelihood(oracle, coverage_weight):
     return np.mean(pairs, 0) @ [1, coverage_weight]
 
 
-@pytest.mark.parametrize("coverage", [True, False])
-def test_losses_match_numpy(coverage):
-    model = random_model(coverage=coverage)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_losses_match_numpy(options):
+    model = random_model(**options)
     expected = [Oracle(model).losses(*example) for example in zip(SOURCE, TARGET, strict=True)]
     np.testing.assert_allclose(losses(model, SOURCE, TARGET), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_without_coverage_there_is_no_coverage_loss():
     model = random_model(coverage=False)
-    loss, figures = MaximumLikelihood(model, 1.0).loss(BATCH, ())
+    loss, figures = plain_loss(model)
     assert float(loss) == pytest.approx(likelihood(Oracle(model), 0), rel=1e-5)
     assert set(figures) == {"loss"}
 
@@ -64,8 +76,24 @@ def test_without_coverage_there_is_no_coverage_loss():
 def test_likelihood_gradient_matches_finite_differences():
     model = random_model()
     oracle = Oracle(model)
-    objective = MaximumLikelihood(model, 0.7)
-    check_against_differences(model, objective, (), oracle, lambda: likelihood(oracle, 0.7))
+    check_against_differences(
+        model, lambda: plain_loss(model, cov_loss_wt=0.7), oracle, lambda: likelihood(oracle, 0.7)
+    )
+
+
+def test_the_gradient_through_the_attention_options_matches_finite_differences():
+    model = random_model(**PAULUS)
+    oracle = Oracle(model)
+    _, gradients = gradients_of(model, lambda: plain_loss(model)[0], compiled=True)
+    check_slopes(oracle, lambda: likelihood(oracle, 1), gradients)
+
+
+def test_bilinear_scores_neither_overflow_nor_attend_to_padding():
+    model = random_model(matrix_attention=True)
+    model.query.bias.assign(np.full(8, -1e5))
+    (emission,) = model.follow(model.encode(BATCH.source), [BATCH.target])
+    on_words = np.sum(emission.attention * np.float32(SOURCE != PAD)[:, None], -1)
+    np.testing.assert_allclose(on_words, 1, rtol=1e-6)
 
 
 def test_actor_critic_gradient_matches_finite_differences():
@@ -86,13 +114,16 @@ def test_actor_critic_gradient_matches_finite_differences():
                 total -= policy @ q[b, t] + (returns[b, t] - q[b, t, a]) * np.log(policy[a])
         return 0.1 * likelihood(oracle, 1) + total / len(SOURCE)
 
-    experience = Experience(*map(tf.constant, (words, candidates, taken, q, returns)))
-    objective = ActorCritic(model, RunConfig(), critic=None)
-    check_against_differences(model, objective, experience, oracle, expected)
+    experience = Experience(*map(tf.constant, (words[:, None], candidates, taken, q, returns)))
+    actor = ActorCritic(model, RunConfig(), reward=None, estimate=None)
+    objective = Objective(model, RunConfig(), TeacherForcing(model), actor)
+    inputs = Inputs((BATCH,), (), (experience,), tf.constant([0.1, 0.1, 1]))
+    check_against_differences(model, lambda: objective.loss(inputs), oracle, expected)
 
 
-def test_padding_and_order_change_no_loss():
-    model = random_model()
+@pytest.mark.parametrize("options", [{}, PAULUS | {"matrix_attention": True}], ids=["plain", "all"])
+def test_padding_and_order_change_no_loss(options):
+    model = random_model(**options)
     together = losses(model, SOURCE, TARGET)
     padded = [np.pad(x[::-1], [(0, 0), (0, 3)], constant_values=PAD) for x in (SOURCE, TARGET)]
     np.testing.assert_allclose(losses(model, *padded)[::-1], together, rtol=1e-5)
@@ -105,7 +136,7 @@ def test_a_saturated_switch_gives_finite_losses_and_gradients():
     model = random_model()
     model.switch.bias.assign([200.0])  # Nothing can be copied, yet targets must be.
     with tf.GradientTape() as tape:
-        loss, _ = MaximumLikelihood(model, 1.0).loss(BATCH, ())
+        loss, _ = plain_loss(model)
     assert 5 < loss < 100
     assert np.isfinite(tf.linalg.global_norm(tape.gradient(loss, model.variables)))
 
@@ -116,7 +147,7 @@ def test_the_papers_sizes_give_the_papers_parameter_count():
 
 
 def test_a_fresh_model_restored_from_a_checkpoint_agrees(tmp_path):
-    saved, fresh = random_model(seed=1), random_model(seed=2)
+    saved, fresh = random_model(seed=1, **PAULUS), random_model(seed=2, **PAULUS)
     assert not np.allclose(saved(*BATCH), fresh(*BATCH))
     Keeper(tmp_path).save(Checkpoint(1, values(by_path(saved.variables)), {}))
     Keeper(tmp_path).latest().restore(by_path(fresh.variables))

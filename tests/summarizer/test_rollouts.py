@@ -7,7 +7,7 @@ from tfrl.critic.episodes import Episodes
 from tfrl.critic.validation import checked_for_replay
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.sampling import roll_out
+from tfrl.summarizer.sampling import roll_out, sample
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, STOP, UNK
 
@@ -29,7 +29,8 @@ def random_batch(count, seed):
 def act(model, batch, noise, prefix=None):
     batch = Batch(*map(tf.constant, batch))
     rollout = roll_out(model, model.encode(batch.source), K, tf.constant(noise), prefix)
-    return tf.nest.map_structure(np.asarray, (rollout, critic_inputs.episodes(batch, rollout)))
+    episodes = critic_inputs.episodes(critic_inputs.schema(model, CONFIG), batch, rollout)
+    return tf.nest.map_structure(np.asarray, (rollout, episodes))
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,25 @@ def test_words_are_drawn_in_proportion_to_the_policy(model):
     rollout, episodes = act(model, Batch(*(np.repeat(x, 1000, 0) for x in batch)), noise)
     shares = np.bincount(rollout.taken[:, 0], minlength=K) / 1000
     np.testing.assert_allclose(shares, np.exp(episodes.log_probabilities[0, 0]), atol=2e-3)
+
+
+def test_whole_samples_follow_the_model_and_the_greedy_one_follows_itself(model):
+    source, oracle = np.int32([4, 7, 5]), Oracle(model)
+    memory = model.encode(tf.constant([source] * 4000))
+    words = sample(model, memory, 2, True, 3, tf.constant([1, 2])).numpy()
+
+    def policy(prefix):
+        p = oracle.next_distribution(source, prefix) * (np.arange(8) >= STOP)
+        return p / p.sum()
+
+    drawn, greedy = words[:, :2].reshape(-1, 3), []
+    for first in range(8):
+        shares = np.bincount(drawn[drawn[:, 0] == first, 1], minlength=8) / len(drawn)
+        second = np.eye(8)[PAD] if first == STOP else policy([first])
+        np.testing.assert_allclose(shares, policy([])[first] * second, atol=0.015)
+    while len(greedy) < 3:
+        greedy.append(PAD if STOP in greedy else policy(greedy).argmax())
+    assert (words[:, 2] == greedy).all()
 
 
 def test_a_prefix_is_written_whatever_the_model_prefers(model):

@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import Oracle, random_model
-from tfrl.summarizer.config import DecodingConfig
+from tests.summarizer.oracle import PAULUS, Oracle, random_model
+from tfrl.critic.episodes import Estimates
+from tfrl.critic.validation import checked
+from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.config import DecodingConfig, RunConfig
+from tfrl.summarizer.guidance import GuidedSearch
 from tfrl.summarizer.search import beam_search
 from tfrl.text.special import PAD, STOP, UNK
 
@@ -35,13 +39,14 @@ def writable(source):
     return sorted({4, 5, *source} - {PAD})
 
 
-def walk(oracle, source, beam_size, min_dec_steps, max_dec_steps, avoid_trigrams):
+def walk(oracle, source, beam_size, min_dec_steps, max_dec_steps, avoid_trigrams, bonus=None):
     """The original's search, a hypothesis at a time."""
     live, finished = [(0.0, [])], []
     for step in range(max_dec_steps):
         extensions = []
         for total, words in live:
-            p = oracle.next_distribution(source, words)
+            *_, (p, _, output) = oracle.steps(source, words)
+            p = p * np.exp(bonus(p, output, words)) if bonus else p
             for word in writable(source) + [STOP] * (step >= min_dec_steps):
                 if not (avoid_trigrams and repeats_trigram([*words, word])):
                     extensions.append((total + np.log(p[word]), [*words, word]))
@@ -91,6 +96,40 @@ def test_narrow_beams_match_the_plain_walk(
     expected = [walk(Oracle(model), source, **flags) for source in SOURCES]
     assert found == [words for words, _ in expected]
     np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-4)
+
+
+def test_each_hypothesis_keeps_its_own_history_of_attention_and_outputs():
+    model = random_model(6, seed=1, **PAULUS)
+    flags = {"beam_size": 3, "min_dec_steps": 4, "max_dec_steps": 6, "avoid_trigrams": True}
+    found, scores = search(model, SOURCES, **flags)
+    expected = [walk(Oracle(model), source, **flags) for source in SOURCES]
+    assert found == [words for words, _ in expected]
+    np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-4)
+
+
+def test_a_critic_scores_each_hypothesis_by_itself_and_may_be_negative(eager):
+    model, sources = random_model(6, seed=2, scale=0.9), np.int32([[4, 5, 4], [5, 5, PAD]])
+    flags = {"beam_size": 2, "min_dec_steps": 3, "max_dec_steps": 6, "avoid_trigrams": True}
+    config = RunConfig.from_flat(flags | {"hidden_dim": 4})
+    schema = critic_inputs.schema(model, config)
+    written = [feature.name for feature in schema.candidate_features].index("written")
+
+    def estimate(asked):
+        checked(asked, schema)
+        wave = np.sin(30 * asked.states[..., :1] + asked.actions)
+        return Estimates(wave - 2 * asked.candidate_features[..., written] - 3, None)
+
+    def bonus(p, output, words):
+        q = np.sin(3 * output[0] + np.arange(6)) - 2 * np.isin(np.arange(6), words) - 3
+        return 1.5 * (q - q[STOP:] @ p[STOP:] / p[STOP:].sum())
+
+    words, scores = GuidedSearch(model, config.decoding, schema, estimate, 1.5)(
+        tf.constant(sources)
+    )
+    expected = [walk(Oracle(model), source, **flags, bonus=bonus) for source in sources]
+    found = [[word for word in row if word != PAD] for row in words.numpy().tolist()]
+    assert found == [words for words, _ in expected] != search(model, sources, **flags)[0]
+    np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-3)
 
 
 def biased(favourites):

@@ -1,7 +1,7 @@
 """Show the likeliest next words of a summary, each with the critic's Q-value.
 
-Q is the score (LCS F1, from 0 to 1) that the summary is expected to gain from that word on.
-Without --reference, it is an average over the references that the article could have."""
+Q is the reward (by default LCS F1, from 0 to 1) that the summary is expected to gain from that word
+on. Without --reference, it is an average over the references that the article could have."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from tfrl.critic.local import address_file
 from tfrl.errors import InputError
 from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import ModelChoice
+from tfrl.summarizer.jobs import ModelChoice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Options(Settings):
     prefix: str = setting("", "The summary so far.")
     reference: str = setting("", "The right summary, if it is known.")
     top_k: int = setting(10, "How many words to show.", at_least=1, at_most=1000)
+    by_q: bool = setting(False, "Take the words with the highest Q, from a vocabulary-wide critic.")
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
@@ -42,7 +43,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         server = server.overridden(
             {"critic_address": address_file(folder.path).read_text().strip()}
         )
-    question = Question(options.article, options.prefix, options.reference, options.top_k)
+    question = Question(
+        options.article, options.prefix, options.reference, options.top_k, options.by_q
+    )
     actions = next_words(folder, model, question, server)
     width = max(len("word"), *(len(action.token) for action in actions))
     print(f"{'word':{width}}  probability       Q")

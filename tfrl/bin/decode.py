@@ -6,35 +6,37 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
 from tfrl.run.devices import start_tensorflow
+from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice
-from tfrl.text.config import DataOptions
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.jobs import DecodeJob
+from tfrl.summarizer.objectives.config import RewardConfig
 
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    choice: ModelChoice = ModelChoice()
-    data: DataOptions = DataOptions()
-    split: str = setting("test", "What to summarize.", choices=("train", "valid", "test"))
-    all_references: bool = setting(False, "Score against the best of each row's references.")
+    job: DecodeJob = DecodeJob()
+    continuous: bool = setting(False, "Show random articles' summaries until stopped; no scores.")
+    reward: RewardConfig = RewardConfig()
     decoding: DecodingConfig = DecodingConfig()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow()
-    from tfrl.summarizer.decoding import decode
-    from tfrl.summarizer.runs import Run
-    from tfrl.text.dataset import Dataset
+    from tfrl.summarizer.decoding import Decoder, decode
+    from tfrl.summarizer.watching import watch
 
-    folder = Run(options.choice.path)
-    chosen = folder.choose(options.choice.prefers_best)
-    dataset = Dataset(options.data.data_path or folder.data_path, options.data.reading)
-    config = folder.config_with(given.values).decoding
-    report = decode(folder, chosen, config, dataset, options.split, options.all_references)
-    print(f"{report.examples:,} {options.split} examples; {report.scoring}.")
+    decoder = Decoder(options.job, given.values)
+    if options.continuous:
+        with stop_requests() as stop:
+            return watch(decoder, stop)
+    report = decode(decoder)
+    print(f"{report.examples:,} {decoder.split} examples; {report.scoring}.")
     print(rouge_table({f"Lead ({report.lead_rule})": report.lead, "Model": report.model}))
+    if "reward" in report.model:
+        print(f"Mean of {options.reward.reward_function}: {report.model['reward']:.4f}")
     print(f"Summaries are in {report.output_dir}")
     return report.model | {
         "lead": report.lead | {"rule": report.lead_rule},

@@ -9,9 +9,11 @@ from tfrl.bin.flags import Given
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
-from tfrl.summarizer.config import EvalConfig, EvalJob, Lengths
+from tfrl.summarizer.config import EvalConfig, Lengths
+from tfrl.summarizer.jobs import EvalJob
+from tfrl.summarizer.objectives.config import RewardConfig, TargetCorpus
 
-FROM_RUN = (*EvalConfig().flat(), *Lengths().flat())
+FROM_RUN = (*EvalConfig().flat(), *Lengths().flat(), "partial_data_path")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,16 +21,15 @@ class Options(Settings):
     job: EvalJob = EvalJob()
     evaluation: EvalConfig = EvalConfig()
     lengths: Lengths = Lengths()
+    reward: RewardConfig = RewardConfig()
+    target: TargetCorpus = TargetCorpus()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow()
-    from tfrl.summarizer.evaluator import evaluate
+    from tfrl.summarizer.evaluator import described, evaluate
 
     with stop_requests() as stop:
         result = evaluate(options.job, given.values, stop)
-    print(
-        f"Step {result['step']}: loss {result['loss']:.3f}, ROUGE-L {result['rougeL']:.2f}."
-        f" The best is step {result['best_step']}."
-    )
+    print(f"Step {result['step']}: {described(result)}. The best is step {result['best_step']}.")
     return result

@@ -3,7 +3,8 @@
 A command is a module with a docstring, a `Settings` class named `Options` and
 `run(options, given)`, which returns what `--json` prints. It imports TensorFlow only inside `run`.
 It may also have `DEFAULT_RECIPE`, if it takes `--config`; `ARGUMENTS`, if it takes more than flags;
-and `FROM_RUN`, the names of flags whose defaults are a run's own settings.
+`DEFAULTS`, which replace its settings' own; and `FROM_RUN`, the names of flags whose defaults are a
+run's own settings.
 """
 
 import importlib.resources
@@ -23,6 +24,7 @@ _DEFINE = {
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
 }
 
 
@@ -34,6 +36,8 @@ class Given(NamedTuple):
 
 def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
     hint = f"See `tfrl {name} --help`."
+    if not hasattr(command, "ARGUMENTS"):
+        arguments = _joined(arguments, _declarations(name, command))
     values, rest = _parse(name, command, arguments, hint)
     if rest and not hasattr(command, "ARGUMENTS"):
         raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
@@ -53,7 +57,7 @@ def usage(name: str, command: ModuleType) -> str:
     lines = [f"Usage: tfrl {name} [--flag=value ...] {arguments}".strip(), "", command.__doc__, ""]
     for flag in _declarations(name, command):
         shown = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
-        default = "" if flag.default == "" else f" (default: {flag.default})"
+        default = "" if flag.default in ("", ()) else f" (default: {flag.default})"
         if flag.name in getattr(command, "FROM_RUN", ()):
             default = " (default: the run's)"
         lines += textwrap.wrap(
@@ -69,7 +73,9 @@ def require(**values: str) -> None:
 
 
 def _declarations(name: str, command: ModuleType) -> list[Declaration]:
-    declarations = list(command.Options.declarations())
+    defaults = getattr(command, "DEFAULTS", {})
+    by_name = {flag.name: flag for flag in command.Options.declarations()}
+    declarations = [f._replace(default=defaults.get(f.name, f.default)) for f in by_name.values()]
     if default := getattr(command, "DEFAULT_RECIPE", ""):
         text = f"A recipe ({', '.join(_recipes(name))}) or a flag file; other flags override it."
         declarations.insert(0, Declaration("config", str, default, text))
@@ -86,7 +92,19 @@ def _parse(
         rest = registry([name, *arguments])[1:]
     except flags.Error as error:
         raise InputError(f"{str(error).rstrip('.')}. {hint}") from None
-    return {key: registry[key].value for key in registry if registry[key].present}, rest
+    values = {key: registry[key].value for key in registry if registry[key].present}
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}, rest
+
+
+def _joined(arguments: list[str], declarations: list[Declaration]) -> list[str]:
+    """`--coverage True`, as TensorFlow 1's flags took it, becomes `--coverage=True`."""
+    switches, joined = {f"--{flag.name}" for flag in declarations if flag.kind is bool}, [""]
+    for argument in arguments:
+        if joined[-1] in switches and argument.lower() in ("true", "false", "1", "0"):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined[1:]
 
 
 def _recipes(name: str) -> dict[str, Path]:

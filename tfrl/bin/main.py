@@ -18,11 +18,14 @@ from tfrl.run.children import stop_with_parent
 COMMANDS = {
     "quickstart": "Train and compare a small summarizer in a few minutes.",
     "prepare": "Turn a corpus into a dataset folder.",
-    "train": "Train a summarizer, by maximum likelihood or by actor-critic.",
+    "train": "Train a summarizer, by maximum likelihood or by reinforcement learning.",
     "eval": "Follow a run's checkpoints, and keep the best.",
     "decode": "Summarize a held-out split, and score it beside Lead.",
     "summarize": "Summarize files or standard input.",
     "rouge": "Score summaries against references.",
+    "compare": "Compare groups of runs, with intervals over seeds and examples.",
+    "run-summarization": "Run a command line of pointer-generator, RLSeq2Seq or TransferRL.",
+    "import-checkpoint": "Turn a TensorFlow 1 pointer-generator checkpoint into a run.",
     "critic-server": "Train the Double DQN critic, and serve its Q-values over gRPC.",
     "critic-query": "Show the critic's Q-values for the next word of a summary.",
     "neural-lp": "Learn rules from a knowledge graph, with Neural-LP or DRUM.",
@@ -66,13 +69,14 @@ def _run(name: str, arguments: list[str]) -> None:
             print(flags.usage(name, command))
             return
         given = flags.parse(name, command, arguments)
-        result = command.run(command.Options.from_flat(given.values), given)
+        options = command.Options.from_flat(getattr(command, "DEFAULTS", {}) | given.values)
+        result = command.run(options, given)
         if given.json:
             print(json.dumps(result))
 
 
 def _overview() -> str:
-    lines = "".join(f"\n  {name:15}{purpose}" for name, purpose in COMMANDS.items())
+    lines = "".join(f"\n  {name:19}{purpose}" for name, purpose in COMMANDS.items())
     return (
         f"Usage: tfrl COMMAND [--flag=value ...]\n{lines}\n\n`tfrl COMMAND --help` lists its flags."
     )

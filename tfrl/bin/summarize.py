@@ -17,7 +17,8 @@ from tfrl.files.reading import decode, read_text, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, json_lines, table
 from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.jobs import ModelChoice
 from tfrl.text.columns import Wanted
 from tfrl.text.config import CorpusOptions
 from tfrl.text.corpus import is_pretokenized
@@ -47,7 +48,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if options.output and output.resolve() in (path.resolve() for path in paths):
         raise InputError(f"{output} is an input, and would be lost. Change --output.")
     start_tensorflow()
-    from tfrl.summarizer.inference import Texts, summarize
+    from tfrl.summarizer.inference import plain_search, summarize
+    from tfrl.summarizer.pages import Texts
     from tfrl.summarizer.runs import Run
     from tfrl.text.tokenized import Tokenized
 
@@ -64,7 +66,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             "%d of %d articles are cut to their first %d tokens.", cut, len(tokens), limit
         )
 
-    decoded = summarize(model, Texts(folder, tokens, config.lengths), config)
+    decoded = summarize(plain_search(model, config), Texts(folder, tokens, config.lengths))
     summaries = [summary.text for summary in decoded.summaries]
     if options.output:
         write_text(output, _formatted(suffix(output), [e.id for e in examples], summaries))

@@ -1,6 +1,7 @@
 """Tables for the terminal."""
 
 from collections.abc import Mapping
+from typing import Any
 
 _COLUMNS = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "words": "words"}
 
@@ -11,6 +12,21 @@ def rouge_table(rows: Mapping[str, Mapping[str, float]]) -> str:
     for label, figures in rows.items():
         lines.append(label.ljust(width) + "".join(f"{figures[key]:9.2f}" for key in _COLUMNS))
     return "\n".join(lines)
+
+
+def comparison_table(groups: Mapping[str, Mapping[str, Any]]) -> str:
+    metrics = {key: title for key, title in _COLUMNS.items() if key != "words"}
+
+    def cells(figures: Mapping[str, Any], sign: str) -> list[str]:
+        shown = f"{{:{sign}.2f}} ({{:{sign}.2f}} to {{:{sign}.2f}})"
+        return [shown.format(figures[key], *figures["intervals"][key]) for key in metrics]
+
+    rows = [["", *metrics.values(), "words", "runs"]]
+    rows += [[k, *cells(g, ""), f"{g['words']:.1f}", str(g["runs"])] for k, g in groups.items()]
+    first, *others = groups
+    rows += [[f"{k} − {first}", *cells(groups[k]["difference"], "+"), "", ""] for k in others]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def rank_table(rows: Mapping[str, Mapping[str, float]], top_k: int) -> str:

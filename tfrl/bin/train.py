@@ -9,10 +9,12 @@ import logging
 from typing import Any
 
 from tfrl.bin.flags import Given
+from tfrl.critic.config import CriticConfig
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
-from tfrl.summarizer.config import RunConfig, TrainingJob
+from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.jobs import TrainingJob
 
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 
@@ -24,7 +26,8 @@ class Options(Settings):
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
-    unheard = sorted(given.values.keys() & options.config.critic.flat())
+    changed = options.config.critic.flat().items() - CriticConfig().flat().items()
+    unheard = sorted({name for name, _ in changed} - {"sampling_probability"})
     if unheard and options.job.critic.critic_address:
         logging.getLogger(__name__).warning(
             "A running server keeps its own settings. Give it --%s instead.", ", --".join(unheard)
@@ -35,8 +38,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop:
         result = train(options.job, given.values, stop)
     folder = options.job.location.path
-    print(
-        f"{folder}: step {result.step}, loss {result.loss:.3f},"
-        f" {result.seconds_per_step:.3f} s per step."
-    )
+    if options.job.dqn_pretrain or result.loss is None:
+        print(f"{folder}: step {result.step}, {result.critic_updates:,} updates of the critic.")
+    else:
+        print(
+            f"{folder}: step {result.step}, loss {result.loss:.3f},"
+            f" {result.seconds_per_step:.3f} s per step."
+        )
     return vars(result) | {"run_dir": str(folder)}

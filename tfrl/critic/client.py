@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tfrl.critic import wire
-from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
+from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
 from tfrl.rpc.client import Connection
@@ -40,6 +40,14 @@ class CriticClient:
         reply = self._call(self._stub.Estimate, request)
         returns = wire.unpack(reply.returns, "returns") if reply.HasField("returns") else None
         return Estimates(wire.unpack(reply.q, "q"), returns)
+
+    def best_actions(self, episodes: Episodes, count: int) -> BestActions:
+        """Among all actions, not only the candidates. Only a vocabulary-wide network has them."""
+        request = pb.EstimateRequest(episodes=wire.pack_episodes(episodes), top_k=count)
+        reply = self._call(self._stub.Estimate, request)
+        return BestActions(
+            wire.unpack(reply.best_actions, "actions"), wire.unpack(reply.best_q, "q")
+        )
 
     def add(self, episodes: Episodes) -> Status:
         """Waits while the learner is too far behind."""

@@ -1,15 +1,32 @@
 """The critic's settings."""
 
 import dataclasses
+from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.settings import Settings, setting
+
+
+def sampling_probability_setting() -> Any:
+    """One flag serves the actor and the critic, as in RLSeq2Seq."""
+    return setting(
+        0.0,
+        "The chance of the model's own word rises by this per step. With --dqn_scheduled_sampling,"
+        " it is also the chance of an estimated target.",
+        at_least=0,
+        at_most=1,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkConfig(Settings):
     """What fixes the weights' shapes, and so cannot change during a run."""
 
+    dqn_network: str = setting(
+        "candidates",
+        "Score candidates from their features, or every word from the state alone, as RLSeq2Seq.",
+        choices=("candidates", "vocabulary"),
+    )
     dqn_layers: str = setting("64,64", "Widths of the critic's hidden layers.")
     dqn_state_units: int = setting(16, "Width that a state vector is reduced to.", at_least=1)
     dueling_net: bool = setting(False, "Split Q into a state's value and an action's advantage.")
@@ -18,6 +35,10 @@ class NetworkConfig(Settings):
         super().__post_init__()
         if not all(w.strip().isdecimal() and int(w) > 0 for w in self.dqn_layers.split(",")):
             raise InputError(f"--dqn_layers must be widths like 64,64, but is {self.dqn_layers!r}.")
+
+    @property
+    def is_wide(self) -> bool:
+        return self.dqn_network == "vocabulary"
 
     @property
     def widths(self) -> list[int]:
@@ -49,6 +70,13 @@ class CriticConfig(Settings):
     dqn_max_lag: int = setting(
         8, "Updates that the learner may owe before new episodes have to wait.", at_least=0
     )
+    calculate_true_q: bool = setting(False, "Learn every candidate's Q from the exact rewards.")
+    dqn_scheduled_sampling: bool = setting(False, "Mix those targets with estimated ones.")
+    sampling_probability: float = sampling_probability_setting()
+
+    @property
+    def uses_true_q(self) -> bool:
+        return self.calculate_true_q or self.dqn_scheduled_sampling
 
 
 @dataclasses.dataclass(frozen=True)

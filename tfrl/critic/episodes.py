@@ -46,6 +46,11 @@ class Estimates(NamedTuple):
     returns: NDArray[Any] | None  # [B, T], for whole episodes.
 
 
+class BestActions(NamedTuple):
+    actions: NDArray[Any]  # [B, T, top_k]
+    q: NDArray[Any]  # [B, T, top_k]
+
+
 class Status(NamedTuple):
     updates: int = 0
     episodes: int = 0

@@ -10,12 +10,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Episodes, Estimates, Schema
-from tfrl.critic.network import QNetwork
+from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema
+from tfrl.critic.network import q_network
 from tfrl.critic.validation import layout
 from tfrl.nn.updates import descend
 from tfrl.rl.actions import of_taken
-from tfrl.rl.q_targets import q_lambda_returns
+from tfrl.rl.q_targets import best_path_values, q_lambda_returns
 from tfrl.run.checkpoints import Checkpoint, by_path
 
 Tensors = dict[str, tf.Tensor]
@@ -37,8 +37,8 @@ class Learner:
     def __init__(self, schema: Schema, config: CriticConfig) -> None:
         self._schema = schema
         self._config = config
-        self.online = QNetwork(schema, config.network)
-        self.target = QNetwork(schema, config.network)
+        self.online = q_network(schema, config.network)
+        self.target = q_network(schema, config.network)
         self.target.set_weights(self.online.get_weights())
         self._optimizer = keras.optimizers.Adam(config.dqn_lr, name="adam")
         self._optimizer.build(self.online.trainable_variables)
@@ -73,25 +73,52 @@ class Learner:
         q, returns = self._estimate_graph(tuple(inputs))(inputs, self._snapshot)
         return Estimates(q.numpy(), None if returns is None else returns.numpy())
 
+    def best_actions(self, states: NDArray[np.float32], count: int) -> BestActions:
+        """Of a vocabulary-wide network."""
+        q, _ = self.online.stateless_call(self._snapshot, [], {"states": tf.constant(states)})
+        best = tf.math.top_k(q, count)
+        return BestActions(best.indices.numpy(), best.values.numpy())
+
     def _update(self, inputs: Tensors, weights: tf.Tensor) -> Any:
         returns = self._returns(inputs, self.online(inputs), self.target(inputs))
         real = tf.sequence_mask(inputs["lengths"], tf.shape(returns)[1], tf.float32)
         share = real * weights[:, None] / tf.reduce_sum(real)
+        error_of = self._error_function(inputs, returns)
         with tf.GradientTape() as tape:
-            error = self._q_of_taken(inputs) - returns
-            losses = {"loss": tf.reduce_sum(share * error**2)}
-            if "candidate_rewards" in inputs:  # The same returns calibrate the blind tower.
+            error = error_of(inputs)
+            losses = {"loss": tf.reduce_sum(share * error)}
+            if "candidate_rewards" in inputs and not self._config.network.is_wide:
+                # The same targets calibrate the blind tower.
                 withheld = {name: x for name, x in inputs.items() if name != "candidate_rewards"}
-                blind_error = self._q_of_taken(withheld) - returns
-                losses["blind_loss"] = tf.reduce_sum(share * blind_error**2)
+                losses["blind_loss"] = tf.reduce_sum(share * error_of(withheld))
             total = tf.add_n(list(losses.values()))
         variables = self.online.trainable_variables
         norm = descend(tape, total, variables, self._optimizer, _MAX_GRADIENT_NORM)
         self._move_target()
-        errors = tf.reduce_sum(real * tf.abs(error), 1) / tf.reduce_sum(real, 1)
+        errors = tf.reduce_sum(real * tf.sqrt(error), 1) / tf.reduce_sum(real, 1)
         mean_return = tf.reduce_mean(returns[:, 0])
         figures = {**losses, "mean_return": mean_return, "gradient_norm": norm}
         return figures, errors, self._online_weights()
+
+    def _error_function(
+        self, inputs: Tensors, returns: tf.Tensor
+    ) -> Callable[[Tensors], tf.Tensor]:
+        """Each step's squared error [B, T]: on the taken action, or true Q's mean over all."""
+        config = self._config
+        if not config.uses_true_q:
+            return lambda seen: (self._q_of_taken(seen) - returns) ** 2
+        rewards, ends, lengths = (inputs[n] for n in ("candidate_rewards", "ends", "lengths"))
+        true_q = best_path_values(rewards, ends, lengths, config.gamma)
+        seed = tf.stack([tf.cast(self._optimizer.iterations, tf.int64), 0])
+        chance = config.sampling_probability * config.dqn_scheduled_sampling
+        is_estimated = tf.random.stateless_uniform(tf.shape(returns), seed) < chance
+
+        def error(seen: Tensors) -> tf.Tensor:
+            q = self.online(seen)
+            estimated = (of_taken(q, inputs["taken"]) - returns) ** 2
+            return tf.where(is_estimated, estimated, tf.reduce_mean((q - true_q) ** 2, -1))
+
+        return error
 
     def _q_of_taken(self, inputs: Tensors) -> tf.Tensor:
         taken = inputs["taken"]

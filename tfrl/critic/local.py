@@ -1,11 +1,11 @@
-"""A critic server as a child process, for a trainer that was given no address."""
+"""A critic server as a child process, for a job that was given no address."""
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from tfrl.critic.config import CriticConfig
 from tfrl.errors import InputError
 from tfrl.run.children import child, failure
 from tfrl.run.folder import RunLocation, is_locked
@@ -23,7 +23,7 @@ def address_file(run: Path) -> Path:
 
 
 @contextlib.contextmanager
-def local_server(run: Path, config: CriticConfig, seed: int) -> Iterator[str]:
+def local_server(run: Path, flags: Mapping[str, Any]) -> Iterator[str]:
     """Start one on a free loopback port, and give its address once it serves."""
     file = address_file(run)
     if is_locked(critic_folder(run)):
@@ -32,8 +32,7 @@ def local_server(run: Path, config: CriticConfig, seed: int) -> Iterator[str]:
             f" (see {file}) as --critic_address."
         )
     file.unlink(missing_ok=True)
-    flags = {**RunLocation.of(run).flat(), **config.flat(), "port": 0, "seed": seed}
-    with child("critic-server", flags) as process:
+    with child("critic-server", {**RunLocation.of(run).flat(), **flags, "port": 0}) as process:
         while not file.exists():
             if (status := process.poll()) is not None:
                 raise failure(status, "The critic server did not start")

@@ -1,4 +1,4 @@
-"""The Q-network: one small tower that sees everything, and one that sees nothing privileged."""
+"""The Q-networks: two small towers over candidates, or RLSeq2Seq's head over every action."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,6 +11,44 @@ from tfrl.critic.episodes import Episodes, Feature, Schema
 from tfrl.nn.dense import dense
 
 _OUTPUT_SCALE = 0.05  # Of Glorot's, so that Q starts near the immediate reward.
+
+
+def q_network(schema: Schema, config: NetworkConfig) -> keras.Model:
+    """Its input is the fields that are present in some `Episodes`, and its output Q [B, T, K]."""
+    return (WideNetwork if config.is_wide else QNetwork)(schema, config)
+
+
+class WideNetwork(keras.Model):
+    """A linear head over all actions, from the state vector alone."""
+
+    def __init__(self, schema: Schema, config: NetworkConfig) -> None:
+        super().__init__(name="q_network")
+        self._schema = schema
+        self._config = config
+        self.build(None)
+
+    def build(self, input_shape: None) -> None:
+        widths = [self._schema.state_width] * 2 + self._config.widths
+        self.hidden = _hidden_layers(widths)
+        self.head = self.add_weight((self._schema.action_count, widths[-1]), "zeros", name="head")
+        self.bias = self.add_weight((self._schema.action_count,), "zeros", name="bias")
+        if self._config.dueling_net:
+            self.value = dense("value", widths[-1], 1)
+
+    def call(self, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Without `actions`, Q of all of them."""
+        hidden, head, bias = inputs["states"], self.head, self.bias
+        for layer in self.hidden:
+            hidden = layer(hidden)
+        if "actions" in inputs:
+            rows, biases = (tf.gather(x, inputs["actions"]) for x in (head, bias))
+            q = tf.einsum("bth,btkh->btk", hidden, rows) + biases
+        else:
+            q = tf.einsum("bth,vh->btv", hidden, head) + bias
+        if self._config.dueling_net:  # The head is linear, so its mean is that of its rows.
+            mean = tf.einsum("bth,h->bt", hidden, tf.reduce_mean(head, 0)) + tf.reduce_mean(bias)
+            q += self.value(hidden) - mean[..., None]
+        return q
 
 
 class QNetwork(keras.Model):
@@ -29,7 +67,6 @@ class QNetwork(keras.Model):
             self.informed = _Tower(self._schema, self._config, informed=True)
 
     def call(self, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
-        """inputs: the fields that are present in some `Episodes` -> Q [B, T, K]."""
         if "candidate_rewards" not in inputs:
             return self.blind(inputs)
         return inputs["candidate_rewards"] + tf.where(inputs["ends"], 0.0, self.informed(inputs))
@@ -57,10 +94,7 @@ class _Tower(keras.layers.Layer):
             self.of_action = self.add_weight(
                 (schema.action_count, widths[0]), "glorot_uniform", name="of_action"
             )
-        self.hidden = [
-            dense(f"hidden_{number}", inputs, outputs, activation="relu")
-            for number, (inputs, outputs) in enumerate(itertools.pairwise(widths), 1)
-        ]
+        self.hidden = _hidden_layers(widths)
         self.q = dense("q", widths[-1], 1, kernel_initializer=small)
         if self._config.dueling_net:
             self.value = dense("value", widths[0], 1, kernel_initializer="zeros")
@@ -87,6 +121,13 @@ class _Tower(keras.layers.Layer):
             mean = tf.reduce_sum(tf.nn.softmax(episodes.log_probabilities) * q, -1, keepdims=True)
             q += self.value(tf.nn.relu(of_state)) - mean
         return q
+
+
+def _hidden_layers(widths: Sequence[int]) -> list[keras.layers.Dense]:
+    return [
+        dense(f"hidden_{number}", inputs, outputs, activation="relu")
+        for number, (inputs, outputs) in enumerate(itertools.pairwise(widths), 1)
+    ]
 
 
 def _visible(features: Sequence[Feature], informed: bool) -> tuple[int, ...]:

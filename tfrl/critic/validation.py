@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfrl.critic.config import CriticConfig
 from tfrl.critic.episodes import Episodes, Schema
 from tfrl.errors import InputError
 
 MAX_CANDIDATES_PER_CALL = 2**20  # B × T × K
+MAX_WIDE_VALUES = 2**26  # B × T × action_count, when the best of all actions are asked for.
 MAX_MAGNITUDE = 1e6  # Squared errors of larger values would swamp or overflow the learner.
 MAX_REPLAY_BYTES = 16 * 2**30
 _SCHEMA_RANGES = {
@@ -46,13 +48,22 @@ def layout(schema: Schema, batch: int | None, steps: int | None, k: int | None) 
     }
 
 
-def check_schema(schema: Schema, replay_capacity: int) -> None:
+def check_schema(schema: Schema, config: CriticConfig) -> None:
+    if config.network.is_wide and not schema.action_count:
+        raise Invalid(
+            "This critic has --dqn_network=vocabulary, which needs an action_count. Give a trainer"
+            " the same flag."
+        )
+    if config.uses_true_q and not schema.rewards_known:
+        raise Invalid("This critic learns true Q-values, which need rewards_known.")
     for name, (low, high) in _SCHEMA_RANGES.items():
         if not low <= getattr(schema, name) <= high:
             raise Invalid(f"{name} must be from {low} to {high}, but is {getattr(schema, name)}.")
     if max(len(schema.state_features), len(schema.candidate_features)) > _MAX_FEATURES:
         raise Invalid(f"A schema has at most {_MAX_FEATURES} features of each kind.")
-    fields = layout(schema, replay_capacity, schema.max_steps, schema.candidates).values()
+    fields = layout(
+        schema, config.dqn_replay_buffer_size, schema.max_steps, schema.candidates
+    ).values()
     size = sum(np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields)
     if size > MAX_REPLAY_BYTES:
         raise Invalid(
@@ -96,6 +107,20 @@ def checked(episodes: Episodes, schema: Schema) -> Episodes:
         if name in given and not low <= given[name].min() <= given[name].max() <= high:
             raise Invalid(f"{name} must be from {low} to {high}.")
     return Episodes(**given)
+
+
+def check_top_k(count: int, episodes: Episodes, schema: Schema, config: CriticConfig) -> None:
+    if not config.network.is_wide:
+        raise Invalid("The best of all actions need a critic with --dqn_network=vocabulary.")
+    states = math.prod(episodes.states.shape[:2])
+    if count > schema.action_count or states * count > MAX_CANDIDATES_PER_CALL:
+        raise Invalid(
+            f"top_k is at most {min(schema.action_count, MAX_CANDIDATES_PER_CALL // states)}."
+        )
+    if states * schema.action_count > MAX_WIDE_VALUES:
+        raise Invalid(
+            f"With top_k, a call has at most {MAX_WIDE_VALUES // schema.action_count} states."
+        )
 
 
 def checked_for_replay(episodes: Episodes, schema: Schema) -> Episodes:

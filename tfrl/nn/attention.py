@@ -4,6 +4,7 @@ N queries attend to one memory, so that hypotheses need no copies of it. W is th
 Sums over the features are written as matrix products, which XLA runs faster on the CPU.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -23,7 +24,18 @@ class Scoring(NamedTuple):
 
 def attend(scoring: Scoring, real: tf.Tensor) -> tf.Tensor:
     """real: bool [B, S] -> attention [B, N, S]."""
-    scores = tf.tensordot(_features(scoring), scoring.v, 1)
+
+    @tf.custom_gradient
+    def run(*parts: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+        scoring = Scoring(*parts)
+        attention = masked_softmax(tf.tensordot(_features(scoring), scoring.v, 1), real)
+        return attention, lambda d: list(attend_gradient(scoring, attention, d))
+
+    return run(*scoring)
+
+
+def masked_softmax(scores: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """scores: [B, N, S]; real: bool [B, S]."""
     return tf.nn.softmax(tf.where(real[:, None], scores, _MASKED))
 
 

@@ -53,3 +53,23 @@ def q_lambda_returns(
     ahead = tf.cast(tf.range(steps)[:, None] - tf.range(steps), tf.float32)
     decay = tf.where(ahead >= 0, tf.pow(float(discount * trace_decay), tf.abs(ahead)), 0.0)
     return tf.stop_gradient(increments @ decay)
+
+
+def best_path_values(
+    rewards: tf.Tensor, ends: tf.Tensor, lengths: tf.Tensor, discount: float
+) -> tf.Tensor:
+    """RLSeq2Seq's true Q: Q_t(a) = r_t(a) + γ max Q_{t+1}, along the episode's own states.
+
+    rewards, ends: [B, T, K]; lengths: [B] -> [B, T, K]. Nothing follows an end or the last step.
+    """
+    rewards.shape.assert_has_rank(3)
+    has_next = tf.sequence_mask(lengths - 1, tf.shape(rewards)[1])[..., None]
+    factors = discount * tf.cast(has_next & ~ends, tf.float32)
+    steps = tuple(tf.transpose(x, [1, 0, 2]) for x in (rewards, factors))
+    q = tf.scan(
+        lambda later, step: step[0] + step[1] * tf.reduce_max(later, -1, keepdims=True),
+        steps,
+        tf.zeros_like(steps[0][0]),
+        reverse=True,
+    )
+    return tf.transpose(q, [1, 0, 2])

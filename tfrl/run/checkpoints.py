@@ -60,6 +60,20 @@ def values(variables: Mapping[str, Any]) -> Arrays:
     return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
 
 
+def read_tensors(path: Path, starts: tuple[str, ...] = ("",)) -> Arrays:
+    """Of any TensorFlow checkpoint, those whose names have one of these starts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        # TensorFlow takes a path for a glob, so a folder like `lr[0.1]` needs another name.
+        (link := Path(scratch, "folder")).symlink_to(path.parent.absolute())
+        try:
+            reader = tf.train.load_checkpoint(str(link / path.name))
+            names = [name for name in reader.get_variable_to_shape_map() if name.startswith(starts)]
+            return {name: np.asarray(reader.get_tensor(name)) for name in names}
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+            cause = str(error).partition("\n")[0].replace(str(link), str(path.parent))
+            raise Unreadable(f"{path} cannot be read: {cause}") from None
+
+
 @dataclasses.dataclass(frozen=True)
 class Keeper:
     folder: Path
@@ -115,19 +129,10 @@ class Keeper:
     def read(self, step: int, only: Collection[str] | None = None) -> Checkpoint:
         """`only` limits the arrays to those whose names start with one of its prefixes."""
         path = self.path(step)
-        starts = ("",) if only is None else tuple(only)
-        with tempfile.TemporaryDirectory() as scratch:
-            # TensorFlow takes a path for a glob, so a folder like `lr[0.1]` needs another name.
-            (link := Path(scratch, "folder")).symlink_to(self.folder.absolute())
-            try:
-                reader = tf.train.load_checkpoint(str(link / path.name))
-                note = _FORMAT.loads(reader.get_tensor(_NOTE), path)
-                names = [n for n in reader.get_variable_to_shape_map() if n.startswith(starts)]
-                arrays = {n: np.asarray(reader.get_tensor(n)) for n in names if n != _NOTE}
-            except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-                cause = str(error).partition("\n")[0].replace(str(link), str(self.folder))
-                raise Unreadable(f"{path} cannot be read: {cause}") from None
-        return Checkpoint(step, arrays, note)
+        arrays = read_tensors(path, ("",) if only is None else (*only, _NOTE))
+        if _NOTE not in arrays:
+            raise Unreadable(f"{path} cannot be read: it is not tfrl's")
+        return Checkpoint(step, arrays, _FORMAT.loads(arrays.pop(_NOTE).item(), path))
 
     def latest(self, only: Collection[str] | None = None) -> Checkpoint | None:
         """The newest that can be read, or None if there are none at all."""

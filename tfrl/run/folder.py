@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tfrl.errors import InputError
@@ -51,3 +51,10 @@ def is_locked(folder: Path) -> bool:
     except BlockingIOError:
         return True
     return False
+
+
+def wait_until_unlocked(folder: Path, seconds: float, unless: Callable[[], bool] = bool) -> None:
+    """For at most `seconds`, and only while `unless` is false."""
+    deadline = time.monotonic() + seconds
+    while is_locked(folder) and not unless() and time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)

@@ -8,7 +8,7 @@ from tfrl.run.checkpoints import Checkpoint, Keeper
 Figures = dict[str, float]
 _FORMAT = Format("tfrl eval state", 1)
 _KEPT = 3
-_SIGNS = {"rougeL": -1, "loss": 1}  # In order of precedence.
+_SIGNS = {"reward": -1, "rougeL": -1, "loss": 1}  # In order of precedence.
 
 
 class BestModels:
@@ -48,6 +48,11 @@ class BestModels:
     def rescored(self, yardstick: str, scores: dict[int, Figures]) -> None:
         """The kept checkpoints' scores on other data. The latest step must be scored again."""
         self.yardstick, self._scores, self.last_step = yardstick, scores, -1
+        self._commit()
+
+    def go_back_to(self, step: int) -> None:
+        """Training has, so later steps will come again."""
+        self.last_step, self.last_figures = step, self._scores[step]
         self._commit()
 
     def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:

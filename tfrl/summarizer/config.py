@@ -1,12 +1,11 @@
 """The summarizer's settings. The defaults are those of `--config=small`."""
 
 import dataclasses
-from pathlib import Path
+from typing import Any
 
-from tfrl.critic.config import CriticAddress, CriticConfig
-from tfrl.run.folder import RunLocation
+from tfrl.critic.config import CriticConfig
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.text.config import DataOptions
+from tfrl.summarizer.objectives.config import ObjectiveConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +16,27 @@ class Architecture(Settings):
         5000, "Words, the four special ones included; 0 takes all.", at_least=0
     )
     hidden_dim: int = setting(128, "Width of each LSTM.", at_least=1)
+    enc_hidden_dim: int = setting(0, "The encoder's width; 0 takes --hidden_dim.", at_least=0)
+    dec_hidden_dim: int = setting(0, "The decoder's width; 0 takes --hidden_dim.", at_least=0)
     emb_dim: int = setting(64, "Width of a word's embedding.", at_least=1)
+    pointer_gen: bool = setting(True, "Copy words from the article.")
+    use_temporal_attention: bool = setting(False, "Divide attention by its sum over past steps.")
+    intradecoder: bool = setting(False, "Also attend to the summary so far.")
+    matrix_attention: bool = setting(False, "Score attention bilinearly, not additively.")
+    share_decoder_weights: bool = setting(False, "Form the output layer from the embeddings.")
+
+    @property
+    def encoder_width(self) -> int:
+        return self.enc_hidden_dim or self.hidden_dim
+
+    @property
+    def decoder_width(self) -> int:
+        return self.dec_hidden_dim or self.hidden_dim
+
+    def resolved(self) -> dict[str, Any]:
+        """The same for the same model, however its widths were given."""
+        widths = {"enc_hidden_dim": self.encoder_width, "dec_hidden_dim": self.decoder_width}
+        return self.flat() | widths | {"hidden_dim": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,17 +71,8 @@ class OptimizerConfig(Settings):
     lr: float = setting(0.003, "Learning rate.", above=0)
     adagrad_init_acc: float = setting(0.1, "Adagrad's starting accumulator.", above=0)
     max_grad_norm: float = setting(2.0, "Gradients are clipped to this global norm.", above=0)
-
-
-@dataclasses.dataclass(frozen=True)
-class ActorConfig(Settings):
-    ac_training: bool = setting(False, "Train by actor-critic instead of maximum likelihood.")
-    candidates: int = setting(12, "Likeliest words that a sample chooses among.", at_least=2)
-    mle_weight: float = setting(
-        0.1, "Weight of the MLE and coverage losses in actor-critic training.", at_least=0
-    )
-    critic_warmup_batches: int = setting(
-        150, "Batches that a new critic learns from before the actor moves.", at_least=0
+    train_size: int = setting(
+        0, "Divide the rate by the number of finished epochs of this size; 0 keeps it.", at_least=0
     )
 
 
@@ -73,6 +83,7 @@ class TrainingConfig(Settings):
     length_buckets: int = setting(
         2, "Most article widths that batches are padded to; each compiles once.", at_least=1
     )
+    bucketing_cache_size: int = setting(100, "Batches that are bucketed together.", at_least=1)
     cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
     checkpoint_steps: int = setting(
         0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
@@ -83,9 +94,14 @@ class TrainingConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Settings):
     rouge_based_eval: bool = setting(False, "Keep the best by greedy ROUGE-L instead of by loss.")
+    reward_based_eval: bool = setting(False, "Keep the best by greedy summaries' reward instead.")
     eval_examples: int = setting(
         2000, "Most validation examples that a checkpoint is scored on; 0 takes all.", at_least=0
     )
+
+    @property
+    def metric(self) -> str:
+        return "reward" if self.reward_based_eval else "rougeL" if self.rouge_based_eval else "loss"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,53 +112,11 @@ class RunConfig(Settings):
     decoding: DecodingConfig = DecodingConfig()
     training: TrainingConfig = TrainingConfig()
     updates: OptimizerConfig = OptimizerConfig()
-    actor: ActorConfig = ActorConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     critic: CriticConfig = CriticConfig()
     evaluation: EvalConfig = EvalConfig()
 
     @property
-    def objective(self) -> str:
-        name = "actor-critic" if self.actor.ac_training else "MLE"
-        return f"{name} with coverage" if self.model.coverage else name
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainingJob(Settings):
-    """What one start of `train` is told, and the run folder does not remember."""
-
-    location: RunLocation = RunLocation()
-    data: DataOptions = DataOptions()
-    vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
-    init_from: str = setting("", "A run whose model this one starts from, at step zero.")
-    critic: CriticAddress = CriticAddress()
-    eval: bool = setting(False, "Run the eval job beside training.")
-    eval_data_path: str = setting("", "That job's data, if it is not --data_path.")
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalJob(Settings):
-    location: RunLocation = RunLocation()
-    data: DataOptions = DataOptions()
-    once: bool = setting(False, "Score the checkpoints that are there now, and exit.")
-    wait_seconds: float = setting(
-        60.0, "How long to wait for a trainer that has not started or was killed.", at_least=0
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelChoice(Settings):
-    model: str = setting("", "A run folder; by default LOG_ROOT/EXP_NAME.")
-    location: RunLocation = RunLocation()
-    decode_from: str = setting(
-        "eval",
-        "Take the eval job's best checkpoint if there is one, or training's latest.",
-        choices=("eval", "train"),
-    )
-
-    @property
-    def path(self) -> Path:
-        return Path(self.model) if self.model else self.location.path
-
-    @property
-    def prefers_best(self) -> bool:
-        return self.decode_from == "eval"
+    def aim(self) -> str:
+        """Checkpoints with different aims are not ranked against each other."""
+        return str(self.objective) + " with coverage" * self.model.coverage

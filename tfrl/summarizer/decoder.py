@@ -17,12 +17,13 @@ from tfrl.text.special import PAD
 
 
 class Memory(NamedTuple):
-    """Encoded articles."""
+    """Encoded articles, and all else that stays the same while they are summarized."""
 
     source: tf.Tensor  # [B, S] extended ids
     states: tf.Tensor  # [B, S, 2H]
     keys: tf.Tensor  # [B, S, 2H]
     initial: LSTMState  # [B, H]
+    projection: tf.Tensor  # [H, V] here, because a shared one is too costly to form at each step.
 
 
 class Weights(NamedTuple):
@@ -39,6 +40,7 @@ class DecoderState(NamedTuple):
     lstm: LSTMState  # [B, N, H]
     context: tf.Tensor  # [B, N, 2H]
     covered: tf.Tensor  # [B, N, S] attention so far.
+    memos: tuple[Any, ...] = ()  # Those of `variants`, each [B, N, ...].
 
 
 class Trace(NamedTuple):

@@ -8,18 +8,19 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfrl.errors import Error, Interrupted
+from tfrl.errors import Error, InputError, Interrupted
 from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
 from tfrl.run.folder import is_locked, locked
 from tfrl.run.metrics import MetricsWriter
 from tfrl.summarizer.best import BestModels
-from tfrl.summarizer.config import EvalJob
+from tfrl.summarizer.jobs import EvalJob
 from tfrl.summarizer.runs import WEIGHTS, Run, config_of
 from tfrl.summarizer.validation import Validation
 from tfrl.text.dataset import Dataset
 
 _log = logging.getLogger(__name__)
 
+_SHOWN = ("loss", "rougeL", "reward", "policy_loss", "mean_q", "full_rougeL", "partial_rougeL")
 _POLL_SECONDS = 0.2
 _START_SECONDS = 5  # For a trainer that was started at the same moment to take its lock.
 
@@ -27,40 +28,44 @@ _START_SECONDS = 5  # For a trainer that was started at the same moment to take 
 def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
     """Returns the last scored step and its figures, and the best step."""
     run = Run(job.location.path)
-    dataset = Dataset(job.data.data_path, job.data.reading) if job.data.data_path else None
+    if job.data.data_path:
+        Dataset(job.data.data_path, job.data.reading)  # A wrong path should show before the wait.
     trainer = _TrainerWatch(run, job, stop)
     while not run.checkpoints.steps():
         if trainer.is_over(said_last=False):
             raise run.no_checkpoint()
         trainer.pause()
 
-    config = run.config_with(overrides)
-    metric = "rougeL" if config.evaluation.rouge_based_eval else "loss"
-    validation = Validation(run, config, dataset or Dataset(run.data_path, job.data.reading))
+    validation = Validation(run, job, overrides)
+    metric = validation.config.evaluation.metric
     with (
+        contextlib.closing(validation),
         locked(run.eval_folder, "eval job"),
         contextlib.closing(MetricsWriter(run.eval_folder, run.eval_folder)) as metrics,
     ):
         best = BestModels(run.eval_folder)
-        best.keep_by(metric)
+        if "reward" in (metric, best.metric) and not validation.reward:
+            raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
         if best.yardstick != validation.yardstick:  # Scores on other data cannot be compared.
             kept = _readable(best.keeper, best.steps)
             best.rescored(validation.yardstick, {c.step: validation.score(c) for c in kept})
+        best.keep_by(metric)
         for checkpoint in _follow(run.checkpoints, best.last_step, trainer):
             figures = validation.score(checkpoint)
             if not math.isfinite(figures["loss"]):
                 _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
                 continue
-            best.offer(checkpoint, config_of(checkpoint).objective, figures)
+            best.offer(checkpoint, config_of(checkpoint).aim, figures)
             metrics.write(checkpoint.step, figures)
-            _log.info(
-                "Step %d: loss %.3f, ROUGE-L %.2f greedy and %.2f sampled. Best by %s: step %d.",
-                *(checkpoint.step, figures["loss"], figures["rougeL"], figures["sampled_rougeL"]),
-                *(metric, best.ranking(metric)[0]),
-            )
+            shown = checkpoint.step, described(figures), metric, best.ranking(metric)[0]
+            _log.info("Step %d: %s. Best by %s: step %d.", *shown)
     if best.last_step < 0:
         raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
     return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
+
+
+def described(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figures[name]:.3f}" for name in _SHOWN if name in figures)
 
 
 class _TrainerWatch:

@@ -25,16 +25,7 @@ def progress(
     reference: [B, R], whose STOP and PAD do not count and whose UNK counts but never matches;
     words: [B, T], what was written.
     """
-    reference.shape.assert_has_rank(2)
-    width = tf.shape(reference)[1]
-    up_to = tf.range(width + 1)[:, None] >= tf.range(width + 1)
-
-    def append(row: tf.Tensor, word: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        raised = _raised(row, reference, word)
-        return tf.reduce_max(tf.where(up_to, raised[:, None], 0), -1), row  # A running maximum.
-
-    empty = tf.pad(tf.zeros_like(reference), [[0, 0], [1, 0]])
-    rows = tf.transpose(scan(append, empty, tf.transpose(words))[1], [1, 0, 2])  # [B, T, R + 1]
+    rows = _rows(reference, words)
     # The running maximum would change neither a row's peak nor where it is first reached.
     after = _raised(rows[:, :, None], reference[:, None, None], candidates)
 
@@ -44,12 +35,31 @@ def progress(
     )
 
 
+def common_lengths(reference: tf.Tensor, words: tf.Tensor) -> tf.Tensor:
+    """The LCS's length after each word, [B, T]."""
+    return tf.reduce_max(_raised(_rows(reference, words), reference[:, None], words), -1)
+
+
 def reference_length(reference: tf.Tensor) -> tf.Tensor:
     return tf.math.count_nonzero(is_counted(reference), 1, dtype=tf.int32)
 
 
 def is_counted(reference: tf.Tensor) -> tf.Tensor:
     return (reference > STOP) | (reference == UNK)
+
+
+def _rows(reference: tf.Tensor, words: tf.Tensor) -> tf.Tensor:
+    """The table's row before each word, [B, T, R + 1]."""
+    reference.shape.assert_has_rank(2)
+    width = tf.shape(reference)[1]
+    up_to = tf.range(width + 1)[:, None] >= tf.range(width + 1)
+
+    def append(row: tf.Tensor, word: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        raised = _raised(row, reference, word)
+        return tf.reduce_max(tf.where(up_to, raised[:, None], 0), -1), row  # A running maximum.
+
+    empty = tf.pad(tf.zeros_like(reference), [[0, 0], [1, 0]])
+    return tf.transpose(scan(append, empty, tf.transpose(words))[1], [1, 0, 2])
 
 
 def _raised(row: tf.Tensor, reference: tf.Tensor, word: tf.Tensor) -> tf.Tensor:

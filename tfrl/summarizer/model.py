@@ -4,20 +4,22 @@ Word ids are *extended*: an article's unknown words have the ids V, V + 1, ..., 
 copied but are read as UNK.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfrl.nn.dense import dense, times
 from tfrl.nn.lstm import LSTM, LSTMState
-from tfrl.summarizer import decoder
+from tfrl.nn.scan import scan
+from tfrl.summarizer import decoder, variants
 from tfrl.summarizer.config import ModelConfig
 from tfrl.summarizer.decoder import DecoderState, Memory
 from tfrl.text.special import PAD, START, UNK
 
 NAME = "pointer_generator"
 _SMALLEST_PROBABILITY = 1e-15
+_CERTAIN = 1e4  # As a logit.
 
 
 class Emission(NamedTuple):
@@ -26,6 +28,9 @@ class Emission(NamedTuple):
     output: tf.Tensor  # [B, M, H]
     attention: tf.Tensor  # [B, M, S]
     switch: tf.Tensor  # [B, M, 1] the logit of p_gen
+
+    def without_copying(self) -> "Emission":
+        return self._replace(switch=tf.zeros_like(self.switch) + _CERTAIN)
 
 
 class PointerGenerator(keras.Model):
@@ -37,16 +42,16 @@ class PointerGenerator(keras.Model):
         self.build(None)
 
     def build(self, input_shape: None) -> None:
-        config = self.config
-        hidden, emb = config.architecture.hidden_dim, config.architecture.emb_dim
+        config, shape = self.config, self.config.architecture
+        hidden, context, emb = shape.decoder_width, 2 * shape.encoder_width, shape.emb_dim
 
         # A Keras initializer repeats its draw, so each weight needs one of its own.
         def normal() -> keras.Initializer:
             return keras.initializers.TruncatedNormal(stddev=config.trunc_norm_init_std)
 
-        def lstm(name: str) -> LSTM:
+        def lstm(name: str, units: int) -> LSTM:
             limit = config.rand_unif_init_mag
-            layer = LSTM(hidden, keras.initializers.RandomUniform(-limit, limit), name)
+            layer = LSTM(units, keras.initializers.RandomUniform(-limit, limit), name)
             layer.build((None, emb))
             return layer
 
@@ -56,25 +61,37 @@ class PointerGenerator(keras.Model):
             )
 
         self.embedding = self.add_weight((self.vocab_size, emb), normal(), name="embedding")
-        self.forward_lstm = lstm("encoder_forward")
-        self.backward_lstm = lstm("encoder_backward")
-        self.reduce_cell = normal_dense("reduce_cell", 2 * hidden, hidden)
-        self.reduce_hidden = normal_dense("reduce_hidden", 2 * hidden, hidden)
-        self.mix_input = dense("decoder_input", emb + 2 * hidden, emb)
-        self.decoder_lstm = lstm("decoder")
-        self.key = dense("attention_key", 2 * hidden, 2 * hidden, use_bias=False)
-        self.query = dense("attention_query", 2 * hidden, 2 * hidden)
-        self.v = self.add_weight((2 * hidden,), "glorot_uniform", name="attention_v")
+        self.forward_lstm = lstm("encoder_forward", shape.encoder_width)
+        self.backward_lstm = lstm("encoder_backward", shape.encoder_width)
+        self.reduce_cell = normal_dense("reduce_cell", context, hidden)
+        self.reduce_hidden = normal_dense("reduce_hidden", context, hidden)
+        self.mix_input = dense("decoder_input", emb + context, emb)
+        self.decoder_lstm = lstm("decoder", hidden)
+        self.key = dense("attention_key", context, context, use_bias=False)
+        self.query = dense("attention_query", 2 * hidden, context)
+        self.v = self.add_weight((context,), "glorot_uniform", name="attention_v")
         # Present even when unused, so that coverage can be switched on in the middle of a run.
-        self.coverage_key = self.add_weight((2 * hidden,), "glorot_uniform", name="coverage_key")
-        self.mix_output = dense("decoder_output", 3 * hidden, hidden)
-        self.switch = dense("switch", 4 * hidden + emb, 1)
+        self.coverage_key = self.add_weight((context,), "glorot_uniform", name="coverage_key")
+        self.mix_output = dense("decoder_output", hidden + context, hidden)
+        if shape.pointer_gen:
+            self.switch = dense("switch", context + 2 * hidden + emb, 1)
         self.projection = normal_dense("projection", hidden, self.vocab_size)
+        if shape.share_decoder_weights:
+            self.sharing = dense("sharing", emb + hidden, hidden, use_bias=False)
+        self._variants: list[variants.Variant] = []
+        if shape.matrix_attention:
+            self._variants.append(variants.Bilinear())
+        if shape.use_temporal_attention:
+            self._variants.append(variants.Temporal())
+        if shape.intradecoder:
+            layer = variants.IntraDecoder(hidden, context, shape.matrix_attention, self._output)
+            self._variants.append(layer)
 
     def call(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         """source: [B, S]; target: [B, T] -> log P of each target word, [B, T]."""
-        (emission,) = self.follow(self.encode(source), [target])
-        return self.log_probabilities(emission, source, target[..., None])[..., 0]
+        memory = self.encode(source)
+        (emission,) = self.follow(memory, [target])
+        return self.log_probabilities(emission, memory, target[..., None])[..., 0]
 
     def embed(self, words: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.embedding, tf.where(words < self.vocab_size, words, UNK))
@@ -90,32 +107,43 @@ class PointerGenerator(keras.Model):
             tf.nn.relu(self.reduce_cell(tf.concat([last.cell, first.cell], -1))),
             tf.nn.relu(self.reduce_hidden(tf.concat([last.hidden, first.hidden], -1))),
         )
-        return Memory(source, states, self.key(states), initial)
+        projection = tf.convert_to_tensor(self.projection.kernel)
+        if self.config.architecture.share_decoder_weights:
+            both = tf.concat([self.embedding, tf.transpose(projection)], 1)
+            projection = tf.transpose(tf.tanh(self.sharing(both)))
+        return Memory(source, states, self.key(states), initial, projection)
 
-    def start(self, memory: Memory, hypotheses: int) -> DecoderState:
+    def start(self, memory: Memory, hypotheses: int, steps: Any) -> DecoderState:
+        """For summaries of at most `steps` words."""
         state = DecoderState(
             memory.initial,
             tf.zeros_like(memory.states[:, 0]),
             tf.zeros_like(memory.source, tf.float32),
+            tuple(variant.start(memory, steps) for variant in self._variants),
         )
-        tiled: DecoderState = tf.nest.map_structure(
-            lambda x: tf.tile(x[:, None], [1, hypotheses, 1]), state
-        )
+        tiled: DecoderState = tf.nest.map_structure(lambda x: tf.stack([x] * hypotheses, 1), state)
         return tiled
 
     def step(
         self, memory: Memory, state: DecoderState, previous: tf.Tensor
     ) -> tuple[DecoderState, Emission]:
         """previous: [B, N, E], the embedding of each hypothesis's last word."""
-        state, trace = decoder.step(self._decoder_weights(), memory, state, self._mixed(previous))
-        return state, self._emit(trace)
+        plain, trace = decoder.step(self._decoder_weights(), memory, state, self._mixed(previous))
+        memos = list(state.memos)
+        for number, variant in enumerate(self._variants):
+            trace, memos[number] = variant.rewrite(memory, trace, memos[number])
+        covered = state.covered + trace.attention
+        return DecoderState(plain.lstm, trace.context, covered, tuple(memos)), self._emit(trace)
 
     def follow(self, memory: Memory, summaries: list[tf.Tensor]) -> list[Emission]:
         """Teacher forcing: for each of N summaries [B, T], the emission before each word."""
-        words = tf.transpose(tf.stack(summaries), [2, 1, 0])  # [T, B, N]
-        previous = tf.concat([tf.zeros_like(words[:1]) + START, words[:-1]], 0)
-        start, mixed = self.start(memory, len(summaries)), self._mixed(self.embed(previous))
-        stacked = self._emit(decoder.unroll(self._decoder_weights(), memory, start, mixed))
+        previous = self.embed(shifted(tf.transpose(tf.stack(summaries), [2, 1, 0])))  # [T, B, N, E]
+        start = self.start(memory, len(summaries), tf.shape(previous)[0])
+        if self._variants:  # The hand-written backward pass is the plain decoder's.
+            _, stacked = scan(lambda state, word: self.step(memory, state, word), start, previous)
+        else:
+            weights, mixed = self._decoder_weights(), self._mixed(previous)
+            stacked = self._emit(decoder.unroll(weights, memory, start, mixed))
         fields = [tf.unstack(tf.transpose(x, [2, 1, 0, 3]), len(summaries)) for x in stacked]
         return [Emission(*parts) for parts in zip(*fields, strict=True)]
 
@@ -135,34 +163,49 @@ class PointerGenerator(keras.Model):
         )
         return decoder.Weights(*map(tf.convert_to_tensor, weights))
 
+    def _output(self, trace: decoder.Trace) -> tf.Tensor:
+        return self.mix_output(tf.concat([trace.hidden, trace.context], -1))
+
     def _emit(self, trace: decoder.Trace) -> Emission:
-        output = self.mix_output(tf.concat([trace.hidden, trace.context], -1))
+        output = self._output(trace)
+        if not self.config.architecture.pointer_gen:
+            return Emission(output, trace.attention, output[..., :1]).without_copying()
         switch = self.switch(tf.concat([trace.context, trace.cell, trace.hidden, trace.inputs], -1))
         return Emission(output, trace.attention, switch)
 
-    def log_probabilities(
-        self, emission: Emission, source: tf.Tensor, words: tf.Tensor
-    ) -> tf.Tensor:
-        """log P of chosen words, without the whole distribution. words: [B, M, K] -> [B, M, K]."""
+    def _logits(self, emission: Emission, memory: Memory) -> tf.Tensor:
+        return times(emission.output, memory.projection) + self.projection.bias
+
+    def log_probabilities(self, emission: Emission, memory: Memory, words: tf.Tensor) -> tf.Tensor:
+        """log P of chosen words, without the whole distribution. words: [B, M, K] -> [B, M, K].
+
+        A model that cannot copy takes a word beyond the vocabulary for UNK.
+        """
         words.shape.assert_has_rank(3)
-        known = words < self.vocab_size
-        logits = self.projection(emission.output)
+        known, logits = words < self.vocab_size, self._logits(emission, memory)
         chosen = tf.gather(logits, tf.where(known, words, UNK), batch_dims=2)
         generated = tf.exp(chosen - tf.reduce_logsumexp(logits, -1, keepdims=True))
-        matches = words[..., None] == source[:, None, None]  # [B, M, K, S]
+        if not self.config.architecture.pointer_gen:
+            return safe_log(generated)
+        matches = words[..., None] == memory.source[:, None, None]  # [B, M, K, S]
         copied = tf.reduce_sum(tf.where(matches, emission.attention[:, :, None], 0.0), -1)
         return safe_log(
             tf.sigmoid(emission.switch) * tf.where(known, generated, 0.0)
             + tf.sigmoid(-emission.switch) * copied
         )
 
-    def distribution(self, emission: Emission, source: tf.Tensor) -> tf.Tensor:
+    def distribution(self, emission: Emission, memory: Memory) -> tf.Tensor:
         """P of every extended id, [B, M, V + S]."""
-        generated = tf.sigmoid(emission.switch) * tf.nn.softmax(self.projection(emission.output))
+        generated = tf.sigmoid(emission.switch) * tf.nn.softmax(self._logits(emission, memory))
         extended = tf.concat([generated, tf.zeros_like(emission.attention)], -1)
-        positions = tf.broadcast_to(source[:, None], tf.shape(emission.attention))
+        positions = tf.broadcast_to(memory.source[:, None], tf.shape(emission.attention))
         copied = tf.sigmoid(-emission.switch) * emission.attention
         return tf.tensor_scatter_nd_add(extended, along_last_axis(positions), copied)
+
+
+def shifted(words: tf.Tensor) -> tf.Tensor:
+    """The word before each, START for the first. [T, ...]."""
+    return tf.concat([tf.zeros_like(words[:1]) + START, words[:-1]], 0)
 
 
 def is_writable(size: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,7 @@ class Question(NamedTuple):
     prefix: str
     reference: str  # May be empty.
     top_k: int
+    by_q: bool = False  # Instead of by probability.
 
 
 class Action(NamedTuple):
@@ -35,7 +36,7 @@ class Action(NamedTuple):
 def next_words(
     run: Run, model: PointerGenerator, question: Question, server: CriticAddress
 ) -> list[Action]:
-    """The likeliest next words, likeliest first."""
+    """The likeliest next words or those with the highest Q, best first."""
     config = run.config
     lengths = config.decoding.lengths
     texts = (question.article, question.prefix, question.reference)
@@ -52,16 +53,17 @@ def next_words(
     encode = Encoder(run.vocabulary)
     prefix, batch = encode(article, summaries[:1]).target, encode(article, summaries[1:])
 
-    candidates = max(question.top_k, config.actor.candidates)
+    candidates = max(question.top_k, config.objective.actor.candidates)
     prefix = tf.where(prefix == STOP, PAD, prefix)
     noise = tf.zeros_like(prefix, tf.float32)
-    rollout = roll_out(model, model.encode(batch.source), candidates, noise, prefix)
-    whole = critic_inputs.episodes(batch, rollout)._replace(lengths=None, taken=None, rewards=None)
+    memory, schema = model.encode(batch.source), critic_inputs.schema(model, config)
+    rollout = roll_out(model, memory, candidates, noise, prefix)
+    whole = critic_inputs.episodes(schema, batch, rollout)
+    whole = whole._replace(lengths=None, taken=None, rewards=None)
     if not reference_length:
         whole = whole._replace(candidate_rewards=None)
     state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in whole.present().items()})
 
-    schema = critic_inputs.schema(model, config)
     client = CriticClient(server.critic_address, schema, server.critic_wait_seconds)
     with contextlib.closing(client):
         if not client.status().updates:
@@ -69,9 +71,14 @@ def next_words(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
-        q = client.estimate(state).q[0, 0]
+        words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
+        if question.by_q:
+            best = client.best_actions(state, min(question.top_k + STOP, model.vocab_size))
+            words, q = (x[0, 0][best.actions[0, 0] >= STOP] for x in best)
+    (emission,) = model.follow(memory, [prefix[:, : step + 1]])
+    probabilities = model.distribution(emission, memory)[0, step].numpy()[words]
 
     copyable = zip(batch.source[0].numpy(), tokenizer.words(article[0]).numpy(), strict=True)
     names = {int(i): word.decode() for i, word in copyable} | dict(enumerate(run.vocabulary.words))
-    rows = zip(state.actions[0, 0], rollout.probabilities[0, step].numpy(), q, strict=True)
+    rows = zip(words, probabilities, q, strict=True)
     return [Action(names[i], float(p), float(value)) for i, p, value in rows][: question.top_k]

@@ -60,6 +60,11 @@ class Run:
         return Orthography.read(self.path / "orthography.json")
 
     def no_checkpoint(self) -> InputError:
+        if any(self.checkpoints.folder.glob("*.meta")):
+            return InputError(
+                f"{self.path} has TensorFlow 1 checkpoints. Make a run of one under another"
+                " --exp_name, with `tfrl import-checkpoint`."
+            )
         cause = (
             "has no checkpoint" if self.path.is_dir() else "does not exist, so has no checkpoint"
         )
@@ -69,7 +74,7 @@ class Run:
         """The run's settings with some changed; its architecture cannot be."""
         config = self.config.overridden(overrides)
         before, after = self.config.model.architecture, config.model.architecture
-        if clash := differences(before.flat(), after.flat()):
+        if clash := differences(before.resolved(), after.resolved()):
             raise InputError(
                 f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
                 " run from scratch."
@@ -92,7 +97,7 @@ class Run:
     def choose(self, prefer_best: bool = True) -> Chosen:
         """The best checkpoint under the run's present objective, else its latest."""
         best = BestModels(self.eval_folder)
-        if prefer_best and best.objective == self.config.objective:
+        if prefer_best and best.objective == self.config.aim:
             for step in best.ranking():
                 try:
                     checkpoint = best.keeper.read(step)

@@ -1,8 +1,11 @@
-"""Rollouts: the model writes a summary, sampling each word from its K likeliest."""
+"""Rollouts: the model writes summaries, each feeding on its own words until its own STOP."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tfrl.nn.scan import scan
 from tfrl.summarizer.decoder import DecoderState, Memory
@@ -33,6 +36,11 @@ def candidate_count(model: PointerGenerator, wanted: int) -> int:
     return min(wanted, model.vocab_size - STOP)
 
 
+def likeliest(probabilities: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of the writable words: probabilities and ids. [B, N, V + S] -> [B, N, K] each."""
+    return top_k(tf.where(is_writable(tf.shape(probabilities)[-1]), probabilities, -1.0), count)
+
+
 def roll_out(
     model: PointerGenerator,
     memory: Memory,
@@ -40,8 +48,9 @@ def roll_out(
     noise: tf.Tensor,
     prefix: tf.Tensor | None = None,
 ) -> Rollout:
-    """noise: uniform on [0, 1), [B, T]; an example's sample depends on its own row alone.
+    """Each word is sampled from the K likeliest.
 
+    noise: uniform on [0, 1), [B, T]; an example's sample depends on its own row alone.
     Where `prefix` [B, T] is not PAD, its word is written instead, and `taken` means nothing.
     """
     count = candidate_count(model, candidates)
@@ -49,17 +58,53 @@ def roll_out(
     def step(carried: tuple[DecoderState, tf.Tensor], inputs: Any) -> Any:
         (state, previous), (draw, forced) = carried, inputs
         state, emission = model.step(memory, state, model.embed(previous[:, None]))
-        everything = model.distribution(emission, memory.source)
-        everything = tf.where(is_writable(tf.shape(everything)[-1]), everything, -1.0)
-        probabilities, words = (x[:, 0] for x in top_k(everything, count))
+        everything = model.distribution(emission, memory)
+        probabilities, words = (x[:, 0] for x in likeliest(everything, count))
         cumulative = tf.cumsum(probabilities, -1)
         passed = cumulative[:, :-1] <= draw[:, None] * cumulative[:, -1:]
         taken = tf.math.count_nonzero(passed, -1, dtype=tf.int32)
         word = tf.where(forced == PAD, tf.gather(words, taken, batch_dims=1), forced)
-        word = tf.where((previous == STOP) | (previous == PAD), PAD, word)
+        word = _unless_ended(previous, word)
         return (state, word), Rollout(word, taken, words, probabilities, emission.output[:, 0])
 
     prefix = tf.fill(tf.shape(noise), PAD) if prefix is None else prefix
-    start = model.start(memory, 1), tf.fill(tf.shape(noise)[:1], START)
+    start = model.start(memory, 1, tf.shape(noise)[1]), tf.fill(tf.shape(noise)[:1], START)
     _, steps = scan(step, start, (tf.transpose(noise), tf.transpose(prefix)))
     return Rollout(*(tf.experimental.numpy.swapaxes(x, 0, 1) for x in steps))
+
+
+def sample(
+    model: PointerGenerator, memory: Memory, drawn: int, greedy: bool, steps: int, seed: tf.Tensor
+) -> tf.Tensor:
+    """Summaries drawn from all the writable words, then perhaps the greedy one. [B, N, T]."""
+
+    def step(carried: tuple[DecoderState, tf.Tensor], seed: tf.Tensor) -> Any:
+        state, previous = carried
+        state, emission = model.step(memory, state, model.embed(previous))
+        p = model.distribution(emission, memory)
+        noise = gumbel(tf.shape(p[:, :drawn]), seed)
+        scores = p * tf.exp(tf.pad(noise, [[0, 0], [0, int(greedy)], [0, 0]]))
+        word = _unless_ended(previous, likeliest(scores, 1)[1][..., 0])
+        return (state, word), word
+
+    first = tf.fill([tf.shape(memory.source)[0], drawn + greedy], START)
+    start = model.start(memory, drawn + greedy, steps), first
+    return tf.transpose(scan(step, start, step_seeds(seed, steps))[1], [1, 2, 0])
+
+
+def seed_of(key: Sequence[int]) -> NDArray[np.int32]:
+    """For TensorFlow's stateless random ops."""
+    return np.random.default_rng(key).integers(2**30, size=2, dtype=np.int32)
+
+
+def step_seeds(seed: tf.Tensor, steps: Any) -> tf.Tensor:
+    return seed + tf.range(steps)[:, None] * [0, 1]
+
+
+def gumbel(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """The largest of log p + this is a draw from p."""
+    return -tf.math.log(-tf.math.log(tf.random.stateless_uniform(shape, seed, 1e-20, 1.0)))
+
+
+def _unless_ended(previous: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
+    return tf.where((previous == STOP) | (previous == PAD), PAD, word)

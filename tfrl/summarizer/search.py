@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.decoder import DecoderState, Memory
 from tfrl.summarizer.model import (
+    Emission,
     PointerGenerator,
     along_last_axis,
     is_writable,
@@ -34,31 +35,46 @@ class Beam(NamedTuple):
 
 def beam_search(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Found:
     """The best finished hypothesis of each article, or without one its best unfinished."""
-    steps = config.lengths.max_dec_steps
 
-    def goes_on(beam: Beam) -> tf.Tensor:
-        is_open = (beam.finished < config.beam_size) & (beam.totals[:, 0] > _DEAD)
-        return (beam.length < steps) & tf.reduce_any(is_open)
+    def advance(beam: Beam) -> tuple[Beam]:
+        state, _, probabilities = look_ahead(model, memory, beam)
+        # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
+        each = min(2 * config.beam_size, model.vocab_size + (memory.source.shape[1] or 1))
+        best, words = top_k(without_forbidden(probabilities, beam, config), each)
+        return (extend(beam, state, words, log_or_dead(best)),)
 
-    (beam,) = tf.while_loop(
-        goes_on,
-        lambda beam: (advance(model, memory, beam, config),),
-        (_start(model, memory, config),),
-    )
+    (beam,) = tf.while_loop(lambda b: goes_on(b, config), advance, (start(model, memory, config),))
+    return outcome(beam)
+
+
+def goes_on(beam: Beam, config: DecodingConfig) -> tf.Tensor:
+    is_open = (beam.finished < config.beam_size) & (beam.totals[:, 0] > _DEAD)
+    return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_open)
+
+
+def outcome(beam: Beam) -> Found:
     return _choose(beam.finished > 0, beam.best_finished, beam.best_live)
 
 
-def advance(model: PointerGenerator, memory: Memory, beam: Beam, config: DecodingConfig) -> Beam:
-    """Walk the extensions from the best down, until N are live or N have finished in all."""
-    size = config.beam_size
-    previous = _recent(beam, 1)
-    state, emission = model.step(memory, beam.state, model.embed(previous))
-    probabilities = _without_forbidden(model.distribution(emission, memory.source), beam, config)
+def look_ahead(
+    model: PointerGenerator, memory: Memory, beam: Beam
+) -> tuple[DecoderState, Emission, tf.Tensor]:
+    """Each hypothesis's next state, and its next word's distribution."""
+    state, emission = model.step(memory, beam.state, model.embed(_recent(beam, 1)))
+    return state, emission, model.distribution(emission, memory)
 
-    # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
-    each = min(2 * size, model.vocab_size + (memory.source.shape[1] or 1))
-    best, words = top_k(probabilities, each)
-    totals = beam.totals[..., None] + tf.where(best > 0, safe_log(best), _DEAD)
+
+def log_or_dead(probabilities: tf.Tensor) -> tf.Tensor:
+    return tf.where(probabilities > 0, safe_log(probabilities), _DEAD)
+
+
+def extend(beam: Beam, state: DecoderState, words: tf.Tensor, gains: tf.Tensor) -> Beam:
+    """Walk the extensions from the best down, until N are live or N have finished in all.
+
+    words, and what each adds to its hypothesis's total: [B, N, K].
+    """
+    _, size, each = words.shape
+    totals = beam.totals[..., None] + gains
     totals, ranking = tf.math.top_k(tf.reshape(totals, [-1, size * each]), min(2, each) * size)
     parents = ranking // each
     words = _pick(tf.reshape(words, [-1, size * each]), ranking)
@@ -75,7 +91,7 @@ def advance(model: PointerGenerator, memory: Memory, beam: Beam, config: Decodin
 
     totals, kept = tf.math.top_k(tf.where(lives, totals, _DEAD), size)
     parents = _pick(parents, kept)
-    at_end = tf.range(config.lengths.max_dec_steps) == beam.length
+    at_end = tf.range(beam.words.shape[2]) == beam.length
     extended = tf.where(at_end, _pick(words, kept)[..., None], _pick(beam.words, parents))
     leader = Found(extended[:, 0], totals[:, 0] / tokens)
     return Beam(
@@ -96,13 +112,13 @@ def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reshape(best, shape), tf.reshape(indices, shape)
 
 
-def _start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Beam:
+def start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Beam:
     size, steps = config.beam_size, config.lengths.max_dec_steps
     batch = tf.shape(memory.source)[0]
     nothing = Found(tf.fill([batch, steps], PAD), tf.fill([batch], _DEAD))
     return Beam(
         length=tf.constant(0),
-        state=model.start(memory, size),
+        state=model.start(memory, size, steps),
         words=tf.fill([batch, size, steps], PAD),
         totals=tf.tile([[0.0] + [_DEAD] * (size - 1)], [batch, 1]),
         finished=tf.zeros([batch], tf.int32),
@@ -111,7 +127,7 @@ def _start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> B
     )
 
 
-def _without_forbidden(probabilities: tf.Tensor, beam: Beam, config: DecodingConfig) -> tf.Tensor:
+def without_forbidden(probabilities: tf.Tensor, beam: Beam, config: DecodingConfig) -> tf.Tensor:
     """Zero for special tokens, for an early STOP and for words that would repeat a trigram."""
     size = tf.shape(probabilities)[-1]
     shortest = min(config.min_dec_steps, config.lengths.max_dec_steps - 1)

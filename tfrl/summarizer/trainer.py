@@ -18,9 +18,10 @@ from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule, StepTimer, progress_bar
 from tfrl.summarizer.config import OptimizerConfig, RunConfig
 from tfrl.summarizer.model import PointerGenerator
-from tfrl.summarizer.objectives import Figures, Objective
+from tfrl.summarizer.objectives.combined import Inputs, Objective
+from tfrl.summarizer.objectives.likelihood import Figures
+from tfrl.summarizer.pages import Page
 from tfrl.summarizer.runs import Run, config_of
-from tfrl.text.encoder import Batch
 
 _log = logging.getLogger(__name__)
 _SHOWN = ["loss", "reward"]
@@ -42,8 +43,8 @@ class Trainer:
         self._config = run.config
         self._model = model
         self._objective = objective
-        self._optimizer = _optimizer(self._config.updates)
-        self._optimizer.build(model.trainable_variables)
+        self._optimizer = optimizer_for(self._config.updates, model)
+        self._timer = StepTimer()
         self._update = tf.function(self._step, jit_compile=True, autograph=False)
         self._streak = 0
         self.result = Result()
@@ -51,48 +52,47 @@ class Trainer:
     def resume(self, checkpoint: Checkpoint) -> None:
         """Take up its step, and its optimizer unless that or the kind of training has changed."""
 
-        def kind(config: RunConfig) -> tuple[str, bool]:
-            return config.updates.optimizer, config.actor.ac_training
+        def kind(config: RunConfig) -> tuple[str, str]:
+            return config.updates.optimizer, config.objective.policy
 
-        if kind(config_of(checkpoint)) == kind(self._config):
-            checkpoint.restore(by_path(self._optimizer.variables))
-            self._optimizer.learning_rate = self._config.updates.lr
+        state = by_path(self._optimizer.variables)  # A restored best checkpoint has none.
+        if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
+            checkpoint.restore(state)
         self.result = Result(**checkpoint.note["result"])
         _log.info("Resuming from step %d.", checkpoint.step)
 
-    def train(self, batches: Callable[[int], Batch], stop: threading.Event) -> Result:
+    def train(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> Result:
         """Up to `max_iter`. If it is stopped, or the objective fails, it saves before it raises."""
         result, final = self.result, self._config.training.max_iter
         first = result.step
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
         metrics = MetricsWriter(self._run.path, self._run.checkpoints.folder, first)
-        timer = StepTimer()
+        self._timer, rate = StepTimer(), None
         with contextlib.closing(metrics), progress_bar("train", final, "step", first) as bar:
             while result.step < final:
-                batch = batches(result.step)
+                if rate != (rate := learning_rate(self._config, result.step)):
+                    self._optimizer.learning_rate = rate
                 try:
                     if stop.is_set():
                         raise Interrupted("Stopped.")
-                    experience, figures = self._objective.experience(batch, result.step)
+                    inputs, figures = self._objective.inputs(pages(result.step), result.step)
                 except Error as error:
                     if result.step > first and not self._streak:
-                        self._save(timer, last=True)
+                        self.save(last=True)
                         raise type(error)(f"{error} Step {result.step} is saved.") from error
                     raise
-                figures = {
-                    k: float(v) for k, v in (figures | self._update(batch, experience)).items()
-                }
+                figures = {k: float(v) for k, v in (figures | self._update(inputs)).items()}
                 self._count(figures)
-                metrics.write(result.step, figures | {"seconds": timer.lap()})
+                metrics.write(result.step, figures | {"seconds": self._timer.lap()})
                 bar.set_postfix({k: figures[k] for k in _SHOWN if k in figures}, refresh=False)
                 bar.update()
                 if result.step == final or (not self._streak and schedule.is_due(result.step)):
-                    self._save(timer, last=result.step == final)
+                    self.save(last=result.step == final)
         return result
 
-    def _step(self, batch: Batch, experience: Any) -> Figures:
+    def _step(self, inputs: Inputs) -> Figures:
         with tf.GradientTape() as tape:
-            loss, figures = self._objective.loss(batch, experience)
+            loss, figures = self._objective.loss(inputs)
         variables, limit = self._model.trainable_variables, self._config.updates.max_grad_norm
         norm = descend(tape, loss, variables, self._optimizer, limit)
         return figures | {"total_loss": loss, "gradient_norm": norm}
@@ -113,15 +113,27 @@ class Trainer:
                 " Nothing was saved since that began. Start again with a lower --lr."
             )
 
-    def _save(self, timer: StepTimer, last: bool) -> None:
-        """`last` tells the eval job that this trainer will save no more."""
-        self.result.seconds_per_step = timer.median()
+    def save(self, last: bool) -> None:
+        self.result.seconds_per_step = self._timer.median()
         arrays = values(by_path([*self._model.variables, *self._optimizer.variables]))
-        note = {"flags": self._config.flat(), "result": vars(self.result), "last": last}
+        note = checkpoint_note(self._config, self.result, last)
         self._run.checkpoints.save(Checkpoint(self.result.step, arrays, note))
 
 
-def _optimizer(config: OptimizerConfig) -> keras.Optimizer:
-    if config.optimizer == "adam":
-        return keras.optimizers.Adam(config.lr, name="adam")
-    return keras.optimizers.Adagrad(config.lr, config.adagrad_init_acc, epsilon=0.0, name="adagrad")
+def checkpoint_note(config: RunConfig, result: Result, last: bool) -> dict[str, Any]:
+    """`last` tells the eval job that this trainer will save no more."""
+    return {"flags": config.flat(), "result": vars(result), "last": last}
+
+
+def learning_rate(config: RunConfig, step: int) -> float:
+    size = config.updates.train_size
+    return config.updates.lr / max(1, size and step * config.training.batch_size // size)
+
+
+def optimizer_for(config: OptimizerConfig, model: PointerGenerator) -> keras.Optimizer:
+    optimizer = keras.optimizers.Adam(config.lr, name="adam")
+    if config.optimizer == "adagrad":
+        start = config.adagrad_init_acc
+        optimizer = keras.optimizers.Adagrad(config.lr, start, epsilon=0.0, name="adagrad")
+    optimizer.build(model.trainable_variables)
+    return optimizer

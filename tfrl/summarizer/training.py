@@ -1,34 +1,28 @@
-"""A training job: from a dataset and a run folder to a trainer, its critic and its eval job."""
+"""A training job: settling a run's settings, data and vocabulary, and running its eval job."""
 
 import contextlib
 import dataclasses
 import logging
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
-
-from tfrl.critic.client import CriticClient
-from tfrl.critic.local import local_server
 from tfrl.errors import InputError, Interrupted
-from tfrl.run.checkpoints import Checkpoint, by_path
 from tfrl.run.children import child, failure
 from tfrl.run.folder import locked
-from tfrl.summarizer import critic_inputs
-from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.best import BestModels
-from tfrl.summarizer.config import RunConfig, TrainingJob
-from tfrl.summarizer.model import PointerGenerator
-from tfrl.summarizer.objectives import MaximumLikelihood, Objective
+from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.fitting import Materials, fit
+from tfrl.summarizer.jobs import TrainingJob
+from tfrl.summarizer.objectives.checks import check
+from tfrl.summarizer.rewards import Reward, allowed_reward
 from tfrl.summarizer.runs import Run
-from tfrl.summarizer.trainer import Result, Trainer
-from tfrl.text.batching import Shuffler
+from tfrl.summarizer.trainer import Result
 from tfrl.text.corpus import find_files
 from tfrl.text.dataset import Dataset
-from tfrl.text.encoder import Batch, Encoder
+from tfrl.text.embeddings import read_embeddings
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -38,54 +32,101 @@ _log = logging.getLogger(__name__)
 def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event) -> Result:
     """`overrides` are `RunConfig` settings. The rest come from the run, if it is being resumed."""
     run = Run(job.location.path)
-    resuming = bool(run.checkpoints.steps())
-    if not resuming and BestModels(run.eval_folder).steps:
-        raise InputError(
-            f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
-            " Change --exp_name; --init_from can continue from them."
-        )
-    origin = run if resuming else Run(Path(job.init_from)) if job.init_from else None
-    config = run.config_with(overrides) if resuming else _new_config(origin, overrides)
-    if job.critic.critic_address and not config.actor.ac_training:
-        raise InputError("--critic_address is given without --ac_training. Add it, or drop both.")
-    dataset = Dataset(job.data.data_path or (run.data_path if resuming else ""), job.data.reading)
-    eval_flags = _eval_flags(job, config, dataset) if job.eval else None
+    origin = _origin(run, job)
+    config = _config(run, origin, overrides)
+    _check_job(job, config, run, origin)
+    reward = _reward(config, overrides)
+    paths = [job.data.data_path or (run.data_path if origin is run else "")]
+    if target := config.objective.transfer.target.partial_data_path:
+        paths.append(target)
+    datasets = [Dataset(path, job.data.reading) for path in paths]
+    eval_flags = _eval_flags(job, config, datasets, overrides) if job.eval else None
 
     with contextlib.ExitStack() as stack:
         # The eval job outlives the lock, whose release tells it that training has ended.
         with locked(run.checkpoints.folder, "trainer"):
             evaluator = stack.enter_context(child("eval", eval_flags)) if eval_flags else None
-            start = None
-            if origin:
-                start = run.checkpoints.latest() if resuming else origin.choose().checkpoint
-            if resuming and start and start.step >= config.training.max_iter:
-                _log.info("The run is at step %d. Raise --max_iter to go on.", start.step)
-                result = Result(**start.note["result"])
+            own = run.checkpoints.latest() if origin is run else None
+            if own and own.step >= config.training.max_iter and not job.dqn_pretrain:
+                _log.info("The run is at step %d. Raise --max_iter to go on.", own.step)
+                result = Result(**own.note["result"])
             else:
-                tokens = dataset.training_tokens()
-                _settle_vocabulary(run, origin, job, config, dataset, tokens)
-                run.write_settings(config, str(dataset.path.absolute()))
-                result = _fit(run, job, tokens, start, resuming, stop)
+                start = own or (origin.choose().checkpoint if origin else None)
+                corpora = [d.training_tokens() for d in datasets[: 1 + config.objective.transfers]]
+                _settle_vocabulary(run, origin, job, config, datasets[0], corpora[0])
+                vectors = None if origin else _embeddings(job, run.vocabulary, config)
+                run.write_settings(config, str(datasets[0].path.absolute()))
+                result = fit(run, job, Materials(corpora, reward, start, bool(own), vectors), stop)
         if evaluator:
             _wait_for(evaluator, stop)
     return result
 
 
-def _new_config(origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
-    """What describes the origin's model carries over, and what describes its training does not."""
+def _origin(run: Run, job: TrainingJob) -> Run | None:
+    """The run whose weights training starts from: itself, another, or none."""
+    if any(run.checkpoints.folder.glob("*.meta")):
+        raise run.no_checkpoint()
+    if run.checkpoints.steps():
+        return run
+    if BestModels(run.eval_folder).steps:
+        raise InputError(
+            f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
+            " Change --exp_name; --init_from can continue from them."
+        )
+    return Run(Path(job.init_from)) if job.init_from else None
+
+
+def _config(run: Run, origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
+    """What describes another run's model carries over, and what describes its training does not."""
     config = RunConfig.from_flat(overrides)
     inherited = origin.config_with(overrides) if origin else config
-    return dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+    config = dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+    config = inherited if origin is run else config
+    check(config, overrides)
+    target = config.objective.transfer.target.partial_data_path
+    return config.overridden({"partial_data_path": target and str(Path(target).absolute())})
 
 
-def _eval_flags(job: TrainingJob, config: RunConfig, dataset: Dataset) -> dict[str, Any]:
+def _check_job(job: TrainingJob, config: RunConfig, run: Run, origin: Run | None) -> None:
+    needs_critic = {"critic_address": job.critic.critic_address, "dqn_pretrain": job.dqn_pretrain}
+    for name, is_given in needs_critic.items():
+        if is_given and not config.objective.actor.ac_training:
+            raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
+    if job.dqn_pretrain_steps != TrainingJob().dqn_pretrain_steps and not job.dqn_pretrain:
+        _log.warning("Without --dqn_pretrain, --dqn_pretrain_steps has no effect.")
+    if job.embedding and origin is run:
+        _log.info("The run has its embeddings already, so --embedding is not read again.")
+    elif job.embedding and origin:
+        raise InputError("--embedding would replace what --init_from has learnt. Give one of them.")
+
+
+def _reward(config: RunConfig, overrides: Mapping[str, Any]) -> Reward | None:
+    """A given one is loaded without RL too, so that a wrong name shows at once."""
+    settings = config.objective.reward
+    reward = allowed_reward(settings, overrides)
+    if not reward and config.objective.policy:
+        raise InputError(
+            f"The run's reward is {settings.reward_function}, and code is never loaded on a run"
+            " folder's word. Give --reward_function again."
+        )
+    return reward if config.objective.policy else None
+
+
+def _eval_flags(
+    job: TrainingJob, config: RunConfig, datasets: list[Dataset], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
     if job.eval_data_path:
         find_files(job.eval_data_path)  # A wrong path should not come to light days later.
-    elif not dataset.has("valid"):
-        raise InputError(f"{dataset.path}: no valid split for --eval. Give --eval_data_path.")
-    flags = job.location.flat() | job.data.reading.flat()
+    elif not datasets[0].has("valid"):
+        raise InputError(f"{datasets[0].path}: no valid split for --eval. Give --eval_data_path.")
+    if not all(target.has("valid") for target in datasets[1:]):
+        raise InputError(f"{datasets[1].path}: no valid split for --eval. Run `tfrl eval` apart.")
+    flags = job.location.flat() | job.data.reading.flat() | job.critic.flat()
     flags |= config.evaluation.flat() | config.decoding.lengths.flat()
-    return flags | {"data_path": job.eval_data_path or dataset.path}
+    flags |= config.objective.transfer.target.flat()
+    if "reward_function" in overrides:
+        flags |= config.objective.reward.flat()
+    return flags | {"data_path": job.eval_data_path or datasets[0].path}
 
 
 def _settle_vocabulary(
@@ -108,61 +149,11 @@ def _settle_vocabulary(
         run.write_text_files(vocabulary, dataset.orthography(tokens, vocabulary))
 
 
-def _fit(
-    run: Run,
-    job: TrainingJob,
-    tokens: Tokenized,
-    start: Checkpoint | None,
-    resuming: bool,
-    stop: threading.Event,
-) -> Result:
-    config = run.config
-    keras.utils.set_random_seed(config.training.seed)
-    model = PointerGenerator(config.model, len(run.vocabulary))
-    if start:
-        start.restore(by_path(model.variables))
-    sizes = f"{model.count_params():,}", f"{len(tokens):,}"
-    _log.info("Training %s parameters on %s examples, by %s.", *sizes, config.objective)
-    batches = _batches(tokens, run.vocabulary, config)
-
-    with contextlib.ExitStack() as stack:
-        objective: Objective = MaximumLikelihood(model, config.training.cov_loss_wt)
-        if config.actor.ac_training:
-            address = job.critic.critic_address or stack.enter_context(
-                local_server(run.path, config.critic, config.training.seed)
-            )
-            schema = critic_inputs.schema(model, config)
-            critic = CriticClient(address, schema, job.critic.critic_wait_seconds, stop)
-            stack.callback(critic.close)
-            objective = actor = ActorCritic(model, config, critic)
-            # From beyond the run's end, so that the actor's first batches are new to the critic.
-            actor.warm_up(lambda number: batches(config.training.max_iter + number), stop)
-        trainer = Trainer(run, model, objective)
-        if start and resuming:
-            trainer.resume(start)
-        return trainer.train(batches, stop)
-
-
-def _batches(
-    tokens: Tokenized, vocabulary: Vocabulary, config: RunConfig
-) -> Callable[[int], Batch]:
-    lengths, training = config.decoding.lengths, config.training
-    encode = Encoder(vocabulary, tokens.pretokenized)
-    shuffler = Shuffler(
-        tokens.article_lengths.clip(max=lengths.max_enc_steps),
-        training.batch_size,
-        training.length_buckets,
-        training.seed,
+def _embeddings(job: TrainingJob, vocabulary: Vocabulary, config: RunConfig) -> Any:
+    width, encoding = config.model.architecture.emb_dim, job.data.reading.files.encoding
+    return (
+        read_embeddings(Path(job.embedding), vocabulary, width, encoding) if job.embedding else None
     )
-
-    def batch(step: int) -> Batch:
-        rows, width = shuffler[step]
-        encoded: Batch = encode(
-            tokens.articles(rows, width), tokens.abstracts(rows, lengths.max_dec_steps)
-        )
-        return encoded
-
-    return batch
 
 
 def _wait_for(evaluator: "subprocess.Popen[str]", stop: threading.Event) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from tfrl.text.tokenized import Integers
 
-_WINDOW = 100  # Batches whose examples are sorted by length together.
 _WORTHWHILE_SAVING = 0.05  # Of all padded tokens; a width costs one more compilation.
 
 
@@ -37,13 +36,16 @@ def bucket_widths(lengths: Integers, most: int) -> list[int]:
 class Shuffler:
     """Endless shuffled epochs. The seed fixes each step's batch, so resuming needs no state."""
 
-    def __init__(self, lengths: Integers, batch_size: int, buckets: int, seed: int) -> None:
+    def __init__(
+        self, lengths: Integers, batch_size: int, buckets: int, seed: int, window: int = 100
+    ) -> None:
+        """`window` batches' examples are sorted by length together."""
         self._lengths = lengths
         self._batch_size = batch_size
         self._seed = seed
         self._widths = bucket_widths(lengths, buckets)
         # With one width, sorting would save nothing and only make batches less random.
-        sorted_batches = _WINDOW if len(self._widths) > 1 else 1
+        sorted_batches = window if len(self._widths) > 1 else 1
         self._window_batches = max(1, min(sorted_batches, len(lengths) // batch_size))
         self._epoch = functools.lru_cache(2)(self._shuffle_epoch)
         self._window = functools.lru_cache(1)(self._sort_window)

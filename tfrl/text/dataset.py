@@ -48,6 +48,10 @@ class Dataset:
         """Whether some file is named as this split."""
         return any(split_of(file) == split for file in self._files)
 
+    def name_of(self, split: str) -> str:
+        """The name of the files that `examples` reads for it."""
+        return split if self.has(split) else split_of(self._files[0]) or split
+
     def examples(self, split: str) -> list[Example]:
         """A split's usable pairs. A file or glob that is no set of splits stands for any one."""
         if self.has(split):

@@ -5,6 +5,7 @@ This form depends on no vocabulary and no length limit, so one copy serves every
 
 import dataclasses
 import functools
+import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -51,6 +52,16 @@ class Tokenized:
 
     def abstracts(self, rows: Integers, width: int) -> tf.Tensor:
         return self._texts(2 * rows + 1, width)
+
+    def pair(self, row: int) -> tuple[str, str]:
+        """A whole article and its abstract, as text again."""
+        article, abstract = (
+            (" " if self.pretokenized else "").join(
+                [self.pieces[t] for t in self.tokens[a:b].tolist()]
+            )
+            for a, b in itertools.pairwise(self.offsets[2 * row : 2 * row + 3])
+        )
+        return article.strip(), abstract.strip()
 
     def _texts(self, texts: Integers, width: int) -> tf.Tensor:
         places = self.offsets[texts, None] + np.arange(width)

@@ -263,7 +263,10 @@ class EstimateRequest(_message.Message):
 
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     EPISODES_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
+    top_k: _builtins.int
+    """If positive, also return this many of all actions. It needs a vocabulary-wide network."""
     @_builtins.property
     def episodes(self) -> Global___Episodes: ...
     def __init__(
@@ -271,10 +274,11 @@ class EstimateRequest(_message.Message):
         *,
         instance_id: _builtins.str = ...,
         episodes: Global___Episodes | None = ...,
+        top_k: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "instance_id", b"instance_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "instance_id", b"instance_id", "top_k", b"top_k"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +290,8 @@ class EstimateResponse(_message.Message):
 
     Q_FIELD_NUMBER: _builtins.int
     RETURNS_FIELD_NUMBER: _builtins.int
+    BEST_ACTIONS_FIELD_NUMBER: _builtins.int
+    BEST_Q_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def q(self) -> Global___Tensor:
         """FLOAT32 [B, T, K]"""
@@ -294,15 +300,25 @@ class EstimateResponse(_message.Message):
     def returns(self) -> Global___Tensor:
         """FLOAT32 [B, T], for whole episodes."""
 
+    @_builtins.property
+    def best_actions(self) -> Global___Tensor:
+        """INT32 [B, T, top_k], highest Q first."""
+
+    @_builtins.property
+    def best_q(self) -> Global___Tensor:
+        """FLOAT32 [B, T, top_k]"""
+
     def __init__(
         self,
         *,
         q: Global___Tensor | None = ...,
         returns: Global___Tensor | None = ...,
+        best_actions: Global___Tensor | None = ...,
+        best_q: Global___Tensor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["q", b"q", "returns", b"returns"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["best_actions", b"best_actions", "best_q", b"best_q", "q", b"q", "returns", b"returns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["q", b"q", "returns", b"returns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_actions", b"best_actions", "best_q", b"best_q", "q", b"q", "returns", b"returns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,131 @@
+"""On a task small enough to enumerate, each estimator's mean against the exact gradient."""
+
+import itertools
+import math
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, lcs, random_model
+from tfrl.critic.learner import Learner
+from tfrl.critic.validation import checked
+from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.objectives import actor_critic
+from tfrl.summarizer.objectives.combined import Objective
+from tfrl.summarizer.objectives.likelihood import TeacherForcing
+from tfrl.summarizer.objectives.self_critic import SelfCritic
+from tfrl.summarizer.rewards import allowed_reward
+from tfrl.text.encoder import Batch
+from tfrl.text.special import PAD, STOP
+
+STEPS, REFERENCE = 3, [5, 4]
+PURE = {"hidden_dim": 4, "max_dec_steps": STEPS, "eta": 1.0, "fixed_eta": True, "cov_loss_wt": 0.0}
+REWARDS = {
+    "rouge_l/f_score": lambda words: 2 * lcs(words, REFERENCE) / (len(words) + 2),
+    "rouge_1/f_score": lambda words: 2 * len({4, 5} & set(words)) / (len(words) + 2),
+}
+
+pytestmark = pytest.mark.usefixtures("eager")
+
+
+class Toy:
+    def __init__(self, source, **flags):
+        self.source, self.model = source, random_model(6, seed=4)
+        self.oracle, self.config = Oracle(self.model), RunConfig.from_flat(PURE | flags)
+        self.reward = allowed_reward(self.config.objective.reward, {})
+        words = sorted({4, 5, *source})
+        self.summaries = [
+            [*start, STOP][:STEPS]
+            for length in range(STEPS + 1)
+            for start in itertools.product(words, repeat=length)
+        ]
+        rows = [[*summary, PAD, PAD][:STEPS] for summary in self.summaries]
+        self.words = np.int32(rows)
+        tiled = (tf.constant([row] * len(rows)) for row in (source, [*REFERENCE, STOP]))
+        self.page = types.SimpleNamespace(batch=Batch(*tiled))
+
+    def policies(self, summary):
+        steps = self.oracle.steps(self.source, summary[:-1])
+        return [np.where(np.arange(len(p)) >= STOP, p, 0) / p[STOP:].sum() for p, *_ in steps]
+
+    def chances(self):
+        return np.array(
+            [
+                math.prod(p[w] for p, w in zip(self.policies(s), s, strict=True))
+                for s in self.summaries
+            ]
+        )
+
+    def expected_reward(self):
+        reward = REWARDS[self.config.objective.reward.reward_function]
+        return self.chances() @ [reward([w for w in s if w != STOP]) for s in self.summaries]
+
+    def check(self, policy, linear_fields):
+        """Each summary is one row, weighted by its chance through what the loss is linear in."""
+        objective = Objective(self.model, self.config, TeacherForcing(self.model), policy)
+        inputs, _ = objective.inputs([self.page], 0)
+        (experience,), weights = inputs.experiences, np.float32(self.chances() * len(self.words))
+        assert (experience.words == self.words[:, None]).all()
+        assert weights.mean() == pytest.approx(1)
+        scaled = {name: (getattr(experience, name).T * weights).T for name in linear_fields}
+        inputs = inputs._replace(experiences=(experience._replace(**scaled),))
+        inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
+        _, gradients = gradients_of(self.model, lambda: -objective.loss(inputs)[0])
+        assert np.abs(gradients["projection/bias"]).max() > 0.01
+        check_slopes(self.oracle, self.expected_reward, gradients)
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"self_critic": False, "k": 2, "reward_function": "rouge_1/f_score"}], ids=str
+)
+def test_the_self_critics_mean_gradient_is_that_of_expected_reward(flags):
+    toy = Toy([4, 6, 5], rl_training=True, **flags)
+    policy = SelfCritic(toy.model, toy.config, toy.reward)
+    drawn = policy._act(toy.page.batch, tf.constant([0, 0])).numpy()
+    drawn[:, : toy.config.objective.k] = toy.words[:, None]
+    policy._act = lambda *_: tf.constant(drawn)
+    toy.check(policy, ["advantages"])
+
+
+@pytest.mark.parametrize("flags", [{}, {"k": 2, "reward_function": "rouge_1/f_score"}], ids=str)
+def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(flags):
+    toy = Toy([4, 5, 4], ac_training=True, dqn_lambda=1.0, dqn_temperature=math.inf, **flags)
+    schema, noise = critic_inputs.schema(toy.model, toy.config), np.zeros(toy.words.shape, "f")
+    for row, summary in zip(noise, toy.summaries, strict=True):
+        for step, (p, word) in enumerate(zip(toy.policies(summary), summary, strict=True)):
+            row[step] = p[p > p[word]].sum() + p[word] / 2
+    keras.utils.set_random_seed(0)
+    critic = Learner(schema, toy.config.critic)
+    critic._snapshot = [tf.random.normal(weight.shape, stddev=0.2) for weight in critic._snapshot]
+    policy = actor_critic.ActorCritic(
+        toy.model, toy.config, toy.reward, lambda asked: critic.estimate(checked(asked, schema))
+    )
+    samples = toy.config.objective.k
+    noise = np.repeat(noise, samples, 0)
+    policy._act = lambda batch, _: actor_critic.act(toy.model, schema, samples, batch, noise)
+    toy.check(policy, ["q", "returns"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "sample", "greedy"),
+    [
+        ({}, [1, 1, 1], [2 / 3] * 3),
+        ({"use_intermediate_rewards": True}, [2 / 3, 1 / 3, 0], [2 / 3, 0, 0]),
+        (
+            {"use_discounted_rewards": True, "use_intermediate_rewards": True, "gamma": 0.5},
+            np.array([5, 2, 0]) / math.sqrt(29),
+            [1, 0, 0],
+        ),
+    ],
+)
+def test_shaped_advantages_come_from_each_words_gain(flags, sample, greedy):
+    toy = Toy([4], rl_training=True, **flags)
+    policy = SelfCritic(toy.model, toy.config, toy.reward)
+    policy._act = lambda *_: tf.constant([[[5, 4, STOP], [4, STOP, PAD]]] * len(toy.words))
+    experience, figures = policy.experience(toy.page, (0,))
+    np.testing.assert_allclose(experience.advantages[0, 0], np.subtract(sample, greedy), atol=1e-6)
+    assert (figures["reward"], figures["greedy_reward"]) == pytest.approx((1, 2 / 3))

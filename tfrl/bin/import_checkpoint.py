@@ -1,0 +1,41 @@
+"""Turn a TensorFlow 1 checkpoint of See et al.'s pointer-generator into a run folder.
+
+Sizes, copying and coverage are read from the weights. The run can be evaluated, decoded and trained
+further like any other."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tfrl.bin.flags import Given, require
+from tfrl.files.config import FileOptions
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.folder import RunLocation
+from tfrl.settings import Settings, setting
+from tfrl.summarizer import originals
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.text.vocabulary import Vocabulary
+
+DEFAULTS = originals.POINTER_GENERATOR
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    checkpoint: str = setting("", "A checkpoint, like train/model.ckpt-238410, or its folder.")
+    vocab_path: str = setting("", "The `vocab` file that it was trained with.")
+    encoding: str = setting("", "That file's encoding, if not UTF-8, UTF-16 or Windows-1252.")
+    location: RunLocation = RunLocation()
+    decoding: DecodingConfig = DecodingConfig()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
+    vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
+    start_tensorflow(use_gpu=False)
+    from tfrl.summarizer.importing import import_checkpoint
+    from tfrl.summarizer.runs import Run
+
+    folder = Run(options.location.path)
+    step = import_checkpoint(Path(options.checkpoint), vocabulary, folder, options.decoding.flat())
+    print(f"{folder.path}: step {step}.")
+    return {"run_dir": str(folder.path), "step": step}

@@ -1,0 +1,82 @@
+"""Q-values from a run's critic for a job that does not train it."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from tfrl.critic.client import CriticClient
+from tfrl.critic.config import CriticAddress
+from tfrl.critic.episodes import Episodes, Estimates, Schema
+from tfrl.critic.local import address_file, critic_folder, local_server
+from tfrl.errors import Error, InputError
+from tfrl.run.folder import is_locked, wait_until_unlocked
+
+_PATIENCE_SECONDS = 1  # For a server that was found by its file, and may be stopping.
+
+
+class NoCritic(InputError):
+    """The run has none, or none that has learnt anything."""
+
+
+class Consultant:
+    """Asks the given server, else the run's own, else a frozen one that it starts.
+
+    A frozen server leaves the run's folder alone, so a trainer can start at any time.
+    """
+
+    def __init__(self, run: Path, schema: Schema, server: CriticAddress) -> None:
+        self._run, self._schema, self._server = run, schema, server
+        self._open = contextlib.ExitStack()
+        self._client: CriticClient | None = None
+        self._frozen_at: list[Path] = []
+
+    def estimate(self, episodes: Episodes) -> Estimates:
+        try:
+            return self._connected().estimate(episodes)
+        except Error as error:
+            if isinstance(error, InputError) or self._server.critic_address or self._frozen_at:
+                raise
+        self.close()
+        wait_until_unlocked(critic_folder(self._run), self._server.critic_wait_seconds)
+        return self._connected().estimate(episodes)
+
+    def catch_up(self) -> None:
+        """Later answers come from the critic as it is now."""
+        if self._frozen_at != self._saved() or is_locked(critic_folder(self._run)):
+            self.close()
+
+    def close(self) -> None:
+        self._open.close()
+        self._client, self._frozen_at = None, []
+
+    def _connected(self) -> CriticClient:
+        if self._client is None:
+            address, patience = self._server.critic_address, self._server.critic_wait_seconds
+            if not address and (address := self._serving()):
+                patience = _PATIENCE_SECONDS
+            client = CriticClient(address or self._freeze(), self._schema, patience)
+            self._open.callback(client.close)
+            if not client.status().updates:
+                raise NoCritic("The critic has learnt nothing yet. Train with --ac_training.")
+            self._client = client
+        return self._client
+
+    def _serving(self) -> str:
+        folder = critic_folder(self._run)
+        with contextlib.suppress(FileNotFoundError):
+            return address_file(self._run).read_text().strip() if is_locked(folder) else ""
+        wait_until_unlocked(
+            folder, self._server.critic_wait_seconds, address_file(self._run).exists
+        )
+        return self._serving() if address_file(self._run).exists() else ""
+
+    def _freeze(self) -> str:
+        if not (saved := self._saved()):
+            raise NoCritic(
+                f"{self._run} has no critic. Train it with --ac_training, or give --critic_address."
+            )
+        self._frozen_at, scratch = saved, self._open.enter_context(tempfile.TemporaryDirectory())
+        return self._open.enter_context(local_server(Path(scratch), {"frozen_from": self._run}))
+
+    def _saved(self) -> list[Path]:
+        return sorted((critic_folder(self._run) / "train").glob("*.index"))

@@ -1,0 +1,1 @@
+"""What training minimises: small pieces, which `combined` weighs and adds."""

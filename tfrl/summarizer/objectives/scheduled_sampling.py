@@ -1,0 +1,101 @@
+"""Feeding the decoder its own output: hard (Bengio et al. 2015), soft (Goyal et al. 2017) and
+E2EBackProp (Ranzato et al. 2016). Each form gives weights over words, which mix their embeddings.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.nn.dense import times
+from tfrl.nn.scan import scan
+from tfrl.summarizer.decoder import Memory
+from tfrl.summarizer.model import Emission, PointerGenerator, is_writable, safe_log, shifted
+from tfrl.summarizer.objectives import schedules
+from tfrl.summarizer.objectives.config import ObjectiveConfig
+from tfrl.summarizer.objectives.likelihood import Figures, Key, TeacherForcing
+from tfrl.summarizer.sampling import gumbel, seed_of, step_seeds
+from tfrl.summarizer.search import top_k
+from tfrl.text.special import UNK
+
+_NEVER = -1e30
+_LEAST_MASS = 1e-10
+
+
+class Plan(NamedTuple):
+    chance: Any  # [] of feeding the model's own output.
+    sharpness: Any  # []
+    seed: Any  # [2]
+
+
+class ScheduledSampling(TeacherForcing):
+    def __init__(self, model: PointerGenerator, config: ObjectiveConfig) -> None:
+        super().__init__(model)
+        self._config = config.sampling
+        self._words = min(config.k, model.vocab_size) if config.sampling.E2EBackProp else 1
+
+    def plan(self, step: int, key: Key) -> tuple[Plan, Figures]:
+        chance = schedules.sampling_chance(self._config, step)
+        sharpness = schedules.sharpness(self._config, step)
+        plan = Plan(np.array(chance, np.float32), np.array(sharpness, np.float32), seed_of(key))
+        return plan, {"sampling_probability": chance}
+
+    def follow(
+        self, memory: Memory, target: tf.Tensor, samples: list[tf.Tensor], plan: Plan
+    ) -> list[Emission]:
+        model, table = self._model, tf.convert_to_tensor(self._model.embedding)
+        gold = model.embed(shifted(tf.transpose(target)[..., None]))  # [T, B, 1, E]
+        steps, seeds = tf.shape(gold)[0], step_seeds(plan.seed, tf.shape(gold)[0] + 1)
+        draws = tf.random.stateless_uniform(tf.shape(gold[..., :1]), seeds[0])
+        is_own = (draws < plan.chance) & (tf.range(steps) > 0)[:, None, None, None]
+
+        def step(carried: Any, inputs: Any) -> Any:
+            (state, own), (gold_t, is_own_t, seed) = carried, inputs
+            state, emission = model.step(memory, state, tf.where(is_own_t, own, gold_t))
+            return (state, times(self.feedback(memory, emission, plan, seed), table)), emission
+
+        start = model.start(memory, 1, steps), gold[0]
+        _, stacked = scan(step, start, (gold, is_own, seeds[1:]))
+        emission = Emission(*(tf.transpose(x[:, :, 0], [1, 0, 2]) for x in stacked))
+        return [emission, *(model.follow(memory, samples) if samples else [])]
+
+    def feedback(
+        self, memory: Memory, emission: Emission, plan: Plan, seed: tf.Tensor
+    ) -> tf.Tensor:
+        """Weights over the vocabulary, [B, 1, V]. The noise never reaches the loss's own P."""
+        config, size = self._config, self._model.vocab_size
+        if not config.scheduled_sampling_final_dist:
+            emission = emission.without_copying()
+        p = self._model.distribution(emission, memory)
+        p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
+        p = p if config.hard_argmax else _folded(p, size)
+        noise = 0.0 if config.greedy_scheduled_sampling else gumbel(tf.shape(p), seed)
+        if config.hard_argmax:
+            return _folded(hard_choice(p, noise, self._words), size)
+        return soft_choice(p, noise, self._words, plan.sharpness)
+
+
+def hard_choice(p: tf.Tensor, noise: Any, words: int) -> tf.Tensor:
+    """The best words by log p + noise, weighted by their renormalised probability. [B, N, W]."""
+    best = top_k(tf.stop_gradient(tf.where(p > 0, safe_log(p) + noise, _NEVER)), words)[1]
+    chosen = tf.reduce_sum(tf.one_hot(best, tf.shape(p)[-1]), 2)
+    if words == 1:
+        return chosen
+    mass = chosen * (p + _LEAST_MASS)
+    return mass / tf.reduce_sum(mass, -1, keepdims=True)
+
+
+def soft_choice(p: tf.Tensor, noise: Any, words: int, sharpness: tf.Tensor) -> tf.Tensor:
+    """Successive soft argmaxes, each of what the last ones left, weighted by their mass."""
+    mixture, total = 0.0, 0.0
+    for _ in range(words):
+        choice = tf.nn.softmax(tf.where(p > 0, sharpness * (safe_log(p) + noise), _NEVER))
+        mass = tf.reduce_sum(choice * p, -1, keepdims=True) + _LEAST_MASS
+        mixture, total, p = mixture + mass * choice, total + mass, p * (1 - choice)
+    return mixture / total
+
+
+def _folded(weights: tf.Tensor, size: int) -> tf.Tensor:
+    """Words beyond the vocabulary are read as UNK. [..., V + S] -> [..., V]."""
+    beyond = tf.reduce_sum(weights[..., size:], -1, keepdims=True)
+    return weights[..., :size] + beyond * tf.one_hot(UNK, size)
