@@ -20,12 +20,12 @@ def main() -> None:
     start_tensorflow()
     import tensorflow as tf
 
-    from tfrl.critic.client import CriticClient
+    from tfrl.critic.config import CriticAddress
+    from tfrl.critic.consultant import Consultant
     from tfrl.critic.episodes import Episodes
-    from tfrl.critic.local import local_server
     from tfrl.summarizer import critic_inputs
-    from tfrl.summarizer.actor_critic import act
-    from tfrl.summarizer.inference import Texts
+    from tfrl.summarizer.objectives.actor_critic import act
+    from tfrl.summarizer.pages import Texts
     from tfrl.summarizer.runs import Run
     from tfrl.text.config import CorpusOptions
     from tfrl.text.dataset import Dataset
@@ -35,16 +35,14 @@ def main() -> None:
     config, dataset = run.config, Dataset(run.data_path, CorpusOptions())
     model = run.load_model(run.choose(prefer_best=False).checkpoint)
     tokens = Tokenized.from_examples(dataset.examples(options.split), dataset.pretokenized)
-    sample = tf.function(lambda *inputs: act(model, config.actor.candidates, *inputs)[1])
+    schema = critic_inputs.schema(model, config)
+    sample = tf.function(lambda *inputs: act(model, schema, 1, *inputs)[2])
     generator = np.random.default_rng(0)
     rows = []
-    with (
-        local_server(run.path, config.critic, config.training.seed) as address,
-        contextlib.closing(CriticClient(address, critic_inputs.schema(model, config))) as critic,
-    ):
-        for page in Texts(run, tokens, config.decoding.lengths).pages():
+    with contextlib.closing(Consultant(run.path, schema, CriticAddress())) as critic:
+        for page in Texts(run, tokens, config.decoding.lengths).in_order():
             noise = generator.random(page.batch.target.shape, np.float32)
-            episodes = Episodes(*(x.numpy()[: len(page.rows)] for x in sample(page.batch, noise)))
+            episodes = Episodes(*(x.numpy()[: page.real] for x in sample(page.batch, noise)))
             real = np.arange(noise.shape[1]) < episodes.lengths[:, None]
             columns = [np.cumsum((episodes.rewards * real)[:, ::-1], 1)[:, ::-1]]
             for asked in (episodes, episodes._replace(candidate_rewards=None)):

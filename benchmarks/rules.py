@@ -4,18 +4,13 @@
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from commands import measured
 from tfrl.files.tables import table
 from tfrl.rules.reasoner import Reasoner
 
@@ -25,25 +20,12 @@ _QUESTIONS = 10_000
 _HUB_ENTITIES, _HUB_RELATIONS = 1_000_000, 500
 
 
-def measured(*arguments: str) -> dict[str, Any]:
-    """A command's result, or its refusal, with its seconds and peak GiB."""
-    command, start = [sys.executable, "-m", "tfrl", *arguments, "--json"], time.monotonic()
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
-            assert process.stdout
-            output = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        log.seek(0)
-        code = os.waitstatus_to_exitcode(status)
-        if code not in (0, 2):
-            sys.exit(log.read())
-        result = {"refusal": log.readlines()[-1]} if code else json.loads(output.splitlines()[-1])
-    return dict(result, seconds=time.monotonic() - start, gib=usage.ru_maxrss / 2**20)
-
-
 def learn(root: Path, name: str, graph: Path, seeds: int, *flags: str) -> None:
     common = "neural-lp", f"--datadir={graph}", f"--exps_dir={root}", *flags
-    runs = [measured(*common, f"--exp_name={name}_{n}", f"--seed={33 + n}") for n in range(seeds)]
+    runs = [
+        measured(*common, f"--exp_name={name}_{n}", f"--seed={33 + n}", may_refuse=True)
+        for n in range(seeds)
+    ]
     whole = f"{max(r['seconds'] for r in runs):.0f} s and {max(r['gib'] for r in runs):.2f} GiB"
     if "refusal" in runs[0]:
         print(f"{name}: refused after {whole}. {runs[0]['refusal']}", end="", flush=True)

@@ -1,0 +1,48 @@
+"""Does TransferRL beat plain fine-tuning? A model of a large corpus goes on to a small one.
+
+Both get the same optimizer, steps, lengths and seeds, and their final checkpoints are scored.
+"""
+
+import argparse
+
+from commands import decoded, print_comparison, trained
+
+_LENGTHS = "--max_enc_steps=100", "--max_dec_steps=28", "--min_dec_steps=15"
+_SOURCE_LENGTHS = "--max_enc_steps=56", "--max_dec_steps=14", "--min_dec_steps=2"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--source", required=True, help="The large dataset.")
+    parser.add_argument("--target", required=True, help="The small one.")
+    parser.add_argument("--log_root", default="runs/objectives", help="Its `mle` run is reused.")
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=300)
+    options = parser.parse_args()
+    source, target = (f"--data_path={path}" for path in (options.source, options.target))
+    split = f"--split={options.split}"
+    methods = {
+        "fine_tuned": (target,),
+        "transfer_rl": (source, f"--partial_data_path={options.target}", "--rl_training"),
+    }
+
+    start = trained(options.log_root, "mle", source, "--config=small")
+    recipe = "--config=small_finetune", "--batch_size=16", "--length_buckets=1", *_LENGTHS
+    groups: dict[str, list[str]] = {name: [] for name in (*methods, "untuned")}
+    groups["untuned"] = [decoded(start, target, split, *_LENGTHS)]
+    kept: dict[str, list[str]] = {name: [] for name in methods}
+    for seed in range(1, options.seeds + 1):
+        common = *recipe, f"--init_from={start}", f"--seed={seed}", f"--max_iter={options.steps}"
+        for name, flags in methods.items():
+            run = trained(options.log_root, f"{name}_{seed}", *common, *flags)
+            groups[name].append(decoded(run, target, split))
+            kept[name].append(decoded(run, source, split, *_SOURCE_LENGTHS))
+    print("On the target corpus:")
+    print_comparison(groups)
+    print("On the source corpus:")
+    print_comparison(kept)
+
+
+if __name__ == "__main__":
+    main()
