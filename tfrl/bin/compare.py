@@ -16,10 +16,9 @@ from tfrl.bin.tables import comparison_table
 from tfrl.errors import InputError
 from tfrl.run.children import child, failure
 from tfrl.settings import Settings, setting
+from tfrl.summarizer.originals import RESULTS, decode_prefix
 
 _log = logging.getLogger(__name__)
-
-_WHOLE = "ROUGE_results.txt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +49,16 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 def _folders(pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
     paths = [path] if path.exists() else map(Path, glob.glob(str(path)))  # noqa: PTH207
-    found = [p for p in paths if (p / _WHOLE).is_file() or (p / "settings.json").is_file()]
+    found = [p for p in paths if (p / RESULTS).is_file() or (p / "settings.json").is_file()]
     if not found:
         raise InputError(f"{pattern}: no run or decoded folder. Check the path.")
     return found
 
 
 def _decoded(folder: Path, split: str) -> Path:
-    if (folder / _WHOLE).is_file():
+    if (folder / RESULTS).is_file():
         return folder
-    pattern = f"decode_{'val' if split == 'valid' else split}_*/{_WHOLE}"
+    pattern = f"{decode_prefix(split)}*/{RESULTS}"
     if not any(folder.glob(pattern)):
         with child("decode", {"model": folder, "split": split}) as process:
             if status := process.wait():

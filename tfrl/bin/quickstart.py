@@ -18,9 +18,8 @@ from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
-from tfrl.files.config import FileOptions
 from tfrl.files.documents import Format
-from tfrl.files.tables import json_lines, json_rows
+from tfrl.files.tables import json_lines, own_rows
 from tfrl.run.children import child, failure
 from tfrl.settings import Settings, differences, setting
 from tfrl.summarizer.sizing import sizes
@@ -69,8 +68,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     )
     before, after = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
 
-    examples = _rows(root / "data" / "test.jsonl")
-    _show_examples(examples, _rows(Path(after["output_dir"], "decoded.jsonl")))
+    examples = own_rows(root / "data" / "test.jsonl")
+    _show_examples(examples, own_rows(Path(after["output_dir"], "decoded.jsonl")))
     print(f"\nROUGE F1 on {after['examples']:,} held-out examples:\n")
     lead = after["lead"]
     print(rouge_table({f"Lead ({lead['rule']})": lead, "MLE": before, "Actor-critic": after}))
@@ -118,10 +117,6 @@ def _stage(command: str, **flags: Any) -> dict[str, Any]:
             raise failure(status, f"`tfrl {command}` failed")
     print("\n".join(account), file=sys.stderr)
     return dict(json.loads(result))
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
 
 
 def _show_examples(examples: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:

@@ -94,7 +94,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 def translated(options: Options, given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """The mode's own command's flags, and which of the given ones they come from."""
     values = _with_defaults(options, dict(given))
-    used = {"full_data_path", "hidden_dim", *Architecture().flat()}
+    known = _names(_COMMANDS[options.mode]) | Architecture().flat().keys()
+    used = known | {"full_data_path"}
     if options.full_data_path and values.get("data_path"):
         raise InputError("--full_data_path and --data_path are one flag. Give one of them.")
     if options.full_data_path:
@@ -109,8 +110,6 @@ def translated(options: Options, given: dict[str, Any]) -> tuple[dict[str, Any],
     if options.mode == "decode":
         values |= _decoding(options, values)
         used |= {"ac_training", "partial_data_path", "partial_decoding"}
-    used |= _names(_COMMANDS[options.mode])
-    known = _names(_COMMANDS[options.mode]) | Architecture().flat().keys()
     return {name: value for name, value in values.items() if name in known}, used
 
 

@@ -34,6 +34,11 @@ def json_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, dict[str,
         yield number, row
 
 
+def own_rows(path: Path) -> list[dict[str, Any]]:
+    """Of a JSON Lines file that tfrl wrote."""
+    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
+
+
 def table_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, list[str]]]:
     """Every row that has a filled cell, the header and anything above it included."""
     text = read_text(path, options.encoding)

@@ -86,23 +86,15 @@ class Calibrator:
 
         Few of the many links that `guide` finds hopeless are kept, and stand for the rest.
         """
-        random, size, scorer = (
-            np.random.default_rng(0),
-            self.known.entity_count,
-            self.witness.scorer,
-        )
+        random, size = np.random.default_rng(0), self.known.entity_count
         valid = self._ids(self.valid.queries, self.valid.starts)
         valid = valid[np.isin(valid // size, queries)]
-        cost = (
-            edges_followed(scorer.graph, scorer.attention.hops).mean() * scorer.attention.components
-        )
-        count = min(
-            int(np.clip(_SWEPT_EDGES / cost, _MOST_ASKED, _MOST_SWEPT)), len(queries) * size
-        )
-        which, starts = np.divmod(random.choice(len(queries) * size, count, replace=False), size)
+        possible = len(queries) * size
+        count = min(self._affordable(), possible)
+        which, starts = np.divmod(random.choice(possible, count, replace=False), size)
         others = np.setdiff1d(self._ids(queries[which], starts), valid)
         asked = random.permutation(valid)[:_MOST_ASKED]
-        shares = len(valid) / max(len(asked), 1), len(queries) * size / count
+        shares = len(valid) / max(len(asked), 1), possible / count
         weights, kept = np.repeat(shares, [len(asked), len(others)]), []
         for part in self._examples(np.concatenate([asked, others]), weights, _PER_SWEPT):
             chances = np.clip(2 * guide.confidences(part.topics, part.inputs), 0.005, 1)
@@ -111,6 +103,12 @@ class Calibrator:
             part = part._replace(weights=part.weights / chances)
             kept.append(Examples._make(column[drawn] for column in part))
         return Calibration.fit(_joined(kept), self.witness.topics)
+
+    def _affordable(self) -> int:
+        """How many questions about random entities are worth scoring."""
+        graph, attention = self.witness.scorer.graph, self.witness.scorer.attention
+        cost = edges_followed(graph, attention.hops).mean() * attention.components
+        return int(np.clip(_SWEPT_EDGES / cost, _MOST_ASKED, _MOST_SWEPT))
 
     def _ids(self, queries: Ints, starts: Ints) -> Ints:
         return distinct(queries * self.known.entity_count + starts)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.files.tables import json_rows
+from tfrl.files.tables import own_rows
 from tfrl.text.rouge import METRICS, Rouge, count_words
 
 _RESAMPLES = 5000
@@ -61,7 +60,7 @@ def resampled_means(groups: Sequence[NDArray[np.float64]]) -> list[NDArray[np.fl
 
 
 def texts(folder: Path, kind: str) -> list[str]:
-    return [row["text"] for _, row in json_rows(folder / f"{kind}.jsonl", FileOptions("utf-8"))]
+    return [row["text"] for row in own_rows(folder / f"{kind}.jsonl")]
 
 
 def _figures(mean: NDArray[np.float64], resampled: NDArray[np.float64]) -> dict[str, Any]:

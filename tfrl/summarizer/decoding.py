@@ -19,6 +19,7 @@ from tfrl.summarizer.inference import Search, plain_search, summarize
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.objectives.config import RewardConfig
+from tfrl.summarizer.originals import RESULTS, decode_prefix
 from tfrl.summarizer.pages import Texts
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.runs import Chosen, Run
@@ -87,10 +88,9 @@ class Decoder:
             f"{lengths.max_enc_steps}maxenc_{config.beam_size}beam"
             f"_{config.min_dec_steps}mindec_{lengths.max_dec_steps}maxdec"
         )
-        split = "val" if self.split == "valid" else self.split
         label = self.job.decode_name or ("guided" if self.job.is_guided else chosen.folder)
-        name = f"decode_{split}_{label}_{sizes}_{chosen.folder}-ckpt-{chosen.checkpoint.step}"
-        return self.run.path / name
+        name = f"{label}_{sizes}_{chosen.folder}-ckpt-{chosen.checkpoint.step}"
+        return self.run.path / (decode_prefix(self.split) + name)
 
 
 def decode(decoder: Decoder) -> Report:
@@ -126,8 +126,7 @@ def decode(decoder: Decoder) -> Report:
 def _write(
     folder: Path, examples: list[Example], written: list[str], scores: Scores, first: int
 ) -> None:
-    """`ROUGE_results.txt` comes last, so it marks a whole folder."""
-    (folder / "ROUGE_results.txt").unlink(missing_ok=True)
+    (folder / RESULTS).unlink(missing_ok=True)
     for kind, texts in (("reference", [e.abstract for e in examples]), ("decoded", written)):
         if not first:  # Otherwise this goes on from what is there.
             shutil.rmtree(folder / kind, ignore_errors=True)
@@ -147,4 +146,4 @@ def _write(
                 f"rouge_{metric}_{measure}: {means[at]:.4f}"
                 f" with confidence interval ({low[at]:.4f}, {high[at]:.4f})"
             )
-    write_text(folder / "ROUGE_results.txt", "\n".join(lines) + "\n")
+    write_text(folder / RESULTS, "\n".join(lines) + "\n")

@@ -41,9 +41,11 @@ class PolicyValidation:
         self._critic = Consultant(run, critic_inputs.schema(model, config), server)
         self._objective = None
         if config.objective.policy and (reward := allowed_reward(config.objective.reward, given)):
-            policy: Policy = SelfCritic(model, config, reward)
+            policy: Policy
             if config.objective.actor.ac_training:
                 policy = ActorCritic(model, config, reward, self._critic.estimate)
+            else:
+                policy = SelfCritic(model, config, reward)
             self._objective = Objective(model, config, TeacherForcing(model), policy)
             self._loss = tf.function(self._objective.loss, jit_compile=True, autograph=False)
 

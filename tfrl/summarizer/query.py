@@ -71,12 +71,14 @@ def next_words(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
-        words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
         if question.by_q:
             best = client.best_actions(state, min(question.top_k + STOP, model.vocab_size))
             words, q = (x[0, 0][best.actions[0, 0] >= STOP] for x in best)
-    (emission,) = model.follow(memory, [prefix[:, : step + 1]])
-    probabilities = model.distribution(emission, memory)[0, step].numpy()[words]
+            (emission,) = model.follow(memory, [prefix[:, : step + 1]])
+            probabilities = model.distribution(emission, memory)[0, step].numpy()[words]
+        else:
+            words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
+            probabilities = rollout.probabilities[0, step].numpy()
 
     copyable = zip(batch.source[0].numpy(), tokenizer.words(article[0]).numpy(), strict=True)
     names = {int(i): word.decode() for i, word in copyable} | dict(enumerate(run.vocabulary.words))

@@ -59,8 +59,12 @@ class Run:
     def orthography(self) -> Orthography:
         return Orthography.read(self.path / "orthography.json")
 
+    @property
+    def is_tensorflow_1(self) -> bool:
+        return any(self.checkpoints.folder.glob("*.meta"))
+
     def no_checkpoint(self) -> InputError:
-        if any(self.checkpoints.folder.glob("*.meta")):
+        if self.is_tensorflow_1:
             return InputError(
                 f"{self.path} has TensorFlow 1 checkpoints. Make a run of one under another"
                 " --exp_name, with `tfrl import-checkpoint`."

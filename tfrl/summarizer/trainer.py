@@ -67,11 +67,9 @@ class Trainer:
         first = result.step
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
         metrics = MetricsWriter(self._run.path, self._run.checkpoints.folder, first)
-        self._timer, rate = StepTimer(), None
         with contextlib.closing(metrics), progress_bar("train", final, "step", first) as bar:
             while result.step < final:
-                if rate != (rate := learning_rate(self._config, result.step)):
-                    self._optimizer.learning_rate = rate
+                self._optimizer.learning_rate = learning_rate(self._config, result.step)
                 try:
                     if stop.is_set():
                         raise Interrupted("Stopped.")
@@ -131,8 +129,9 @@ def learning_rate(config: RunConfig, step: int) -> float:
 
 
 def optimizer_for(config: OptimizerConfig, model: PointerGenerator) -> keras.Optimizer:
-    optimizer = keras.optimizers.Adam(config.lr, name="adam")
-    if config.optimizer == "adagrad":
+    if config.optimizer == "adam":
+        optimizer = keras.optimizers.Adam(config.lr, name="adam")
+    else:
         start = config.adagrad_init_acc
         optimizer = keras.optimizers.Adagrad(config.lr, start, epsilon=0.0, name="adagrad")
     optimizer.build(model.trainable_variables)

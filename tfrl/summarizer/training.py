@@ -64,7 +64,7 @@ def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event)
 
 def _origin(run: Run, job: TrainingJob) -> Run | None:
     """The run whose weights training starts from: itself, another, or none."""
-    if any(run.checkpoints.folder.glob("*.meta")):
+    if run.is_tensorflow_1:
         raise run.no_checkpoint()
     if run.checkpoints.steps():
         return run
@@ -78,10 +78,10 @@ def _origin(run: Run, job: TrainingJob) -> Run | None:
 
 def _config(run: Run, origin: Run | None, overrides: Mapping[str, Any]) -> RunConfig:
     """What describes another run's model carries over, and what describes its training does not."""
-    config = RunConfig.from_flat(overrides)
-    inherited = origin.config_with(overrides) if origin else config
-    config = dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
-    config = inherited if origin is run else config
+    config = run.config_with(overrides) if origin is run else RunConfig.from_flat(overrides)
+    if origin and origin is not run:
+        inherited = origin.config_with(overrides)
+        config = dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
     check(config, overrides)
     target = config.objective.transfer.target.partial_data_path
     return config.overridden({"partial_data_path": target and str(Path(target).absolute())})
