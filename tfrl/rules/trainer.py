@@ -44,7 +44,7 @@ class Trainer:
         self.optimizer = _Adam(epsilon=1e-8, name="adam")
         self.optimizer.build(model.trainable_variables)
         self._layout = planner.plan(Questions(*np.zeros((3, 1), np.int64)), hide)
-        packed = tf.TensorSpec([None], tf.int64)
+        packed = tf.TensorSpec([None], tf.float64)
         self.step = tf.function(self._update, autograph=False).get_concrete_function(packed)
 
     def epoch(self, number: int, batches: Sequence[Questions]) -> Iterator[Floats]:
@@ -81,14 +81,19 @@ class Trainer:
 
 
 def pack(plan: Plan) -> tf.Tensor:
-    """Its arrays' sizes, then their values: one argument, and one copy to the device."""
+    """Its arrays' sizes, then their values: one argument, and one copy to the device.
+
+    They are whole numbers, held as float64 because a GPU has no kernel that splits int64.
+    """
     arrays = [array.ravel() for array in tf.nest.flatten(plan) if array is not None]
-    return tf.convert_to_tensor(np.concatenate([[array.size for array in arrays], *arrays]))
+    return tf.convert_to_tensor(
+        np.concatenate([[array.size for array in arrays], *arrays], dtype=float)
+    )
 
 
 def unpack(packed: tf.Tensor, layout: Plan) -> Plan:
     count = sum(array is not None for array in tf.nest.flatten(layout))
-    parts = iter(tf.split(packed[count:], packed[:count], num=count))
+    parts = iter(tf.split(packed[count:], tf.cast(packed[:count], tf.int32), num=count))
 
     def like(array: Any) -> tf.Tensor:
         shape = [-1, *array.shape[1:]] if array.ndim else []
