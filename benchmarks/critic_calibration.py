@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--model", required=True, type=Path)
     parser.add_argument("--split", default="test")
     options = parser.parse_args()
-    start_tensorflow()
+    start_tensorflow(gpu=0)
     import tensorflow as tf
 
     from tfrl.critic.config import CriticAddress

@@ -6,7 +6,7 @@ import pytest
 
 from tfrl.run.devices import start_tensorflow
 
-start_tensorflow(use_gpu=False)
+start_tensorflow()
 importlib.import_module("tensorflow").ones(2)  # Fixes the threads, whichever command runs first.
 
 

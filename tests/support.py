@@ -64,12 +64,12 @@ def in_process(capsys, monkeypatch, *arguments, stdin="", **flags):
 class Process:
     """A command as a real process. Its output goes to files, so that it never blocks."""
 
-    def __init__(self, folder, *arguments, **flags):
+    def __init__(self, folder, *arguments, prefix=(), **flags):
         folder.mkdir(parents=True, exist_ok=True)
         stem = f"{arguments[0]}-{time.monotonic_ns()}"
         self._out, self._err = folder / f"{stem}.out", folder / f"{stem}.err"
         with self._out.open("w") as out, self._err.open("w") as err:
-            command = [sys.executable, "-m", "tfrl", *words(*arguments, **flags)]
+            command = [*prefix, sys.executable, "-m", "tfrl", *words(*arguments, **flags)]
             self.popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
 
     def __enter__(self):

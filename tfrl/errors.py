@@ -15,3 +15,7 @@ class InputError(Error):
 
 class Interrupted(Error):
     """A signal ended the work early, after whatever could be saved was saved."""
+
+
+class OutOfMemory(Error):
+    """An allocation failed. XLA may crash in its clean-up after that, so the process skips it."""

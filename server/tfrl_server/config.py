@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from tfrl.critic.config import critic_gpu_setting
 from tfrl.settings import Settings, seed_setting, setting
 
 
@@ -16,4 +17,5 @@ class ServerConfig(Settings):
         0, "Updates between checkpoints; 0 saves once a minute.", at_least=0
     )
     frozen_from: str = setting("", "Serve this other run's saved critic, and learn nothing.")
+    dqn_gpu_num: int = critic_gpu_setting()
     seed: int = seed_setting()

@@ -44,6 +44,7 @@ def serve(
     folder = critic_folder(run)
     keeper = Keeper(folder / "train")
     with locked(folder, "critic server"), contextlib.ExitStack() as stack:
+        address_file(run).unlink(missing_ok=True)  # A killed server's.
         server = Server(service.NAME, config.host, config.port)
         checkpoint = _frozen(Path(config.frozen_from)) if config.frozen_from else keeper.latest()
         settings = _settings(checkpoint, overrides, folder)

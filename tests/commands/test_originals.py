@@ -175,6 +175,14 @@ def test_pretraining_ends_with_the_actor_unmoved_and_its_critic_then_serves(
     assert Keeper(tmp_path / "run" / "dqn" / "train").steps() == saved
 
 
+def test_the_split_is_named_by_the_files_and_not_by_their_folder(tfrl, tmp_path, model, eager):
+    (folder := tmp_path / "train_and_test").mkdir()
+    (folder / "val_0.bin").write_bytes(record("we saw eggs", "<s> eggs </s>"))
+    given = {"mode": "decode", "log_root": model, "data_path": folder / "val_*", "single_pass": 1}
+    result = tfrl("run-summarization", max_dec_steps=3, **given).json
+    assert Path(result["output_dir"]).name.startswith("decode_val_")
+
+
 def test_continuous_decoding_feeds_the_attention_viewer(tmp_path, model):
     (tmp_path / "val_0.bin").write_bytes(record("we saw <img> buy eggs", "<s> <img> has <i> </s>"))
     given = {"mode": "decode", "log_root": model, "data_path": tmp_path / "val_*"}

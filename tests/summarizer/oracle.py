@@ -1,5 +1,7 @@
 """The model's equations in plain NumPy and double precision, one example and one step at a time."""
 
+import types
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -11,14 +13,18 @@ from tfrl.text.special import PAD, START, UNK
 PAULUS = {"use_temporal_attention": True, "intradecoder": True, "share_decoder_weights": True}
 
 
-def random_model(vocab_size=9, coverage=True, seed=0, scale=0.5, **flags):
+def random_model(vocab_size=9, coverage=True, seed=0, scale=0.5, precision="float32", **flags):
     """Every weight is large and random, biases too, so that no term can hide."""
     keras.utils.set_random_seed(seed)
     config = ModelConfig.from_flat({"hidden_dim": 4, "emb_dim": 3, "coverage": coverage} | flags)
-    model = PointerGenerator(config, vocab_size)
+    model = PointerGenerator(config, vocab_size, precision)
     generator = np.random.default_rng(seed)
     model.set_weights([generator.normal(0, scale, w.shape) for w in model.get_weights()])
     return model
+
+
+def page_of(batch):
+    return types.SimpleNamespace(batch=batch, first=0, rows=range(len(batch.source)))
 
 
 def sigmoid(x):

@@ -1,5 +1,3 @@
-import types
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +7,7 @@ from tests.summarizer.oracle import (
     Oracle,
     check_slopes,
     gradients_of,
+    page_of,
     random_model,
     softmax,
 )
@@ -25,7 +24,7 @@ from tfrl.text.special import PAD, STOP, UNK
 SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
 TARGET = np.array([[4, 10, 8, 9], [9, UNK, STOP, PAD], [STOP, PAD, PAD, PAD]], np.int32)
 BATCH = Batch(tf.constant(SOURCE), tf.constant(TARGET))
-PAGE = types.SimpleNamespace(batch=BATCH)
+PAGE = page_of(BATCH)
 OPTIONS = [
     {},
     {"coverage": False},
@@ -86,6 +85,21 @@ def test_the_gradient_through_the_attention_options_matches_finite_differences()
     oracle = Oracle(model)
     _, gradients = gradients_of(model, lambda: plain_loss(model)[0], compiled=True)
     check_slopes(oracle, lambda: likelihood(oracle, 1), gradients)
+
+
+@pytest.mark.parametrize("options", [{}, PAULUS], ids=["plain", "all"])
+def test_bfloat16_stays_near_float32(options):
+    exact, lowered = (random_model(precision=p, **options) for p in ("float32", "bfloat16"))
+    loss, gradients = gradients_of(exact, lambda: plain_loss(exact)[0])
+    near, nearby = gradients_of(lowered, lambda: plain_loss(lowered)[0], compiled=not options)
+    assert near != loss == pytest.approx(near, rel=2e-3)
+    for name, gradient in gradients.items():
+        error = np.linalg.norm(nearby[name] - gradient)
+        assert error < 0.05 * np.linalg.norm(gradient) + 1e-5, name
+
+    memory = lowered.encode(BATCH.source)
+    (emission,) = lowered.follow(memory, [BATCH.target])
+    np.testing.assert_allclose(np.sum(lowered.distribution(emission, memory), -1), 1, rtol=1e-6)
 
 
 def test_bilinear_scores_neither_overflow_nor_attend_to_padding():

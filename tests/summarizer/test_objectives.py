@@ -1,7 +1,6 @@
 """Schedules, scheduled sampling, the built-in rewards, and how the terms add up."""
 
 import math
-import types
 
 import numpy as np
 import pytest
@@ -9,7 +8,14 @@ import tensorflow as tf
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, random_model, softmax
+from tests.summarizer.oracle import (
+    Oracle,
+    check_slopes,
+    gradients_of,
+    page_of,
+    random_model,
+    softmax,
+)
 from tests.summarizer.test_model import BATCH, PAGE, SOURCE, TARGET, likelihood
 from tfrl.summarizer import overlap
 from tfrl.summarizer.config import RunConfig
@@ -134,8 +140,8 @@ def test_sampled_feedback_follows_the_models_distribution(flags):
     teacher = ScheduledSampling(model, configured(**ALWAYS, **flags).objective)
     memory = model.encode(tf.repeat(BATCH.source[:1], 5000, 0))
     (emission,) = model.follow(memory, [tf.fill([5000, 1], STOP)])
-    plan, _ = teacher.plan(5, (0,))
-    weights = teacher.feedback(memory, emission, plan, plan.seed).numpy()[:, 0]
+    plan, _ = teacher.plan(page_of(Batch(memory.source, None)), 5, (0,))
+    weights = teacher.feedback(memory, emission, plan, 0).numpy()[:, 0]
     oracle = Oracle(model)
     ((p, _, output),) = oracle.steps(SOURCE[0], [])
     if "scheduled_sampling_final_dist" in flags:
@@ -157,7 +163,7 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
     policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
     objective = Objective(model, config, TeacherForcing(model), policy)
     other = np.int32([[8, 5, 4], [4, 4, 6]]), np.int32([[8, 5, 4, 6], [6, 4, 7, STOP]])
-    target = types.SimpleNamespace(batch=Batch(*map(tf.constant, other)))
+    target = page_of(Batch(*map(tf.constant, other)))
     inputs, _ = objective.inputs([PAGE, target], 40)
     oracle, policy_losses = Oracle(model), []
     for sources, (words, advantages) in zip((SOURCE, other[0]), inputs.experiences, strict=True):

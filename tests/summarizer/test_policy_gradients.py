@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import types
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, lcs, random_model
+from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, lcs, page_of, random_model
 from tfrl.critic.learner import Learner
 from tfrl.critic.validation import checked
 from tfrl.summarizer import critic_inputs
@@ -46,7 +45,7 @@ class Toy:
         rows = [[*summary, PAD, PAD][:STEPS] for summary in self.summaries]
         self.words = np.int32(rows)
         tiled = (tf.constant([row] * len(rows)) for row in (source, [*REFERENCE, STOP]))
-        self.page = types.SimpleNamespace(batch=Batch(*tiled))
+        self.page = page_of(Batch(*tiled))
 
     def policies(self, summary):
         steps = self.oracle.steps(self.source, summary[:-1])

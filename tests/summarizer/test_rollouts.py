@@ -5,6 +5,7 @@ import tensorflow as tf
 from tests.summarizer.oracle import Oracle, lcs, random_model
 from tfrl.critic.episodes import Episodes
 from tfrl.critic.validation import checked_for_replay
+from tfrl.nn.noise import seeds_of
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.sampling import roll_out, sample
@@ -66,7 +67,7 @@ def test_words_are_drawn_in_proportion_to_the_policy(model):
 def test_whole_samples_follow_the_model_and_the_greedy_one_follows_itself(model):
     source, oracle = np.int32([4, 7, 5]), Oracle(model)
     memory = model.encode(tf.constant([source] * 4000))
-    words = sample(model, memory, 2, True, 3, tf.constant([1, 2])).numpy()
+    words = sample(model, memory, 2, True, 3, seeds_of([1], 0, len(memory.source))).numpy()
 
     def policy(prefix):
         p = oracle.next_distribution(source, prefix) * (np.arange(8) >= STOP)

@@ -24,7 +24,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop:
-        start_tensorflow(use_gpu=False, threads=1)
+        start_tensorflow(options.server.dqn_gpu_num, threads=1)
         from tfrl_server.serving import serve
 
         status = serve(options.location.path, options.server, given.values, stop)

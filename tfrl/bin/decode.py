@@ -5,7 +5,8 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
-from tfrl.run.devices import start_tensorflow
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import memory_advice, start_tensorflow
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig
@@ -21,10 +22,12 @@ class Options(Settings):
     continuous: bool = setting(False, "Show random articles' summaries until stopped; no scores.")
     reward: RewardConfig = RewardConfig()
     decoding: DecodingConfig = DecodingConfig()
+    gpu_num: int = gpu_setting()
 
 
+@memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    start_tensorflow()
+    start_tensorflow(options.gpu_num)
     from tfrl.summarizer.decoding import Decoder, decode
     from tfrl.summarizer.watching import watch
 

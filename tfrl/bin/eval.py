@@ -6,7 +6,8 @@ import dataclasses
 from typing import Any
 
 from tfrl.bin.flags import Given
-from tfrl.run.devices import start_tensorflow
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import memory_advice, start_tensorflow
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
 from tfrl.summarizer.config import EvalConfig, Lengths
@@ -23,10 +24,12 @@ class Options(Settings):
     lengths: Lengths = Lengths()
     reward: RewardConfig = RewardConfig()
     target: TargetCorpus = TargetCorpus()
+    gpu_num: int = gpu_setting()
 
 
+@memory_advice("Lower --max_enc_steps or --max_dec_steps, or change --gpu_num.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    start_tensorflow()
+    start_tensorflow(options.gpu_num)
     from tfrl.summarizer.evaluator import described, evaluate
 
     with stop_requests() as stop:

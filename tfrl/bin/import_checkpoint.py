@@ -31,7 +31,7 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
     vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
-    start_tensorflow(use_gpu=False)
+    start_tensorflow()
     from tfrl.summarizer.importing import import_checkpoint
     from tfrl.summarizer.runs import Run
 

@@ -7,12 +7,13 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from tfrl.bin import flags
-from tfrl.errors import Error, InputError
+from tfrl.errors import Error, InputError, OutOfMemory
 from tfrl.run.children import stop_with_parent
 
 COMMANDS = {
@@ -42,6 +43,8 @@ def main() -> NoReturn:
     try:
         _run(name, arguments)
         sys.stdout.flush()
+    except OutOfMemory as error:
+        _fail(name, str(error), error.exit_status, os._exit)
     except Error as error:
         _fail(name, str(error), error.exit_status)
     except KeyboardInterrupt:
@@ -82,9 +85,11 @@ def _overview() -> str:
     )
 
 
-def _fail(name: str, message: str, status: int) -> NoReturn:
-    print(f"tfrl{f' {name}' if name in COMMANDS else ''}: {message}", file=sys.stderr)
-    sys.exit(status)
+def _fail(
+    name: str, message: str, status: int, leave: Callable[[int], NoReturn] = sys.exit
+) -> NoReturn:
+    print(f"tfrl{f' {name}' if name in COMMANDS else ''}: {message}", file=sys.stderr, flush=True)
+    leave(status)
 
 
 class _Handler(logging.Handler):

@@ -13,7 +13,7 @@ from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import rank_table
 from tfrl.errors import InputError
 from tfrl.rules.config import Job, RunConfig
-from tfrl.run.devices import start_tensorflow
+from tfrl.run.devices import memory_advice, start_tensorflow
 from tfrl.settings import Settings, setting
 
 DEFAULT_RECIPE = "original"  # The settings' own defaults.
@@ -32,6 +32,7 @@ class Options(Settings):
     truths: str = setting("", "For --preds: the graph with every known triple, as for --datadir.")
 
 
+@memory_advice("Lower --batch_size or --num_step, or set --max_degree.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     figures, per_relation = _score(options) if options.preds else _learn(options, given)
     print(
@@ -57,7 +58,7 @@ def _learn(options: Options, given: Given) -> tuple[dict[str, Any], dict[str, An
     if "gpu" in given.values:  # Empty means the CPU, as in the original.
         os.environ["CUDA_VISIBLE_DEVICES"] = options.gpu or "-1"
     # A step's kernels are too small or too serial to share; another core makes the next plan.
-    start_tensorflow(threads=1)
+    start_tensorflow(gpu=0, threads=1)
     from tfrl.rules.job import learn
 
     figures, per_relation = learn(folder, options.job, given.values)

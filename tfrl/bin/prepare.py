@@ -19,7 +19,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(input=options.input, output_dir=options.output_dir)
-    start_tensorflow(use_gpu=False)
+    start_tensorflow()
     from tfrl.text.preparation import prepare
 
     account = prepare(options.input, Path(options.output_dir), options.preparation)

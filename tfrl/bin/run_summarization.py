@@ -5,7 +5,6 @@ Defaults are RLSeq2Seq's, or with --full_data_path TransferRL's. A run keeps its
 
 import dataclasses
 import logging
-import os
 from types import ModuleType
 from typing import Any
 
@@ -40,7 +39,6 @@ class Jobless(Settings):
     debug: bool = setting(False, "No effect: a step that is not finite is skipped and reported.")
     example_queue_threads: int = setting(4, "No effect: the seed and the step fix each batch.")
     batch_queue_threads: int = setting(2, "No effect: the seed and the step fix each batch.")
-    dqn_gpu_num: int = setting(0, "No effect: the critic runs on the CPU.")
     dqn_sleep_time: float = setting(2.0, "No effect: --dqn_replay_ratio paces the critic.")
     partial_rewarding: bool = setting(False, "No effect, as in TransferRL.")
 
@@ -58,7 +56,6 @@ class Actions(Settings):
 class Options(Settings):
     mode: str = setting("train", "The job.", choices=tuple(_COMMANDS))
     single_pass: bool = setting(False, "Decode every example once and score; else, until stopped.")
-    gpu_num: int = setting(0, "Which of the visible GPUs to use; -1 takes the CPU.", at_least=-1)
     full_data_path: str = setting("", "TransferRL's name for --data_path.")
     partial_decoding: bool = setting(True, "Decode --partial_data_path, if there is one.")
     eval_interval: int = setting(200, "Batches that a checkpoint is scored on.", at_least=1)
@@ -81,11 +78,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         return _act(actions, location)
     if options.single_pass and options.mode != "decode":
         raise InputError("--single_pass needs --mode=decode.")
-    if "gpu_num" in given.values:
-        _take_gpu(options.gpu_num)
     command = _COMMANDS[options.mode]
     values, used = translated(options, given.values)
-    harmless = {"mode", "gpu_num", "single_pass", *Actions().flat(), *Jobless().flat()}
+    harmless = {"mode", "single_pass", *Actions().flat(), *Jobless().flat()}
     if idle := sorted(given.values.keys() - used - harmless):
         _log.info("--mode=%s has no use for --%s.", options.mode, ", --".join(idle))
     return dict(command.run(command.Options.from_flat(values), given._replace(values=values)))
@@ -149,17 +144,10 @@ def _act(actions: list[str], location: RunLocation) -> dict[str, Any]:
     if "restore_best_model" not in actions:
         print("No conversion is needed. Go on with the next command, without this flag.")
         return {"run_dir": str(location.path)}
-    start_tensorflow(use_gpu=False)
+    start_tensorflow()
     from tfrl.summarizer.restoring import restore_best
     from tfrl.summarizer.runs import Run
 
     step = restore_best(Run(location.path))
     print(f"{location.path}: training goes on from step {step}, the best.")
     return {"run_dir": str(location.path), "step": step}
-
-
-def _take_gpu(number: int) -> None:
-    """Through the environment, so that a child eval job takes the same."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible is not None else list(map(str, range(number + 1)))
-    os.environ["CUDA_VISIBLE_DEVICES"] = names[number] if 0 <= number < len(names) else "-1"

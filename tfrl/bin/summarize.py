@@ -15,7 +15,8 @@ from tfrl.files.atomic import write_text
 from tfrl.files.config import FileOptions
 from tfrl.files.reading import decode, read_text, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, json_lines, table
-from tfrl.run.devices import start_tensorflow
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import memory_advice, start_tensorflow
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.jobs import ModelChoice
@@ -39,15 +40,17 @@ class Options(Settings):
     article_field: str = setting("", "The column of the articles, if its name is not plain.")
     files: FileOptions = FileOptions()
     decoding: DecodingConfig = DecodingConfig()
+    gpu_num: int = gpu_setting()
 
 
+@memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     paths, output = [Path(name) for name in given.arguments or ["-"]], Path(options.output)
     if options.output and output.suffix.lower() not in _OUTPUTS:
         raise InputError(f"--output must end in one of {', '.join(_OUTPUTS)}.")
     if options.output and output.resolve() in (path.resolve() for path in paths):
         raise InputError(f"{output} is an input, and would be lost. Change --output.")
-    start_tensorflow()
+    start_tensorflow(options.gpu_num)
     from tfrl.summarizer.inference import plain_search, summarize
     from tfrl.summarizer.pages import Texts
     from tfrl.summarizer.runs import Run

@@ -1,8 +1,8 @@
 """Train a pointer-generator summarizer. Ctrl-C saves, and the same command resumes.
 
 A resumed run keeps its settings where none is given. With --init_from, the model's sizes, lengths
-and decoding come from that run. With --ac_training and no --critic_address, a critic server is
-started and stopped for you, with the dqn_* flags."""
+and decoding come from that run. With --ac_training and no --critic_address, it uses the server that
+is running in its folder, or else starts and stops one, with the dqn_* flags."""
 
 import dataclasses
 import logging
@@ -10,7 +10,9 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig
-from tfrl.run.devices import start_tensorflow
+from tfrl.critic.local import critic_folder
+from tfrl.run.devices import memory_advice, start_tensorflow
+from tfrl.run.folder import is_locked
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
 from tfrl.summarizer.config import RunConfig
@@ -25,18 +27,27 @@ class Options(Settings):
     config: RunConfig = RunConfig()
 
 
+@memory_advice(
+    "Raise --accumulate_steps, or lower --batch_size, --max_enc_steps or --max_dec_steps."
+)
 def run(options: Options, given: Given) -> dict[str, Any]:
     changed = options.config.critic.flat().items() - CriticConfig().flat().items()
     unheard = sorted({name for name, _ in changed} - {"sampling_probability"})
-    if unheard and options.job.critic.critic_address:
+    unheard += given.values.keys() & {"dqn_gpu_num"}
+    is_served = is_locked(critic_folder(options.job.location.path))
+    if unheard and (options.job.critic.critic_address or is_served):
         logging.getLogger(__name__).warning(
             "A running server keeps its own settings. Give it --%s instead.", ", --".join(unheard)
         )
-    start_tensorflow()
+    placement = options.job.placement
+    start_tensorflow(placement.gpu_num, split=placement)
+    from tfrl.run.cluster import join
+
+    cluster = join(placement)
     from tfrl.summarizer.training import train
 
     with stop_requests() as stop:
-        result = train(options.job, given.values, stop)
+        result = train(options.job, given.values, cluster, stop)
     folder = options.job.location.path
     if options.job.dqn_pretrain or result.loss is None:
         print(f"{folder}: step {result.step}, {result.critic_updates:,} updates of the critic.")

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.run.config import CPU
 from tfrl.settings import Settings, setting
 
 
@@ -16,6 +17,10 @@ def sampling_probability_setting() -> Any:
         at_least=0,
         at_most=1,
     )
+
+
+def critic_gpu_setting() -> Any:
+    return setting(CPU, "The critic server's GPU; -1 takes the CPU.", at_least=CPU)
 
 
 @dataclasses.dataclass(frozen=True)

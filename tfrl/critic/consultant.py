@@ -7,7 +7,7 @@ from pathlib import Path
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import Episodes, Estimates, Schema
-from tfrl.critic.local import address_file, critic_folder, local_server
+from tfrl.critic.local import critic_folder, local_server, running_server
 from tfrl.errors import Error, InputError
 from tfrl.run.folder import is_locked, wait_until_unlocked
 
@@ -52,7 +52,7 @@ class Consultant:
     def _connected(self) -> CriticClient:
         if self._client is None:
             address, patience = self._server.critic_address, self._server.critic_wait_seconds
-            if not address and (address := self._serving()):
+            if not address and (address := running_server(self._run, patience)):
                 patience = _PATIENCE_SECONDS
             client = CriticClient(address or self._freeze(), self._schema, patience)
             self._open.callback(client.close)
@@ -60,15 +60,6 @@ class Consultant:
                 raise NoCritic("The critic has learnt nothing yet. Train with --ac_training.")
             self._client = client
         return self._client
-
-    def _serving(self) -> str:
-        folder = critic_folder(self._run)
-        with contextlib.suppress(FileNotFoundError):
-            return address_file(self._run).read_text().strip() if is_locked(folder) else ""
-        wait_until_unlocked(
-            folder, self._server.critic_wait_seconds, address_file(self._run).exists
-        )
-        return self._serving() if address_file(self._run).exists() else ""
 
     def _freeze(self) -> str:
         if not (saved := self._saved()):

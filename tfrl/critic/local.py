@@ -1,4 +1,4 @@
-"""A critic server as a child process, for a job that was given no address."""
+"""A run's own critic server, for a job that was given no address."""
 
 import contextlib
 import time
@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfrl.errors import InputError
 from tfrl.run.children import child, failure
-from tfrl.run.folder import RunLocation, is_locked
+from tfrl.run.folder import RunLocation, is_locked, wait_until_unlocked
 
 _POLL_SECONDS = 0.05
 
@@ -22,15 +21,19 @@ def address_file(run: Path) -> Path:
     return critic_folder(run) / "address"
 
 
+def running_server(run: Path, seconds: float) -> str:
+    """Its address, if there is one. One that is starting or stopping gets `seconds` to do so."""
+    folder, file = critic_folder(run), address_file(run)
+    wait_until_unlocked(folder, seconds, file.exists)
+    with contextlib.suppress(FileNotFoundError):
+        return file.read_text().strip() if is_locked(folder) else ""
+    return ""
+
+
 @contextlib.contextmanager
 def local_server(run: Path, flags: Mapping[str, Any]) -> Iterator[str]:
     """Start one on a free loopback port, and give its address once it serves."""
     file = address_file(run)
-    if is_locked(critic_folder(run)):
-        raise InputError(
-            f"A critic server is already using {critic_folder(run)}. Stop it, or give its address"
-            f" (see {file}) as --critic_address."
-        )
     file.unlink(missing_ok=True)
     with child("critic-server", {**RunLocation.of(run).flat(), **flags, "port": 0}) as process:
         while not file.exists():

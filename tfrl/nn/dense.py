@@ -14,11 +14,14 @@ def dense(name: str, inputs: int, units: int, **options: Any) -> keras.layers.De
 
 
 def times(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """[..., I] × [I, O] as one product. With `@`, the kernel's gradient takes many."""
-    return tf.tensordot(inputs, kernel, 1)
+    """[..., I] × [I, O] in the kernel's precision -> float32 [..., O].
+
+    It is one product. With `@`, the kernel's gradient takes many.
+    """
+    return tf.cast(tf.tensordot(tf.cast(inputs, kernel.dtype), kernel, 1), tf.float32)
 
 
-def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor) -> tf.Tensor:
+def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor, precision: tf.DType) -> tf.Tensor:
     """[..., I] and [..., O] -> the gradient [I, O] of the kernel in `times`."""
-    rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in (inputs, d_outputs)]
+    rows = [tf.cast(tf.reshape(x, [-1, x.shape[-1]]), precision) for x in (inputs, d_outputs)]
     return tf.matmul(*rows, transpose_a=True)

@@ -22,10 +22,13 @@ class LSTMState(NamedTuple):
 class LSTM(keras.layers.Layer):
     """Reads a whole sequence from a zero state, with a hand-written backward pass."""
 
-    def __init__(self, units: int, initializer: keras.Initializer, name: str) -> None:
+    def __init__(
+        self, units: int, initializer: keras.Initializer, name: str, precision: str = "float32"
+    ) -> None:
         super().__init__(name=name)
         self.units = units
         self._initializer = initializer
+        self._precision = precision
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         rows = (input_shape[-1] or 0) + self.units
@@ -39,7 +42,7 @@ class LSTM(keras.layers.Layer):
 
         Padded steps pass the state on unchanged.
         """
-        kernel = tf.convert_to_tensor(self.kernel)
+        kernel = tf.cast(tf.convert_to_tensor(self.kernel), self._precision)
         projected = times(inputs, kernel[: -self.units]) + self.bias
         hiddens, last_cell = _recur(projected, kernel[-self.units :], real[..., None], reverse)
         return hiddens, LSTMState(last_cell, hiddens[0 if reverse else -1])
@@ -78,7 +81,7 @@ def _recur(
     def run(projected: tf.Tensor, kernel: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         def forward(state: LSTMState, step: Any) -> tuple[LSTMState, Any]:
             projected_t, real_t = step
-            scores = projected_t + state.hidden @ kernel
+            scores = projected_t + times(state.hidden, kernel)
             new = lstm_step(scores, state.cell)
             new = LSTMState(*(tf.where(real_t, a, b) for a, b in zip(new, state, strict=True)))
             return new, (scores, state.cell, new.hidden)
@@ -96,13 +99,13 @@ def _recur(
                 d_scores, d_cell = lstm_step_gradient(scores_t, cell_before, d_state.cell, d_hidden)
                 d_scores = tf.where(real_t, d_scores, 0.0)
                 d_cell = tf.where(real_t, d_cell, d_state.cell)
-                d_hidden = tf.where(real_t, d_scores @ transposed, d_hidden)
+                d_hidden = tf.where(real_t, times(d_scores, transposed), d_hidden)
                 return LSTMState(d_cell, d_hidden), d_scores
 
             steps = (scores, cells_before, tf.convert_to_tensor(d_hiddens), real)
             _, d_scores = scan(backward, LSTMState(d_last_cell, zeros), steps, reverse=not reverse)
             shifted = [hiddens[1:], zeros[None]] if reverse else [zeros[None], hiddens[:-1]]
-            return d_scores, kernel_gradient(tf.concat(shifted, 0), d_scores)
+            return d_scores, kernel_gradient(tf.concat(shifted, 0), d_scores, kernel.dtype)
 
         return (hiddens, last.cell), gradient
 

@@ -1,9 +1,14 @@
 """One optimizer step that a non-finite gradient cannot spoil."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
+
+from tfrl.nn.parallel import Shares, compiled
+
+Scalars = dict[str, tf.Tensor]
 
 
 def descend(
@@ -17,11 +22,52 @@ def descend(
 
     If the loss or the gradient is not finite, nothing changes and the norm is not finite either.
     """
+    return _apply(loss, _gradients(tape, loss, variables), variables, optimizer, max_norm)
+
+
+def compiled_descent(
+    loss_of: Callable[[Any], tuple[tf.Tensor, Scalars]],
+    shares: Shares,
+    optimizer: keras.Optimizer,
+    max_norm: float,
+) -> Callable[[Any], Scalars]:
+    """`descend` on a batch's mean loss. It adds `total_loss` and `gradient_norm` to the figures."""
+    variables = shares.variables
+
+    def slopes(inputs: Any) -> tuple[list[tf.Tensor], Scalars]:
+        with tf.GradientTape() as tape:
+            tape.watch([variable.value for variable in variables])
+            loss, figures = loss_of(inputs)
+        return _gradients(tape, loss, variables), figures | {"total_loss": loss}
+
+    def apply(gradients: list[tf.Tensor], figures: Scalars) -> Scalars:
+        norm = _apply(figures["total_loss"], gradients, variables, optimizer, max_norm)
+        return figures | {"gradient_norm": norm}
+
+    if shares.is_whole:
+        return compiled(lambda inputs: apply(*slopes(inputs)))
+    mean_slopes, compiled_apply = shares.averaged(slopes), compiled(apply)
+    return lambda inputs: dict(compiled_apply(*mean_slopes(inputs)))
+
+
+def _gradients(
+    tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[keras.Variable]
+) -> list[tf.Tensor]:
     gradients = tape.gradient(
         loss, [v.value for v in variables], unconnected_gradients=tf.UnconnectedGradients.ZERO
     )
     # An embedding's sparse gradient repeats rows, which both the norm and Keras would get wrong.
-    clipped, norm = tf.clip_by_global_norm([tf.convert_to_tensor(g) for g in gradients], max_norm)
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def _apply(
+    loss: tf.Tensor,
+    gradients: list[tf.Tensor],
+    variables: Sequence[keras.Variable],
+    optimizer: keras.Optimizer,
+    max_norm: float,
+) -> tf.Tensor:
+    clipped, norm = tf.clip_by_global_norm(gradients, max_norm)
     norm = tf.where(tf.math.is_finite(loss), norm, float("nan"))
 
     def apply() -> None:

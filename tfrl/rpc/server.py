@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ipaddress
+import socket
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,6 +13,7 @@ from tfrl.rpc.limits import MESSAGE_OPTIONS
 
 _THREADS = 16
 _GRACE_SECONDS = 5
+_EVERYWHERE = ("0.0.0.0", "[::]")  # No other host can call these.
 
 
 def is_loopback(host: str) -> bool:
@@ -34,12 +36,13 @@ class Server:
         self._health = health.HealthServicer()
         host = f"[{host.strip('[]')}]" if ":" in host else host
         try:
-            self.address = f"{host}:{self.grpc_server.add_insecure_port(f'{host}:{port}')}"
+            port = self.grpc_server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise Error(
                 f"Cannot listen on {host}:{port}: it is in use, or not this machine's. Change"
                 " --port or --host."
             ) from None
+        self.address = f"{socket.gethostname() if host in _EVERYWHERE else host}:{port}"
 
     def start(self) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc_server)

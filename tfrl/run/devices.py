@@ -6,14 +6,19 @@ import importlib
 import logging
 import os
 import platform
+import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
+
+from tfrl.errors import InputError, OutOfMemory
+from tfrl.run.config import CPU, Placement
 
 _log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-def start_tensorflow(*, use_gpu: bool = True, threads: int = 0) -> None:
+def start_tensorflow(gpu: int = CPU, *, threads: int = 0, split: Placement | None = None) -> None:
     """Import it quietly and set up its devices. Call this before anything else imports it."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -22,16 +27,61 @@ def start_tensorflow(*, use_gpu: bool = True, threads: int = 0) -> None:
         _silenced_stderr() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" else contextlib.ExitStack()
     ):
         tf = importlib.import_module("tensorflow")
-        gpus = tf.config.list_physical_devices("GPU")[: int(use_gpu)]
+        present = [] if gpu == CPU else tf.config.list_physical_devices("GPU")
     tf.get_logger().setLevel(logging.ERROR)
+    gpus = present if split and split.strategy != "none" else present[gpu : gpu + 1]
+    if present and not gpus:
+        raise InputError(
+            f"There is no GPU {gpu}: TensorFlow sees {len(present)}, numbered from 0. Give one of"
+            " those, or -1 for the CPU."
+        )
     tf.config.set_visible_devices(gpus, "GPU")
-    for gpu in gpus:  # So that a trainer and its eval job can share the card.
-        tf.config.experimental.set_memory_growth(gpu, True)
+    for device in gpus:  # So that a trainer, its eval job and its critic can share a card.
+        tf.config.experimental.set_memory_growth(device, True)
+    if split and split.cpu_devices > 1:
+        parts = [tf.config.LogicalDeviceConfiguration()] * split.cpu_devices
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     with contextlib.suppress(RuntimeError):  # Once it has run an op, it keeps its threads.
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(threads)
-    if use_gpu:
-        _log.info("Running on %s.", gpus[0].name if gpus else "the CPU")
+    if gpu != CPU:
+        _announce(tf, gpus)
+
+
+@contextlib.contextmanager
+def memory_advice(remedy: str) -> Iterator[None]:
+    """Turns running out of memory, on any device, into one line."""
+    try:
+        yield
+    except Exception as error:
+        tf = sys.modules.get("tensorflow")
+        if isinstance(
+            error, (MemoryError, tf.errors.ResourceExhaustedError) if tf else MemoryError
+        ):
+            raise OutOfMemory(f"Out of memory. {remedy}") from None
+        raise
+
+
+def _announce(tf: Any, gpus: list[Any]) -> None:
+    names = [
+        f"{gpu.name.removeprefix('/physical_device:')}"
+        f" ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unnamed')})"
+        for gpu in gpus
+    ]
+    _log.info("Running on %s.", ", ".join(names) or "the CPU")
+    if not gpus and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_card():
+        _log.warning(
+            "This machine has a GPU that TensorFlow cannot use. Install tfrl's `gpu` extra, and"
+            " check CUDA_VISIBLE_DEVICES; with TF_CPP_MIN_LOG_LEVEL=0, TensorFlow gives its reason."
+        )
+
+
+def _has_nvidia_card() -> bool:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return listing.stdout.startswith(b"GPU")
 
 
 def _keep_freed_memory() -> None:

@@ -80,6 +80,12 @@ class OptimizerConfig(Settings):
 class TrainingConfig(Settings):
     max_iter: int = setting(2500, "The run's final step.", at_least=1)
     batch_size: int = setting(32, "Examples per step.", at_least=1)
+    accumulate_steps: int = setting(
+        1, "Work through each batch in this many parts: the same result in less memory.", at_least=1
+    )
+    precision: str = setting(
+        "float32", "Of training's large matrix products.", choices=("float32", "bfloat16")
+    )
     length_buckets: int = setting(
         2, "Most article widths that batches are padded to; each compiles once.", at_least=1
     )

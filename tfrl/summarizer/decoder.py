@@ -4,6 +4,7 @@ The sequence has a hand-written backward pass. Its loop carries the state's grad
 kernel's gradient is one matrix product afterwards.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -136,11 +137,12 @@ def _backward(
     (d_start, (d_keys, d_coverage_key, d_v)), (d_inputs, d_scores, d_query, d_context) = scan(
         backward, zeros, (before, trace, d_trace), reverse=True
     )
+    product = functools.partial(kernel_gradient, precision=weights.lstm_kernel.dtype)
     d_weights = Weights(
-        context_kernel=kernel_gradient(before.context, d_inputs),
-        lstm_kernel=kernel_gradient(tf.concat([trace.inputs, before.lstm.hidden], -1), d_scores),
+        context_kernel=product(before.context, d_inputs),
+        lstm_kernel=product(tf.concat([trace.inputs, before.lstm.hidden], -1), d_scores),
         lstm_bias=tf.reduce_sum(d_scores, [0, 1, 2]),
-        query_kernel=kernel_gradient(tf.concat([trace.cell, trace.hidden], -1), d_query),
+        query_kernel=product(tf.concat([trace.cell, trace.hidden], -1), d_query),
         query_bias=tf.reduce_sum(d_query, [0, 1, 2]),
         coverage_key=d_coverage_key,
         v=d_v,

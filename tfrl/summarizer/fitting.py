@@ -4,14 +4,19 @@ import contextlib
 import dataclasses
 import logging
 import threading
+import zlib
 from collections.abc import Callable
 
 import keras
 from numpy.typing import ArrayLike
 
 from tfrl.critic.client import CriticClient
-from tfrl.critic.local import local_server
+from tfrl.critic.local import address_file, local_server, running_server
+from tfrl.errors import InputError
+from tfrl.nn.parallel import Shares
+from tfrl.rpc.server import is_loopback
 from tfrl.run.checkpoints import Checkpoint, by_path
+from tfrl.run.cluster import Cluster
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.critic_warmup import warm_up
@@ -40,9 +45,13 @@ class Materials:
     embeddings: ArrayLike | None
 
 
-def fit(run: Run, job: TrainingJob, materials: Materials, stop: threading.Event) -> Result:
+def fit(
+    run: Run, job: TrainingJob, materials: Materials, cluster: Cluster, stop: threading.Event
+) -> Result:
     config, objective, reward = run.config, run.config.objective, materials.reward
-    model, pages = _model(run, materials), _pages(run, materials.corpora)
+    model, pages = _model(run, materials), _pages(run, materials.corpora, cluster)
+    _check_agreement(model, materials, cluster)
+    shares = Shares(cluster, config.training.accumulate_steps, model.trainable_variables)
     sizes = model.count_params(), sum(map(len, materials.corpora))
     _log.info(
         "Training %s parameters on %s examples, by %s.", *(f"{n:,}" for n in sizes), config.aim
@@ -54,25 +63,30 @@ def fit(run: Run, job: TrainingJob, materials: Materials, stop: threading.Event)
     with contextlib.ExitStack() as stack:
         policy: Policy | None = None
         if reward and objective.actor.ac_training:
-            critic = _critic(stack, run, job, model, stop)
-            policy = actor = ActorCritic(model, config, reward, critic.estimate, critic.add)
+            critic = _critic(stack, run, job, model, cluster, stop)
+            policy = actor = ActorCritic(
+                model, config, reward, critic.estimate, critic.add, shares.joined
+            )
             updates = job.dqn_pretrain * job.dqn_pretrain_steps
             status = warm_up(actor, critic, pages, config, updates, stop)
         elif reward:
-            policy = SelfCritic(model, config, reward)
-        trainer = Trainer(run, model, Objective(model, config, teacher, policy))
+            policy = SelfCritic(model, config, reward, shares.joined)
+        trainer = Trainer(run, model, Objective(model, config, teacher, policy), shares)
         if materials.start and materials.is_resumed:
             trainer.resume(materials.start)
-        if not job.dqn_pretrain:
-            return trainer.train(pages, stop)
-        if not materials.is_resumed:  # So that the next command finds the actor.
-            trainer.save(last=True)
-        return dataclasses.replace(trainer.result, critic_updates=status.updates)
+        if job.dqn_pretrain:
+            if not materials.is_resumed:  # So that the next command finds the actor.
+                trainer.save(last=True)
+            result = dataclasses.replace(trainer.result, critic_updates=status.updates)
+        else:
+            result = trainer.train(pages, stop)
+        cluster.meet()  # The chief's server must outlast the others' calls.
+        return result
 
 
 def _model(run: Run, materials: Materials) -> PointerGenerator:
     keras.utils.set_random_seed(run.config.training.seed)
-    model = PointerGenerator(run.config.model, len(run.vocabulary))
+    model = PointerGenerator(run.config.model, len(run.vocabulary), run.config.training.precision)
     if materials.start:
         materials.start.restore(by_path(model.variables))
     if materials.embeddings is not None:
@@ -80,12 +94,24 @@ def _model(run: Run, materials: Materials) -> PointerGenerator:
     return model
 
 
-def _pages(run: Run, corpora: list[Tokenized]) -> Callable[[int], list[Page]]:
+def _check_agreement(model: PointerGenerator, materials: Materials, cluster: Cluster) -> None:
+    """Workers exchange only gradients, so they must start alike."""
+    if cluster.workers == 1:
+        return
+    arrays = [*model.get_weights(), *(corpus.offsets for corpus in materials.corpora)]
+    own = zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    if cluster.anyone(abs(cluster.mean_of_workers({"sum": own})["sum"] - own) > 1e-3):
+        raise InputError("The workers' data or starting weights differ. Give all the same files.")
+
+
+def _pages(run: Run, corpora: list[Tokenized], cluster: Cluster) -> Callable[[int], list[Page]]:
     config: RunConfig = run.config
     # The target corpus has one width, since each pair of widths would compile.
     settings = config.training, dataclasses.replace(config.training, length_buckets=1)
     streams = [
-        Texts(run, tokens, config.decoding.lengths).shuffled(training)
+        Texts(run, tokens, config.decoding.lengths).shuffled(
+            training, cluster.roster.worker, cluster.workers
+        )
         for tokens, training in zip(corpora, settings, strict=False)
     ]
     return lambda step: [stream(step) for stream in streams]
@@ -96,10 +122,20 @@ def _critic(
     run: Run,
     job: TrainingJob,
     model: PointerGenerator,
+    cluster: Cluster,
     stop: threading.Event,
 ) -> CriticClient:
-    flags = run.config.critic.flat() | {"seed": run.config.training.seed}
-    address = job.critic.critic_address or stack.enter_context(local_server(run.path, flags))
+    given, patience = job.critic.critic_address, job.critic.critic_wait_seconds
+    if cluster.is_chief and not given and not running_server(run.path, patience):
+        if len(set(cluster.roster.hosts)) > 1 and not all(map(is_loopback, cluster.roster.hosts)):
+            raise InputError(
+                "Workers on several hosts need a server that all can reach. Start `tfrl"
+                " critic-server` with this --log_root and --exp_name and a --host first."
+            )
+        flags = {"seed": run.config.training.seed, "dqn_gpu_num": job.dqn_gpu_num}
+        stack.enter_context(local_server(run.path, run.config.critic.flat() | flags))
+    cluster.meet()
+    address = given or address_file(run.path).read_text().strip()
     schema = critic_inputs.schema(model, run.config)
-    client = CriticClient(address, schema, job.critic.critic_wait_seconds, stop)
+    client = CriticClient(address, schema, patience, stop)
     return stack.enter_context(contextlib.closing(client))

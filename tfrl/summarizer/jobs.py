@@ -3,8 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-from tfrl.critic.config import CriticAddress
+from tfrl.critic.config import CriticAddress, critic_gpu_setting
 from tfrl.errors import InputError
+from tfrl.run.config import Placement
 from tfrl.run.folder import RunLocation
 from tfrl.settings import Settings, setting
 from tfrl.text.config import DataOptions
@@ -22,6 +23,8 @@ class TrainingJob(Settings):
     dqn_pretrain_steps: int = setting(10_000, "The critic's update at which that ends.", at_least=1)
     eval: bool = setting(False, "Run the eval job beside training.")
     eval_data_path: str = setting("", "That job's data, if it is not --data_path.")
+    placement: Placement = Placement()
+    dqn_gpu_num: int = critic_gpu_setting()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +67,7 @@ class DecodeJob(Settings):
     decode_name: str = setting("", "A label in the output folder's name.")
     guided: bool = setting(False, "Let the run's critic, or --critic_address, guide the search.")
     critic_weight: float = setting(
-        5.0, "β: the search ranks by log P + β Q.", at_least=0, at_most=1e6
+        1.0, "β: the search ranks by log P + β Q.", at_least=0, at_most=1e6
     )
     critic: CriticAddress = CriticAddress()
 

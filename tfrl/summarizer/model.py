@@ -34,11 +34,15 @@ class Emission(NamedTuple):
 
 
 class PointerGenerator(keras.Model):
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
-        """`vocab_size` is the vocabulary's real size, which may be below the one asked for."""
+    def __init__(self, config: ModelConfig, vocab_size: int, precision: str = "float32") -> None:
+        """`vocab_size` is the vocabulary's real size, which may be below the one asked for.
+
+        `precision` is that of the large matrix products. Weights and all else are float32.
+        """
         super().__init__(name=NAME)
         self.config = config
         self.vocab_size = vocab_size
+        self._precision = precision
         self.build(None)
 
     def build(self, input_shape: None) -> None:
@@ -51,7 +55,9 @@ class PointerGenerator(keras.Model):
 
         def lstm(name: str, units: int) -> LSTM:
             limit = config.rand_unif_init_mag
-            layer = LSTM(units, keras.initializers.RandomUniform(-limit, limit), name)
+            layer = LSTM(
+                units, keras.initializers.RandomUniform(-limit, limit), name, self._precision
+            )
             layer.build((None, emb))
             return layer
 
@@ -111,7 +117,8 @@ class PointerGenerator(keras.Model):
         if self.config.architecture.share_decoder_weights:
             both = tf.concat([self.embedding, tf.transpose(projection)], 1)
             projection = tf.transpose(tf.tanh(self.sharing(both)))
-        return Memory(source, states, self.key(states), initial, projection)
+        keys = times(states, self._lowered(self.key.kernel))
+        return Memory(source, states, keys, initial, projection)
 
     def start(self, memory: Memory, hypotheses: int, steps: Any) -> DecoderState:
         """For summaries of at most `steps` words."""
@@ -153,15 +160,18 @@ class PointerGenerator(keras.Model):
 
     def _decoder_weights(self) -> decoder.Weights:
         weights = decoder.Weights(
-            context_kernel=self.mix_input.kernel[self.config.architecture.emb_dim :],
-            lstm_kernel=self.decoder_lstm.kernel,
+            context_kernel=self._lowered(self.mix_input.kernel[self.config.architecture.emb_dim :]),
+            lstm_kernel=self._lowered(self.decoder_lstm.kernel),
             lstm_bias=self.decoder_lstm.bias,
-            query_kernel=self.query.kernel,
+            query_kernel=self._lowered(self.query.kernel),
             query_bias=self.query.bias,
             coverage_key=self.coverage_key * float(self.config.coverage),
             v=self.v,
         )
         return decoder.Weights(*map(tf.convert_to_tensor, weights))
+
+    def _lowered(self, kernel: Any) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(kernel), self._precision)
 
     def _output(self, trace: decoder.Trace) -> tf.Tensor:
         return self.mix_output(tf.concat([trace.hidden, trace.context], -1))
@@ -174,7 +184,7 @@ class PointerGenerator(keras.Model):
         return Emission(output, trace.attention, switch)
 
     def _logits(self, emission: Emission, memory: Memory) -> tf.Tensor:
-        return times(emission.output, memory.projection) + self.projection.bias
+        return times(emission.output, self._lowered(memory.projection)) + self.projection.bias
 
     def log_probabilities(self, emission: Emission, memory: Memory, words: tf.Tensor) -> tf.Tensor:
         """log P of chosen words, without the whole distribution. words: [B, M, K] -> [B, M, K].

@@ -34,20 +34,29 @@ class Texts:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def page(self, rows: Rows, real: int | None = None) -> "Page":
+    def page(self, rows: Rows, real: int | None = None, first: int = 0) -> "Page":
         pieces = self.tokens.articles(*rows)
         abstracts = self.tokens.abstracts(rows.indices, self._lengths.max_dec_steps)
         batch = self._encode(pieces, abstracts)
-        return Page(self, rows.indices, real or len(rows.indices), pieces, batch)
+        return Page(self, rows.indices, real or len(rows.indices), pieces, batch, first)
 
     def in_order(self) -> Iterator["Page"]:
         return (self.page(rows, real) for rows, real in in_order(self._widths, PAGE_SIZE))
 
-    def shuffled(self, config: TrainingConfig) -> Callable[[int], "Page"]:
-        """Each step's page."""
+    def shuffled(
+        self, config: TrainingConfig, worker: int = 0, workers: int = 1
+    ) -> Callable[[int], "Page"]:
+        """This worker's part of each step's batch."""
         sizes = config.batch_size, config.length_buckets
         shuffler = Shuffler(self._widths, *sizes, config.seed, config.bucketing_cache_size)
-        return lambda step: self.page(shuffler[step])
+        size = config.batch_size // workers
+        first = worker * size
+
+        def own(step: int) -> Page:
+            indices, width = shuffler[step]
+            return self.page(Rows(indices[first : first + size], width), first=first)
+
+        return own
 
     @functools.cached_property
     def render(self) -> Detokenizer:
@@ -61,6 +70,7 @@ class Page:
     real: int  # Later rows only fill the batch.
     pieces: tf.Tensor
     batch: Batch
+    first: int  # Its place in a batch that workers share.
 
     def written(self, words: tf.Tensor) -> list[Summary]:
         """words: [B, T] -> the real rows' summaries. An empty article's is empty."""

@@ -1,12 +1,10 @@
 """Rollouts: the model writes summaries, each feeding on its own words until its own STOP."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from tfrl.nn.noise import Seeds, draw
 from tfrl.nn.scan import scan
 from tfrl.summarizer.decoder import DecoderState, Memory
 from tfrl.summarizer.model import PointerGenerator, is_writable, safe_log
@@ -56,12 +54,12 @@ def roll_out(
     count = candidate_count(model, candidates)
 
     def step(carried: tuple[DecoderState, tf.Tensor], inputs: Any) -> Any:
-        (state, previous), (draw, forced) = carried, inputs
+        (state, previous), (chance, forced) = carried, inputs
         state, emission = model.step(memory, state, model.embed(previous[:, None]))
         everything = model.distribution(emission, memory)
         probabilities, words = (x[:, 0] for x in likeliest(everything, count))
         cumulative = tf.cumsum(probabilities, -1)
-        passed = cumulative[:, :-1] <= draw[:, None] * cumulative[:, -1:]
+        passed = cumulative[:, :-1] <= chance[:, None] * cumulative[:, -1:]
         taken = tf.math.count_nonzero(passed, -1, dtype=tf.int32)
         word = tf.where(forced == PAD, tf.gather(words, taken, batch_dims=1), forced)
         word = _unless_ended(previous, word)
@@ -74,36 +72,22 @@ def roll_out(
 
 
 def sample(
-    model: PointerGenerator, memory: Memory, drawn: int, greedy: bool, steps: int, seed: tf.Tensor
+    model: PointerGenerator, memory: Memory, drawn: int, greedy: bool, steps: int, seeds: Seeds
 ) -> tf.Tensor:
     """Summaries drawn from all the writable words, then perhaps the greedy one. [B, N, T]."""
 
-    def step(carried: tuple[DecoderState, tf.Tensor], seed: tf.Tensor) -> Any:
+    def step(carried: tuple[DecoderState, tf.Tensor], time: tf.Tensor) -> Any:
         state, previous = carried
         state, emission = model.step(memory, state, model.embed(previous))
         p = model.distribution(emission, memory)
-        noise = gumbel(tf.shape(p[:, :drawn]), seed)
-        scores = p * tf.exp(tf.pad(noise, [[0, 0], [0, int(greedy)], [0, 0]]))
-        word = _unless_ended(previous, likeliest(scores, 1)[1][..., 0])
+        p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
+        best = [top_k(p[:, drawn:], 1)[1][..., 0]] if greedy else []
+        word = _unless_ended(previous, tf.concat([draw(seeds, time, p[:, :drawn]), *best], 1))
         return (state, word), word
 
     first = tf.fill([tf.shape(memory.source)[0], drawn + greedy], START)
     start = model.start(memory, drawn + greedy, steps), first
-    return tf.transpose(scan(step, start, step_seeds(seed, steps))[1], [1, 2, 0])
-
-
-def seed_of(key: Sequence[int]) -> NDArray[np.int32]:
-    """For TensorFlow's stateless random ops."""
-    return np.random.default_rng(key).integers(2**30, size=2, dtype=np.int32)
-
-
-def step_seeds(seed: tf.Tensor, steps: Any) -> tf.Tensor:
-    return seed + tf.range(steps)[:, None] * [0, 1]
-
-
-def gumbel(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The largest of log p + this is a draw from p."""
-    return -tf.math.log(-tf.math.log(tf.random.stateless_uniform(shape, seed, 1e-20, 1.0)))
+    return tf.transpose(scan(step, start, tf.range(steps))[1], [1, 2, 0])
 
 
 def _unless_ended(previous: tf.Tensor, word: tf.Tensor) -> tf.Tensor:

@@ -5,21 +5,21 @@ import dataclasses
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfrl.errors import Error, Interrupted
-from tfrl.nn.updates import descend
+from tfrl.nn.parallel import Shares
+from tfrl.nn.updates import compiled_descent
 from tfrl.run.checkpoints import Checkpoint, by_path, values
+from tfrl.run.cluster import WorkerLost
 from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule, StepTimer, progress_bar
 from tfrl.summarizer.config import OptimizerConfig, RunConfig
 from tfrl.summarizer.model import PointerGenerator
-from tfrl.summarizer.objectives.combined import Inputs, Objective
-from tfrl.summarizer.objectives.likelihood import Figures
+from tfrl.summarizer.objectives.combined import Objective
 from tfrl.summarizer.pages import Page
 from tfrl.summarizer.runs import Run, config_of
 
@@ -38,14 +38,17 @@ class Result:
 
 
 class Trainer:
-    def __init__(self, run: Run, model: PointerGenerator, objective: Objective) -> None:
+    def __init__(
+        self, run: Run, model: PointerGenerator, objective: Objective, shares: Shares
+    ) -> None:
         self._run = run
         self._config = run.config
         self._model = model
         self._objective = objective
         self._optimizer = optimizer_for(self._config.updates, model)
         self._timer = StepTimer()
-        self._update = tf.function(self._step, jit_compile=True, autograph=False)
+        self._cluster, limit = shares.cluster, self._config.updates.max_grad_norm
+        self._update = compiled_descent(objective.loss, shares, self._optimizer, limit)
         self._streak = 0
         self.result = Result()
 
@@ -66,34 +69,55 @@ class Trainer:
         result, final = self.result, self._config.training.max_iter
         first = result.step
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
-        metrics = MetricsWriter(self._run.path, self._run.checkpoints.folder, first)
-        with contextlib.closing(metrics), progress_bar("train", final, "step", first) as bar:
+        with self._report() as report:
             while result.step < final:
-                self._optimizer.learning_rate = learning_rate(self._config, result.step)
                 try:
-                    if stop.is_set():
-                        raise Interrupted("Stopped.")
-                    inputs, figures = self._objective.inputs(pages(result.step), result.step)
+                    figures = self._step(pages, stop)
                 except Error as error:
-                    if result.step > first and not self._streak:
+                    if result.step > first and not self._streak and self._cluster.is_chief:
                         self.save(last=True)
                         raise type(error)(f"{error} Step {result.step} is saved.") from error
                     raise
-                figures = {k: float(v) for k, v in (figures | self._update(inputs)).items()}
                 self._count(figures)
-                metrics.write(result.step, figures | {"seconds": self._timer.lap()})
-                bar.set_postfix({k: figures[k] for k in _SHOWN if k in figures}, refresh=False)
-                bar.update()
+                report(figures | {"seconds": self._timer.lap()})
                 if result.step == final or (not self._streak and schedule.is_due(result.step)):
                     self.save(last=result.step == final)
         return result
 
-    def _step(self, inputs: Inputs) -> Figures:
-        with tf.GradientTape() as tape:
-            loss, figures = self._objective.loss(inputs)
-        variables, limit = self._model.trainable_variables, self._config.updates.max_grad_norm
-        norm = descend(tape, loss, variables, self._optimizer, limit)
-        return figures | {"total_loss": loss, "gradient_norm": norm}
+    def _step(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> dict[str, float]:
+        """Every worker takes the step, or none does."""
+        step, cluster = self.result.step, self._cluster
+        try:
+            if stop.is_set():
+                raise Interrupted("Stopped.")
+            inputs, seen = self._objective.inputs(pages(step), step)
+        except Error:
+            with contextlib.suppress(WorkerLost):
+                cluster.anyone(True)
+            raise
+        if cluster.anyone(False):
+            raise Interrupted("Another worker has stopped, and its message says why.")
+        self._optimizer.learning_rate = learning_rate(self._config, step)
+        return cluster.mean_of_workers(seen) | {
+            k: float(v) for k, v in self._update(inputs).items()
+        }
+
+    @contextlib.contextmanager
+    def _report(self) -> Iterator[Callable[[dict[str, float]], None]]:
+        """What takes each step's figures."""
+        if not self._cluster.is_chief:
+            yield lambda figures: None
+            return
+        first, final = self.result.step, self._config.training.max_iter
+        metrics = MetricsWriter(self._run.path, self._run.checkpoints.folder, first)
+        with contextlib.closing(metrics), progress_bar("train", final, "step", first) as bar:
+
+            def report(figures: dict[str, float]) -> None:
+                metrics.write(self.result.step, figures)
+                bar.set_postfix({k: figures[k] for k in _SHOWN if k in figures}, refresh=False)
+                bar.update()
+
+            yield report
 
     def _count(self, figures: dict[str, float]) -> None:
         result = self.result
@@ -113,6 +137,8 @@ class Trainer:
 
     def save(self, last: bool) -> None:
         self.result.seconds_per_step = self._timer.median()
+        if not self._cluster.is_chief:
+            return
         arrays = values(by_path([*self._model.variables, *self._optimizer.variables]))
         note = checkpoint_note(self._config, self.result, last)
         self._run.checkpoints.save(Checkpoint(self.result.step, arrays, note))

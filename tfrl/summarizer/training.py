@@ -11,7 +11,10 @@ from typing import Any
 
 from tfrl.errors import InputError, Interrupted
 from tfrl.run.children import child, failure
+from tfrl.run.cluster import Cluster
+from tfrl.run.config import CPU
 from tfrl.run.folder import locked
+from tfrl.settings import differences
 from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.fitting import Materials, fit
@@ -29,34 +32,52 @@ from tfrl.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 
-def train(job: TrainingJob, overrides: Mapping[str, Any], stop: threading.Event) -> Result:
-    """`overrides` are `RunConfig` settings. The rest come from the run, if it is being resumed."""
+def train(
+    job: TrainingJob, overrides: Mapping[str, Any], cluster: Cluster, stop: threading.Event
+) -> Result:
+    """`overrides` are `RunConfig` settings. The rest come from the run, if it is being resumed.
+
+    Only the cluster's chief writes to the run folder. The others read it once that is settled.
+    """
+    if not cluster.is_chief:
+        cluster.meet()
     run = Run(job.location.path)
     origin = _origin(run, job)
     config = _config(run, origin, overrides)
     _check_job(job, config, run, origin)
+    _check_cluster(cluster, config, run)
     reward = _reward(config, overrides)
     paths = [job.data.data_path or (run.data_path if origin is run else "")]
     if target := config.objective.transfer.target.partial_data_path:
         paths.append(target)
     datasets = [Dataset(path, job.data.reading) for path in paths]
-    eval_flags = _eval_flags(job, config, datasets, overrides) if job.eval else None
+    has_eval = job.eval and cluster.is_chief
+    eval_flags = _eval_flags(job, config, datasets, overrides) if has_eval else None
+    owning = (
+        locked(run.checkpoints.folder, "trainer") if cluster.is_chief else contextlib.ExitStack()
+    )
 
     with contextlib.ExitStack() as stack:
         # The eval job outlives the lock, whose release tells it that training has ended.
-        with locked(run.checkpoints.folder, "trainer"):
+        with owning:
             evaluator = stack.enter_context(child("eval", eval_flags)) if eval_flags else None
             own = run.checkpoints.latest() if origin is run else None
             if own and own.step >= config.training.max_iter and not job.dqn_pretrain:
                 _log.info("The run is at step %d. Raise --max_iter to go on.", own.step)
                 result = Result(**own.note["result"])
+                if cluster.is_chief:
+                    cluster.meet()
             else:
                 start = own or (origin.choose().checkpoint if origin else None)
                 corpora = [d.training_tokens() for d in datasets[: 1 + config.objective.transfers]]
-                _settle_vocabulary(run, origin, job, config, datasets[0], corpora[0])
+                if cluster.is_chief:
+                    _settle_vocabulary(run, origin, job, config, datasets[0], corpora[0])
                 vectors = None if origin else _embeddings(job, run.vocabulary, config)
-                run.write_settings(config, str(datasets[0].path.absolute()))
-                result = fit(run, job, Materials(corpora, reward, start, bool(own), vectors), stop)
+                if cluster.is_chief:
+                    run.write_settings(config, str(datasets[0].path.absolute()))
+                    cluster.meet()
+                materials = Materials(corpora, reward, start, bool(own), vectors)
+                result = fit(run, job, materials, cluster, stop)
         if evaluator:
             _wait_for(evaluator, stop)
     return result
@@ -92,12 +113,30 @@ def _check_job(job: TrainingJob, config: RunConfig, run: Run, origin: Run | None
     for name, is_given in needs_critic.items():
         if is_given and not config.objective.actor.ac_training:
             raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
+    if job.dqn_gpu_num != CPU and not config.objective.actor.ac_training:
+        _log.warning("Without --ac_training, --dqn_gpu_num has no effect.")
     if job.dqn_pretrain_steps != TrainingJob().dqn_pretrain_steps and not job.dqn_pretrain:
         _log.warning("Without --dqn_pretrain, --dqn_pretrain_steps has no effect.")
     if job.embedding and origin is run:
         _log.info("The run has its embeddings already, so --embedding is not read again.")
     elif job.embedding and origin:
         raise InputError("--embedding would replace what --init_from has learnt. Give one of them.")
+
+
+def _check_cluster(cluster: Cluster, config: RunConfig, run: Run) -> None:
+    size, turns = config.training.batch_size, config.training.accumulate_steps
+    if size % (cluster.replicas * turns):
+        raise InputError(
+            f"--batch_size={size} does not split evenly over {cluster.replicas} device(s) and"
+            f" --accumulate_steps={turns}. Make it a multiple of {cluster.replicas * turns}."
+        )
+    if cluster.is_chief:
+        return
+    if not run.checkpoints.folder.is_dir():
+        raise InputError(f"{run.path} is not the first worker's folder. Share one --log_root.")
+    is_finished = max(run.checkpoints.steps(), default=0) >= config.training.max_iter
+    if not is_finished and (clash := differences(run.config.flat(), config.flat())):
+        raise InputError(f"The first worker differs: its {clash}. Give all the same flags.")
 
 
 def _reward(config: RunConfig, overrides: Mapping[str, Any]) -> Reward | None:
@@ -126,6 +165,7 @@ def _eval_flags(
     flags |= config.objective.transfer.target.flat()
     if "reward_function" in overrides:
         flags |= config.objective.reward.flat()
+    flags["gpu_num"] = job.placement.gpu_num
     return flags | {"data_path": job.eval_data_path or datasets[0].path}
 
 

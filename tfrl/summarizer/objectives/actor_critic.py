@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
 from tfrl.errors import Error
+from tfrl.nn.parallel import Compiler, compiled
 from tfrl.rl.policy_losses import all_action_loss
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
@@ -38,13 +39,14 @@ class ActorCritic:
         reward: Reward,
         estimate: Callable[[Episodes], Estimates],
         teach: Callable[[Episodes], Status] | None = None,
+        compiler: Compiler = compiled,
     ) -> None:
         self._model = model
         self._reward = reward
         self._estimate, self._teach = estimate, teach
         self._samples = config.objective.k
         acting = functools.partial(act, model, critic_inputs.schema(model, config), self._samples)
-        self._act = tf.function(acting, jit_compile=True, autograph=False)
+        self._act = compiler(acting)
 
     def experience(self, page: Page, key: Key) -> tuple[Experience, Figures]:
         words, candidates, episodes = self.sample(page, key)
@@ -70,7 +72,8 @@ class ActorCritic:
     def sample(self, page: Page, key: Key) -> tuple[Any, Any, Episodes]:
         """Words [B, N, T], their candidates [B × N, T, K], and the same as episodes."""
         count, steps = page.batch.target.shape
-        noise = np.random.default_rng(key).random((count * self._samples, steps), np.float32)
+        shape = (page.first + count) * self._samples, steps
+        noise = np.random.default_rng(key).random(shape, np.float32)[-count * self._samples :]
         words, candidates, episodes = tf.nest.map_structure(
             lambda x: x if x is None else x.numpy(), self._act(page.batch, noise)
         )

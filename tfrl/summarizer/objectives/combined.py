@@ -51,7 +51,7 @@ class Objective:
     def inputs(self, pages: Sequence[Page], step: int) -> tuple[Inputs, Figures]:
         """Before the step. A second page is from TransferRL's target corpus."""
         seed, mix = self._config.training.seed, schedules.mix(self._config, step)
-        feeding, figures = self._teacher.plan(step, (seed, _FEEDING, step))
+        feeding, figures = self._teacher.plan(pages[0], step, (seed, _FEEDING, step))
         shares, experiences = [1.0], []
         if len(pages) > 1:
             figures["zeta"] = schedules.zeta(self._config, step)

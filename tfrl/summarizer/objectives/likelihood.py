@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfrl.nn.attention import coverage_penalty
 from tfrl.summarizer.decoder import Memory
 from tfrl.summarizer.model import Emission, PointerGenerator
+from tfrl.summarizer.pages import Page
 from tfrl.text.special import PAD
 
 Figures = dict[str, Any]  # Scalars to log.
@@ -36,7 +37,7 @@ class TeacherForcing:
     def __init__(self, model: PointerGenerator) -> None:
         self._model = model
 
-    def plan(self, step: int, key: Key) -> tuple[Any, Figures]:
+    def plan(self, page: Page, step: int, key: Key) -> tuple[Any, Figures]:
         """Plain Python before the step. Returns `follow`'s last argument."""
         return (), {}
 

@@ -8,13 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.nn.dense import times
+from tfrl.nn.noise import Seeds, draw, gumbel, seeds_of, uniform
 from tfrl.nn.scan import scan
 from tfrl.summarizer.decoder import Memory
 from tfrl.summarizer.model import Emission, PointerGenerator, is_writable, safe_log, shifted
 from tfrl.summarizer.objectives import schedules
 from tfrl.summarizer.objectives.config import ObjectiveConfig
 from tfrl.summarizer.objectives.likelihood import Figures, Key, TeacherForcing
-from tfrl.summarizer.sampling import gumbel, seed_of, step_seeds
+from tfrl.summarizer.pages import Page
 from tfrl.summarizer.search import top_k
 from tfrl.text.special import UNK
 
@@ -25,7 +26,7 @@ _LEAST_MASS = 1e-10
 class Plan(NamedTuple):
     chance: Any  # [] of feeding the model's own output.
     sharpness: Any  # []
-    seed: Any  # [2]
+    seeds: Seeds
 
 
 class ScheduledSampling(TeacherForcing):
@@ -34,10 +35,11 @@ class ScheduledSampling(TeacherForcing):
         self._config = config.sampling
         self._words = min(config.k, model.vocab_size) if config.sampling.E2EBackProp else 1
 
-    def plan(self, step: int, key: Key) -> tuple[Plan, Figures]:
+    def plan(self, page: Page, step: int, key: Key) -> tuple[Plan, Figures]:
         chance = schedules.sampling_chance(self._config, step)
         sharpness = schedules.sharpness(self._config, step)
-        plan = Plan(np.array(chance, np.float32), np.array(sharpness, np.float32), seed_of(key))
+        seeds = seeds_of(key, page.first, len(page.rows))
+        plan = Plan(np.array(chance, np.float32), np.array(sharpness, np.float32), seeds)
         return plan, {"sampling_probability": chance}
 
     def follow(
@@ -45,31 +47,35 @@ class ScheduledSampling(TeacherForcing):
     ) -> list[Emission]:
         model, table = self._model, tf.convert_to_tensor(self._model.embedding)
         gold = model.embed(shifted(tf.transpose(target)[..., None]))  # [T, B, 1, E]
-        steps, seeds = tf.shape(gold)[0], step_seeds(plan.seed, tf.shape(gold)[0] + 1)
-        draws = tf.random.stateless_uniform(tf.shape(gold[..., :1]), seeds[0])
-        is_own = (draws < plan.chance) & (tf.range(steps) > 0)[:, None, None, None]
+        steps = tf.shape(gold)[0]
+        is_own = (uniform(plan.seeds, steps, tf.shape(target)) < plan.chance) & (
+            tf.range(steps) > 0
+        )
 
         def step(carried: Any, inputs: Any) -> Any:
-            (state, own), (gold_t, is_own_t, seed) = carried, inputs
+            (state, own), (gold_t, is_own_t, time) = carried, inputs
             state, emission = model.step(memory, state, tf.where(is_own_t, own, gold_t))
-            return (state, times(self.feedback(memory, emission, plan, seed), table)), emission
+            return (state, times(self.feedback(memory, emission, plan, time), table)), emission
 
         start = model.start(memory, 1, steps), gold[0]
-        _, stacked = scan(step, start, (gold, is_own, seeds[1:]))
+        _, stacked = scan(
+            step, start, (gold, tf.transpose(is_own)[..., None, None], tf.range(steps))
+        )
         emission = Emission(*(tf.transpose(x[:, :, 0], [1, 0, 2]) for x in stacked))
         return [emission, *(model.follow(memory, samples) if samples else [])]
 
-    def feedback(
-        self, memory: Memory, emission: Emission, plan: Plan, seed: tf.Tensor
-    ) -> tf.Tensor:
+    def feedback(self, memory: Memory, emission: Emission, plan: Plan, time: Any) -> tf.Tensor:
         """Weights over the vocabulary, [B, 1, V]. The noise never reaches the loss's own P."""
         config, size = self._config, self._model.vocab_size
         if not config.scheduled_sampling_final_dist:
             emission = emission.without_copying()
         p = self._model.distribution(emission, memory)
         p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
+        if config.hard_argmax and self._words == 1 and not config.greedy_scheduled_sampling:
+            word = draw(plan.seeds, time, tf.stop_gradient(p))
+            return tf.one_hot(tf.where(word < size, word, UNK), size)
         p = p if config.hard_argmax else _folded(p, size)
-        noise = 0.0 if config.greedy_scheduled_sampling else gumbel(tf.shape(p), seed)
+        noise = 0.0 if config.greedy_scheduled_sampling else gumbel(plan.seeds, time, tf.shape(p))
         if config.hard_argmax:
             return _folded(hard_choice(p, noise, self._words), size)
         return soft_choice(p, noise, self._words, plan.sharpness)

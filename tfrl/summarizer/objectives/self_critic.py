@@ -7,13 +7,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tfrl.nn.noise import Seeds, seeds_of
+from tfrl.nn.parallel import Compiler, compiled
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.decoder import Memory
 from tfrl.summarizer.model import Emission, PointerGenerator, safe_log
 from tfrl.summarizer.objectives.likelihood import Figures, Key
 from tfrl.summarizer.pages import Page
 from tfrl.summarizer.rewards import Reward
-from tfrl.summarizer.sampling import sample, seed_of
+from tfrl.summarizer.sampling import sample
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, START, UNK
 
@@ -26,17 +28,23 @@ class Experience(NamedTuple):
 
 
 class SelfCritic:
-    def __init__(self, model: PointerGenerator, config: RunConfig, reward: Reward) -> None:
+    def __init__(
+        self,
+        model: PointerGenerator,
+        config: RunConfig,
+        reward: Reward,
+        compiler: Compiler = compiled,
+    ) -> None:
         self._model = model
         self._reward = reward
         self._config = config.objective.self_critical
         self._samples = config.objective.k
         self._discount = config.critic.gamma
         acting = functools.partial(_act, model, self._samples, self._config.self_critic)
-        self._act = tf.function(acting, jit_compile=True, autograph=False)
+        self._act = compiler(acting)
 
     def experience(self, page: Page, key: Key) -> tuple[Experience, Figures]:
-        words = self._act(page.batch, seed_of(key)).numpy()
+        words = self._act(page.batch, seeds_of(key, page.first, len(page.rows))).numpy()
         paid = self._reward.paid(page, words)
         credit, baseline = np.split(self._credit(paid), [self._samples], 1)
         words, totals = words[:, : self._samples], paid.sum(2)
@@ -70,6 +78,6 @@ class SelfCritic:
 
 
 def _act(
-    model: PointerGenerator, samples: int, greedy: bool, batch: Batch, seed: tf.Tensor
+    model: PointerGenerator, samples: int, greedy: bool, batch: Batch, seeds: Seeds
 ) -> tf.Tensor:
-    return sample(model, model.encode(batch.source), samples, greedy, batch.target.shape[1], seed)
+    return sample(model, model.encode(batch.source), samples, greedy, batch.target.shape[1], seeds)

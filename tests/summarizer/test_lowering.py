@@ -1,0 +1,88 @@
+"""Each step is one XLA program of portable operations, so that it can run whole on a GPU."""
+
+import re
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.critic import toy
+from tests.summarizer.oracle import PAULUS, random_model
+from tests.summarizer.test_model import BATCH, PAGE
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.episodes import Estimates
+from tfrl.critic.learner import Learner
+from tfrl.critic.validation import checked
+from tfrl.nn.parallel import Shares, compiled
+from tfrl.nn.updates import compiled_descent
+from tfrl.run.cluster import Cluster
+from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.inference import plain_search
+from tfrl.summarizer.objectives.actor_critic import ActorCritic
+from tfrl.summarizer.objectives.combined import Objective
+from tfrl.summarizer.objectives.likelihood import TeacherForcing
+from tfrl.summarizer.objectives.scheduled_sampling import ScheduledSampling
+from tfrl.summarizer.objectives.self_critic import SelfCritic
+
+CONFIG = RunConfig.from_flat({"hidden_dim": 4, "max_dec_steps": 4, "candidates": 3})
+
+
+def foreign_operations(function, *arguments):
+    """An op without an XLA form raises. Those that leave the program are returned."""
+    arguments = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+    program = function.experimental_get_compiler_ir(*arguments)(stage="hlo")
+    assert "ENTRY" in program
+    calls = re.findall(r'custom_call_target="(\w+)"', program)
+    return calls + re.findall(r" (send|recv|infeed|outfeed)\(", program)
+
+
+def test_an_op_that_needs_the_host_is_noticed():
+    with pytest.raises(ValueError, match="PyFunc"):
+        foreign_operations(compiled(lambda x: tf.numpy_function(np.sin, [x], x.dtype)), 1.0)
+
+
+@pytest.mark.parametrize("kind", ["actor_critic", "everything_else"])
+def test_sampling_and_the_update(kind):
+    found = []
+
+    def checking(function):
+        def run(*arguments):
+            found.append(foreign_operations(compiled(function), *arguments))
+            return function(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
+
+        return run
+
+    def estimate(episodes):
+        return Estimates(episodes.candidate_rewards, episodes.rewards)
+
+    if kind == "actor_critic":
+        model = random_model()
+        pieces = TeacherForcing(model), ActorCritic(model, CONFIG, None, estimate, None, checking)
+    else:
+        model = random_model(precision="bfloat16", **PAULUS)
+        reward = types.SimpleNamespace(paid=lambda page, words: np.ones(words.shape))
+        teacher = ScheduledSampling(model, CONFIG.objective)
+        pieces = teacher, SelfCritic(model, CONFIG, reward, checking)
+    objective, optimizer = Objective(model, CONFIG, *pieces), keras.optimizers.Adam()
+    optimizer.build(model.variables)
+    update = compiled_descent(objective.loss, Shares(Cluster(), 1, model.variables), optimizer, 2)
+    found.append(foreign_operations(update, objective.inputs([PAGE], 1)[0]))
+    assert found == [[], []]
+
+
+def test_beam_search():
+    assert not foreign_operations(plain_search(random_model(), CONFIG.decoding), BATCH.source)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"dqn_network": "vocabulary", "dueling_net": True, "dqn_scheduled_sampling": True}],
+    ids=["default", "wide"],
+)
+def test_the_critics_update_and_estimate(flags):
+    learner = Learner(toy.SCHEMA, CriticConfig.from_flat(flags))
+    inputs = checked(toy.episodes(4), toy.SCHEMA).present()
+    assert not foreign_operations(compiled(learner._update), inputs, np.ones(4, np.float32))
+    assert not foreign_operations(compiled(learner._estimate), inputs, learner.online.get_weights())
