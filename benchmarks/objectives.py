@@ -11,7 +11,7 @@ _METHODS = {
     "mle_continued": (),
     "scheduled_sampling": (
         "--scheduled_sampling",
-        "--sampling_probability=0.25",
+        "--sampling_probability=0.1",
         "--fixed_sampling_probability",
     ),
     "self_critic": ("--rl_training",),

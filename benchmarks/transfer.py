@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--log_root", default="runs/objectives", help="Its `mle` run is reused.")
     parser.add_argument("--split", default="test")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     source, target = (f"--data_path={path}" for path in (options.source, options.target))
     split = f"--split={options.split}"

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, lcs, page_of, random_model
 from tfrl.critic.learner import Learner
 from tfrl.critic.validation import checked
+from tfrl.nn.noise import seeds_of
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.objectives import actor_critic
@@ -84,7 +85,7 @@ class Toy:
 def test_the_self_critics_mean_gradient_is_that_of_expected_reward(flags):
     toy = Toy([4, 6, 5], rl_training=True, **flags)
     policy = SelfCritic(toy.model, toy.config, toy.reward)
-    drawn = policy._act(toy.page.batch, tf.constant([0, 0])).numpy()
+    drawn = policy._act(toy.page.batch, seeds_of([0], 0, len(toy.words))).numpy()
     drawn[:, : toy.config.objective.k] = toy.words[:, None]
     policy._act = lambda *_: tf.constant(drawn)
     toy.check(policy, ["advantages"])
