@@ -1,0 +1,50 @@
+"""A unit of time that travels between machines: a step's matrix work at the machine's full rate."""
+
+import os
+import subprocess
+import sys
+from typing import Any, NamedTuple
+
+_SIDE = 2048
+
+
+class Size(NamedTuple):
+    vocab_size: int
+    hidden_dim: int
+    emb_dim: int
+    max_enc_steps: int
+    max_dec_steps: int
+    optimizer: str
+    batch_size: int = 16
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return self._asdict()
+
+    @property
+    def gflop(self) -> float:
+        """Of an MLE step: two per weight that is multiplied, and twice that again backward."""
+        words, width, emb, source, target, _, batch = self
+        lstm = (emb + width) * 4 * width
+        square = (2 * width) ** 2  # Attention's keys, or its query.
+        per_source_word = 2 * lstm + square
+        mixing = (emb + 2 * width) * emb + 3 * width * width
+        per_target_word = lstm + square + mixing + 4 * width * source + width * words
+        return 6 * batch * (source * per_source_word + target * per_target_word) / 1e9
+
+
+SIZES = {
+    "SMALL": Size(5_000, 128, 64, 100, 15, "adam"),
+    "PAPER": Size(50_000, 256, 128, 400, 100, "adagrad"),
+}
+
+
+def matrix_rate() -> float:
+    """GFLOP/s on all cores, with OpenBLAS's AVX2 kernel whatever the processor has."""
+    program = (
+        f"import numpy, timeit; x = numpy.random.rand({_SIDE}, {_SIDE}).astype('f');"
+        "print(min(timeit.repeat(lambda: x @ x, number=1, repeat=12)))"
+    )
+    environment = os.environ | {"OPENBLAS_CORETYPE": "Haswell"}
+    seconds = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    return 2 * _SIDE**3 / float(seconds) / 1e9

@@ -1,0 +1,77 @@
+"""Writes the compiled steps as StableHLO, which JAX can time on a GPU without TensorFlow."""
+
+import argparse
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from floors import SIZES
+from tfrl.run.devices import start_tensorflow
+
+_KINDS = ("mle", "mle_bfloat16", "sampling", "actor_critic", "beam")
+
+
+def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """For each of the kinds, a compiled function and its arguments."""
+    from tfrl.nn.parallel import Shares, compiled
+    from tfrl.nn.updates import compiled_descent
+    from tfrl.run.cluster import Cluster
+    from tfrl.summarizer import critic_inputs
+    from tfrl.summarizer.config import RunConfig
+    from tfrl.summarizer.inference import plain_search
+    from tfrl.summarizer.model import PointerGenerator
+    from tfrl.summarizer.objectives.actor_critic import ActorCritic, Experience, act
+    from tfrl.summarizer.objectives.combined import Inputs, Objective
+    from tfrl.summarizer.objectives.likelihood import TeacherForcing
+    from tfrl.summarizer.pages import PAGE_SIZE
+    from tfrl.summarizer.trainer import optimizer_for
+    from tfrl.text.encoder import Batch
+
+    config, unused = RunConfig.from_flat(flags), Any
+    rows, source, target = (flags[k] for k in ("batch_size", "max_enc_steps", "max_dec_steps"))
+    batch = Batch(np.zeros((rows, source), np.int32), np.zeros((rows, target), np.int32))
+    model = PointerGenerator(config.model, flags["vocab_size"])
+
+    def update(model: PointerGenerator, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
+        loss = Objective(model, config, TeacherForcing(model), policy).loss
+        shares, optimizer = (
+            Shares(Cluster(), 1, model.variables),
+            optimizer_for(config.updates, model),
+        )
+        step = compiled_descent(loss, shares, optimizer, config.updates.max_grad_norm)
+        return step, Inputs((batch,), (), experiences, np.ones(3, np.float32))
+
+    yield update(model)
+    yield update(PointerGenerator(config.model, model.vocab_size, "bfloat16"))
+    schema, steps = critic_inputs.schema(model, config), batch.target.astype(np.float32)
+    yield compiled(functools.partial(act, model, schema, 1)), batch, steps
+    offered = np.zeros((rows, target, schema.candidates), np.int32)
+    seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
+    yield update(model, ActorCritic(model, config, unused, unused), seen)  # type: ignore[arg-type]
+    full_length = config.decoding.overridden({"min_dec_steps": target})
+    yield plain_search(model, full_length), np.zeros((PAGE_SIZE, source), np.int32)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", required=True, type=Path)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
+    options = parser.parse_args()
+    start_tensorflow()
+    import tensorflow as tf
+
+    options.output_dir.mkdir(parents=True, exist_ok=True)
+    for size in options.sizes:
+        for kind, (function, *arguments) in zip(_KINDS, programs(SIZES[size].flags), strict=True):
+            if kind in options.kinds:
+                tensors = tf.nest.map_structure(tf.constant, arguments)
+                program = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
+                (options.output_dir / f"{size.lower()}_{kind}.mlir").write_text(program)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Steps and beam search at two sizes, in seconds and in floors. Run nothing else meanwhile.
+
+The text is made up, with Zipf's frequencies, and every example has the full length.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from commands import measured
+from floors import SIZES, Size, matrix_rate
+from tfrl.files.tables import json_lines
+from tfrl.run.devices import start_tensorflow
+
+_STEPS = {"SMALL": 150, "PAPER": 6}
+_BASELINE_STEPS = {"SMALL": 30, "PAPER": 3}
+_QUERIES = 500
+_DECODED = {"SMALL": 640, "PAPER": 64}
+
+
+def made_up_dataset(folder: Path, size: Size) -> Path:
+    """Its words' ranks reach beyond the vocabulary, so that some can only be copied."""
+    generator, ranks = np.random.default_rng(0), np.arange(1, int(1.5 * size.vocab_size))
+    shape = 1000, size.max_enc_steps + size.max_dec_steps
+    texts = np.char.mod("w%d", generator.choice(ranks, shape, p=(1 / ranks) / np.sum(1 / ranks)))
+    rows = (
+        {"article": " ".join(article), "abstract": " ".join(abstract)}
+        for article, abstract in zip(*np.split(texts, [size.max_enc_steps], 1), strict=True)
+    )
+    folder.mkdir()
+    (folder / "corpus.jsonl").write_text(json_lines(rows))
+    measured("prepare", f"--input={folder / 'corpus.jsonl'}", f"--output_dir={folder / 'data'}")
+    (folder / "data" / "vocab").write_text("".join(f"w{rank} 1\n" for rank in ranks))
+    return folder / "data"
+
+
+def training_step(**flags: Any) -> float:
+    from tfrl.run.cluster import Cluster
+    from tfrl.summarizer.jobs import TrainingJob
+    from tfrl.summarizer.training import train
+
+    return train(TrainingJob.from_flat(flags), flags, Cluster(), threading.Event()).seconds_per_step
+
+
+def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
+    """A run's settings, its model, and some of its training data."""
+    from tfrl.summarizer.pages import Texts
+    from tfrl.summarizer.runs import Run
+    from tfrl.text.config import CorpusOptions
+    from tfrl.text.dataset import Dataset
+    from tfrl.text.tokenized import Tokenized
+
+    run = Run(folder)
+    pairs = Dataset(run.data_path, CorpusOptions()).examples("train")[:examples]
+    texts = Texts(run, Tokenized.from_examples(pairs), run.config.decoding.lengths)
+    return run.config, run.load_model(run.choose().checkpoint), texts
+
+
+def beam_per_article(folder: Path, examples: int) -> float:
+    """No summary may stop early."""
+    from tfrl.summarizer.inference import plain_search, summarize
+
+    config, model, texts = opened(folder, examples)
+    decoding = config.decoding.overridden({"min_dec_steps": 10**6})
+    return summarize(plain_search(model, decoding), texts).seconds_per_article
+
+
+def query_milliseconds(folder: Path) -> list[float]:
+    """Each query follows new episodes, so the server is learning while it answers."""
+    from tfrl.critic.client import CriticClient
+    from tfrl.critic.local import local_server
+    from tfrl.summarizer import critic_inputs
+    from tfrl.summarizer.objectives.actor_critic import ActorCritic
+    from tfrl.summarizer.rewards import allowed_reward
+
+    config, model, texts = opened(folder, 512)
+    reward, times = allowed_reward(config.objective.reward, {}), []
+    assert reward
+    with local_server(folder, {}) as address:
+        client = CriticClient(address, critic_inputs.schema(model, config))
+        actor = ActorCritic(model, config, reward, client.estimate)
+        *_, episodes = actor.sample(texts.shuffled(config.training)(0), (0,))
+        for _ in range(_QUERIES + 10):
+            client.add(episodes)
+            start = time.perf_counter()
+            client.estimate(episodes)
+            times.append(1000 * (time.perf_counter() - start))
+        client.close()
+    return times[10:]
+
+
+def baseline_step(folder: Path, steps: int) -> float:
+    import tensorflow as tf
+
+    from stock import Stock
+    from tfrl.nn.updates import descend
+    from tfrl.summarizer.objectives.likelihood import reference_losses
+    from tfrl.summarizer.trainer import optimizer_for
+
+    config, model, texts = opened(folder, 512)
+    stock, pages = Stock(model), texts.shuffled(config.training)
+    optimizer = optimizer_for(config.updates, stock)
+
+    @tf.function(autograph=False)
+    def step(batch: Any) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            loss = stock(batch)
+        descend(tape, loss, stock.trainable_variables, optimizer, config.updates.max_grad_norm)
+        return loss
+
+    @tf.function(jit_compile=True, autograph=False)
+    def our_loss(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        memory = model.encode(source)
+        losses = reference_losses(model, memory, target, *model.follow(memory, [target]))
+        return tf.reduce_mean(losses.likelihood + losses.coverage)
+
+    np.testing.assert_allclose(step(pages(0).batch), our_loss(*pages(0).batch), rtol=1e-4)
+    times = []
+    for number in range(steps):
+        start = time.perf_counter()
+        step(pages(number).batch).numpy()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def report(name: str, folder: Path) -> None:
+    size = SIZES[name]
+    flags = size.flags | {"data_path": str(made_up_dataset(folder, size)), "log_root": str(folder)}
+    floor = size.gflop / (rate := matrix_rate())
+
+    def row(work: str, seconds: float) -> None:
+        print(f"| {name}, {work} | {seconds:.3g} | {seconds / floor:.2f} |", flush=True)
+
+    start = time.time()
+    alone = measured("train", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=3")
+    log = folder / "default" / "metrics.jsonl"
+    later = sum(json.loads(line)["seconds"] for line in log.read_text().splitlines()[1:])
+    print(
+        f"\n{name}: {size.gflop:.3g} GFLOP at {rate:.0f} GFLOP/s. The first step ends"
+        f" {log.stat().st_mtime - later - start:.0f} s after the command starts, and the peak is"
+        f" {alone['gib']:.2f} GiB.\n\n| Work | Seconds | Floors |\n|---|---|---|"
+    )
+    flags["max_iter"] = _STEPS[name]
+    row("MLE step", training_step(**flags, exp_name="mle"))
+    if name == "SMALL":
+        critic = {"ac_training": True, "critic_warmup_batches": 10}
+        row("actor-critic step", training_step(**flags, **critic, exp_name="actor_critic"))
+    row("beam of 4, per article", beam_per_article(folder / "mle", _DECODED[name]))
+    row("MLE step from stock Keras layers", baseline_step(folder / "mle", _BASELINE_STEPS[name]))
+    if name == "SMALL":
+        median, worst = np.percentile(query_milliseconds(folder / "actor_critic"), [50, 99])
+        print(f"\nA query: {median:.1f} ms at the median, {worst:.1f} ms at the 99th percentile.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    options = parser.parse_args()
+    start_tensorflow()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.sizes:
+            report(name, Path(scratch, name))
+
+
+if __name__ == "__main__":
+    main()
