@@ -65,6 +65,24 @@ def test_losses_match_numpy(options):
     np.testing.assert_allclose(losses(model, SOURCE, TARGET), expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("options", [{}, {"intradecoder": True}], ids=str)
+def test_steps_that_only_pad_change_no_loss_or_gradient(options):
+    model = random_model(**options)
+
+    def slopes(target):
+        memory = model.encode(BATCH.source)
+        return tf.reduce_sum(
+            reference_losses(model, memory, target, *model.follow(memory, [target]))
+        )
+
+    padded = tf.pad(BATCH.target, [[0, 0], [0, 3]], constant_values=PAD)
+    loss, gradients = gradients_of(model, lambda: slopes(BATCH.target))
+    same, alike = gradients_of(model, lambda: slopes(padded))
+    assert same == pytest.approx(loss)
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(alike[name], gradient, atol=1e-6, err_msg=name)
+
+
 def test_without_coverage_there_is_no_coverage_loss():
     model = random_model(coverage=False)
     loss, figures = plain_loss(model)

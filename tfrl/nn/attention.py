@@ -28,7 +28,7 @@ def attend(scoring: Scoring, real: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def run(*parts: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
         scoring = Scoring(*parts)
-        attention = masked_softmax(tf.tensordot(_features(scoring), scoring.v, 1), real)
+        attention = masked_softmax(_weighted_sums(_features(scoring), scoring.v), real)
         return attention, lambda d: list(attend_gradient(scoring, attention, d))
 
     return run(*scoring)
@@ -46,13 +46,22 @@ def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tens
     """
     d_scores = attention * (d_attention - tf.reduce_sum(attention * d_attention, -1, keepdims=True))
     features = _features(scoring)
-    d_inner = d_scores[..., None] * (1 - features * features) * scoring.v
+    slopes = 1 - features * features
+    # Passes over those two take the time, so one product makes two sums.
+    d_query, d_coverage_key = tf.unstack(
+        tf.stack([d_scores, d_scores * scoring.covered], 2) @ slopes * scoring.v, axis=2
+    )
+    # Written anew from the features, so that XLA adds it to its total in one pass.
+    d_keys = [
+        d[..., None] * (1 - f * f) * scoring.v
+        for d, f in zip(tf.unstack(d_scores, axis=1), tf.unstack(features, axis=1), strict=True)
+    ]
     return Scoring(
-        keys=tf.add_n(tf.unstack(d_inner, axis=1)),
-        query=(tf.ones_like(d_scores)[:, :, None] @ d_inner)[:, :, 0],
-        covered=tf.tensordot(d_inner, scoring.coverage_key, 1),
-        coverage_key=tf.tensordot(scoring.covered, d_inner, 3),
-        v=tf.tensordot(d_scores, features, 3),
+        keys=tf.add_n(d_keys),
+        query=d_query,
+        covered=d_scores * _weighted_sums(slopes, scoring.coverage_key * scoring.v),
+        coverage_key=tf.reduce_sum(d_coverage_key, [0, 1]),
+        v=tf.reduce_sum(d_scores[:, :, None] @ features, [0, 1, 2]),
     )
 
 
@@ -65,3 +74,9 @@ def coverage_penalty(attention: tf.Tensor) -> tf.Tensor:
 def _features(scoring: Scoring) -> tf.Tensor:
     coverage = scoring.covered[..., None] * scoring.coverage_key
     return tf.tanh(scoring.keys[:, None] + scoring.query[:, :, None] + coverage)
+
+
+def _weighted_sums(features: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """[B, N, S, W] and [W] -> [B, N, S]. XLA shares a batch of products among cores, not one."""
+    batch = tf.zeros_like(features[:, :, 0]) + weights
+    return tf.einsum("bnsw,bnw->bns", features, batch)

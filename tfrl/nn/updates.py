@@ -67,7 +67,9 @@ def _apply(
     optimizer: keras.Optimizer,
     max_norm: float,
 ) -> tf.Tensor:
-    clipped, norm = tf.clip_by_global_norm(gradients, max_norm)
+    # One sum, since XLA takes a tenth of a second to compile each.
+    norm = tf.norm(tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0))
+    clipped, _ = tf.clip_by_global_norm(gradients, max_norm, norm)
     norm = tf.where(tf.math.is_finite(loss), norm, float("nan"))
 
     def apply() -> None:

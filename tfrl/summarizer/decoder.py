@@ -73,8 +73,10 @@ def step(
     )
 
 
-def unroll(weights: Weights, memory: Memory, start: DecoderState, words: tf.Tensor) -> Trace:
-    """`step` for each of `words` [T, B, N, E] -> traces [T, B, N, ...]."""
+def unroll(
+    weights: Weights, memory: Memory, start: DecoderState, words: tf.Tensor, limit: tf.Tensor
+) -> Trace:
+    """`step` for the first `limit` of `words` [T, B, N, E] -> traces [T, B, N, ...]."""
     arguments = (weights, memory.states, memory.keys, start, words)
 
     @tf.custom_gradient
@@ -86,10 +88,11 @@ def unroll(weights: Weights, memory: Memory, start: DecoderState, words: tf.Tens
             new, trace = step(weights, inner, state, word)
             return new, (state, trace)
 
-        _, (before, trace) = scan(forward, start, words)
+        _, (before, trace) = scan(forward, start, words, limit=limit)
 
         def gradient(*d_trace: tf.Tensor) -> list[tf.Tensor]:
-            return list(tf.nest.flatten(_backward(weights, inner, before, trace, Trace(*d_trace))))
+            slopes = _backward(weights, inner, before, trace, Trace(*d_trace), limit)
+            return list(tf.nest.flatten(slopes))
 
         return list(trace), gradient
 
@@ -97,7 +100,12 @@ def unroll(weights: Weights, memory: Memory, start: DecoderState, words: tf.Tens
 
 
 def _backward(
-    weights: Weights, memory: Memory, before: DecoderState, trace: Trace, d_trace: Trace
+    weights: Weights,
+    memory: Memory,
+    before: DecoderState,
+    trace: Trace,
+    d_trace: Trace,
+    limit: tf.Tensor,
 ) -> tuple[Weights, tf.Tensor, tf.Tensor, DecoderState, tf.Tensor]:
     """The gradients of the weights, the memory's states and keys, the start and the words."""
     context_back, lstm_back, query_back = (
@@ -135,7 +143,7 @@ def _backward(
     last = tf.nest.map_structure(lambda x: x[-1], before)
     zeros = tf.nest.map_structure(tf.zeros_like, (last, (memory.keys, weights.v, weights.v)))
     (d_start, (d_keys, d_coverage_key, d_v)), (d_inputs, d_scores, d_query, d_context) = scan(
-        backward, zeros, (before, trace, d_trace), reverse=True
+        backward, zeros, (before, trace, d_trace), reverse=True, limit=limit
     )
     product = functools.partial(kernel_gradient, precision=weights.lstm_kernel.dtype)
     d_weights = Weights(

@@ -4,6 +4,7 @@ Word ids are *extended*: an article's unknown words have the ids V, V + 1, ..., 
 copied but are read as UNK.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 from tfrl.nn.dense import dense, times
 from tfrl.nn.lstm import LSTM, LSTMState
 from tfrl.nn.scan import scan
+from tfrl.nn.softmax import log_softmax_at
 from tfrl.summarizer import decoder, variants
 from tfrl.summarizer.config import ModelConfig
 from tfrl.summarizer.decoder import DecoderState, Memory
@@ -97,7 +99,7 @@ class PointerGenerator(keras.Model):
         """source: [B, S]; target: [B, T] -> log P of each target word, [B, T]."""
         memory = self.encode(source)
         (emission,) = self.follow(memory, [target])
-        return self.log_probabilities(emission, memory, target[..., None])[..., 0]
+        return self.log_probabilities(emission, memory, target[..., None], target != PAD)[..., 0]
 
     def embed(self, words: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.embedding, tf.where(words < self.vocab_size, words, UNK))
@@ -143,14 +145,19 @@ class PointerGenerator(keras.Model):
         return DecoderState(plain.lstm, trace.context, covered, tuple(memos)), self._emit(trace)
 
     def follow(self, memory: Memory, summaries: list[tf.Tensor]) -> list[Emission]:
-        """Teacher forcing: for each of N summaries [B, T], the emission before each word."""
-        previous = self.embed(shifted(tf.transpose(tf.stack(summaries), [2, 1, 0])))  # [T, B, N, E]
-        start = self.start(memory, len(summaries), tf.shape(previous)[0])
+        """Teacher forcing: for each of N summaries [B, T], the emission before each word.
+
+        It stops once only PAD is left, so an emission before PAD means nothing.
+        """
+        words = tf.transpose(tf.stack(summaries), [2, 1, 0])  # [T, B, N]
+        previous, steps = self.embed(shifted(words)), tf.shape(words)[0]
+        limit = tf.reduce_max(tf.where(words != PAD, tf.range(steps)[:, None, None] + 1, 0))
+        start = self.start(memory, len(summaries), steps)
         if self._variants:  # The hand-written backward pass is the plain decoder's.
-            _, stacked = scan(lambda state, word: self.step(memory, state, word), start, previous)
+            _, stacked = scan(functools.partial(self.step, memory), start, previous, limit=limit)
         else:
             weights, mixed = self._decoder_weights(), self._mixed(previous)
-            stacked = self._emit(decoder.unroll(weights, memory, start, mixed))
+            stacked = self._emit(decoder.unroll(weights, memory, start, mixed, limit))
         fields = [tf.unstack(tf.transpose(x, [2, 1, 0, 3]), len(summaries)) for x in stacked]
         return [Emission(*parts) for parts in zip(*fields, strict=True)]
 
@@ -183,18 +190,22 @@ class PointerGenerator(keras.Model):
         switch = self.switch(tf.concat([trace.context, trace.cell, trace.hidden, trace.inputs], -1))
         return Emission(output, trace.attention, switch)
 
-    def _logits(self, emission: Emission, memory: Memory) -> tf.Tensor:
-        return times(emission.output, self._lowered(memory.projection)) + self.projection.bias
-
-    def log_probabilities(self, emission: Emission, memory: Memory, words: tf.Tensor) -> tf.Tensor:
+    def log_probabilities(
+        self, emission: Emission, memory: Memory, words: tf.Tensor, real: tf.Tensor
+    ) -> tf.Tensor:
         """log P of chosen words, without the whole distribution. words: [B, M, K] -> [B, M, K].
 
+        Where `real` [B, M] is false, the result is finite and means nothing.
         A model that cannot copy takes a word beyond the vocabulary for UNK.
         """
         words.shape.assert_has_rank(3)
-        known, logits = words < self.vocab_size, self._logits(emission, memory)
-        chosen = tf.gather(logits, tf.where(known, words, UNK), batch_dims=2)
-        generated = tf.exp(chosen - tf.reduce_logsumexp(logits, -1, keepdims=True))
+        known, layer = (
+            words < self.vocab_size,
+            (self._lowered(memory.projection), self.projection.bias),
+        )
+        generated = tf.exp(
+            log_softmax_at(emission.output, *layer, tf.where(known, words, UNK), real)
+        )
         if not self.config.architecture.pointer_gen:
             return safe_log(generated)
         matches = words[..., None] == memory.source[:, None, None]  # [B, M, K, S]
@@ -206,7 +217,8 @@ class PointerGenerator(keras.Model):
 
     def distribution(self, emission: Emission, memory: Memory) -> tf.Tensor:
         """P of every extended id, [B, M, V + S]."""
-        generated = tf.sigmoid(emission.switch) * tf.nn.softmax(self._logits(emission, memory))
+        logits = times(emission.output, self._lowered(memory.projection)) + self.projection.bias
+        generated = tf.sigmoid(emission.switch) * tf.nn.softmax(logits)
         extended = tf.concat([generated, tf.zeros_like(emission.attention)], -1)
         positions = tf.broadcast_to(memory.source[:, None], tf.shape(emission.attention))
         copied = tf.sigmoid(-emission.switch) * emission.attention

@@ -74,7 +74,7 @@ def next_words(
         if question.by_q:
             best = client.best_actions(state, min(question.top_k + STOP, model.vocab_size))
             words, q = (x[0, 0][best.actions[0, 0] >= STOP] for x in best)
-            (emission,) = model.follow(memory, [prefix[:, : step + 1]])
+            (emission,) = model.follow(memory, [rollout.words])
             probabilities = model.distribution(emission, memory)[0, step].numpy()[words]
         else:
             words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]

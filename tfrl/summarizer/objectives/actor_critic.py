@@ -66,7 +66,8 @@ class ActorCritic:
         return Experience(words, *(x.reshape(len(words), -1, *x.shape[2:]) for x in parts)), figures
 
     def losses(self, memory: Memory, emission: Emission, experience: Experience) -> tf.Tensor:
-        logits = self._model.log_probabilities(emission, memory, experience.candidates)
+        real = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
+        logits = self._model.log_probabilities(emission, memory, experience.candidates, real)
         return all_action_loss(logits, experience.q, experience.taken, experience.returns)
 
     def sample(self, page: Page, key: Key) -> tuple[Any, Any, Episodes]:

@@ -26,7 +26,7 @@ def reference_losses(
 ) -> ReferenceLosses:
     real = tf.cast(target != PAD, tf.float32)
     share = real / tf.reduce_sum(real, 1, keepdims=True)
-    log_p = model.log_probabilities(emission, memory, target[..., None])[..., 0]
+    log_p = model.log_probabilities(emission, memory, target[..., None], target != PAD)[..., 0]
     return ReferenceLosses(
         -tf.reduce_sum(share * log_p, 1),
         tf.reduce_sum(share * coverage_penalty(emission.attention), 1),

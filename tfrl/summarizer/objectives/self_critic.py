@@ -60,7 +60,7 @@ class SelfCritic:
         """Samples never hold special tokens, so π is P renormalised without them."""
         words = tf.reshape(experience.words, tf.shape(emission.switch))
         asked = tf.concat([words, tf.zeros_like(words) + tf.constant([UNK, PAD, START])], -1)
-        log_p = self._model.log_probabilities(emission, memory, asked)
+        log_p = self._model.log_probabilities(emission, memory, asked, words[..., 0] != PAD)
         writable = tf.maximum(1 - tf.reduce_sum(tf.exp(log_p[..., 1:]), -1), _LEAST_WRITABLE)
         log_policy = log_p[..., 0] - safe_log(writable)
         return -tf.reshape(experience.advantages, tf.shape(log_policy)) * log_policy
