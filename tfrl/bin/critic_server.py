@@ -24,7 +24,8 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop:
-        start_tensorflow(options.server.dqn_gpu_num, threads=1)
+        # Two graphs, so that a query need not wait behind an update.
+        start_tensorflow(options.server.dqn_gpu_num, threads=1, graphs=2)
         from tfrl_server.serving import serve
 
         status = serve(options.location.path, options.server, given.values, stop)

@@ -1,6 +1,7 @@
 """The online and target networks, their update, and estimates from a snapshot of the weights."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,8 +44,8 @@ class Learner:
         self._optimizer = keras.optimizers.Adam(config.dqn_lr, name="adam")
         self._optimizer.build(self.online.trainable_variables)
         self._snapshot = self._online_weights()
-        self._update_graph = functools.cache(self._trace_update)
-        self._estimate_graph = functools.cache(self._trace_estimate)
+        self._update_graph = functools.cache(functools.partial(self._trace, self._update))
+        self._estimate_graph = functools.cache(functools.partial(self._trace, self._estimate))
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -61,7 +62,7 @@ class Learner:
 
     def update(self, episodes: Episodes, weights: NDArray[np.float32]) -> Update:
         inputs = episodes.present()
-        figures, errors, snapshot = self._update_graph(tuple(inputs))(inputs, weights)
+        figures, errors, snapshot = self._update_graph(tuple(inputs))(weights, *inputs.values())
         if not np.isfinite(figures["gradient_norm"]):
             raise FloatingPointError("The critic's gradient is not finite. Lower --dqn_lr.")
         self._snapshot = snapshot
@@ -70,13 +71,12 @@ class Learner:
     def estimate(self, episodes: Episodes) -> Estimates:
         """Q and G, both by the online network."""
         inputs = episodes.present()
-        q, returns = self._estimate_graph(tuple(inputs))(inputs, self._snapshot)
+        q, returns = self._estimate_graph(tuple(inputs))(self._snapshot, *inputs.values())
         return Estimates(q.numpy(), None if returns is None else returns.numpy())
 
     def best_actions(self, states: NDArray[np.float32], count: int) -> BestActions:
         """Of a vocabulary-wide network."""
-        q, _ = self.online.stateless_call(self._snapshot, [], {"states": tf.constant(states)})
-        best = tf.math.top_k(q, count)
+        best = tf.math.top_k(self._q_at(self._snapshot, {"states": tf.constant(states)}), count)
         return BestActions(best.indices.numpy(), best.values.numpy())
 
     def _update(self, inputs: Tensors, weights: tf.Tensor) -> Any:
@@ -137,8 +137,8 @@ class Learner:
         for target, online in zip(self.target.variables, self.online.variables, strict=True):
             target.assign((1 - rate) * target.value + rate * online.value)
 
-    def _estimate(self, inputs: Tensors, weights: list[tf.Tensor]) -> Any:
-        q, _ = self.online.stateless_call(weights, [], inputs)
+    def _estimate(self, inputs: Tensors, snapshot: tf.Tensor) -> Any:
+        q = self._q_at(snapshot, inputs)
         return q, self._returns(inputs, q, q) if "taken" in inputs else None
 
     def _returns(self, inputs: Tensors, online_q: tf.Tensor, target_q: tf.Tensor) -> tf.Tensor:
@@ -154,16 +154,23 @@ class Learner:
             discount=self._config.gamma,
         )
 
-    def _online_weights(self) -> list[tf.Tensor]:
-        return [tf.identity(variable.value) for variable in self.online.trainable_variables]
+    def _online_weights(self) -> tf.Tensor:
+        """As one vector, since each argument of a graph costs Python's time on every call."""
+        return tf.concat([tf.reshape(v, [-1]) for v in self.online.trainable_variables], 0)
 
-    def _trace_update(self, fields: tuple[str, ...]) -> Any:
-        return self._trace(self._update, fields, tf.TensorSpec([None]))
+    def _q_at(self, snapshot: tf.Tensor, inputs: Tensors) -> tf.Tensor:
+        shapes = [variable.shape for variable in self.online.trainable_variables]
+        parts = tf.split(snapshot, [math.prod(shape) for shape in shapes])
+        return self.online.stateless_call(list(map(tf.reshape, parts, shapes)), [], inputs)[0]
 
-    def _trace_estimate(self, fields: tuple[str, ...]) -> Any:
-        return self._trace(self._estimate, fields, [tf.TensorSpec(w.shape) for w in self._snapshot])
+    def _trace(self, function: Callable[..., Any], fields: tuple[str, ...]) -> Any:
+        """A graph of a vector and these fields. A concrete one is called in a third of the time."""
 
-    def _trace(self, function: Callable[..., Any], fields: tuple[str, ...], extra: Any) -> Any:
+        def flat(vector: tf.Tensor, *arrays: tf.Tensor) -> Any:
+            return function(dict(zip(fields, arrays, strict=True)), vector)
+
         shapes = layout(self._schema, None, None, None)
-        inputs = {name: tf.TensorSpec(shapes[name].shape, shapes[name].dtype) for name in fields}
-        return tf.function(function, input_signature=[inputs, extra], autograph=False)
+        specs = (tf.TensorSpec(shapes[name].shape, shapes[name].dtype) for name in fields)
+        return tf.function(flat, autograph=False).get_concrete_function(
+            tf.TensorSpec([None]), *specs
+        )

@@ -18,8 +18,13 @@ _log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-def start_tensorflow(gpu: int = CPU, *, threads: int = 0, split: Placement | None = None) -> None:
-    """Import it quietly and set up its devices. Call this before anything else imports it."""
+def start_tensorflow(
+    gpu: int = CPU, *, threads: int = 0, graphs: int = 0, split: Placement | None = None
+) -> None:
+    """Import it quietly and set up its devices. Call this before anything else imports it.
+
+    `threads` limits those of an op, and `graphs` how many ops run side by side.
+    """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     _keep_freed_memory()
@@ -43,7 +48,7 @@ def start_tensorflow(gpu: int = CPU, *, threads: int = 0, split: Placement | Non
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     with contextlib.suppress(RuntimeError):  # Once it has run an op, it keeps its threads.
         tf.config.threading.set_intra_op_parallelism_threads(threads)
-        tf.config.threading.set_inter_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(graphs or threads)
     if gpu != CPU:
         _announce(tf, gpus)
 
