@@ -40,7 +40,6 @@ def vocabulary(text):
         ("Привет, МИР! Élan", "привет , мир ! élan"),
         ("我爱TensorFlow。", "我 爱 tensorflow 。"),
         ("नमस्ते दुनिया", "नमस्ते दुनिया"),
-        (b"bad \xff byte", "bad \ufffd byte"),
         (" \n\t ", ""),
     ],
 )

@@ -3,13 +3,14 @@
 This form depends on no vocabulary and no length limit, so one copy serves every run.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +26,7 @@ from tfrl.text.vocabulary import Vocabulary
 Integers = NDArray[np.integer]
 _PIECES = Format("tfrl piece list", 1)
 _CHUNK = 1000  # Examples handled at once.
+_THREADS = 4  # Beyond that, Python's share of the work is the limit.
 _FEWEST_DOCUMENTS = 2
 
 
@@ -95,7 +97,8 @@ class Tokenized:
         for tokens, texts in self.chunks():
             words = word_of_piece[tokens]
             counts += np.bincount(words, minlength=len(index))
-            distinct = np.unique(texts // 2 * len(index) + words) % len(index)
+            pairs = np.sort(texts // 2 * len(index) + words)  # Ten times as fast as `np.unique`.
+            distinct = pairs[np.diff(pairs, prepend=-1) != 0] % len(index)
             documents += np.bincount(distinct, minlength=len(index))
         fewest = min(_FEWEST_DOCUMENTS, documents.max())
         return Vocabulary.from_counts(
@@ -104,16 +107,19 @@ class Tokenized:
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example], pretokenized: bool = False) -> Self:
-        index = {b"": 0}
-        tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
-        for first in range(0, len(examples), _CHUNK):
+        def split(first: int) -> list[Any]:
             chunk = examples[first : first + _CHUNK]
             texts = tf.constant([text for e in chunk for text in (e.article, e.abstract)])
             pieces = tf.strings.split(texts) if pretokenized else tokenizer.split(texts)
-            distinct, places = tf.unique(pieces.flat_values)
-            known = [index.setdefault(piece, len(index)) for piece in distinct.numpy()]
-            tokens.append(np.array(known, np.int32)[places.numpy()])
-            lengths.append(pieces.row_lengths().numpy())
+            return [x.numpy() for x in (*tf.unique(pieces.flat_values), pieces.row_lengths())]
+
+        index = {b"": 0}
+        tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+            for distinct, places, sizes in pool.map(split, range(0, len(examples), _CHUNK)):
+                known = [index.setdefault(piece, len(index)) for piece in distinct]
+                tokens.append(np.array(known, np.int32)[places])
+                lengths.append(sizes)
         offsets = np.cumsum(np.concatenate(lengths))
         return cls([p.decode() for p in index], np.concatenate(tokens), offsets, pretokenized)
 

@@ -29,8 +29,7 @@ _CUT = "\x01"  # A control character, so `_BLANK` has removed it from the text.
 
 
 def split(texts: tf.Tensor) -> tf.RaggedTensor:
-    """texts: string [B] -> pieces [B, None]."""
-    texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
+    """texts: valid UTF-8 [B] -> pieces [B, None]."""
     texts = tf.strings.regex_replace(texts, _BLANK, " ")
     marked = tf.strings.regex_replace(texts, rf"[ \n]*(?:{_TOKEN})", rf"\0{_CUT}")
     return tf.strings.split(marked, _CUT)[:, :-1]
