@@ -1,11 +1,22 @@
 """A unit of time that travels between machines: a step's matrix work at the machine's full rate."""
 
+import math
 import os
 import subprocess
 import sys
 from typing import Any, NamedTuple
 
 _SIDE = 2048
+
+
+class Weights(NamedTuple):
+    """How many are multiplied for each article word, each summary word, or each pair of them."""
+
+    encoder: float
+    decoder_loop: float
+    beside_loop: float  # With the gradients of the loop's kernels.
+    attention: float
+    output: float
 
 
 class Size(NamedTuple):
@@ -22,15 +33,25 @@ class Size(NamedTuple):
         return self._asdict()
 
     @property
-    def gflop(self) -> float:
-        """Of an MLE step: two per weight that is multiplied, and twice that again backward."""
-        words, width, emb, source, target, _, batch = self
+    def weights(self) -> Weights:
+        width, emb = self.hidden_dim, self.emb_dim
         lstm = (emb + width) * 4 * width
         square = (2 * width) ** 2  # Attention's keys, or its query.
-        per_source_word = 2 * lstm + square
-        mixing = (emb + 2 * width) * emb + 3 * width * width
-        per_target_word = lstm + square + mixing + 4 * width * source + width * words
-        return 6 * batch * (source * per_source_word + target * per_target_word) / 1e9
+        recurrent = lstm + square + 2 * width * emb
+        return Weights(
+            encoder=2 * lstm + square,
+            decoder_loop=recurrent * 2 / 3,
+            beside_loop=recurrent / 3 + emb * emb + 3 * width * width,
+            attention=4 * width,
+            output=width * self.vocab_size,
+        )
+
+    @property
+    def gflop(self) -> float:
+        """Of an MLE step: two per weight that is multiplied, and twice that again backward."""
+        source, target = self.max_enc_steps, self.max_dec_steps
+        uses = source, target, target, source * target, target
+        return 6 * self.batch_size * sum(map(math.prod, zip(uses, self.weights, strict=True))) / 1e9
 
 
 SIZES = {

@@ -139,7 +139,8 @@ def report(name: str, folder: Path) -> None:
         print(f"| {name}, {work} | {seconds:.3g} | {seconds / floor:.2f} |", flush=True)
 
     start = time.time()
-    alone = measured("train", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=3")
+    command = "train", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=5"
+    alone = measured(*command)
     log = folder / "default" / "metrics.jsonl"
     later = sum(json.loads(line)["seconds"] for line in log.read_text().splitlines()[1:])
     print(
@@ -157,6 +158,9 @@ def report(name: str, folder: Path) -> None:
     if name == "SMALL":
         median, worst = np.percentile(query_milliseconds(folder / "actor_critic"), [50, 99])
         print(f"\nA query: {median:.1f} ms at the median, {worst:.1f} ms at the 99th percentile.")
+    else:
+        parts = measured(*command, "--exp_name=parts", "--accumulate_steps=4")
+        print(f"\nWith --accumulate_steps=4, the peak is {parts['gib']:.2f} GiB.")
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.local import address_file
+from tfrl.critic.local import running_server
 from tfrl.errors import InputError
 from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
@@ -34,15 +34,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
     folder, server = Run(options.choice.path), options.server
     model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
-    if not server.critic_address:
-        if not address_file(folder.path).exists():
-            raise InputError(
-                f"No server is running on {folder.path}. Start `tfrl critic-server` with that run's"
-                " --log_root and --exp_name, or give --critic_address."
-            )
-        server = server.overridden(
-            {"critic_address": address_file(folder.path).read_text().strip()}
+    address = server.critic_address or running_server(folder.path, server.critic_wait_seconds)
+    if not address:
+        raise InputError(
+            f"No server is running on {folder.path}. Start `tfrl critic-server` with that run's"
+            " --log_root and --exp_name, or give --critic_address."
         )
+    server = server.overridden({"critic_address": address})
     question = Question(
         options.article, options.prefix, options.reference, options.top_k, options.by_q
     )

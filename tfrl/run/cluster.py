@@ -1,10 +1,9 @@
 """The devices and processes that train one model together, through `tf.distribute`."""
 
-import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,10 @@ class Cluster:
 
     def mean(self, per_replica: Any) -> Any:
         """Over every worker's replicas, for nested tensors. It waits for all workers to call it."""
-        with self._reporting_losses():
+        try:
             return self._reduce(per_replica)
+        except _BROKEN_LINK:
+            raise WorkerLost("Another worker is gone. Start all of them again to resume.") from None
 
     def mean_of_workers(self, figures: Mapping[str, Any]) -> dict[str, float]:
         values = np.array(list(figures.values()), np.float64)
@@ -72,13 +73,6 @@ class Cluster:
 
         reduced = self.strategy.run(reduce, (per_replica,))
         return self.strategy.experimental_local_results(reduced)[0]
-
-    @contextlib.contextmanager
-    def _reporting_losses(self) -> Iterator[None]:
-        try:
-            yield
-        except _BROKEN_LINK:
-            raise WorkerLost("Another worker is gone. Start all of them again to resume.") from None
 
 
 def join(placement: Placement) -> Cluster:

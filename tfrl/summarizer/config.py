@@ -89,7 +89,9 @@ class TrainingConfig(Settings):
     length_buckets: int = setting(
         2, "Most article widths that batches are padded to; each compiles once.", at_least=1
     )
-    bucketing_cache_size: int = setting(100, "Batches that are bucketed together.", at_least=1)
+    bucketing_cache_size: int = setting(
+        100, "Batches whose examples are sorted by length together; 1 for none.", at_least=1
+    )
     cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
     checkpoint_steps: int = setting(
         0, "Steps between checkpoints; 0 saves once a minute.", at_least=0

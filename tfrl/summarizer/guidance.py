@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.critic.episodes import Episodes, Estimates, Schema
+from tfrl.nn.parallel import compiled
 from tfrl.summarizer import critic_inputs, search
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.decoder import Memory
@@ -33,8 +34,7 @@ class GuidedSearch:
         # Enough for a full beam when some are forbidden.
         self._count = candidate_count(model, max(schema.candidates, 2 * config.beam_size + 2))
         self._begin, self._propose, self._extend = (
-            tf.function(function, jit_compile=True, autograph=False)
-            for function in (self._beginning, self._proposal, search.extend)
+            compiled(function) for function in (self._beginning, self._proposal, search.extend)
         )
 
     def __call__(self, source: tf.Tensor) -> search.Found:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfrl.nn.parallel import compiled
 from tfrl.run.progress import StepTimer, progress_bar
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.model import PointerGenerator
@@ -22,12 +23,7 @@ class Decoded(NamedTuple):
 
 
 def plain_search(model: PointerGenerator, config: DecodingConfig) -> Search:
-    @tf.function(jit_compile=True, autograph=False)
-    def search(source: tf.Tensor) -> Found:
-        return beam_search(model, model.encode(source), config)
-
-    compiled: Search = search
-    return compiled
+    return compiled(lambda source: beam_search(model, model.encode(source), config))
 
 
 def summarize(search: Search, texts: Texts, reward: Reward | None = None) -> Decoded:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfrl.summarizer.config import Lengths, TrainingConfig
@@ -47,8 +48,9 @@ class Texts:
         self, config: TrainingConfig, worker: int = 0, workers: int = 1
     ) -> Callable[[int], "Page"]:
         """This worker's part of each step's batch."""
+        steps = np.minimum(self.tokens.abstract_lengths + 1, self._lengths.max_dec_steps)
         sizes = config.batch_size, config.length_buckets
-        shuffler = Shuffler(self._widths, *sizes, config.seed, config.bucketing_cache_size)
+        shuffler = Shuffler(self._widths, steps, *sizes, config.seed, config.bucketing_cache_size)
         size = config.batch_size // workers
         first = worker * size
 

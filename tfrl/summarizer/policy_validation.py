@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.consultant import Consultant, NoCritic
+from tfrl.nn.parallel import compiled
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.model import PointerGenerator
@@ -47,7 +47,7 @@ class PolicyValidation:
             else:
                 policy = SelfCritic(model, config, reward)
             self._objective = Objective(model, config, TeacherForcing(model), policy)
-            self._loss = tf.function(self._objective.loss, jit_compile=True, autograph=False)
+            self._loss = compiled(self._objective.loss)
 
     def score(self, texts: Texts, step: int) -> dict[str, float]:
         if self._objective is None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.errors import Error, InputError
+from tfrl.nn.parallel import compiled
 from tfrl.summarizer import overlap
 from tfrl.summarizer.objectives.config import RewardConfig
 from tfrl.summarizer.pages import Page
@@ -38,7 +39,7 @@ def allowed_reward(config: RewardConfig, given: Mapping[str, Any]) -> Reward | N
 class _Overlap:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._scores = tf.function(overlap.SCORES[name], jit_compile=True, autograph=False)
+        self._scores = compiled(overlap.SCORES[name])
 
     def paid(self, page: Page, words: NDArray[Any]) -> NDArray[Any]:
         reference = np.repeat(page.batch.target, words.shape[1], 0)

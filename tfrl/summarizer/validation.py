@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import InputError
+from tfrl.nn.parallel import compiled
 from tfrl.run.checkpoints import Checkpoint, by_path
 from tfrl.summarizer.config import ModelConfig, RunConfig
 from tfrl.summarizer.inference import rewards_of
@@ -126,7 +127,7 @@ class Validation:
     def _compile(self, config: ModelConfig) -> tuple[PointerGenerator, Any]:
         model = PointerGenerator(config, len(self._run.vocabulary))
 
-        @tf.function(jit_compile=True, autograph=False)
+        @compiled
         def evaluate(batch: Batch, noise: tf.Tensor) -> Any:
             memory = model.encode(batch.source)
             (emission,) = model.follow(memory, [batch.target])

@@ -37,16 +37,21 @@ class Shuffler:
     """Endless shuffled epochs. The seed fixes each step's batch, so resuming needs no state."""
 
     def __init__(
-        self, lengths: Integers, batch_size: int, buckets: int, seed: int, window: int = 100
+        self,
+        lengths: Integers,
+        target_lengths: Integers,
+        batch_size: int,
+        buckets: int,
+        seed: int,
+        window: int = 100,
     ) -> None:
-        """`window` batches' examples are sorted by length together."""
+        """`window` batches' examples are sorted together: by bucket, then by the target's length."""
         self._lengths = lengths
+        self._target_lengths = target_lengths
         self._batch_size = batch_size
         self._seed = seed
         self._widths = bucket_widths(lengths, buckets)
-        # With one width, sorting would save nothing and only make batches less random.
-        sorted_batches = window if len(self._widths) > 1 else 1
-        self._window_batches = max(1, min(sorted_batches, len(lengths) // batch_size))
+        self._window_batches = max(1, min(window, len(lengths) // batch_size))
         self._epoch = functools.lru_cache(2)(self._shuffle_epoch)
         self._window = functools.lru_cache(1)(self._sort_window)
 
@@ -66,7 +71,9 @@ class Shuffler:
             [self._epoch(int(e))[places[epochs == e]] for e in np.unique(epochs)]
         )
         buckets = np.searchsorted(self._widths, self._lengths[indices])
-        batches = indices[np.argsort(buckets, kind="stable")].reshape(-1, self._batch_size)
+        # Every other bucket runs backward, so that a batch across two has like targets too.
+        order = np.lexsort([self._target_lengths[indices] * (-1) ** buckets, buckets])
+        batches = indices[order].reshape(-1, self._batch_size)
         return np.random.default_rng([self._seed, 1, window]).permutation(batches)
 
 

@@ -1,0 +1,69 @@
+"""What a real corpus costs: `prepare`'s rate, padding, and `train`'s start with ten times the text."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from commands import measured
+from floors import SIZES, Size
+from tfrl.files.tables import json_lines, own_rows
+from tfrl.run.devices import start_tensorflow
+
+_BATCHES = 1000
+
+
+def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
+    """The share of each kind of work that padding takes, and of all of a step's matrix work."""
+    from tfrl.nn.softmax import chunk_size
+    from tfrl.text.batching import Shuffler
+    from tfrl.text.tokenized import Tokenized
+
+    tokens, batch, longest = Tokenized.read(data / "tokens"), size.batch_size, size.max_dec_steps
+    articles = tokens.article_lengths.clip(1, size.max_enc_steps)
+    summaries = np.minimum(tokens.abstract_lengths + 1, longest)
+    shuffler, chunk = Shuffler(articles, summaries, batch, buckets, 0), chunk_size(batch * longest)
+    needed, done = np.zeros((2, len(size.weights)))
+    for rows, width in map(shuffler.__getitem__, range(_BATCHES)):
+        source, target = articles[rows], summaries[rows]
+        words, steps = target.sum(), batch * target.max()
+        needed += source.sum(), words, words, source @ target, words
+        done += batch * width, steps, batch * longest, steps * width, -(-words // chunk) * chunk
+    shares = dict(zip(size.weights._fields, 1 - needed / done, strict=True))
+    return shares | {"all": 1 - needed @ size.weights / (done @ size.weights)}
+
+
+def prepare_and_start(label: str, corpus: str, data: Path) -> None:
+    account = measured("prepare", f"--input={corpus}", f"--output_dir={data}")
+    start = measured("train", f"--data_path={data}", f"--log_root={data}_runs", "--max_iter=20")
+    print(
+        f"{label}: {account['examples']:,} examples. `prepare` takes {account['seconds']:.0f} s"
+        f" ({account['examples'] / account['seconds']:,.0f} a second) and {account['gib']:.2f} GiB."
+        f" 20 steps of `train` take {start['seconds']:.0f} s and {start['gib']:.2f} GiB.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--input", required=True, help="Anything that `tfrl prepare` reads.")
+    parser.add_argument("--size", choices=SIZES, default="PAPER", help="For the padding.")
+    parser.add_argument("--length_buckets", type=int, default=2)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        data, copies = Path(scratch, "data"), Path(scratch, "copies")
+        prepare_and_start("As it is", options.input, data)
+        copies.mkdir()
+        for split in ("train", "valid", "test"):
+            (copies / f"{split}.jsonl").write_text(
+                10 * json_lines(own_rows(data / f"{split}.jsonl"))
+            )
+        prepare_and_start("Ten copies", str(copies), Path(scratch, "tenfold"))
+        start_tensorflow()
+        shares = padding(data, SIZES[options.size], options.length_buckets)
+        print("Padding:", ", ".join(f"{kind} {share:.1%}" for kind, share in shares.items()))
+
+
+if __name__ == "__main__":
+    main()
