@@ -1,4 +1,4 @@
-"""What a real corpus costs: `prepare`'s rate, padding, and `train`'s start with ten times the text."""
+"""A real corpus's costs: `prepare`'s rate, padding, and `train`'s start on ten times the text."""
 
 import argparse
 import tempfile
@@ -8,7 +8,8 @@ import numpy as np
 
 from commands import measured
 from floors import SIZES, Size
-from tfrl.files.tables import json_lines, own_rows
+from tfrl.files.objects import own_rows
+from tfrl.files.tables import json_lines
 from tfrl.run.devices import start_tensorflow
 
 _BATCHES = 1000
@@ -17,21 +18,23 @@ _BATCHES = 1000
 def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
     """The share of each kind of work that padding takes, and of all of a step's matrix work."""
     from tfrl.nn.softmax import chunk_size
+    from tfrl.summarizer.pages import sorting_lengths
     from tfrl.text.batching import Shuffler
     from tfrl.text.tokenized import Tokenized
 
     tokens, batch, longest = Tokenized.read(data / "tokens"), size.batch_size, size.max_dec_steps
     articles = tokens.article_lengths.clip(1, size.max_enc_steps)
     summaries = np.minimum(tokens.abstract_lengths + 1, longest)
-    shuffler, chunk = Shuffler(articles, summaries, batch, buckets, 0), chunk_size(batch * longest)
+    shuffler = Shuffler(articles, sorting_lengths(tokens, longest), batch, buckets, 0)
+    chunk = chunk_size(batch * longest)
     needed, done = np.zeros((2, len(size.weights)))
     for rows, width in map(shuffler.__getitem__, range(_BATCHES)):
         source, target = articles[rows], summaries[rows]
         words, steps = target.sum(), batch * target.max()
         needed += source.sum(), words, words, source @ target, words
         done += batch * width, steps, batch * longest, steps * width, -(-words // chunk) * chunk
-    shares = dict(zip(size.weights._fields, 1 - needed / done, strict=True))
-    return shares | {"all": 1 - needed @ size.weights / (done @ size.weights)}
+    shares = dict(zip(size.weights._fields, (1 - needed / done).tolist(), strict=True))
+    return shares | {"all": 1 - float(needed @ size.weights / (done @ size.weights))}
 
 
 def prepare_and_start(label: str, corpus: str, data: Path) -> None:

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -130,47 +131,56 @@ def baseline_step(folder: Path, steps: int) -> float:
     return statistics.median(times)
 
 
-def report(name: str, folder: Path) -> None:
-    size = SIZES[name]
-    flags = size.flags | {"data_path": str(made_up_dataset(folder, size)), "log_root": str(folder)}
-    floor = size.gflop / (rate := matrix_rate())
-
-    def row(work: str, seconds: float) -> None:
-        print(f"| {name}, {work} | {seconds:.3g} | {seconds / floor:.2f} |", flush=True)
-
-    start = time.time()
+def start_and_memory(name: str, folder: Path, flags: dict[str, Any]) -> None:
+    """Before this process grows, since a child's peak starts at its parent's."""
     command = "train", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=5"
-    alone = measured(*command)
+    start, whole = time.time(), measured(*command)
     log = folder / "default" / "metrics.jsonl"
     later = sum(json.loads(line)["seconds"] for line in log.read_text().splitlines()[1:])
+    parts = measured(*command, "--exp_name=parts", "--accumulate_steps=4")
     print(
-        f"\n{name}: {size.gflop:.3g} GFLOP at {rate:.0f} GFLOP/s. The first step ends"
-        f" {log.stat().st_mtime - later - start:.0f} s after the command starts, and the peak is"
-        f" {alone['gib']:.2f} GiB.\n\n| Work | Seconds | Floors |\n|---|---|---|"
+        f"{name}: the first step ends {log.stat().st_mtime - later - start:.0f} s after the command"
+        f" starts. The peak is {whole['gib']:.2f} GiB, or {parts['gib']:.2f} in four parts.",
+        flush=True,
     )
-    flags["max_iter"] = _STEPS[name]
-    row("MLE step", training_step(**flags, exp_name="mle"))
+
+
+def timings(name: str, folder: Path, flags: dict[str, Any]) -> None:
+    def row(work: str, measure: Callable[[], float]) -> None:
+        """A shared machine's rate wanders, so the floor takes the higher of two."""
+        before, seconds, after = matrix_rate(), measure(), matrix_rate()
+        rate = max(before, after)
+        floors = seconds * rate / SIZES[name].gflop
+        print(f"| {name}, {work} | {seconds:.3g} | {rate:.0f} | {floors:.2f} |", flush=True)
+
+    flags, mle = flags | {"max_iter": _STEPS[name]}, folder / "mle"
+    row("MLE step", lambda: training_step(**flags, exp_name="mle"))
     if name == "SMALL":
-        critic = {"ac_training": True, "critic_warmup_batches": 10}
-        row("actor-critic step", training_step(**flags, **critic, exp_name="actor_critic"))
-    row("beam of 4, per article", beam_per_article(folder / "mle", _DECODED[name]))
-    row("MLE step from stock Keras layers", baseline_step(folder / "mle", _BASELINE_STEPS[name]))
-    if name == "SMALL":
-        median, worst = np.percentile(query_milliseconds(folder / "actor_critic"), [50, 99])
-        print(f"\nA query: {median:.1f} ms at the median, {worst:.1f} ms at the 99th percentile.")
-    else:
-        parts = measured(*command, "--exp_name=parts", "--accumulate_steps=4")
-        print(f"\nWith --accumulate_steps=4, the peak is {parts['gib']:.2f} GiB.")
+        critic = {"ac_training": True, "critic_warmup_batches": 10, "exp_name": "actor_critic"}
+        row("actor-critic step", lambda: training_step(**flags, **critic))
+    row("beam of 4, per article", lambda: beam_per_article(mle, _DECODED[name]))
+    row("MLE step from stock Keras layers", lambda: baseline_step(mle, _BASELINE_STEPS[name]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     options = parser.parse_args()
-    start_tensorflow()
     with tempfile.TemporaryDirectory() as scratch:
+        flags = {}
         for name in options.sizes:
-            report(name, Path(scratch, name))
+            folder, size = Path(scratch, name), SIZES[name]
+            places = {"data_path": str(made_up_dataset(folder, size)), "log_root": str(folder)}
+            flags[name] = size.flags | places
+            start_and_memory(name, folder, flags[name])
+        start_tensorflow()
+        print("\n| Work | Seconds | GFLOP/s | Floors |\n|---|---|---|---|")
+        for name in options.sizes:
+            timings(name, Path(scratch, name), flags[name])
+        if "SMALL" in flags:
+            times = query_milliseconds(Path(scratch, "SMALL", "actor_critic"))
+            median, worst = np.percentile(times, [50, 99])
+            print(f"\nA query: {median:.1f} ms at the median, {worst:.1f} at the 99th percentile.")
 
 
 if __name__ == "__main__":

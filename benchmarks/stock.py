@@ -1,5 +1,6 @@
 """The baseline: the same model from stock Keras layers, under automatic differentiation."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -9,6 +10,9 @@ import tensorflow as tf
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, START, UNK
+
+# Attention masks the padding itself.
+warnings.filterwarnings("ignore", ".*Downstream layers will not see the mask")
 
 
 class Stock(keras.Model):

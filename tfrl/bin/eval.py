@@ -7,7 +7,8 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.run.config import gpu_setting
-from tfrl.run.devices import memory_advice, start_tensorflow
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.memory import memory_advice
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
 from tfrl.summarizer.config import EvalConfig, Lengths

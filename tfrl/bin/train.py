@@ -11,8 +11,9 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.local import critic_folder
-from tfrl.run.devices import memory_advice, start_tensorflow
+from tfrl.run.devices import start_tensorflow
 from tfrl.run.folder import is_locked
+from tfrl.run.memory import memory_advice
 from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
 from tfrl.summarizer.config import RunConfig

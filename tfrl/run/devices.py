@@ -1,21 +1,19 @@
 """Starting TensorFlow in a process of our own."""
 
 import contextlib
-import ctypes
 import importlib
 import logging
 import os
-import platform
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tfrl.errors import InputError, OutOfMemory
+from tfrl.errors import InputError
 from tfrl.run.config import CPU, Placement
+from tfrl.run.memory import keep_freed_memory
 
 _log = logging.getLogger(__name__)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def start_tensorflow(
@@ -27,7 +25,7 @@ def start_tensorflow(
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    _keep_freed_memory()
+    keep_freed_memory()
     with (
         _silenced_stderr() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" else contextlib.ExitStack()
     ):
@@ -53,20 +51,6 @@ def start_tensorflow(
         _announce(tf, gpus)
 
 
-@contextlib.contextmanager
-def memory_advice(remedy: str) -> Iterator[None]:
-    """Turns running out of memory, on any device, into one line."""
-    try:
-        yield
-    except Exception as error:
-        tf = sys.modules.get("tensorflow")
-        if isinstance(
-            error, (MemoryError, tf.errors.ResourceExhaustedError) if tf else MemoryError
-        ):
-            raise OutOfMemory(f"Out of memory. {remedy}") from None
-        raise
-
-
 def _announce(tf: Any, gpus: list[Any]) -> None:
     names = [
         f"{gpu.name.removeprefix('/physical_device:')}"
@@ -87,16 +71,6 @@ def _has_nvidia_card() -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return listing.stdout.startswith(b"GPU")
-
-
-def _keep_freed_memory() -> None:
-    """XLA allocates its scratch space on every step. By default glibc maps it afresh each time, and
-    the page faults take about a quarter of a small model's step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever they are told.
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ STOP and PAD do not count, and a reference's UNK counts but never matches.
 """
 
 import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -61,4 +62,4 @@ def _matches(order: int, reference: tf.Tensor, words: tf.Tensor) -> tf.Tensor:
 
 
 _FUNCTIONS = rouge_l, functools.partial(rouge_n, 1), functools.partial(rouge_n, 2), bleu
-SCORES = dict(zip(BUILT_IN_REWARDS, _FUNCTIONS, strict=True))
+SCORES: dict[str, Callable[..., tf.Tensor]] = dict(zip(BUILT_IN_REWARDS, _FUNCTIONS, strict=True))

@@ -45,12 +45,14 @@ class Shuffler:
         seed: int,
         window: int = 100,
     ) -> None:
-        """`window` batches' examples are sorted together: by bucket, then by the target's length."""
+        """`window` batches' examples are sorted together: by bucket, then by target length."""
         self._lengths = lengths
         self._target_lengths = target_lengths
         self._batch_size = batch_size
         self._seed = seed
         self._widths = bucket_widths(lengths, buckets)
+        if len(self._widths) == 1 and not np.ptp(target_lengths):
+            window = 1  # Sorting would save nothing.
         self._window_batches = max(1, min(window, len(lengths) // batch_size))
         self._epoch = functools.lru_cache(2)(self._shuffle_epoch)
         self._window = functools.lru_cache(1)(self._sort_window)
