@@ -16,7 +16,8 @@ import numpy as np
 
 from tfrl.files.atomic import write_text
 from tfrl.files.config import FileOptions
-from tfrl.files.tables import json_lines, json_rows
+from tfrl.files.objects import json_rows
+from tfrl.files.tables import json_lines
 from tfrl.text.config import RougeConfig
 from tfrl.text.rouge import METRICS, Rouge
 

@@ -74,12 +74,12 @@ BAD = {
         b'{"source": "x", "abstract": "y"}\n' + lines().encode(),
         "line 1: no 'article'",
     ),
-    "nested.jsonl": (b'{"article": "x", "abstract": ["y"]}', "line 1: 'abstract' is a list"),
+    "nested.jsonl": (b'{"article": "x", "abstract": [{}]}', "line 1: 'abstract' holds a dict"),
     "cut.jsonl.gz": (gzip.compress(lines().encode())[:-12], "not a whole gzip file"),
     "ragged.csv": (sheet(rows=[*PAIRS, ("a", "b", "c")]).encode(), "line 6: 3 cells"),
     "unclosed.csv": (sheet().encode() + b'"open,x\r\na,b\r\n', "line 6: broken quoting"),
     "unnamed.csv": (sheet(("q", "a")).encode(), "--article_field and --abstract_field"),
-    "either.csv": (b"text,title,summary\na,b,c\n", "'text', 'title', 'summary'"),
+    "either.csv": (b"text,title,summary\na,b,c\n", "'title': 'b'"),
     "twice.csv": (b"article,abstract,Abstract\na,b,c\n", "several columns"),
     "binary.csv": (b"\x81\x8d\x8f\x90\x9d" * 51, "--encoding"),
     "cut.bin": (record("a", "b") + record("c", "d")[:-2], "record 2: cut short"),
@@ -149,15 +149,15 @@ def test_bin_files_give_a_sentence_per_line_and_stay_tokenized(tmp_path):
     (tmp_path / "train_001.bin").write_bytes(b"")
     dataset = Dataset(str(tmp_path / "train_*"), CorpusOptions())
     assert [example.abstract for example in dataset.examples("train")] == ["a .\nb ."]
-    assert dataset.training_tokens().pieces == ["", "it", "'s", "u.s.", "a", ".", "b"]
+    assert dataset.training_tokens.pieces == ["", "it", "'s", "u.s.", "a", ".", "b"]
 
 
 def test_an_edited_dataset_is_tokenized_again(tfrl, tmp_path):
     corpus = write_jsonl(tmp_path / "in.jsonl", toy_pairs(9))
     tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **WHOLE)
-    assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens()) == 9
+    assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens) == 9
     write_jsonl(tmp_path / "out" / "train.jsonl", toy_pairs(4))
-    assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens()) == 4
+    assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens) == 4
 
 
 def test_docstrings_are_parsed_and_never_run(tmp_path):

@@ -45,9 +45,9 @@ def test_the_best_of_several_references_counts():
 
 def test_lead_takes_the_size_and_unit_that_score_best():
     letters = "a b c d e f g h i j k l"
-    assert best_lead([Example("", letters, "a x c d e f g")]) == Lead(7, "word")
+    assert best_lead([Example("", letters, "a x c d e f g")])[0] == Lead(7, "word")
     texts = [("A b. C d e f! G h.", "a b c d e f"), ("A. B.\nC d e f g.", "a b")]
-    assert best_lead([Example("", *pair) for pair in texts]) == Lead(2, "sentence")
+    assert best_lead([Example("", *pair) for pair in texts])[0] == Lead(2, "sentence")
     assert Lead(3, "word")("今天天气") == "今天天"
 
 
@@ -58,3 +58,19 @@ def test_the_command_reads_lines_and_json(tfrl, tmp_path):
     assert tfrl("rouge", "--nostem", decoded=decoded, reference=reference).json["rouge1"] == 0
     decoded.write_text("one line")
     tfrl("rouge", decoded=decoded, reference=reference).refused("has 1 summaries", "has 2")
+
+
+def test_against_gives_a_paired_interval(tfrl, tmp_path):
+    """The systems swing from 0 to 100 together, and the first wins one example in five."""
+    files = {"reference": ["a"] * 200, "decoded": list("aabba") * 40, "against": list("aabbb") * 40}
+    for name, lines in files.items():
+        (tmp_path / name).write_text("\n".join(lines))
+    result = tfrl("rouge", **{name: tmp_path / name for name in files}).json
+    difference, error = result["difference"], 100 * (0.2 * 0.8 / 200) ** 0.5
+    assert (result["rouge1"], result["against"]["rouge1"]) == pytest.approx((60, 40))
+    assert difference["rouge1"] == pytest.approx(20)
+    assert difference["intervals"]["rouge1"] == pytest.approx(
+        [20 - 1.96 * error, 20 + 1.96 * error], abs=0.7
+    )
+    (tmp_path / "against").write_text("a")
+    tfrl("rouge", **{name: tmp_path / name for name in files}).refused("against has 1 summaries")

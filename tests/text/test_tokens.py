@@ -122,7 +122,7 @@ def render(article, summary, corpus=CORPUS):
     source, target = Encoder(known)(pieces([article]), pieces([summary]))
     assert UNK not in target.numpy()
     write = Detokenizer(known, Orthography.learn(tokens, known))
-    return [text.numpy()[0].decode() for text in write(pieces([article]), source, target)]
+    return [text.numpy()[0].decode() for text in write(pieces([article]), source, target)[:2]]
 
 
 @pytest.mark.parametrize(

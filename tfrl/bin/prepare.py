@@ -1,4 +1,8 @@
-"""Turn JSON Lines, CSV or the originals' .bin files, gzipped or not, into a dataset folder."""
+"""Turn a corpus into a dataset folder, and describe it.
+
+It reads CSV, TSV, JSON, JSON Lines, Parquet, TFRecord, the originals' .bin and .story files, and
+pairs of files like train.src and train.tgt, gzipped or not. The lengths and --vocab_size change
+only the description: the dataset keeps everything."""
 
 import dataclasses
 from pathlib import Path
@@ -7,6 +11,7 @@ from typing import Any
 from tfrl.bin.flags import Given, require
 from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
+from tfrl.summarizer.config import Architecture, Lengths
 from tfrl.text.config import PrepareConfig
 
 
@@ -15,17 +20,36 @@ class Options(Settings):
     input: str = setting("", "A file, a glob, or a folder; train, valid and test files stay apart.")
     output_dir: str = setting("", "The dataset folder to write.")
     preparation: PrepareConfig = PrepareConfig()
+    lengths: Lengths = Lengths()
+    vocab_size: int = setting(
+        Architecture().vocab_size, "Words that a model would have; 0 takes all.", at_least=0
+    )
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(input=options.input, output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.text.preparation import prepare
+    from tfrl.text.corpus import described
+    from tfrl.text.preparation import Limits, prepare
 
-    account = prepare(options.input, Path(options.output_dir), options.preparation)
+    lengths = options.lengths
+    limits = Limits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)
+    account = prepare(options.input, Path(options.output_dir), options.preparation, limits)
+    causes = f" ({described(account.skipped_by_cause)})" * bool(account.skipped)
     splits = ", ".join(f"{count:,} {split}" for split, count in account.splits.items())
-    print(f"Wrote {options.output_dir}: {splits}; {account.skipped:,} rows skipped.")
-    print(f"Vocabulary: {account.vocabulary:,} words.")
-    for kind, tokens in (("Article", account.article_tokens), ("Summary", account.abstract_tokens)):
-        print(f"{kind} tokens: median {tokens['p50']}, 90% from {tokens['p5']} to {tokens['p95']}.")
+    print(f"Read {account.examples + account.skipped:,} rows; skipped {account.skipped:,}{causes}.")
+    print(f"Wrote {options.output_dir}: {splits}.")
+    for kind, tokens, cut, flag in (
+        ("Article", account.article_tokens, account.articles_cut, "max_enc_steps"),
+        ("Summary", account.abstract_tokens, account.abstracts_cut, "max_dec_steps"),
+    ):
+        print(
+            f"{kind} tokens: median {tokens['p50']}, 90% from {tokens['p5']} to {tokens['p95']}."
+            f" --{flag}={getattr(lengths, flag)} cuts {cut:.0%} of them short."
+        )
+    print(
+        f"Vocabulary: {account.vocabulary:,} words. With --vocab_size={options.vocab_size},"
+        f" {account.oov_rate:.1%} of tokens are out of it, and can only be copied."
+    )
+    print(f"Lead ({account.lead['rule']}) scores ROUGE-L {account.lead['rougeL']:.1f}.")
     return dataclasses.asdict(account) | {"output_dir": options.output_dir}

@@ -1,11 +1,9 @@
 """Summarize articles, and print a summary per line in their order.
 
-A JSON Lines, CSV or .bin file has an article per row. Any other file, or standard input, is one
-article."""
+A corpus file, of any format that `prepare` reads, has an article per row. Any other file, or
+standard input, is one article. A folder stands for all its files."""
 
 import dataclasses
-import logging
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +11,20 @@ from tfrl.bin.flags import Given
 from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.files.config import FileOptions
-from tfrl.files.reading import decode, read_text, suffix
+from tfrl.files.reading import suffix
 from tfrl.files.tables import JSON_LINES, TABLES, json_lines, table
 from tfrl.run.config import gpu_setting
-from tfrl.run.devices import memory_advice, start_tensorflow
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.memory import memory_advice
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.jobs import ModelChoice
-from tfrl.text.columns import Wanted
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import is_pretokenized
-from tfrl.text.examples import SUFFIXES, Example, read_examples
+from tfrl.text.corpus import article_files, read_articles
+from tfrl.text.examples import is_blank
+from tfrl.text.sources import single
 
-ARGUMENTS = "[FILE ...]"
+ARGUMENTS = "[FILE or FOLDER ...]"
 FROM_RUN = tuple(DecodingConfig().flat())
 _OUTPUTS = (*JSON_LINES, *TABLES, ".txt")
 
@@ -45,51 +44,27 @@ class Options(Settings):
 
 @memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    paths, output = [Path(name) for name in given.arguments or ["-"]], Path(options.output)
+    files = [file for name in given.arguments or ["-"] for file in article_files(Path(name))]
+    output = Path(options.output)
     if options.output and output.suffix.lower() not in _OUTPUTS:
         raise InputError(f"--output must end in one of {', '.join(_OUTPUTS)}.")
-    if options.output and output.resolve() in (path.resolve() for path in paths):
+    if options.output and output.resolve() in (file.resolve() for file in files):
         raise InputError(f"{output} is an input, and would be lost. Change --output.")
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.inference import plain_search, summarize
-    from tfrl.summarizer.pages import Texts
-    from tfrl.summarizer.runs import Run
-    from tfrl.text.tokenized import Tokenized
+    from tfrl.summarizer.inference import Summarizer
 
-    folder = Run(options.choice.path)
-    model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
-    config = folder.config_with(given.values).decoding
-    examples = [example for path in paths for example in _read(path, options)]
-    tokens = Tokenized.from_examples(examples, is_pretokenized(paths))
-    if not tokens.article_lengths.any():
+    summarizer = Summarizer(options.choice.path, options.choice.prefers_best, given.values)
+    reading, lines = CorpusOptions(options.files, options.article_field), given.values.get("lines")
+    examples = [example for file in files for example in read_articles(file, reading, lines)]
+    if all(is_blank(example.article) for example in examples):
         raise InputError(f"{', '.join(given.arguments) or 'Standard input'}: no text to summarize.")
-    limit = config.lengths.max_enc_steps
-    if cut := (tokens.article_lengths > limit).sum():
-        logging.getLogger(__name__).info(
-            "%d of %d articles are cut to their first %d tokens.", cut, len(tokens), limit
-        )
-
-    decoded = summarize(plain_search(model, config), Texts(folder, tokens, config.lengths))
+    decoded = summarizer(examples, all(single(file).is_tokenized for file in files))
     summaries = [summary.text for summary in decoded.summaries]
     if options.output:
         write_text(output, _formatted(suffix(output), [e.id for e in examples], summaries))
     else:
         print("\n".join(summaries))
-    return {"summaries": summaries}
-
-
-def _read(path: Path, options: Options) -> list[Example]:
-    if suffix(path) in SUFFIXES:
-        reading = CorpusOptions(options.files, options.article_field)
-        return list(read_examples(path, reading, Wanted(abstracts=False)))
-    if path == Path("-"):
-        name, text = "stdin", decode(sys.stdin.buffer.read(), "stdin", options.files.encoding)
-    else:
-        name, text = str(path), read_text(path, options.files.encoding)
-    if not options.lines:
-        return [Example(name, text)]
-    lines = text.removesuffix("\n").split("\n")
-    return [Example(f"{name}:{number}", line) for number, line in enumerate(lines, 1)]
+    return {"summaries": summaries, "scores": decoded.scores}
 
 
 def _formatted(kind: str, ids: list[str], summaries: list[str]) -> str:

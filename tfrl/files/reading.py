@@ -10,6 +10,7 @@ import charset_normalizer
 from tfrl.errors import InputError
 
 _USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def suffix(path: Path) -> str:
@@ -18,10 +19,23 @@ def suffix(path: Path) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
+    return unzipped(_raw(path), path)
+
+
+def refuse_pointer(path: Path) -> None:
+    """For a file that something else will read."""
+    _raw(path, len(_LFS_POINTER))
+
+
+def _raw(path: Path, size: int = -1) -> bytes:
     try:
-        return unzipped(path.read_bytes(), path)
+        with path.open("rb") as file:
+            data = file.read(size)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    if data.startswith(_LFS_POINTER):
+        raise InputError(f"{path}: a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return data
 
 
 def unzipped(data: bytes, path: Path) -> bytes:
@@ -33,6 +47,10 @@ def unzipped(data: bytes, path: Path) -> bytes:
 
 def read_text(path: Path, encoding: str = "") -> str:
     return decode(read_bytes(path), str(path), encoding)
+
+
+def read_lines(path: Path, encoding: str = "") -> list[str]:
+    return read_text(path, encoding).removesuffix("\n").split("\n")
 
 
 def decode(data: bytes, origin: str, encoding: str = "") -> str:

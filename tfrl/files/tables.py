@@ -1,4 +1,4 @@
-"""The rows of CSV and JSON Lines files, each with the line on which it starts."""
+"""Tables as rows, each with the line on which it starts; and rows as CSV or JSON Lines."""
 
 import csv
 import io
@@ -19,43 +19,28 @@ _SAMPLE_CHARACTERS = 50_000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def json_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(read_text(path, options.encoding).split("\n"), 1):
-        if not line.strip():
-            continue
-        remedy = "Each line must be one JSON object."
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise InputError(f"{path}, line {number}: not JSON ({cause}). {remedy}") from None
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, line {number}: not an object. {remedy}")
-        yield number, row
-
-
-def own_rows(path: Path) -> list[dict[str, Any]]:
-    """Of a JSON Lines file that tfrl wrote."""
-    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
-
-
 def table_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, list[str]]]:
-    """Every row that has a filled cell, the header and anything above it included."""
+    """Every row that has a filled cell, the header and anything above it included.
+
+    A lone `""` counts too, since that is how a table of one column writes an empty row.
+    """
     text = read_text(path, options.encoding)
-    return csv_rows(text, separator(text, path, options), path)
+    return csv_rows(text, separator(text, path, options), path, kept=[""])
 
 
 def separator(text: str, path: Path, options: FileOptions) -> str:
     return options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
 
 
-def csv_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(
+    text: str, delimiter: str, path: Path, kept: list[str] | None = None
+) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     number = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if cells == kept or any(cell.strip() for cell in cells):
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:

@@ -12,6 +12,11 @@ class CorpusOptions(Settings):
     files: FileOptions = FileOptions()
     article_field: str = setting("", "The column of the articles, if its name is not plain.")
     abstract_field: str = setting("", "The column of the summaries, if its name is not plain.")
+    abstract_lists: str = setting(
+        "auto",
+        "What a list in that column holds; auto goes by the column's name.",
+        choices=("auto", "sentences", "alternatives"),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +30,10 @@ class DataOptions(Settings):
 @dataclasses.dataclass(frozen=True)
 class PrepareConfig(Settings):
     reading: CorpusOptions = CorpusOptions()
+    abstract_file: str = setting(
+        "", "A summary for each line of --input, if its name is not plain."
+    )
+    url_lists: str = setting("", "The folder of URL lists that split .story files.")
     group_field: str = setting("", "Rows that agree in this column stay in one split.")
     valid_fraction: float = setting(
         0.05, "Share held out for validation, if the input has no such split.", at_least=0

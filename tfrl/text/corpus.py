@@ -1,26 +1,20 @@
-"""A corpus: which files it has, which split each belongs to, and their usable pairs."""
+"""A corpus's usable pairs, or just its articles."""
 
 import collections
 import dataclasses
-import glob
 import logging
-import re
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tfrl.errors import InputError
-from tfrl.files.reading import suffix
-from tfrl.text.columns import Wanted
+from tfrl.files.reading import decode, read_text
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import RECORDS, SUFFIXES, Example, is_blank, read_examples
+from tfrl.text.examples import Example, Wanted, cleaned, is_blank
+from tfrl.text.formats.parallel import side_of
+from tfrl.text.sources import Source, format_of, single, visible_files
 
 _log = logging.getLogger(__name__)
-
-SPLITS = ("train", "valid", "test")
-_SPLIT_OF_NAME = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,38 +23,13 @@ class Pairs:
     skipped: collections.Counter[str]  # By cause.
 
 
-def find_files(pattern: str) -> list[Path]:
-    """The corpus files of a path, a folder or a glob."""
-    path = Path(pattern)
-    if path.is_dir():
-        files = [file for file in path.iterdir() if suffix(file) in SUFFIXES]
-        files = [file for file in files if not file.name.startswith(".")]
-        if not files:
-            raise InputError(f"{path}: no file here ends in {', '.join(SUFFIXES)}. Check the path.")
-    else:
-        files = [path] if path.exists() else [Path(name) for name in glob.glob(pattern)]  # noqa: PTH207
-        if not files:
-            raise InputError(f"{pattern}: no such file or folder. Check the path.")
-    return sorted(files)
-
-
-def split_of(path: Path) -> str:
-    """The split that a whole word of the file's name gives, the last if several do, or ""."""
-    named = [_SPLIT_OF_NAME.get(word) for word in re.findall("[a-z]+", path.name.lower())]
-    return next(filter(None, reversed(named)), "")
-
-
-def is_pretokenized(files: list[Path]) -> bool:
-    return all(suffix(file) == RECORDS for file in files)
-
-
-def read_pairs(files: list[Path], options: CorpusOptions, group_field: str = "") -> Pairs:
+def read_pairs(sources: Sequence[Source], options: CorpusOptions, group_field: str = "") -> Pairs:
     """The examples that have both texts. There is at least one."""
     pairs = Pairs([], collections.Counter())
-    for file in files:
-        examples = list(read_examples(file, options, Wanted(group_field=group_field)))
-        if not examples and len(files) > 1:
-            _log.warning("%s is empty.", file)
+    for source in sources:
+        examples = list(source.read(options, Wanted(group_field=group_field)))
+        if not examples and len(sources) > 1:
+            _log.warning("%s is empty, and is skipped.", source.path)
         for example in examples:
             if is_blank(example.article):
                 pairs.skipped["no article"] += 1
@@ -68,11 +37,38 @@ def read_pairs(files: list[Path], options: CorpusOptions, group_field: str = "")
                 pairs.skipped["no reference summary"] += 1
             else:
                 pairs.examples.append(example)
-    place = f"{files[0]}" + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
-    causes = ", ".join(f"{count} with {cause}" for cause, count in pairs.skipped.items())
+    place = f"{sources[0].path}" + f" and {len(sources) - 1} more files" * (len(sources) > 1)
+    causes = described(pairs.skipped)
     if not pairs.examples:
         found = f"no usable rows ({causes})" if causes else "empty"
         raise InputError(f"{place}: {found}. Each row needs an article and its summary.")
     if causes:
         _log.warning("%s: skipped %d rows: %s.", place, pairs.skipped.total(), causes)
     return pairs
+
+
+def described(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} with {cause}" for cause, count in skipped.items())
+
+
+def article_files(path: Path) -> list[Path]:
+    """A folder stands for all its files, except those of summaries."""
+    if not path.is_dir():
+        return [path]
+    return [file for file in visible_files(path, True) if format_of(file) or side_of(file) != "tgt"]
+
+
+def read_articles(file: Path, options: CorpusOptions, lines: bool | None) -> list[Example]:
+    """Every row, the empty too. Plain text is one article, unless `lines` or its name say so."""
+    if format_of(file):
+        return list(single(file).read(options, Wanted(abstracts=False)))
+    if file == Path("-"):
+        name, text = "stdin", decode(sys.stdin.buffer.read(), "stdin", options.files.encoding)
+    else:
+        name, text = str(file), read_text(file, options.files.encoding)
+    if lines is None and (lines := side_of(file) == "src"):
+        _log.info("%s: reading an article from each line. --nolines changes that.", file)
+    if not lines:
+        return [Example(name, cleaned(text))]
+    rows = enumerate(text.removesuffix("\n").split("\n"), 1)
+    return [Example(f"{name}:{number}", cleaned(line)) for number, line in rows]

@@ -1,5 +1,6 @@
 """What `--data_path` names: a prepared dataset folder, a folder of splits, or a glob."""
 
+import functools
 import hashlib
 import logging
 from pathlib import Path
@@ -12,9 +13,10 @@ from tfrl.files.documents import Format
 from tfrl.files.tables import json_lines
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import SPLITS, find_files, is_pretokenized, read_pairs, split_of
+from tfrl.text.corpus import read_pairs
 from tfrl.text.examples import Example
 from tfrl.text.orthography import Orthography
+from tfrl.text.sources import SPLITS, find_sources, single
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -36,35 +38,36 @@ class Dataset:
             if not self._manifest["complete"]:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
             self._options = _OWN_FILES
-            self._files = [_split_file(self.path, s) for s in SPLITS]
-            self._files = [file for file in self._files if file.exists() and file.stat().st_size]
+            own = (single(_split_file(self.path, split), split) for split in SPLITS)
+            self._sources = [s for s in own if s.path.exists() and s.path.stat().st_size]
             self.pretokenized = bool(self._manifest["pretokenized"])
         else:
             self._options = options
-            self._files = find_files(data_path)
-            self.pretokenized = is_pretokenized(self._files)
+            self._sources = find_sources(data_path)
+            self.pretokenized = all(source.is_tokenized for source in self._sources)
 
     def has(self, split: str) -> bool:
         """Whether some file is named as this split."""
-        return any(split_of(file) == split for file in self._files)
+        return any(source.split == split for source in self._sources)
 
     def name_of(self, split: str) -> str:
         """The name of the files that `examples` reads for it."""
-        return split if self.has(split) else split_of(self._files[0]) or split
+        return split if self.has(split) else self._sources[0].split or split
 
     def examples(self, split: str) -> list[Example]:
         """A split's usable pairs. A file or glob that is no set of splits stands for any one."""
         if self.has(split):
-            files = [file for file in self._files if split_of(file) == split]
-        elif not self.path.is_dir() and len({split_of(file) for file in self._files}) == 1:
-            files = self._files
+            sources = [source for source in self._sources if source.split == split]
+        elif not self.path.is_dir() and len({source.split for source in self._sources}) == 1:
+            sources = self._sources
         else:
             raise InputError(
                 f"{self.path}: no {split} split. Add a file with `{split}` in its name, or let"
                 " `tfrl prepare` make the splits."
             )
-        return read_pairs(files, self._options).examples
+        return read_pairs(sources, self._options).examples
 
+    @functools.cached_property
     def training_tokens(self) -> Tokenized:
         if self._manifest and self.has("train"):
             if self._tokens_are_current():
@@ -72,17 +75,22 @@ class Dataset:
             _log.warning("%s has changed since `tfrl prepare`; tokenizing it again.", self.path)
         return Tokenized.from_examples(self.examples("train"), self.pretokenized)
 
-    def vocabulary(self, tokens: Tokenized) -> Vocabulary:
+    @property
+    def has_vocabulary(self) -> bool:
+        return (self.path / _VOCAB).is_file() or not self.pretokenized
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
         if (self.path / _VOCAB).is_file():
             return Vocabulary.read(self.path / _VOCAB, self._options.files.encoding)
         if self.pretokenized:
             raise InputError(f"{self.path}: .bin files need their vocabulary. Give --vocab_path.")
-        return tokens.vocabulary()
+        return self.training_tokens.vocabulary()
 
-    def orthography(self, tokens: Tokenized, vocabulary: Vocabulary) -> Orthography:
+    def orthography(self, vocabulary: Vocabulary) -> Orthography:
         if self._manifest:
             return Orthography.read(self.path / _ORTHOGRAPHY)
-        return Orthography.learn(tokens, vocabulary)
+        return Orthography.learn(self.training_tokens, vocabulary)
 
     def _tokens_are_current(self) -> bool:
         file, then = _split_file(self.path, "train"), self._manifest

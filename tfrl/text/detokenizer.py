@@ -28,6 +28,7 @@ _matches = tf.strings.regex_full_match
 class Summaries(NamedTuple):
     text: tf.Tensor  # [B]
     lines: tf.Tensor  # [B] the same with a sentence per line, as summary-level ROUGE needs.
+    pieces: tf.Tensor  # [B, T] each word as it is written, with any space before it.
 
 
 class Detokenizer(tf.Module):
@@ -122,9 +123,6 @@ def _join(tokens: tf.Tensor, joined: tf.Tensor, real: tf.Tensor) -> Summaries:
     closes = _matches(tokens, r"[.!?\"'\p{Pe}\p{Pf}]|''")
     starts_line = _opens_sentence(tokens) & (~joined | _matches(tokens, f"[{UNSPACED}].*"))
     breaks = tf.where(starts_line & ~closes, "\n", spaces)
-    return Summaries(
-        *(
-            tf.strings.strip(tf.strings.reduce_join(tf.where(real, gaps + tokens, ""), 1))
-            for gaps in (spaces, breaks)
-        )
-    )
+    pieces, lines = (tf.where(real, gaps + tokens, "") for gaps in (spaces, breaks))
+    text, lines = (tf.strings.strip(tf.strings.reduce_join(x, 1)) for x in (pieces, lines))
+    return Summaries(text, lines, pieces)

@@ -31,19 +31,25 @@ class Lead(NamedTuple):
         return " ".join("".join(word[0] for word in words).split())
 
 
-def best_lead(examples: Sequence[Example]) -> Lead:
-    """The size and unit with the highest ROUGE-L, found by climbing from a likely size."""
+def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
+    """The size and unit with the highest ROUGE-L, and their ROUGE on the examples that decided.
+
+    It is found by climbing from a likely size.
+    """
     stride = 1 + sum(len(example.abstract) for example in examples) // _TUNING_CHARACTERS
     examples = examples[::stride]
     rouge = Rouge([[example.abstract] for example in examples])
 
     @functools.cache
+    def figures(lead: Lead) -> dict[str, float]:
+        return rouge.score([lead(example.article) for example in examples]).f1()
+
     def score(lead: Lead) -> float:
-        return rouge.score([lead(example.article) for example in examples]).f1()["rougeL"]
+        return figures(lead)["rougeL"]
 
     usual = max(1, int(np.median([len(_WORD.findall(e.abstract)) for e in examples])))
-    leads = _climb(Lead(usual, "word"), score), _climb(Lead(1, "sentence"), score)
-    return max(leads, key=score)
+    best = max(_climb(Lead(usual, "word"), score), _climb(Lead(1, "sentence"), score), key=score)
+    return best, figures(best)
 
 
 def _climb(lead: Lead, score: Callable[[Lead], float]) -> Lead:

@@ -80,7 +80,11 @@ class Rouge:
 
 def count_words(summaries: Sequence[str]) -> float:
     """The mean length in words, punctuation aside."""
-    return float(np.mean([len(_TOKENS["unicode"].findall(summary)) for summary in summaries]))
+    return float(np.mean([len(unicode_words(summary)) for summary in summaries]))
+
+
+def unicode_words(text: str) -> list[str]:
+    return list(_TOKENS["unicode"].findall(text))
 
 
 _STEMMER = PorterStemmer()

@@ -1,0 +1,213 @@
+"""Every format that `prepare` reads, from small files of each kind."""
+
+import gzip
+import hashlib
+import json
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tensorflow as tf
+
+from tests.support import read_jsonl, record, write_jsonl
+from tfrl.errors import InputError
+from tfrl.text.config import CorpusOptions
+from tfrl.text.corpus import read_pairs
+from tfrl.text.sources import find_sources
+
+PAIRS = [
+    ("Le café est fermé depuis hier.", "Café fermé."),
+    ("今天天气很好，我们去公园。", "去公园。"),
+]
+ROWS = [{"article": article, "highlights": summary} for article, summary in PAIRS]
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:e1de\nsize 484493\n"
+
+
+def written(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        data = content if isinstance(content, bytes) else content.encode()
+        (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    return folder
+
+
+def examples(path, **options):
+    return read_pairs(find_sources(str(path)), CorpusOptions.from_flat(options)).examples
+
+
+def pairs(path, **options):
+    return [(example.article, example.abstract) for example in examples(path, **options)]
+
+
+def parquet(rows=ROWS):
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist(rows), sink := pyarrow.BufferOutputStream()
+    )
+    return sink.getvalue().to_pybytes()
+
+
+def side(index, layout="{}\n"):
+    return "".join(layout.format(pair[index]) for pair in PAIRS)
+
+
+def story(article, summary):
+    return f"{article}\n\n@highlight\n\n{summary.removesuffix('.')}"
+
+
+FOLDERS = {
+    "array": {"a.json": json.dumps(ROWS, indent=1).encode("utf-16")},
+    "wrapped": {"a.json.gz": json.dumps({"version": 1, "data": ROWS})},
+    "lines_named_json": {"a.json": "\n".join(map(json.dumps, ROWS))},
+    "with_totals": {"a.json": json.dumps([*ROWS, {"rouge": 0.3}])},
+    "parquet": {"3.0.0/train-00000-of-00001.parquet": parquet(), "dataset_infos.json": "{}"},
+    "parallel": {"x.source": side(0), "x.target.gz": side(1, "{}\r\n") + "\r\n", "README.txt": "?"},
+    "tagged": {"a.txt.src": side(0, "<t> {} </t>\n"), "a.txt.tgt.tagged": side(1, "<s>{}</s>\n")},
+    "gigaword": {"train.article.txt": side(0).encode("utf-16"), "train.title.txt": side(1)},
+    "stories": {f"cnn/stories/{n}.story": story(*pair) for n, pair in enumerate(PAIRS)},
+    "not_twice": {"train.bin": b"".join(record(*p) for p in PAIRS), "chunked/train_0.bin": b"?"},
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_each_format_gives_the_same_pairs(tmp_path, kind):
+    assert pairs(written(tmp_path, FOLDERS[kind])) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "name", ["a.tfrecord", "a.tfrecords.gz", "a-train.tfrecord-00000-of-00001"]
+)
+def test_tfrecord_is_read_and_its_damage_named(tmp_path, name):
+    with tf.io.TFRecordWriter(str(tmp_path / name), "GZIP" * name.endswith(".gz")) as writer:
+        for pair in PAIRS:
+            writer.write(record(*pair)[8:])
+    assert pairs(tmp_path) == PAIRS
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+    with pytest.raises(InputError, match=r"record [12]: damaged"):
+        pairs(tmp_path)
+
+
+def test_one_half_finds_the_other_or_a_flag_names_it(tfrl, tmp_path):
+    written(tmp_path, {"a.src": side(0), "a.tgt": side(1), "b.txt": side(0), "c.txt": side(1)})
+    assert pairs(tmp_path / "a.src") == pairs(tmp_path / "a.*") == PAIRS
+    flags = {"input": tmp_path / "b.txt", "abstract_file": tmp_path / "c.txt"}
+    assert tfrl("prepare", output_dir=tmp_path / "out", **flags).json["examples"] == 2
+
+
+BAD = {
+    "has 2 lines and .* has 1": {"a.src": "a\nb\n", "a.tgt": "a\n"},
+    "other half is missing": {"a.src": "a\n"},
+    "which two belong": {"a.src": "a", "a.title": "a", "a.summary": "a"},
+    "a.article.txt: a Git LFS pointer": {"a.article.txt": POINTER, "a.title.txt": POINTER},
+    "parquet: a Git LFS pointer": {"a.parquet": POINTER},
+    "tfrecord: a Git LFS pointer": {"a.tfrecord": POINTER},
+    "not a whole Parquet file": {"a.parquet": parquet()[:-9]},
+    "line 3: not JSON": {"a.json": '[\n{"a": 1},\n{"a" 2}]'},
+    "item 2: not an object": {"a.json": "[{}, 2]"},
+    "the same examples": {"1.0/train.parquet": parquet(), "2.0/train.parquet": parquet()},
+    "broken from line 2": {"a.csv": 'id,text,summary;;\n"1,""A: hi";;\nB: no;;\n"x"",y";;\n'},
+    "no corpus file": {"notes.txt": "a"},
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_folder_is_refused_with_its_cause(tmp_path, cause):
+    with pytest.raises(InputError, match=cause):
+        pairs(written(tmp_path, BAD[cause]))
+
+
+def test_parquet_names_its_extra(tmp_path, monkeypatch):
+    written(tmp_path, {"a.parquet": parquet()})
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(InputError, match="`parquet` extra"):
+        pairs(tmp_path)
+
+
+def test_url_lists_and_folders_give_the_splits(tfrl, tmp_path):
+    names = {url: hashlib.sha1(url.encode()).hexdigest() for url in ("a", "b", "c", "unlisted")}
+    files = {f"in/cnn/{name}.story": story(f"About {url}", url) for url, name in names.items()}
+    lists = {"all_train.txt": "a\r\nabsent\r\n", "all_val.txt": "b", "all_test.txt": "c\n"}
+    written(tmp_path, files | {f"lists/{name}": text for name, text in lists.items()})
+    flags = {"input": tmp_path / "in", "output_dir": tmp_path / "out"}
+    outcome = tfrl("prepare", url_lists=tmp_path / "lists", **flags)
+    assert all(text in outcome.err for text in ("1 stories are left out", "1 URLs"))
+    expected = {"id": names["b"], "article": "About b.", "abstract": "b."}
+    assert read_jsonl(tmp_path / "out" / "valid.jsonl") == [expected]
+    tfrl("prepare", url_lists=tmp_path / "in", **flags).refused("all_train.txt")
+
+    written(
+        tmp_path / "hub", {f"{split}/0000.parquet": parquet() for split in ("train", "validation")}
+    )
+    assert [source.split for source in find_sources(str(tmp_path / "hub"))] == ["train", "valid"]
+
+
+LONG, SHORT = "A long text that goes on and on, and says many things.", "A short one."
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"": 0, "Summary": SHORT, "Text": LONG},
+        {"text": SHORT, "ctext": LONG},
+        {"source": "Reuters", "content": LONG, "title": SHORT},
+        {"review_id": "a", "review_body": LONG, "review_title": SHORT, "title_length": 3},
+        {"article": LONG, "abstract": SHORT, "title": "Other", "text": LONG + LONG},
+    ],
+    ids=str,
+)
+def test_names_and_lengths_make_the_columns_plain(tmp_path, row):
+    assert pairs(write_jsonl(tmp_path / "a.jsonl", [row])) == [(LONG, SHORT)]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"headlines": "Head", "text": SHORT, "ctext": LONG}, "--abstract_field"),
+        ({"body": LONG, "content": LONG[2:], "title": SHORT}, "--article_field"),
+        ({"text": SHORT, "summary": LONG}, "--abstract_field"),
+        ({"question": SHORT, "answer": LONG}, "--article_field and --abstract_field"),
+    ],
+    ids=str,
+)
+def test_otherwise_the_columns_are_listed_with_a_sample(tmp_path, row, flags):
+    with pytest.raises(InputError, match=f"Give {flags}\\.") as refusal:
+        pairs(write_jsonl(tmp_path / "a.jsonl", [row]))
+    assert all(f"{name!r}: {text!r}" in str(refusal.value) for name, text in row.items())
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"source": ["A b.", "C d."], "target": ["e f", "g"]}, {}, ("A b.\nC d.", "e f", ("g",))),
+        (
+            {"source": "a", "target": ["e f", "g"]},
+            {"abstract_lists": "sentences"},
+            ("a", "e f\ng", ()),
+        ),
+        ({"article": ["a", "b"], "abstract": ["<S> e f </S>", "g"]}, {}, ("a b", "e f\ng", ())),
+        (
+            {"dialogue": LONG, "summary1": "e", "summary2": "f", "topic2": "x"},
+            {},
+            (LONG, "e", ("f",)),
+        ),
+        (
+            {"article": "a<br /><BR>b <script>", "abstract": "<p>c</p>"},
+            {},
+            ("a\nb <script>", "c", ()),
+        ),
+    ],
+    ids=str,
+)
+def test_lists_references_and_tags(tmp_path, row, options, expected):
+    assert examples(write_jsonl(tmp_path / "a.jsonl", [row]), **options)[0][1:4] == expected
+
+
+def test_the_account_describes_the_corpus(tfrl, tmp_path):
+    texts = [("a b c d", "a b"), ("a b", "a b"), ("a b e", "a b"), ("a b f g h", "a b"), ("", "x")]
+    corpus = write_jsonl(tmp_path / "a.jsonl", ({"article": a, "abstract": b} for a, b in texts))
+    flags = {"valid_fraction": 0, "test_fraction": 0, "max_enc_steps": 3, "vocab_size": 5}
+    outcome = tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **flags)
+    assert "Read 5 rows; skipped 1 (1 with no article)" in outcome.out
+    assert (outcome.json["articles_cut"], outcome.json["abstracts_cut"]) == (0.5, 0)
+    assert outcome.json["oov_rate"] == pytest.approx(14 / 22)  # All but "a".
+    assert (outcome.json["lead"]["rule"], outcome.json["lead"]["rougeL"]) == ("first 2 words", 100)

@@ -1,0 +1,65 @@
+"""Rows with named fields, from JSON and Parquet. Each comes with its place, like "line 7"."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.files.reading import read_bytes, read_text
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
+
+
+def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Rows:
+    """An object per line, or one array of them, bare or as the only array in an object."""
+    text = read_text(path, options.encoding)
+    if may_be_array and (items := _array(text, path)) is not None:
+        values = ((f"item {number}", item) for number, item in enumerate(items, 1))
+    else:
+        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+        values = ((f"line {number}", _parsed(line, path, number)) for number, line in lines)
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")
+        yield place, value
+
+
+def own_rows(path: Path) -> list[dict[str, Any]]:
+    """Of a JSON Lines file that tfrl wrote."""
+    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
+
+
+def parquet_rows(path: Path) -> Rows:
+    data = read_bytes(path)
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"{path}: Parquet needs tfrl's `parquet` extra. Install it.") from None
+    try:
+        rows = pyarrow.parquet.ParquetFile(io.BytesIO(data)).read().to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path}: not a whole Parquet file ({error}). Copy it again.") from None
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _array(text: str, path: Path) -> list[Any] | None:
+    """None for JSON Lines, which many programs also name `.json`."""
+    first, _, rest = text.strip().partition("\n")
+    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
+        return None
+    whole = _parsed(text, path, 1)
+    if isinstance(whole, dict):
+        arrays = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        return arrays[0] if len(arrays) == 1 else [whole]
+    return whole if isinstance(whole, list) else [whole]
+
+
+def _parsed(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None

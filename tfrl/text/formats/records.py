@@ -1,0 +1,64 @@
+"""Files of `tf.Example`s: TFRecord, and the originals' `.bin`, where each follows its length."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tfrl.errors import InputError
+from tfrl.files.reading import read_bytes, refuse_pointer
+from tfrl.text.examples import Example
+
+_LENGTH_BYTES = 8
+
+
+def from_bin(path: Path) -> Iterator[Example]:
+    """The text is already tokenized, and is kept so."""
+    data = read_bytes(path)
+    end = number = 0
+    while end < len(data):
+        number += 1
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start], "little")
+        place = f"{path}, record {number}"
+        if end > len(data):
+            raise InputError(f"{place}: cut short, or not a .bin file. Copy or make it again.")
+        features = _features(data[start:end], place)
+        if "article" not in features:
+            raise InputError(f"{place}: no `article`; its features are {sorted(features)}.")
+        article, abstract = (
+            " ".join(map(str, features.get(n, ()))) for n in ("article", "abstract")
+        )
+        sentences = (sentence.strip() for sentence in re.split("</?s>", abstract))
+        yield Example(f"{path.name}:{number}", article, "\n".join(filter(None, sentences)))
+
+
+def tfrecord_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    import tensorflow as tf
+
+    refuse_pointer(path)
+    compression, number = "GZIP" if path.suffix.lower() == ".gz" else "", 0
+    try:
+        records = tf.data.TFRecordDataset(str(path.absolute()), compression).as_numpy_iterator()
+        for number, record in enumerate(records, 1):
+            features = _features(record, f"{path}, record {number}").items()
+            yield f"record {number}", {k: v[0] if len(v) == 1 else v for k, v in features}
+    except tf.errors.OpError:
+        raise InputError(
+            f"{path}, record {number + 1}: damaged, or not TFRecord. Copy it again; a compressed"
+            " file's name must end in .gz."
+        ) from None
+
+
+def _features(record: bytes, place: str) -> dict[str, list[Any]]:
+    import tensorflow as tf  # Late, so that other formats are read without it.
+
+    try:
+        return {
+            name: [*map(bytes.decode, feature.bytes_list.value), *feature.int64_list.value]
+            for name, feature in tf.train.Example.FromString(record).features.feature.items()
+        }
+    except (DecodeError, UnicodeDecodeError):
+        raise InputError(f"{place}: not a tf.Example of UTF-8 text. Make it again.") from None

@@ -1,0 +1,166 @@
+"""What a path names: which files, how each is read, and which split it belongs to."""
+
+import collections
+import functools
+import glob
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tfrl.errors import InputError
+from tfrl.files import objects
+from tfrl.files.reading import refuse_pointer, suffix
+from tfrl.files.tables import JSON_LINES, TABLES
+from tfrl.text.config import CorpusOptions
+from tfrl.text.examples import Example, Wanted
+from tfrl.text.formats import parallel, records, rows, stories
+
+SPLITS = ("train", "valid", "test")
+_SPLIT_OF_NAME = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_BIN, _STORY, _JSON, _PARQUET = ".bin", ".story", ".json", ".parquet"
+_TFRECORD = (".tfrecord", ".tfrecords")
+_ENDINGS = (*JSON_LINES, _JSON, *TABLES, _PARQUET, *_TFRECORD, _BIN, _STORY)
+_DESCRIPTION = re.compile(r"dataset_(infos?|dict)\.json")  # Hugging Face's and TFDS's.
+_KNOWN = (
+    f"A corpus file's name ends in {', '.join(_ENDINGS)}, or one of those and .gz. Two files of"
+    " lines are named like train.src and train.tgt, or given to `prepare` with --abstract_file."
+)
+
+
+class Source(NamedTuple):
+    path: Path
+    split: str  # May be empty.
+    read: Callable[[CorpusOptions, Wanted], Iterable[Example]]  # Rows with empty texts too.
+
+    @property
+    def is_tokenized(self) -> bool:
+        return format_of(self.path) == _BIN
+
+
+def format_of(file: Path) -> str:
+    """One of the endings, or "". TFDS numbers its shards after the ending."""
+    ending = re.sub(r"-\d+-of-\d+$", "", suffix(file))
+    return ending if ending in _ENDINGS else ""
+
+
+def find_sources(pattern: str, abstract_file: str = "", url_lists: str = "") -> list[Source]:
+    """Of a file, a folder or a glob. There is at least one."""
+    path = Path(pattern)
+    if abstract_file:
+        return [_pair(path, Path(abstract_file), _split_of(path.name))]
+    named = [path] if path.exists() else [Path(name) for name in sorted(glob.glob(pattern))]  # noqa: PTH207
+    if not named:
+        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+    files = [file for one in named for file in (_corpus_files(one) if one.is_dir() else [one])]
+    if not files:
+        raise InputError(f"{pattern}: no corpus file is here. {_KNOWN}")
+    _check_names(files)
+    has_folders = len({file.parent for file in files}) > 1
+
+    def split(file: Path) -> str:
+        return _split_of(file.name) or _SPLIT_OF_NAME.get(
+            file.parent.name.lower() * has_folders, ""
+        )
+
+    found = [single(f, split(f)) for f in files if format_of(f) not in ("", _STORY)]
+    found += [_pair(a, b, split(a)) for a, b in _pairs([f for f in files if not format_of(f)])]
+    lists = Path(url_lists) if url_lists else path / "url_lists"
+    found += _stories([f for f in files if format_of(f) == _STORY], split, lists, bool(url_lists))
+    return found
+
+
+def single(file: Path, split: str = "") -> Source:
+    """For a file that has a format."""
+    return Source(file, split, functools.partial(_read, file))
+
+
+def visible_files(folder: Path, deep: bool) -> list[Path]:
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    inner = (visible_files(e, deep) for e in entries if deep and e.is_dir() and not e.is_symlink())
+    return [entry for entry in entries if entry.is_file()] + [f for some in inner for f in some]
+
+
+def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
+    ending = format_of(file)
+    if ending == _BIN:
+        return records.from_bin(file)
+    if ending == _STORY:
+        return stories.from_stories([file], options, wanted)
+    if ending in TABLES:
+        return rows.from_table(file, options, wanted)
+    if ending == _PARQUET:
+        found = objects.parquet_rows(file)
+    elif ending in _TFRECORD:
+        found = records.tfrecord_rows(file)
+    else:
+        found = objects.json_rows(file, options.files, may_be_array=ending == _JSON)
+    return rows.from_objects(file, found, options, wanted)
+
+
+def _corpus_files(folder: Path) -> list[Path]:
+    """Its own if it has any, since its folders often hold the same again."""
+    return _of_corpus(visible_files(folder, False)) or _of_corpus(visible_files(folder, True))
+
+
+def _of_corpus(files: Sequence[Path]) -> list[Path]:
+    """JSON without a split's name mostly describes the corpus beside it."""
+    plain = [file for file in files if not format_of(file)]
+    halves = {file for pair in parallel.pair_up(plain, []) for file in pair}
+    halves |= set(filter(parallel.side_of, plain))
+    known = [file for file in files if format_of(file) and not _DESCRIPTION.fullmatch(file.name)]
+    sure = [file for file in known if format_of(file) != _JSON or _split_of(file.name)]
+    return sorted([*sure, *halves]) or known
+
+
+def _check_names(files: Sequence[Path]) -> None:
+    """Versions of one corpus often lie side by side."""
+    first: dict[tuple[str, str], Path] = {}
+    for file in files:
+        other = first.setdefault((file.name, _split_of(file.parent.name)), file)
+        if other != file and (_split_of(file.name) or format_of(file) == _STORY):
+            raise InputError(f"{other} and {file} look like the same examples. Give one folder.")
+
+
+def _pairs(files: Sequence[Path]) -> list[tuple[Path, Path]]:
+    folders = {file.parent for file in files}
+    neighbours = [f for folder in folders for f in visible_files(folder, False) if not format_of(f)]
+    pairs = parallel.pair_up(files, neighbours)
+    for file in files:
+        refuse_pointer(file)
+        if not any(file in pair for pair in pairs):
+            cause = "its other half is missing" if parallel.side_of(file) else "unknown format"
+            raise InputError(f"{file}: {cause}. {_KNOWN}")
+    return pairs
+
+
+def _pair(articles: Path, summaries: Path, split: str) -> Source:
+    return Source(articles, split, functools.partial(parallel.from_parallel, articles, summaries))
+
+
+def _stories(
+    files: Sequence[Path], split: Callable[[Path], str], lists: Path, needs_lists: bool
+) -> list[Source]:
+    named = {f: s for f in lists.glob("*.txt") if (s := _split_of(f.name))} if files else {}
+    if needs_lists and not named:
+        raise InputError(
+            f"--url_lists={lists} is for .story files, and must be a folder with files like"
+            " all_train.txt and all_test.txt."
+        )
+    groups: dict[str, list[Path]] = collections.defaultdict(list)
+    for file in files:
+        groups[split(file)].append(file)
+    return [
+        Source(some[0].parent, name, functools.partial(stories.from_stories, some))
+        for name, some in (stories.by_split(files, named) if named else groups).items()
+    ]
+
+
+def _split_of(name: str) -> str:
+    """The split that a whole word of it gives, the last if several do, or ""."""
+    named = [_SPLIT_OF_NAME.get(word) for word in re.findall("[a-z]+", name.lower())]
+    return next(filter(None, reversed(named)), "")
