@@ -33,7 +33,13 @@ def main() -> None:
     groups["untuned"] = [decoded(start, target, split, *_LENGTHS)]
     kept: dict[str, list[str]] = {name: [] for name in methods}
     for seed in range(1, options.seeds + 1):
-        common = *recipe, f"--init_from={start}", f"--seed={seed}", f"--max_iter={options.steps}"
+        common = (
+            *recipe,
+            f"--init_from={start}",
+            "--keep_vocabulary",
+            f"--seed={seed}",
+            f"--max_iter={options.steps}",
+        )
         for name, flags in methods.items():
             run = trained(options.log_root, f"{name}_{seed}", *common, *flags)
             groups[name].append(decoded(run, target, split))

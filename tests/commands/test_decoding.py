@@ -51,6 +51,31 @@ def test_rows_keep_their_order_and_ids_and_stay_text(tfrl, model):
     assert written[34] == ["'=empty()", ""]
 
 
+def test_a_folder_gives_its_files_and_their_rows_in_order(tfrl, model, tmp_path, eager):
+    names = ["ERR_0x5F", "v2.3.1", "https://a.example/x?y=1", "Bo", "Cy", "Di"]
+    texts = [f"Today later, we saw {name} buy eggs." for name in names]
+    (folder := tmp_path / "in" / "more").mkdir(parents=True)
+    (folder.parent / "article.txt").write_text(
+        texts[0].replace("Today", "Today there again somehow") + " And so on.", "utf-16"
+    )
+    (folder.parent / "b.src").write_text(f"{texts[1]}\n\n<t> {texts[2]} </t>\n")
+    (folder.parent / "b.tgt").write_text("not an article")
+    (folder / "c.csv").write_text(f'Text\n"{texts[3]}"\n""\n"{texts[4]}"\n')
+    (folder / "d.story").write_text(f"{texts[5]}\n\n@highlight\n\nunseen")
+    outcome = tfrl("summarize", folder.parent, model=model, output=tmp_path / "out.jsonl")
+    rows = read_jsonl(tmp_path / "out.jsonl")
+    expected = [*names[:2], "", *names[2:4], "", *names[4:]]
+    assert [row["summary"] for row in rows] == [name and f"{name} has eggs" for name in expected]
+    assert [Path(row["id"]).name for row in rows[2::2]] == ["b.src:2", "c.csv:2", "c.csv:4"]
+    assert "1 of 8 articles are cut" in outcome.err
+    assert "alike" not in outcome.err
+
+
+def test_summaries_that_are_all_alike_get_a_warning(tfrl, model, eager):
+    lines = "".join(f"{NEW[0]['article']} and so on and on, {number}\n" for number in range(9))
+    assert "1 distinct ones for 9" in tfrl("summarize", "--lines", model=model, stdin=lines).err
+
+
 def test_summarize_refuses_what_would_lose_work(tfrl, model):
     source = write_jsonl(model / "in.jsonl", NEW)
     tfrl("summarize", source, model=model, output=source).refused("would be lost")

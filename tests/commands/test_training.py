@@ -1,12 +1,14 @@
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support import TINY, Process, logged, record, toy_pairs
+from tests.support import TINY, Process, logged, read_jsonl, record, toy_pairs, write_jsonl
 from tfrl.run.checkpoints import Keeper
 from tfrl.summarizer.runs import Run
+from tfrl.text.special import UNK
 
 
 def test_training_learns_and_leaves_the_originals_files(finished_run):
@@ -43,8 +45,65 @@ def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(tfrl, tmp_path, da
 def test_another_architecture_or_vocabulary_is_refused(tfrl, model, data):
     tfrl("train", log_root=model.parent, hidden_dim=32).refused("hidden_dim is 16, not 32")
     (vocab := model.parent / "vocab").write_text("other 1\n")
-    flags = {"log_root": model.parent, "exp_name": "new", "data_path": data, "init_from": model}
-    tfrl("train", vocab_path=vocab, **flags).refused("is not the vocabulary of")
+    outcome = tfrl("train", log_root=model.parent, vocab_path=vocab, max_iter=151)
+    outcome.refused("is not the vocabulary of")
+
+
+def test_init_from_carries_the_shared_words_over(tfrl, model, eager):
+    rows = [{k: text.replace("boats", "yachts") for k, text in x.items()} for x in toy_pairs(50)]
+    flags = {"data_path": write_jsonl(model.parent / "new.jsonl", rows), "init_from": model}
+    flags |= {"log_root": model.parent, "max_iter": 1, "lr": 1e-12}
+    outcome = tfrl("train", exp_name="moved", **flags)
+    old, new = Run(model), Run(model.parent / "moved")
+    words = len(new.vocabulary.counts)
+    assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"yachts"}
+    assert new.vocabulary.words[:-1] != old.vocabulary.words[:-1]
+    assert f"{words - 1} of the new vocabulary's {words} words" in outcome.err
+    before, after = (run.load_model(run.choose().checkpoint) for run in (old, new))
+    for place, word in enumerate(new.vocabulary.words):
+        known = old.vocabulary.words.index(word) if word != "yachts" else UNK
+        np.testing.assert_allclose(after.embedding[place], before.embedding[known], atol=1e-9)
+        if word != "yachts":
+            found, expected = after.projection.kernel[:, place], before.projection.kernel[:, known]
+            np.testing.assert_allclose(found, expected, atol=1e-9)
+
+    assert tfrl("train", "--keep_vocabulary", exp_name="kept", **flags).status == 0
+    assert Run(model.parent / "kept").vocabulary == old.vocabulary
+
+
+def test_training_ends_when_the_eval_job_stalls(tfrl, model, eager):
+    assert tfrl("eval", "--once", log_root=model.parent).json["best_step"] == 150
+    flags = {"log_root": model.parent, "early_stopping_patience": 2, "checkpoint_steps": 1}
+    assert tfrl("train", max_iter=152, lr=50, **flags).json["step"] == 152  # This spoils it.
+    assert tfrl("eval", "--once", log_root=model.parent).json["best_step"] == 150
+    stopped = tfrl("train", max_iter=999, **flags).json
+    assert (stopped["step"], stopped["stopped_early"]) == (153, True)
+    assert tfrl("train", max_iter=999, **flags).json == stopped
+    assert tfrl("train", max_iter=155, **flags | {"early_stopping_patience": 3}).json["step"] == 155
+
+
+def test_other_scripts_go_through_training_summarizing_and_rouge(tfrl, tmp_path):
+    names = [chr(0x4E00 + 7 * number) for number in range(300)]
+    layouts = [
+        ("今天我们看见{}买了书。", "{}有书。"),
+        ("Вчера {} купил ёлку.", "У {} ёлка"),
+        ("Hier, {} a bu un café.", "Café à {}"),
+    ]
+    rows = [
+        dict(
+            zip(
+                ("article", "abstract"), (text.format(name) for text in layouts[n % 3]), strict=True
+            )
+        )
+        for n, name in enumerate(names)
+    ]
+    flags = {"data_path": write_jsonl(tmp_path / "a.jsonl", rows[9:]), "log_root": tmp_path}
+    folder = tfrl("train", max_iter=150, **flags, **TINY).json["run_dir"]
+    held_out = write_jsonl(tmp_path / "b.jsonl", rows[:9])
+    result = tfrl("decode", model=folder, data_path=held_out).json
+    assert result["rouge2"] == 100 > result["lead"]["rouge2"]
+    written = read_jsonl(Path(result["output_dir"], "decoded.jsonl"))
+    assert [row["text"] for row in written] == [row["abstract"] for row in rows[:9]]
 
 
 def test_a_diverging_run_exits_1_and_saves_only_finite_weights(tfrl, model):

@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tfrl.bin import flags, train
 from tfrl.bin.main import COMMANDS
-from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.sizing import sizes
+from tfrl.summarizer import sizing
+from tfrl.summarizer.config import Lengths, RunConfig
+from tfrl.text.tokenized import Tokenized
+from tfrl.text.vocabulary import Vocabulary
 
 
 def test_help_needs_no_tensorflow():
@@ -71,6 +74,9 @@ def test_help_lists_only_that_commands_flags(tfrl):
         (["prepare", "--input=x"], "--output_dir is required"),
         (["decode", "--model=nowhere"], "has no checkpoint"),
         (["summarize", "--model=."], "has no checkpoint"),
+        (["export", "--model=.", "--output_dir=out"], "has no checkpoint"),
+        (["report", "--model=."], "has no checkpoint"),
+        (["train", "--keep_vocabulary"], "needs --init_from"),
         (["eval", "--once"], "has no checkpoint"),
         (["eval", "--wait_seconds=0.2"], "has no checkpoint"),
         (["neural-lp"], "--datadir is required"),
@@ -109,8 +115,16 @@ def test_the_command_line_overrides_a_recipe_in_any_order(tmp_path):
     assert (config.training.max_iter, config.model.coverage) == (7, False)
 
 
-def test_the_quick_start_takes_fewer_steps_on_long_or_few_texts():
-    short, long = {"p5": 3, "p95": 15}, {"p5": 30, "p95": 500}
-    usual, news, few = sizes(9000, long, short), sizes(9000, long, long), sizes(99, long, short)
-    assert news.lengths["max_dec_steps"] > usual.lengths["max_dec_steps"] == 16
-    assert max(news.mle_steps, few.mle_steps) < usual.mle_steps / 2
+def test_auto_sizes_follow_the_corpus():
+    def sized(count, article, summary, words):
+        lengths = np.tile([article, summary], count)
+        tokens = Tokenized([""], np.zeros(0), np.cumsum([0, *lengths]), False)
+        counts = {f"w{rank}": count // rank for rank in range(1, words)}
+        sizes = sizing.model_sizes(tokens, Vocabulary(counts))
+        return sizes | sizing.schedule(count, Lengths.from_flat(sizes), is_tuning=False)
+
+    usual, news, few = sized(9000, 500, 15, 9000), sized(9000, 500, 90, 9000), sized(99, 9, 3, 50)
+    assert news["max_dec_steps"] > usual["max_dec_steps"] == 16
+    assert max(news["max_iter"], few["max_iter"]) < usual["max_iter"] / 2
+    assert usual["vocab_size"] == 4 + 9000 // 8  # In 2.56 epochs, 8 occurrences are seen 20 times.
+    assert (few["vocab_size"], few["max_enc_steps"]) == (53, 9)

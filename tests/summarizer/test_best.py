@@ -19,6 +19,7 @@ def test_the_best_three_survive_restarts(tmp_path):
         best = offer(tmp_path, step, loss)
     assert (best.ranking(), best.keeper.steps(), best.last_step) == ([2, 4, 6], [2, 4, 6], 7)
     assert tf.train.latest_checkpoint(tmp_path, "checkpoint_best").endswith("bestmodel-2")
+    assert (best.since_best, offer(tmp_path / "other", 1, 9.0).since_best) == (5, 0)
     assert best.keeper.read(2).arrays["w"] == [2]
 
 

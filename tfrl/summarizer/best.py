@@ -19,9 +19,8 @@ class BestModels:
         self._file = folder / "state.json"
         state = _FORMAT.read(self._file) if self._file.exists() else {}
         self.objective: str = state.get("objective", "")
-        self.yardstick: str = state.get(
-            "yardstick", ""
-        )  # Identifies what the scores were taken on.
+        self.yardstick: str = state.get("yardstick", "")  # What the scores were taken on.
+        self.since_best: int = state.get("since_best", 0)  # Checkpoints scored after the best.
         self.last_step: int = state.get("last_step", -1)
         self.last_figures: Figures = state.get("last_figures", {})
         self._metrics: list[str] = state.get("metrics", [])
@@ -48,11 +47,12 @@ class BestModels:
     def rescored(self, yardstick: str, scores: dict[int, Figures]) -> None:
         """The kept checkpoints' scores on other data. The latest step must be scored again."""
         self.yardstick, self._scores, self.last_step = yardstick, scores, -1
+        self.since_best = 0
         self._commit()
 
     def go_back_to(self, step: int) -> None:
         """Training has, so later steps will come again."""
-        self.last_step, self.last_figures = step, self._scores[step]
+        self.last_step, self.last_figures, self.since_best = step, self._scores[step], 0
         self._commit()
 
     def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:
@@ -63,6 +63,7 @@ class BestModels:
             self.objective, self._scores = objective, {}
         self._scores[checkpoint.step] = figures
         self.last_step, self.last_figures = checkpoint.step, figures
+        self.since_best = 0 if self.ranking()[0] == checkpoint.step else self.since_best + 1
         if checkpoint.step in self._wanted():
             self.keeper.write(checkpoint)
         self._commit()
@@ -76,6 +77,7 @@ class BestModels:
         state = {
             "objective": self.objective,
             "yardstick": self.yardstick,
+            "since_best": self.since_best,
             "last_step": self.last_step,
             "last_figures": self.last_figures,
             "metrics": self._metrics,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfrl.errors import InputError
-from tfrl.files.tables import own_rows
+from tfrl.files.objects import own_rows
 from tfrl.text.rouge import METRICS, Rouge, count_words
 
 _RESAMPLES = 5000
@@ -21,8 +21,14 @@ def compare(groups: Mapping[str, Sequence[Path]]) -> dict[str, dict[str, Any]]:
     for folder in others:
         if texts(folder, "reference") != references:
             raise InputError(f"{folder} and {first} are of other examples. Decode the same ones.")
-    rouge = Rouge([[text] for text in references])
     summaries = {label: [texts(f, "decoded") for f in folders] for label, folders in groups.items()}
+    return compare_summaries(Rouge([[text] for text in references]), summaries)
+
+
+def compare_summaries(
+    rouge: Rouge, summaries: Mapping[str, Sequence[Sequence[str]]]
+) -> dict[str, dict[str, Any]]:
+    """Each group has one or more runs' summaries of the same examples."""
     scores = [
         100 * np.array([rouge.score(s).values[..., -1] for s in runs])
         for runs in summaries.values()
@@ -34,7 +40,7 @@ def compare(groups: Mapping[str, Sequence[Path]]) -> dict[str, dict[str, Any]]:
         result[label] = _figures(mean, means[number]) | {
             "words": float(np.mean([count_words(run) for run in runs])),
             "runs": len(runs),
-            "examples": len(references),
+            "examples": len(runs[0]),
         }
         if number:
             gain = _figures(mean - scores[0].mean((0, 1)), means[number] - means[0])

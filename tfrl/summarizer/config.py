@@ -96,6 +96,9 @@ class TrainingConfig(Settings):
     checkpoint_steps: int = setting(
         0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
     )
+    early_stopping_patience: int = setting(
+        0, "Stop once the eval job has scored this many checkpoints after its best.", at_least=0
+    )
     seed: int = seed_setting()
 
 

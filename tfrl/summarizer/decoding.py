@@ -25,7 +25,7 @@ from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.runs import Chosen, Run
 from tfrl.text.dataset import Dataset
 from tfrl.text.examples import Example
-from tfrl.text.lead import best_lead
+from tfrl.text.lead import Lead, best_lead
 from tfrl.text.rouge import MEASURES, Rouge, Scores, count_words
 from tfrl.text.tokenized import Tokenized
 
@@ -69,6 +69,12 @@ class Decoder:
             raise InputError(f"--decode_after skips all {len(examples):,} examples. Lower it.")
         return examples[self.job.decode_after :]
 
+    def lead(self, examples: list[Example]) -> Lead:
+        if self.dataset.has("valid"):
+            return best_lead(self.dataset.examples("valid"))[0]
+        _log.info("There is no valid split, so Lead is sized on the examples that it is scored on.")
+        return best_lead(examples)[0]
+
     @contextlib.contextmanager
     def loaded(self) -> Iterator[tuple[Chosen, PointerGenerator, Search]]:
         job, chosen = self.job, self.run.choose(self.job.choice.prefers_best)
@@ -95,15 +101,11 @@ class Decoder:
 
 def decode(decoder: Decoder) -> Report:
     job, dataset, examples = decoder.job, decoder.dataset, decoder.examples()
-    if dataset.has("valid"):
-        lead = best_lead(dataset.examples("valid"))
-    else:
-        _log.info("There is no valid split, so Lead is sized on the examples that it is scored on.")
-        lead = best_lead(examples)
+    lead = decoder.lead(examples)
     tokens = Tokenized.from_examples(examples, dataset.pretokenized)
     texts = Texts(decoder.run, tokens, decoder.config.lengths)
     with decoder.loaded() as (chosen, _, search):
-        summaries, rewards, seconds = summarize(search, texts, decoder.reward)
+        summaries, _, rewards, seconds = summarize(search, texts, decoder.reward)
 
     rouge = Rouge([(e.abstract, *(e.references if job.all_references else ())) for e in examples])
     written = [summary.lines for summary in summaries]

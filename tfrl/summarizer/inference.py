@@ -1,8 +1,11 @@
 """A trained model, from articles to summaries."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfrl.nn.parallel import compiled
@@ -11,33 +14,85 @@ from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.pages import PAGE_SIZE, Page, Summary, Texts
 from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.runs import Run
 from tfrl.summarizer.search import Found, beam_search
+from tfrl.text.examples import Example
+from tfrl.text.special import PAD
+from tfrl.text.tokenized import Tokenized
 
+_log = logging.getLogger(__name__)
+
+_ALIKE = 4  # Distinct articles per distinct summary, beyond which the model seems not to read.
 Search = Callable[[tf.Tensor], Found]  # From articles [B, S].
 
 
 class Decoded(NamedTuple):
     summaries: list[Summary]
+    scores: list[float]  # Log-probability per token, or 0 for an empty article.
     rewards: list[float]  # If a reward was given.
     seconds_per_article: float
+
+
+class Summarizer:
+    """A run's model, for users' articles."""
+
+    def __init__(
+        self, path: Path, prefer_best: bool, overrides: Mapping[str, Any], is_reused: bool = False
+    ) -> None:
+        """One that `is_reused` pads to a few shapes, so that later calls need not compile."""
+        self._run = Run(path)
+        model = self._run.load_model(self._run.choose(prefer_best).checkpoint)
+        config = self._run.config_with(overrides).decoding
+        self._lengths, self._search = config.lengths, plain_search(model, config)
+        if is_reused:
+            self._search = _padded(self._search, config.lengths.max_enc_steps)
+
+    def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
+        tokens, limit = Tokenized.from_examples(examples, pretokenized), self._lengths.max_enc_steps
+        if cut := (tokens.article_lengths > limit).sum():
+            _log.info(
+                "%d of %d articles are cut to their first %d tokens.", cut, len(tokens), limit
+            )
+        decoded = summarize(self._search, Texts(self._run, tokens, self._lengths))
+        articles = len({example.article for example in examples} - {""})
+        if 0 < _ALIKE * (distinct := len({s.text for s in decoded.summaries} - {""})) < articles:
+            _log.warning(
+                "The summaries are nearly all alike: %d distinct ones for %d articles. Check the"
+                " column that is read, or train for longer on text like this.",
+                distinct,
+                articles,
+            )
+        return decoded
 
 
 def plain_search(model: PointerGenerator, config: DecodingConfig) -> Search:
     return compiled(lambda source: beam_search(model, model.encode(source), config))
 
 
+def _padded(search: Search, width: int) -> Search:
+    def run(source: tf.Tensor) -> Found:
+        rows, length = source.shape
+        padding = [0, 0 if rows == 1 else PAGE_SIZE - rows], [0, width - length]
+        found = search(tf.pad(source, padding, constant_values=PAD))
+        return Found(found.words[:rows], found.score[:rows])
+
+    return run
+
+
 def summarize(search: Search, texts: Texts, reward: Reward | None = None) -> Decoded:
     summaries: list[Summary] = []
+    scores: list[float] = []
     rewards: list[float] = []
     timer = StepTimer()
     with progress_bar("decode", len(texts), "article") as bar:
         for page in texts.in_order():
-            words = search(page.batch.source).words
+            words, score = search(page.batch.source)
+            scores += np.where(page.has_text, score[: page.real], 0).tolist()
             summaries += page.written(words)
             rewards += rewards_of(reward, page, words) if reward else []
             timer.lap()
             bar.update(page.real)
-    return Decoded(summaries, rewards, timer.median() / min(PAGE_SIZE, len(texts)))
+    return Decoded(summaries, scores, rewards, timer.median() / min(PAGE_SIZE, len(texts)))
 
 
 def rewards_of(reward: Reward, page: Page, words: tf.Tensor) -> list[float]:

@@ -17,6 +17,10 @@ class TrainingJob(Settings):
     data: DataOptions = DataOptions()
     vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
     init_from: str = setting("", "A run whose model this one starts from, at step zero.")
+    keep_vocabulary: bool = setting(False, "Keep that run's words, also on another corpus.")
+    auto_size: bool = setting(
+        False, "Size a new run's vocabulary, lengths and steps to its corpus."
+    )
     embedding: str = setting("", "GloVe, word2vec or fastText text to start a new model from.")
     critic: CriticAddress = CriticAddress()
     dqn_pretrain: bool = setting(False, "Train only the critic, on the frozen actor's samples.")

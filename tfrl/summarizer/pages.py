@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfrl.summarizer.config import Lengths, TrainingConfig
 from tfrl.summarizer.runs import Run
+from tfrl.text import tokenizer
 from tfrl.text.batching import Rows, Shuffler, in_order
 from tfrl.text.detokenizer import Detokenizer
 from tfrl.text.encoder import Batch, Encoder
@@ -17,6 +18,7 @@ from tfrl.text.special import PAD, STOP
 from tfrl.text.tokenized import Integers, Tokenized
 
 PAGE_SIZE = 32  # Examples that are decoded or scored at once.
+_SHORT_SUMMARY = 32  # Sorting summaries this short saves little time, and raises the loss.
 
 
 class Summary(NamedTuple):
@@ -24,10 +26,15 @@ class Summary(NamedTuple):
     lines: str  # A sentence per line.
 
 
+def sorting_lengths(tokens: Tokenized, most_steps: int) -> Integers:
+    """The summaries' steps, or all zero if batches are not to be sorted by them."""
+    return np.minimum(tokens.abstract_lengths + 1, most_steps * (most_steps > _SHORT_SUMMARY))
+
+
 class Texts:
     def __init__(self, run: Run, tokens: Tokenized, lengths: Lengths) -> None:
         self.tokens = tokens
-        self._run = run
+        self.run = run
         self._lengths = lengths
         self._widths = tokens.article_lengths.clip(1, lengths.max_enc_steps)
         self._encode = Encoder(run.vocabulary, tokens.pretokenized)
@@ -48,7 +55,7 @@ class Texts:
         self, config: TrainingConfig, worker: int = 0, workers: int = 1
     ) -> Callable[[int], "Page"]:
         """This worker's part of each step's batch."""
-        steps = np.minimum(self.tokens.abstract_lengths + 1, self._lengths.max_dec_steps)
+        steps = sorting_lengths(self.tokens, self._lengths.max_dec_steps)
         sizes = config.batch_size, config.length_buckets
         shuffler = Shuffler(self._widths, steps, *sizes, config.seed, config.bucketing_cache_size)
         size = config.batch_size // workers
@@ -62,7 +69,7 @@ class Texts:
 
     @functools.cached_property
     def render(self) -> Detokenizer:
-        return Detokenizer(self._run.vocabulary, self._run.orthography, self.tokens.pretokenized)
+        return Detokenizer(self.run.vocabulary, self.run.orthography, self.tokens.pretokenized)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +81,25 @@ class Page:
     batch: Batch
     first: int  # Its place in a batch that workers share.
 
+    @property
+    def has_text(self) -> Any:
+        """bool [real]"""
+        return self.texts.tokens.article_lengths[self.rows[: self.real]] > 0
+
+    def names(self, row: int) -> dict[int, str]:
+        """The word of each extended id that a row's summary can have."""
+        words = tokenizer.words(self.pieces[row], self.texts.tokens.pretokenized).numpy()
+        copyable = zip(
+            self.batch.source[row].numpy().tolist(), map(bytes.decode, words), strict=True
+        )
+        return dict(copyable) | dict(enumerate(self.texts.run.vocabulary.words))
+
     def written(self, words: tf.Tensor) -> list[Summary]:
         """words: [B, T] -> the real rows' summaries. An empty article's is empty."""
         words = tf.where(words == STOP, PAD, words)
-        texts, lines = (x.numpy() for x in self.texts.render(self.pieces, self.batch.source, words))
-        lengths = self.texts.tokens.article_lengths[self.rows[: self.real]]
+        rendered = self.texts.render(self.pieces, self.batch.source, words)
+        rows = zip(self.has_text, rendered.text.numpy(), rendered.lines.numpy(), strict=False)
         return [
-            Summary(text.decode(), line.decode()) if length else Summary("", "")
-            for length, text, line in zip(lengths, texts, lines, strict=False)
+            Summary(t.decode(), lines.decode()) if has else Summary("", "")
+            for has, t, lines in rows
         ]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,11 +74,12 @@ class Run:
         )
         return InputError(f"The run {self.path} {cause}. Check the path, or run `tfrl train`.")
 
-    def config_with(self, overrides: Mapping[str, Any]) -> RunConfig:
-        """The run's settings with some changed; its architecture cannot be."""
+    def config_with(self, overrides: Mapping[str, Any], free: Collection[str] = ()) -> RunConfig:
+        """The run's settings with some changed. Of its architecture, only the `free` can be."""
         config = self.config.overridden(overrides)
         before, after = self.config.model.architecture, config.model.architecture
-        if clash := differences(before.resolved(), after.resolved()):
+        fixed = {name: value for name, value in before.resolved().items() if name not in free}
+        if clash := differences(fixed, after.resolved()):
             raise InputError(
                 f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
                 " run from scratch."

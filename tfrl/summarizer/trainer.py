@@ -15,8 +15,10 @@ from tfrl.nn.parallel import Shares
 from tfrl.nn.updates import compiled_descent
 from tfrl.run.checkpoints import Checkpoint, by_path, values
 from tfrl.run.cluster import WorkerLost
+from tfrl.run.memory import trimmed_if_grown
 from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule, StepTimer, progress_bar
+from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.config import OptimizerConfig, RunConfig
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.objectives.combined import Objective
@@ -35,6 +37,7 @@ class Result:
     seconds_per_step: float = 0.0
     critic_updates: int = 0
     skipped_steps: int = 0
+    stopped_early: bool = False
 
 
 class Trainer:
@@ -65,14 +68,15 @@ class Trainer:
         _log.info("Resuming from step %d.", checkpoint.step)
 
     def train(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> Result:
-        """Up to `max_iter`. If it is stopped, or the objective fails, it saves before it raises."""
+        """Up to `max_iter`, or until the eval job stalls. It saves before it raises an `Error`."""
         result, final = self.result, self._config.training.max_iter
-        first = result.step
+        first, result.stopped_early = result.step, False
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
         with self._report() as report:
-            while result.step < final:
+            while result.step < final and not result.stopped_early:
                 try:
-                    figures = self._step(pages, stop)
+                    with trimmed_if_grown():
+                        figures = self._step(pages, stop)
                 except Error as error:
                     if result.step > first and not self._streak and self._cluster.is_chief:
                         self.save(last=True)
@@ -80,9 +84,20 @@ class Trainer:
                     raise
                 self._count(figures)
                 report(figures | {"seconds": self._timer.lap()})
-                if result.step == final or (not self._streak and schedule.is_due(result.step)):
-                    self.save(last=result.step == final)
+                result.stopped_early = result.step < final and self._has_stalled()
+                is_last = result.step == final or result.stopped_early
+                if is_last or (not self._streak and schedule.is_due(result.step)):
+                    self.save(last=is_last)
         return result
+
+    def _has_stalled(self) -> bool:
+        patience = self._config.training.early_stopping_patience
+        if not patience or self._streak:
+            return False
+        best = BestModels(self._run.eval_folder)
+        if stalled := best.objective == self._config.aim and best.since_best >= patience:
+            _log.info("Stopping early: %s was best at step %d.", best.metric, best.ranking()[0])
+        return self._cluster.anyone(stalled)
 
     def _step(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> dict[str, float]:
         """Every worker takes the step, or none does."""

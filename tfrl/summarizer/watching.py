@@ -58,10 +58,7 @@ def _attention(
             tokens.abstracts(page.rows, tokens.abstract_lengths[page.rows[0]]),
         )
     )
-    known = set(vocabulary)
-    names = dict(zip(source[0].numpy().tolist(), article, strict=False)) | dict(
-        enumerate(vocabulary)
-    )
+    known, names = set(vocabulary), page.names(0)
 
     def marked(word: str) -> str:
         mark = "{}" if word in known else "__{}__" if word in article else "!!__{}__!!"

@@ -1,0 +1,35 @@
+"""Write a summarizer as a SavedModel that needs only TensorFlow: raw strings in, summaries out.
+
+Each export is the next numbered folder in --output_dir, as TensorFlow Serving expects."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tfrl.bin.flags import Given, require
+from tfrl.run.devices import start_tensorflow
+from tfrl.settings import Settings, setting
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.jobs import ModelChoice
+
+FROM_RUN = tuple(DecodingConfig().flat())
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    choice: ModelChoice = ModelChoice()
+    output_dir: str = setting("", "The folder of the model's versions.")
+    decoding: DecodingConfig = DecodingConfig()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    require(output_dir=options.output_dir)
+    start_tensorflow()
+    from tfrl.summarizer.exporting import export
+    from tfrl.summarizer.runs import Run
+
+    folder = Run(options.choice.path)
+    config = folder.config_with(given.values).decoding
+    version = export(folder, options.choice.prefers_best, config, Path(options.output_dir))
+    print(f"Wrote {version}. serving_default takes `articles`, and gives `summaries` and `scores`.")
+    return {"output_dir": str(version), "version": int(version.name)}

@@ -1,0 +1,66 @@
+"""A summarizer as a SavedModel from raw strings to summaries, in core TensorFlow ops."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import tensorflow as tf
+
+from tfrl.errors import Error, InputError
+from tfrl.files.documents import Format
+from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.model import PointerGenerator
+from tfrl.summarizer.runs import Run
+from tfrl.summarizer.search import beam_search
+from tfrl.text import tokenizer
+from tfrl.text.detokenizer import Detokenizer
+from tfrl.text.encoder import Encoder
+from tfrl.text.examples import LINE_TAGS
+
+_FORMAT = Format("tfrl summarizer export", 1)
+
+
+class _Served(tf.Module):
+    def __init__(self, run: Run, model: PointerGenerator, config: DecodingConfig) -> None:
+        super().__init__()
+        self.weights = [variable.value for variable in model.variables]
+        self.encoder = Encoder(run.vocabulary)
+        self.detokenizer = Detokenizer(run.vocabulary, run.orthography)
+
+        # Not XLA-compiled: TensorFlow Serving's usual builds could not run that.
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+        def summarize(articles: tf.Tensor) -> dict[str, tf.Tensor]:
+            texts = tf.strings.unicode_transcode(articles, "UTF-8", "UTF-8", errors="replace")
+            split = tokenizer.split(tf.strings.regex_replace(texts, LINE_TAGS, "\n"))
+            shape = [None, config.lengths.max_enc_steps]
+            pieces = split.to_tensor(shape=shape)
+            source = tf.ensure_shape(self.encoder(pieces, pieces[:, :0]).source, shape)
+            found = beam_search(model, model.encode(source), config)
+            has_text = split.row_lengths() > 0
+            summaries = self.detokenizer(pieces, source, found.words).text
+            return {
+                "summaries": tf.where(has_text, summaries, ""),
+                "scores": tf.where(has_text, found.score, 0.0),
+            }
+
+        self.summarize = summarize
+
+
+def export(run: Run, prefer_best: bool, config: DecodingConfig, folder: Path) -> Path:
+    """Writes the next numbered version in `folder`, where it appears whole or not at all."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
+    checkpoint = run.choose(prefer_best).checkpoint
+    served = _Served(run, run.load_model(checkpoint), config)
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=".partial", dir=folder))
+    try:
+        tf.saved_model.save(served, str(partial / "new"), served.summarize)
+        note = {"step": checkpoint.step, "tokenizer": tokenizer.VERSION, **config.flat()}
+        _FORMAT.write(partial / "new" / "assets.extra" / "tfrl.json", note)
+        versions = (int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal())
+        return (partial / "new").rename(folder / str(max(versions, default=0) + 1))
+    except tf.errors.OpError as error:
+        raise Error(f"{folder}: the model could not be saved: {error.message}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
