@@ -92,5 +92,6 @@ def test_the_quick_start_chains_the_commands_on_a_users_corpus(tmp_path):
     assert result["critic_updates"] > 100
     assert Keeper(folder / "eval", "bestmodel").steps()
     assert Keeper(folder / "dqn" / "train").steps()
+    assert "<th>Q</th>" in (folder / "report.html").read_text()
     assert all(text in outcome.out for text in ("Actor-critic", "Reference:", "Try next"))
     run(tmp_path, "quickstart", **flags).refused("holds another quick start")

@@ -23,6 +23,8 @@ COMMANDS = {
     "eval": "Follow a run's checkpoints, and keep the best.",
     "decode": "Summarize a held-out split, and score it beside Lead.",
     "summarize": "Summarize files or standard input.",
+    "export": "Write a summarizer as a SavedModel, from raw strings to summaries.",
+    "report": "Show a run as one HTML page.",
     "rouge": "Score summaries against references.",
     "compare": "Compare groups of runs, with intervals over seeds and examples.",
     "run-summarization": "Run a command line of pointer-generator, RLSeq2Seq or TransferRL.",

@@ -19,17 +19,16 @@ from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.files.documents import Format
-from tfrl.files.tables import json_lines, own_rows
+from tfrl.files.objects import own_rows
+from tfrl.files.tables import json_lines
 from tfrl.run.children import child, failure
 from tfrl.settings import Settings, differences, setting
-from tfrl.summarizer.sizing import sizes
 from tfrl.text.config import PrepareConfig
 from tfrl.text.docstrings import docstring_pairs
 
 _log = logging.getLogger(__name__)
 
 _FORMAT = Format("tfrl quick start", 1)
-_MODEL = {"vocab_size": 3000, "hidden_dim": 96, "emb_dim": 64}
 _EXAMPLES_SHOWN = 3
 _SAMPLE_DOCSTRING = "read rows: Opens the given file and returns a list of its rows."
 
@@ -43,36 +42,27 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     root = Path(options.log_root)
-    account = _prepare(options, given, root)
-    size = sizes(account["splits"]["train"], account["article_tokens"], account["abstract_tokens"])
-    common = {
-        "data_path": root / "data",
-        "log_root": root,
-        "batch_size": size.batch_size,
-        "length_buckets": 1,  # In a short run, a second shape costs more to compile than it saves.
-        "seed": options.preparation.seed,
-    }
-    _stage("train", **common, exp_name="mle", **_MODEL, **size.lengths, max_iter=size.mle_steps)
+    _prepare(options, given, root)
+    common = {"data_path": root / "data", "log_root": root, "seed": options.preparation.seed}
+    _stage("train", **common, exp_name="mle", config="auto")
     tuned = _stage(
         "train",
         **common,
         exp_name="actor_critic",
-        config="small_finetune",
+        config="auto_finetune",
         init_from=root / "mle",
         ac_training=True,
         eval=True,
-        eval_examples=size.eval_examples,
-        max_iter=size.actor_critic_steps,
-        checkpoint_steps=-(-size.actor_critic_steps // 2),
-        critic_warmup_batches=size.warm_up_batches,
     )
     before, after = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
+    page = _stage("report", model=root / "actor_critic")["output"]
 
     examples = own_rows(root / "data" / "test.jsonl")
     _show_examples(examples, own_rows(Path(after["output_dir"], "decoded.jsonl")))
     print(f"\nROUGE F1 on {after['examples']:,} held-out examples:\n")
     lead = after["lead"]
     print(rouge_table({f"Lead ({lead['rule']})": lead, "MLE": before, "Actor-critic": after}))
+    print(f"\nOpen {page} to see what the model attends to, and the critic's Q-values.")
     _show_next_commands(root, examples[0]["article"] if options.corpus else _SAMPLE_DOCSTRING)
     kept = ("rouge1", "rouge2", "rougeL", "words")
     return {
@@ -80,11 +70,12 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         "mle": {key: before[key] for key in kept},
         "actor_critic": {key: after[key] for key in kept},
         "critic_updates": tuned["critic_updates"],
+        "report": page,
         "run_dir": str(root / "actor_critic"),
     }
 
 
-def _prepare(options: Options, given: Given, root: Path) -> dict[str, Any]:
+def _prepare(options: Options, given: Given, root: Path) -> None:
     """Once per folder, because runs that are resumed must see the same splits."""
     record = root / "quickstart.json"
     asked = {"corpus": options.corpus, **options.preparation.flat()}
@@ -92,7 +83,7 @@ def _prepare(options: Options, given: Given, root: Path) -> dict[str, Any]:
         earlier = _FORMAT.read(record)
         if clash := differences(earlier["flags"], asked):
             raise InputError(f"{root} holds another quick start: its {clash}. Change --log_root.")
-        return dict(earlier["account"])
+        return
     flags = {
         name: value for name, value in given.values.items() if name in options.preparation.flat()
     }
@@ -104,8 +95,7 @@ def _prepare(options: Options, given: Given, root: Path) -> dict[str, Any]:
     account = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
     if not all(account["splits"].values()):
         raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")
-    _FORMAT.write(record, {"flags": asked, "account": account})
-    return account
+    _FORMAT.write(record, {"flags": asked})
 
 
 def _stage(command: str, **flags: Any) -> dict[str, Any]:

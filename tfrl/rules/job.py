@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tfrl.rules.dataset import SPLITS, Dataset, load
 from tfrl.rules.domains import choose_domains
 from tfrl.rules.graph import Ints
 from tfrl.rules.model import Controller
+from tfrl.rules.results import Result
 from tfrl.rules.runs import History, Run, history, named_checkpoint
 from tfrl.rules.task import Task
 from tfrl.rules.training import train
@@ -27,11 +28,6 @@ from tfrl.settings import differences
 _log = logging.getLogger(__name__)
 
 _OUTPUTS = (*rule_files.FILES, *predictions.FILES, "vocab_embed.pckl")
-
-
-class Result(NamedTuple):
-    figures: dict[str, Any]
-    per_relation: dict[str, dict[str, float]]
 
 
 def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
@@ -163,6 +159,7 @@ def _write_outputs(
 
 
 def _write_logs(run: Run, past: History, epoch: int, result: Result) -> None:
+    result.write(run.path)
     figures = ", ".join(f"{name} {value:.4f}" for name, value in result.figures.items())
     write_text(run.path / "log.txt", f"{past.log()}Test, from epoch {epoch}: {figures}.\n")
     examples = [run.examples(number + 1) for number in range(len(past.epochs))]

@@ -1,0 +1,48 @@
+"""Show a summarizer's or a rule learner's run as one HTML page that needs nothing else.
+
+A summarizer's page scores what `decode` wrote for the split, and runs it first if need be."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tfrl.bin.flags import Given
+from tfrl.critic.config import CriticAddress
+from tfrl.errors import InputError
+from tfrl.files.atomic import write_text
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import start_tensorflow
+from tfrl.settings import Settings, setting
+from tfrl.summarizer.jobs import DecodeJob, ModelChoice
+from tfrl.text.config import DataOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    choice: ModelChoice = ModelChoice()
+    output: str = setting("", "The page to write; by default report.html in the run's folder.")
+    examples: int = setting(10, "How many summaries or proofs to show.", at_least=1, at_most=200)
+    data: DataOptions = DataOptions()
+    split: str = setting("test", "What to summarize.", choices=("train", "valid", "test"))
+    critic: CriticAddress = CriticAddress()
+    gpu_num: int = gpu_setting()
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    folder = options.choice.path
+    output = Path(options.output) if options.output else folder / "report.html"
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError("--output must end in .html.")
+    if (folder / "option.txt").exists():  # As Neural-LP names its settings.
+        from tfrl.report import rules
+
+        page = rules.page(folder, options.examples)
+    else:
+        start_tensorflow(options.gpu_num)
+        from tfrl.report import summarizer
+
+        job = DecodeJob(options.choice, options.data, options.split, critic=options.critic)
+        page = summarizer.page(job, options.examples)
+    write_text(output, page)
+    print(f"Wrote {output}")
+    return {"output": str(output)}

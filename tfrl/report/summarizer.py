@@ -1,0 +1,90 @@
+"""A summarizer's page: curves, scores beside Lead, and examples word by word."""
+
+import glob
+import logging
+from pathlib import Path
+from typing import Any
+
+from tfrl.report.charts import Chart, charts, series
+from tfrl.report.page import render
+from tfrl.run.metrics import read_metrics
+from tfrl.summarizer.comparison import compare_summaries, texts
+from tfrl.summarizer.decoding import Decoder, decode
+from tfrl.summarizer.explaining import explain
+from tfrl.summarizer.jobs import DecodeJob
+from tfrl.summarizer.originals import RESULTS
+from tfrl.summarizer.runs import Chosen, Run
+from tfrl.text.examples import Example
+from tfrl.text.habits import habits
+from tfrl.text.rouge import Rouge
+
+_log = logging.getLogger(__name__)
+
+
+def page(job: DecodeJob, shown: int) -> str:
+    """It scores `decode`'s summaries, and first makes them if the run has none of this data."""
+    run = Run(job.choice.path)
+    chosen = run.choose(job.choice.prefers_best)
+    content = {
+        "name": run.path.resolve().name,
+        "config": run.config,
+        "step": chosen.checkpoint.step,
+        "words": len(run.vocabulary),
+        "charts": _curves(run),
+        "results": None,
+    }
+    if job.data.data_path or Path(run.data_path).exists() or glob.glob(run.data_path):  # noqa: PTH207
+        content["results"] = _results(Decoder(job, {}), chosen, shown)
+    else:
+        _log.warning("%s is gone, so the page has only curves. Give --data_path.", run.data_path)
+    return render("summarizer.html", **content)
+
+
+def _curves(run: Run) -> list[Chart]:
+    train, valid = read_metrics(run.path), read_metrics(run.eval_folder)
+
+    def both(name: str) -> dict[str, Any]:
+        return {"training": series(train, name), "validation": series(valid, name)}
+
+    rouge = {"greedy": series(valid, "rougeL"), "sampled": series(valid, "sampled_rougeL")}
+    reward = {
+        "training, sampled": series(train, "reward"),
+        "validation, greedy": series(valid, "reward"),
+    }
+    return charts(
+        {
+            "Loss per token": both("loss"),
+            "Validation ROUGE-L": rouge,
+            "Reward": reward,
+            "The critic's squared error": {"replay": series(train, "critic_loss")},
+        }
+    )
+
+
+def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
+    examples, folder = decoder.examples(), decoder.folder(chosen)
+    if not _is_current(folder, examples):
+        folder = decode(decoder).output_dir
+    lead, articles = decoder.lead(examples), [example.article for example in examples]
+    references = [example.abstract for example in examples]
+    systems = {"Lead": [lead(text) for text in articles], "Model": texts(folder, "decoded")}
+    rouge = Rouge([[reference] for reference in references])
+    some = examples[:: -(-len(examples) // shown)]
+    return {
+        "split": decoder.split,
+        "count": len(examples),
+        "scoring": str(rouge),
+        "lead": str(lead),
+        "scores": compare_summaries(rouge, {label: [x] for label, x in systems.items()}),
+        "habits": {
+            label: habits(articles, summaries)
+            for label, summaries in (systems | {"References": references}).items()
+        },
+        "examples": explain(decoder, chosen.checkpoint, some),
+    }
+
+
+def _is_current(folder: Path, examples: list[Example]) -> bool:
+    if not (folder / RESULTS).is_file():
+        return False
+    return texts(folder, "reference") == [example.abstract for example in examples]

@@ -1,0 +1,20 @@
+"""A rule run's figures on its test split, as `results.json` stores them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tfrl.files.documents import Format
+
+_FORMAT, _FILE = Format("tfrl rule results", 1), "results.json"
+
+
+class Result(NamedTuple):
+    figures: dict[str, Any]
+    per_relation: dict[str, dict[str, float]]
+
+    def write(self, run: Path) -> None:
+        _FORMAT.write(run / _FILE, self._asdict())
+
+    @staticmethod
+    def read(run: Path) -> "Result":
+        return Result(**_FORMAT.read(run / _FILE))
