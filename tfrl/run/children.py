@@ -17,7 +17,10 @@ _GRACE_SECONDS = 60
 
 @contextlib.contextmanager
 def child(
-    command: str, flags: Mapping[str, Any], stdout: int = subprocess.DEVNULL
+    command: str,
+    flags: Mapping[str, Any],
+    stdout: int = subprocess.DEVNULL,
+    stderr: int | None = None,
 ) -> Iterator["subprocess.Popen[str]"]:
     """Run `tfrl COMMAND`; on leaving, ask it to stop and wait until it has.
 
@@ -28,6 +31,7 @@ def child(
         [sys.executable, "-P", "-m", "tfrl", command, *(f"--{k}={v}" for k, v in flags.items())],
         stdin=subprocess.PIPE,
         stdout=stdout,
+        stderr=stderr,
         env={**os.environ, _LIFELINE: "1"},
         start_new_session=True,
         text=True,
