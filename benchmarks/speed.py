@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -145,21 +145,14 @@ def start_and_memory(name: str, folder: Path, flags: dict[str, Any]) -> None:
     )
 
 
-def timings(name: str, folder: Path, flags: dict[str, Any]) -> None:
-    def row(work: str, measure: Callable[[], float]) -> None:
-        """A shared machine's rate wanders, so the floor takes the higher of two."""
-        before, seconds, after = matrix_rate(), measure(), matrix_rate()
-        rate = max(before, after)
-        floors = seconds * rate / SIZES[name].gflop
-        print(f"| {name}, {work} | {seconds:.3g} | {rate:.0f} | {floors:.2f} |", flush=True)
-
+def timings(name: str, folder: Path, flags: dict[str, Any]) -> Iterator[tuple[str, float]]:
     flags, mle = flags | {"max_iter": _STEPS[name]}, folder / "mle"
-    row("MLE step", lambda: training_step(**flags, exp_name="mle"))
+    yield "MLE step", training_step(**flags, exp_name="mle")
     if name == "SMALL":
         critic = {"ac_training": True, "critic_warmup_batches": 10, "exp_name": "actor_critic"}
-        row("actor-critic step", lambda: training_step(**flags, **critic))
-    row("beam of 4, per article", lambda: beam_per_article(mle, _DECODED[name]))
-    row("MLE step from stock Keras layers", lambda: baseline_step(mle, _BASELINE_STEPS[name]))
+        yield "actor-critic step", training_step(**flags, **critic)
+    yield "beam of 4, per article", beam_per_article(mle, _DECODED[name])
+    yield "MLE step from stock Keras layers", baseline_step(mle, _BASELINE_STEPS[name])
 
 
 def main() -> None:
@@ -174,9 +167,14 @@ def main() -> None:
             flags[name] = size.flags | places
             start_and_memory(name, folder, flags[name])
         start_tensorflow()
-        print("\n| Work | Seconds | GFLOP/s | Floors |\n|---|---|---|---|")
+        rows, rate = [], matrix_rate()
         for name in options.sizes:
-            timings(name, Path(scratch, name), flags[name])
+            for work, seconds in timings(name, Path(scratch, name), flags[name]):
+                rows.append((f"{name}, {work}", seconds, SIZES[name].gflop))
+                rate = max(rate, matrix_rate())  # It wanders, and the highest is the strictest.
+        print(f"\n| At {rate:.0f} GFLOP/s | Seconds | Floors |\n|---|---|---|")
+        for work, seconds, gflop in rows:
+            print(f"| {work} | {seconds:.3g} | {seconds * rate / gflop:.2f} |")
         if "SMALL" in flags:
             times = query_milliseconds(Path(scratch, "SMALL", "actor_critic"))
             median, worst = np.percentile(times, [50, 99])
