@@ -99,6 +99,7 @@ def test_other_scripts_go_through_training_summarizing_and_rouge(tfrl, tmp_path)
     ]
     flags = {"data_path": write_jsonl(tmp_path / "a.jsonl", rows[9:]), "log_root": tmp_path}
     folder = tfrl("train", max_iter=150, **flags, **TINY).json["run_dir"]
+    assert "was trained on" in tfrl("decode", model=folder, decode_after=10**6).err
     held_out = write_jsonl(tmp_path / "b.jsonl", rows[:9])
     result = tfrl("decode", model=folder, data_path=held_out).json
     assert result["rouge2"] == 100 > result["lead"]["rouge2"]

@@ -178,6 +178,11 @@ def test_otherwise_the_columns_are_listed_with_a_sample(tmp_path, row, flags):
 @pytest.mark.parametrize(
     ("row", "options", "expected"),
     [
+        (
+            {"article": "Vec<S> of <T>", "abstract": "<t>a</t><t>b</t>"},
+            {},
+            ("Vec<S> of <T>", "a\nb", ()),
+        ),
         ({"source": ["A b.", "C d."], "target": ["e f", "g"]}, {}, ("A b.\nC d.", "e f", ("g",))),
         (
             {"source": "a", "target": ["e f", "g"]},

@@ -33,11 +33,15 @@ def page(job: DecodeJob, shown: int) -> str:
         "charts": _curves(run),
         "results": None,
     }
-    if job.data.data_path or Path(run.data_path).exists() or glob.glob(run.data_path):  # noqa: PTH207
+    if job.data.data_path or _exists(run.data_path):
         content["results"] = _results(Decoder(job, {}), chosen, shown)
     else:
-        _log.warning("%s is gone, so the page has only curves. Give --data_path.", run.data_path)
+        _log.warning("The run's data is not there, so the page has only curves. Give --data_path.")
     return render("summarizer.html", **content)
+
+
+def _exists(pattern: str) -> bool:
+    return bool(pattern and (Path(pattern).exists() or glob.glob(pattern)))  # noqa: PTH207
 
 
 def _curves(run: Run) -> list[Chart]:
@@ -72,6 +76,7 @@ def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
     some = examples[:: -(-len(examples) // shown)]
     return {
         "split": decoder.split,
+        "is_seen": decoder.is_seen,
         "count": len(examples),
         "scoring": str(rouge),
         "lead": str(lead),

@@ -57,6 +57,11 @@ class Decoder:
         )
         self.dataset = Dataset(job.data.data_path or own, job.data.reading)
         self.split = self.dataset.name_of(job.split)
+        # A file that is no set of splits stands for them all.
+        self.is_seen = not job.data.data_path and not self.dataset.has(job.split)
+        self.is_seen &= not self.dataset.path.is_dir()
+        if self.is_seen:
+            _log.warning("%s is what the run was trained on. Give other data as --data_path.", own)
         self.reward = None
         if "reward_function" in overrides:
             self.reward = allowed_reward(RewardConfig.from_flat(overrides), overrides)

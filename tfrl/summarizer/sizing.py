@@ -16,7 +16,7 @@ _BATCH_SIZE, _EVAL_EXAMPLES = 32, 1000
 _LONGEST_ARTICLE, _LONGEST_SUMMARY = 160, 64
 _MOST_EPOCHS = 12
 _FEWEST_STEPS = 20
-_SIGHTINGS = 20  # A word that training meets less often is copied, not learnt.
+_SIGHTINGS = 40  # A word that training meets less often is copied, not learnt.
 _FEWEST_WORDS, _MOST_WORDS = 200, 5000
 
 

@@ -75,6 +75,7 @@ class Trainer:
         with self._report() as report:
             while result.step < final and not result.stopped_early:
                 try:
+                    has_stalled = self._has_stalled()
                     with trimmed_if_grown():
                         figures = self._step(pages, stop)
                 except Error as error:
@@ -84,7 +85,8 @@ class Trainer:
                     raise
                 self._count(figures)
                 report(figures | {"seconds": self._timer.lap()})
-                result.stopped_early = result.step < final and self._has_stalled()
+                # After one more step, so that the eval job sees a new checkpoint marked as the last.
+                result.stopped_early = has_stalled and not self._streak and result.step < final
                 is_last = result.step == final or result.stopped_early
                 if is_last or (not self._streak and schedule.is_due(result.step)):
                     self.save(last=is_last)
@@ -92,7 +94,7 @@ class Trainer:
 
     def _has_stalled(self) -> bool:
         patience = self._config.training.early_stopping_patience
-        if not patience or self._streak:
+        if not patience:
             return False
         best = BestModels(self._run.eval_folder)
         if stalled := best.objective == self._config.aim and best.since_best >= patience:

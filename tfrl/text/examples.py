@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import regex
 
-# In a syntax that RE2 shares, since an exported model removes them too.
-LINE_TAGS = r"(?i)</?[stp]>|</?br ?/?>"
-_LINE_TAG = re.compile(LINE_TAGS)
+# In a syntax that RE2 shares, since an exported model removes them too. `Vec<S>` has no tag.
+LINE_TAGS = r"\B<[sStP]>|</[sStP]>|</?p>|(?i:</?br ?/?>)"
+_LINE_TAG = re.compile(LINE_TAGS, re.ASCII)
 _VISIBLE = regex.compile(r"[^\p{Cc}\p{Z}\u200b\ufeff]")
 
 
