@@ -71,6 +71,7 @@ def test_accumulating_gives_the_whole_batchs_result(tfrl, tmp_path, flags, objec
     tfrl("train", accumulate_steps=3, **flags).refused("a multiple of 3")
 
 
+@pytest.mark.long
 def test_two_devices_match_one_and_find_the_runs_server(tfrl, tmp_path, flags, eager):
     flags |= OBJECTIVES["actor_critic"]
     with serving(tmp_path, **STILL_CRITIC) as (_, address):

@@ -85,7 +85,7 @@ class Trainer:
                     raise
                 self._count(figures)
                 report(figures | {"seconds": self._timer.lap()})
-                # After one more step, so that the eval job sees a new checkpoint marked as the last.
+                # One step later, so that the eval job gets a new checkpoint marked as the last.
                 result.stopped_early = has_stalled and not self._streak and result.step < final
                 is_last = result.step == final or result.stopped_early
                 if is_last or (not self._streak and schedule.is_due(result.step)):
