@@ -172,3 +172,10 @@ def test_a_hub_that_outgrows_the_memory_is_refused_until_its_edges_are_sampled(t
     with pytest.raises(InputError, match=r"'hub' has 16,000 edges.*--max_degree"):
         task(path, step_memory=1)
     assert np.diff(task(path, step_memory=1, max_degree=100).graph.offsets).max() == 100
+
+
+def test_a_graph_in_windows_1252_keeps_its_accents(tmp_path):
+    rows = [(f"André {n}", "réside à", f"Zürich {n % 7}") for n in range(40)]
+    (tmp_path / "a.csv").write_bytes(table([HEADER, *rows], ";").encode("cp1252"))
+    dataset = loaded(tmp_path / "a.csv")
+    assert named(dataset, dataset.answers) == set(rows)

@@ -85,4 +85,4 @@ def test_the_critics_update_and_estimate(flags):
     learner = Learner(toy.SCHEMA, CriticConfig.from_flat(flags))
     inputs = checked(toy.episodes(4), toy.SCHEMA).present()
     assert not foreign_operations(compiled(learner._update), inputs, np.ones(4, np.float32))
-    assert not foreign_operations(compiled(learner._estimate), inputs, learner.online.get_weights())
+    assert not foreign_operations(compiled(learner._estimate), inputs, learner._snapshot)
