@@ -19,6 +19,7 @@ from commands import measured
 from floors import SIZES, Size, matrix_rate
 from tfrl.files.tables import json_lines
 from tfrl.run.devices import start_tensorflow
+from tfrl.run.progress import StepTimer
 
 _STEPS = {"SMALL": 150, "PAPER": 6}
 _BASELINE_STEPS = {"SMALL": 30, "PAPER": 3}
@@ -66,11 +67,15 @@ def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
 
 def beam_per_article(folder: Path, examples: int) -> float:
     """No summary may stop early."""
-    from tfrl.summarizer.inference import plain_search, summarize
+    from tfrl.summarizer.inference import by_page, plain_search
+    from tfrl.summarizer.pages import PAGE_SIZE
 
     config, model, texts = opened(folder, examples)
     decoding = config.decoding.overridden({"min_dec_steps": 10**6})
-    return summarize(plain_search(model, decoding), texts).seconds_per_article
+    timer = StepTimer()
+    for _ in by_page(plain_search(model, decoding), texts):
+        timer.lap()
+    return timer.median() / min(PAGE_SIZE, len(texts))
 
 
 def query_milliseconds(folder: Path) -> list[float]:

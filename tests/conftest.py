@@ -1,5 +1,6 @@
 import functools
 import importlib
+import shutil
 
 import numpy as np
 import pytest
@@ -35,3 +36,29 @@ def eager(monkeypatch):
         return lambda *arguments: body(*tf.nest.map_structure(tensor, arguments))
 
     monkeypatch.setattr(tf, "function", function)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    from tests.support import run, toy_pairs, write_jsonl
+
+    folder = tmp_path_factory.mktemp("data")
+    corpus = write_jsonl(folder / "toy.jsonl", toy_pairs(800))
+    assert run(folder, "prepare", input=corpus, output_dir=folder / "toy").json["examples"] == 800
+    return folder / "toy"
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, data):
+    """Checkpoints 100, 125 and 150 of a model that has learnt the toy task. Do not change it."""
+    from tests.support import TINY, run
+
+    root = tmp_path_factory.mktemp("finished")
+    flags = {"data_path": data, "log_root": root, "max_iter": 150, "checkpoint_steps": 25}
+    return root / "default", run(root, "train", **flags, **TINY).json
+
+
+@pytest.fixture
+def model(finished_run, tmp_path):
+    """A copy of that run at `--log_root=tmp_path`."""
+    return shutil.copytree(finished_run[0], tmp_path / "default")

@@ -11,6 +11,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -90,6 +91,15 @@ class Process:
         if signal:
             self.popen.send_signal(signal)
         return Outcome(self.popen.wait(600), self._out.read_text(), self._err.read_text())
+
+
+def children(process, command):
+    """Its living child processes that run this command."""
+    found = []
+    for child in psutil.Process(process.popen.pid).children():
+        with contextlib.suppress(psutil.Error):
+            found += [child] * (command in child.cmdline())
+    return found
 
 
 def run(folder, *arguments, **flags):

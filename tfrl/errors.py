@@ -1,5 +1,7 @@
 """Failures that are explained to the user in a message, without a traceback."""
 
+import errno
+
 
 class Error(Exception):
     """The work could not be done."""
@@ -19,3 +21,14 @@ class Interrupted(Error):
 
 class OutOfMemory(Error):
     """An allocation failed. XLA may crash in its clean-up after that, so the process skips it."""
+
+
+def explained(error: Error | OSError, addition: str = "") -> Error:
+    """The system's refusal as one of ours, or ours with more said."""
+    if isinstance(error, Error):
+        return type(error)(f"{error} {addition}") if addition else error
+    place = f"{error.filename2 or error.filename}: " if error.filename else ""
+    remedy = " Free some space." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+    is_misplaced = isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError)
+    kind = InputError if is_misplaced else Error
+    return explained(kind(f"{place}{error.strerror or error}.{remedy}"), addition)

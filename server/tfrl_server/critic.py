@@ -1,8 +1,10 @@
 """Everything that the server knows, and the pace between adding episodes and learning from them."""
 
 import base64
+import collections
 import dataclasses
 import threading
+import time
 
 import keras
 import numpy as np
@@ -15,12 +17,16 @@ from tfrl.critic.validation import Invalid, check_schema, check_top_k, checked, 
 from tfrl.errors import Error
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.rl.replay import Replay
+from tfrl.rpc.server import THREADS
 from tfrl.run.checkpoints import Checkpoint, values
 from tfrl.settings import differences
 
 _REPLAY = "replay/"
 _REMEMBERED_CLIENTS = 4096
 _LONGEST_CLIENT_ID = 128
+_MOST_WAITING = THREADS // 2  # Inserts. The other threads stay free for queries and health checks.
+_ESTIMATES_AT_ONCE = 4  # More would only add their memory.
+_STUCK_SECONDS = 120
 
 
 class SchemaClash(Error):
@@ -29,6 +35,10 @@ class SchemaClash(Error):
 
 class Behind(Error):
     """The learner owes too many updates; the same call may succeed later."""
+
+
+class Stuck(Error):
+    """As `Behind`, but no update has finished for a long time."""
 
 
 class LearnerDown(Error):
@@ -56,6 +66,10 @@ class Critic:
         self._opened: _Opened | None = None
         self._replay = Replay(config.dqn_replay_buffer_size, config.dqn_priority_exponent)
         self._sequences: dict[str, int] = {}  # The last insert of each client, oldest first.
+        self._waiting: collections.deque[object] = collections.deque()
+        self._estimating = threading.Semaphore(_ESTIMATES_AT_ONCE)
+        self._moved_at = time.monotonic()  # When the learner last made an update, or owed none.
+        self._failed_draws = 0
         self._updates = 0
         self._owed = 0.0
         self._loss = 0.0
@@ -73,13 +87,15 @@ class Critic:
 
     def estimate(self, episodes: Episodes) -> Estimates:
         opened = self._require_open()
-        return opened.learner.estimate(checked(episodes, opened.schema))
+        with self._estimating:
+            return opened.learner.estimate(checked(episodes, opened.schema))
 
     def best_actions(self, episodes: Episodes, count: int) -> BestActions:
         opened = self._require_open()
         episodes = checked(episodes, opened.schema)
         check_top_k(count, episodes, opened.schema, self._config)
-        return opened.learner.best_actions(episodes.states, count)
+        with self._estimating:
+            return opened.learner.best_actions(episodes.states, count)
 
     def freeze(self) -> None:
         """Only before the first call. It then learns nothing more."""
@@ -99,32 +115,44 @@ class Critic:
             return sequence <= self._sequences.get(client, 0)
 
         def can_answer() -> bool:
-            return is_repeat() or bool(self._failure) or self._owed < config.dqn_max_lag + 1
+            has_room = self._waiting[0] is ticket and self._owed < config.dqn_max_lag + 1
+            return has_room or is_repeat() or bool(self._failure)
 
         with self._changed:
-            if not self._changed.wait_for(can_answer, patience):
-                raise Behind(f"The learner is {self._owed:.0f} updates behind.")
+            self._waiting.append(ticket := object())  # In order of arrival, so that none starves.
+            try:
+                seconds = patience * (len(self._waiting) <= _MOST_WAITING)
+                if not self._changed.wait_for(can_answer, seconds):
+                    is_stuck = time.monotonic() - self._moved_at > _STUCK_SECONDS
+                    kind = Stuck if is_stuck else Behind
+                    raise kind(f"The learner is {self._owed:.0f} updates behind.")
+            finally:
+                self._waiting.remove(ticket)
+                self._changed.notify_all()
             if is_repeat():
                 return
             if self._failure:
                 raise LearnerDown(f"The learner keeps dying: {self._failure}")
             self._replay.add(episodes.present())
-            self._owed += len(episodes.lengths) * config.dqn_replay_ratio / config.dqn_batch_size
+            held = min(len(episodes.lengths), config.dqn_replay_buffer_size)
+            self._owed += held * config.dqn_replay_ratio / config.dqn_batch_size
             self._sequences.pop(client, None)
             self._sequences[client] = sequence
             if len(self._sequences) > _REMEMBERED_CLIENTS:
                 del self._sequences[next(iter(self._sequences))]
-            self._changed.notify_all()
 
     def learn(self, patience: float) -> dict[str, float] | None:
         """Make one update and return its figures, if one is owed within `patience` seconds."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._owed >= 1, patience):
+                self._moved_at = time.monotonic()
                 return None
-            generator = np.random.default_rng([self._seed, self._updates, self._replay.added])
-            sample = self._replay.sample(self._config.dqn_batch_size, generator)
+            key = [self._seed, self._updates, self._replay.added, self._failed_draws]
+            sample = self._replay.sample(self._config.dqn_batch_size, np.random.default_rng(key))
+        self._failed_draws += 1  # If this batch kills the learner, the next one gets another.
         update = self._require_open().learner.update(Episodes(**sample.items), sample.weights)
         with self._changed:
+            self._failed_draws, self._moved_at = 0, time.monotonic()
             self._replay.set_errors(sample.serials, update.errors)
             self._updates += 1
             self._owed -= 1

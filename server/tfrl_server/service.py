@@ -1,6 +1,7 @@
 """The gRPC face of a `Critic`: messages in, messages or status codes out."""
 
 import contextlib
+import logging
 import uuid
 from collections.abc import Iterator
 
@@ -10,15 +11,20 @@ from tfrl.critic import wire
 from tfrl.critic.validation import Invalid
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer
-from tfrl_server.critic import Behind, Critic, LearnerDown, SchemaClash
+from tfrl.rpc.limits import BUSY
+from tfrl_server.critic import Behind, Critic, LearnerDown, SchemaClash, Stuck
+
+_log = logging.getLogger(__name__)
 
 NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     SchemaClash: grpc.StatusCode.FAILED_PRECONDITION,
     Behind: grpc.StatusCode.UNAVAILABLE,
+    Stuck: grpc.StatusCode.UNAVAILABLE,
     LearnerDown: grpc.StatusCode.INTERNAL,
 }
+_LONGEST_DETAILS = 600  # Characters. gRPC replaces a status whose trailers pass 8 KiB.
 _PATIENCE_SECONDS = 2.0  # How long an insert may hold one of the server's threads.
 
 
@@ -42,7 +48,9 @@ class Service(CriticServicer):
             if request.top_k:
                 best = self._critic.best_actions(episodes, request.top_k)
                 arrays |= {"best_actions": best.actions, "best_q": best.q}
-        return pb.EstimateResponse(**{n: wire.pack(x) for n, x in arrays.items() if x is not None})
+        return pb.EstimateResponse(
+            **{n: wire.pack(x, n) for n, x in arrays.items() if x is not None}
+        )
 
     def AddEpisodes(
         self, request: pb.AddEpisodesRequest, context: grpc.ServicerContext
@@ -67,5 +75,11 @@ class Service(CriticServicer):
 def _status_codes(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
-    except tuple(_CODES) as error:
-        context.abort(_CODES[type(error)], str(error))
+    except Exception as error:
+        details = str(error)[:_LONGEST_DETAILS]
+        if type(error) not in _CODES:
+            _log.error("A call failed: %s: %s", type(error).__name__, details)
+            details = "The call failed. The server's log says why."
+        if isinstance(error, Behind):
+            context.set_trailing_metadata(((BUSY, "1"),))
+        context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), details)

@@ -10,13 +10,13 @@ from typing import Any
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.episodes import Status
 from tfrl.critic.local import address_file, critic_folder
-from tfrl.errors import Error, InputError
+from tfrl.errors import Error, InputError, explained
 from tfrl.files.atomic import write_text
-from tfrl.files.documents import Format
+from tfrl.files.documents import Damaged, Format
 from tfrl.protos.critic.v1.critic_pb2_grpc import add_CriticServicer_to_server
-from tfrl.rpc.server import Server, is_loopback
+from tfrl.rpc.server import Server
 from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.run.folder import locked
+from tfrl.run.folder import check_free, check_links, locked
 from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule
 from tfrl.settings import differences
@@ -30,22 +30,23 @@ _log = logging.getLogger(__name__)
 _SETTINGS = Format("tfrl critic settings", 1)
 _IDLE_SECONDS = 0.2
 _LOG_EVERY = 20  # updates
+_FIRST_SAVE_SECONDS = 0.5  # A young critic that is killed should not come back blank.
 
 
 def serve(
     run: Path, config: ServerConfig, overrides: Mapping[str, Any], stop: threading.Event
 ) -> Status:
     """`overrides` are critic settings; the rest come from the checkpoint, if there is one."""
-    if not is_loopback(config.host) and not config.insecure:
-        raise InputError(
-            f"--host={config.host} is beyond loopback, and the server has neither encryption nor"
-            " authentication. Add --insecure if you trust that network."
-        )
+    check_links(run)
     folder = critic_folder(run)
     keeper = Keeper(folder / "train")
+    check_free(folder, "critic server")
+    server = Server(service.NAME, config.listening)
     with locked(folder, "critic server"), contextlib.ExitStack() as stack:
         address_file(run).unlink(missing_ok=True)  # A killed server's.
-        server = Server(service.NAME, config.host, config.port)
+        if (folder / "settings.json").is_file():
+            with contextlib.suppress(Damaged):  # Only its version matters, as it is written anew.
+                _SETTINGS.read(folder / "settings.json")
         checkpoint = _frozen(Path(config.frozen_from)) if config.frozen_from else keeper.latest()
         settings = _settings(checkpoint, overrides, folder)
         _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
@@ -57,9 +58,10 @@ def serve(
         if config.frozen_from:
             critic.freeze()
         metrics = MetricsWriter(folder, keeper.folder, critic.status().updates)
-        stack.enter_context(contextlib.closing(metrics))
-        learning = _Learning(critic, keeper, metrics, SaveSchedule(config.checkpoint_steps))
-        stack.callback(learning.save)
+        schedule = SaveSchedule(config.checkpoint_steps, _FIRST_SAVE_SECONDS)
+        learning = _Learning(critic, keeper, metrics, schedule)
+        if stop.is_set():  # Nobody should be given its address now.
+            return critic.status()
 
         add_CriticServicer_to_server(service.Service(critic), server.grpc_server)
         server.start()
@@ -73,7 +75,9 @@ def serve(
             critic.give_up(str(error))
             server.set_serving(False)
             stop.wait()
-            raise Error(f"The learner kept dying: {error}")
+            raise Error(f"The learner kept dying, so nothing more was saved: {error}")
+        stack.close()
+        learning.save()
     return critic.status()
 
 
@@ -103,15 +107,21 @@ class _Learning:
         self._keeper = keeper
         self._metrics = metrics
         self._schedule = schedule
+        self._warnings = SaveSchedule(first_seconds=_FIRST_SAVE_SECONDS)
         self._saved = critic.status()
 
     def step(self) -> bool:
         figures = self._critic.learn(_IDLE_SECONDS)
         status = self._critic.status()
-        if figures and status.updates % _LOG_EVERY == 0:
-            self._metrics.write(status.updates, {**figures, "episodes": status.episodes})
-        if status != self._saved and self._schedule.is_due(status.updates):
-            self.save()
+        try:
+            if status != self._saved and self._schedule.is_due(status.updates):
+                self.save()
+            if figures and status.updates % _LOG_EVERY == 0:
+                self._metrics.write(status.updates, {**figures, "episodes": status.episodes})
+        except OSError as error:
+            if self._warnings.is_due(0):
+                kept = f"Serving goes on, but the last save is of update {self._saved.updates}."
+                _log.warning("%s", explained(error, kept))
         return figures is not None
 
     def save(self) -> None:

@@ -18,6 +18,9 @@ from tests.critic import toy
 from tests.support import run, serving, wait_until
 from tfrl.critic import wire
 from tfrl.critic.client import CriticClient
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.episodes import Episodes, Schema
+from tfrl.critic.validation import check_schema, checked_for_replay
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
@@ -110,6 +113,11 @@ BAD = {
     "all of lengths, taken and rewards": {"taken": None},
     "state_features is missing": {"state_features": None},
     "candidate_rewards is missing": {"candidate_rewards": None},
+    "candidates per step, not 1": {
+        name: getattr(GOOD, name)[..., :1] for name in ("actions", "ends", "candidate_rewards")
+    }
+    | {"taken": 0 * GOOD.taken},
+    "log_probabilities must be finite": {"log_probabilities": np.full((2, 2, 2), 1e300)},
     "at most 2 steps": {"actions": np.zeros((2, 3, 2), np.int32)},
 }
 
@@ -140,6 +148,59 @@ def test_a_clashing_schema_is_refused_by_name(address, client):
         other.open()
 
 
+def test_what_cannot_be_sent_is_refused_and_changes_nothing(client):
+    before = client.status().episodes
+    for cause, fields in {
+        "actions must fit in int32": {"actions": GOOD.actions + np.int64(2**32)},
+        "states must be an array of numbers": {"states": [["a"]]},
+        "RESOURCE_EXHAUSTED": {"states": np.zeros(2**24 + 1, np.float32)},
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            client.add(GOOD._replace(**fields))
+    assert client.status().episodes == before
+
+
+def test_the_server_itself_refuses_an_oversize_message_and_bounds_its_answers(raw, client):
+    stub, instance = raw
+    large = pb.Episodes(states=pb.Tensor(data=bytes(2**26)))
+    wordy = pb.Schema(reward="é" * 10**6)
+    for method, request, code in (
+        (
+            stub.Estimate,
+            pb.EstimateRequest(instance_id=instance, episodes=large),
+            "RESOURCE_EXHAUSTED",
+        ),
+        (stub.Open, pb.OpenRequest(schema=wordy), "FAILED_PRECONDITION"),
+    ):
+        with pytest.raises(grpc.RpcError) as refusal:
+            method(request, timeout=60)
+        assert refusal.value.code().name == code
+    assert client.estimate(GOOD).q.shape == (2, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "cause"),
+    [
+        ({"state_width": 2**14}, {"dqn_network": "vocabulary"}, "weights"),
+        ({"max_steps": 2**8, "candidates": 2**10}, {}, "An update would take"),
+        ({"max_steps": 2**8, "state_width": 2**14}, {}, "Replay would take"),
+        ({"reward": "x" * 300}, {}, "names have at most"),
+    ],
+)
+def test_a_schema_cannot_ask_for_unbounded_memory(sizes, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        check_schema(dataclasses.replace(toy.SCHEMA, **sizes), CriticConfig.from_flat(settings))
+
+
+def test_padding_cannot_inflate_a_small_insert():
+    schema = Schema("wide", state_width=600, max_steps=2**11, candidates=1)
+    ones = np.ones((500, 1), np.int32)
+    short = Episodes(np.zeros((500, 1, 600), np.float32), ones[..., None])
+    short = short._replace(lengths=ones[:, 0], taken=0 * ones, rewards=np.float32(ones))
+    with pytest.raises(InputError, match="too many for one call"):
+        checked_for_replay(short, schema)
+
+
 def test_a_port_in_use_is_refused(address, tmp_path):
     outcome = run(tmp_path, "critic-server", log_root=tmp_path, port=address.split(":")[1])
     outcome.refused(f"Cannot listen on {address}", status=1)
@@ -160,13 +221,15 @@ def test_a_restarted_server_knows_all_that_it_knew_and_its_client_goes_on(tmp_pa
     client.close()
 
 
-def test_a_learner_that_keeps_dying_ends_in_not_serving(tmp_path):
+def test_a_learner_that_keeps_dying_ends_in_not_serving(tfrl, tmp_path):
     with serving(tmp_path, dqn_lr=1e30) as (process, address):
         with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
             client.add(toy.episodes(32))
             wait_until(lambda: health(address) == HEALTH.NOT_SERVING)
             with pytest.raises(Error, match="keeps dying"):
                 client.add(toy.episodes(32))
+        outcome = tfrl("critic-status", critic_address=address)
+        assert (outcome.status, "NOT_SERVING" in outcome.out) == (1, True)
         process.finish(signal.SIGTERM).refused("is restarted", "--dqn_lr", status=1)
 
 

@@ -83,7 +83,9 @@ def test_tfrecord_is_read_and_its_damage_named(tmp_path, name):
             writer.write(record(*pair)[8:])
     assert pairs(tmp_path) == PAIRS
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
-    with pytest.raises(InputError, match=r"record [12]: damaged"):
+    with pytest.raises(
+        InputError, match="not a whole gzip" if ".gz" in name else "record 2: damaged"
+    ):
         pairs(tmp_path)
 
 

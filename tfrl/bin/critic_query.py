@@ -8,8 +8,7 @@ from typing import Any
 
 from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.local import running_server
-from tfrl.errors import InputError
+from tfrl.critic.local import located
 from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.jobs import ModelChoice
@@ -34,13 +33,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
     folder, server = Run(options.choice.path), options.server
     model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
-    address = server.critic_address or running_server(folder.path, server.critic_wait_seconds)
-    if not address:
-        raise InputError(
-            f"No server is running on {folder.path}. Start `tfrl critic-server` with that run's"
-            " --log_root and --exp_name, or give --critic_address."
-        )
-    server = server.overridden({"critic_address": address})
+    server = located(server, folder.path)
     question = Question(
         options.article, options.prefix, options.reference, options.top_k, options.by_q
     )

@@ -8,6 +8,7 @@ run's own settings.
 """
 
 import importlib.resources
+import re
 import textwrap
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +27,7 @@ _DEFINE = {
     str: flags.DEFINE_string,
     tuple: flags.DEFINE_multi_string,
 }
+_LONGEST_NAME = 60
 
 
 class Given(NamedTuple):
@@ -88,9 +90,12 @@ def _parse(
     registry = flags.FlagValues()
     for flag in _declarations(name, command):
         _DEFINE[flag.kind](flag.name, flag.default, flag.description, flag_values=registry)
+    for argument in arguments:  # absl seeks a like name by a recursion as deep as this one is long.
+        if re.match(rf"-[^=]{{{_LONGEST_NAME}}}", argument):
+            raise InputError(f"No flag is named {argument[:_LONGEST_NAME]}… {hint}")
     try:
         rest = registry([name, *arguments])[1:]
-    except flags.Error as error:
+    except (flags.Error, ValueError) as error:  # The second is a --flagfile that is no text.
         raise InputError(f"{str(error).rstrip('.')}. {hint}") from None
     values = {key: registry[key].value for key in registry if registry[key].present}
     return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}, rest

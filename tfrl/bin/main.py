@@ -13,8 +13,9 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from tfrl.bin import flags
-from tfrl.errors import Error, InputError, OutOfMemory
+from tfrl.errors import Error, InputError, OutOfMemory, explained
 from tfrl.run.children import stop_with_parent
+from tfrl.run.memory import memory_advice
 
 COMMANDS = {
     "quickstart": "Train and compare a small summarizer in a few minutes.",
@@ -30,6 +31,7 @@ COMMANDS = {
     "run-summarization": "Run a command line of pointer-generator, RLSeq2Seq or TransferRL.",
     "import-checkpoint": "Turn a TensorFlow 1 pointer-generator checkpoint into a run.",
     "critic-server": "Train the Double DQN critic, and serve its Q-values over gRPC.",
+    "critic-status": "Show a critic server's health, updates, loss, replay size and lag.",
     "critic-query": "Show the critic's Q-values for the next word of a summary.",
     "neural-lp": "Learn rules from a knowledge graph, with Neural-LP or DRUM.",
     "ask": "Answer questions with a rule model, and show the proofs.",
@@ -43,21 +45,19 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a script.
     try:
-        _run(name, arguments)
+        with memory_advice("Input is read whole, so give less of it at once."):
+            _run(name, arguments)
         sys.stdout.flush()
     except OutOfMemory as error:
         _fail(name, str(error), error.exit_status, os._exit)
-    except Error as error:
-        _fail(name, str(error), error.exit_status)
     except KeyboardInterrupt:
         _fail(name, "Interrupted.", 1)
     except BrokenPipeError:  # The reader has seen enough; Python would report it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except OSError as error:
-        misplaced = isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError)
-        place = f"{error.filename2 or error.filename}: " if error.filename else ""
-        _fail(name, f"{place}{error.strerror or error}.", 2 if misplaced else 1)
+    except (Error, OSError) as error:
+        failure = explained(error)
+        _fail(name, str(failure), failure.exit_status)
     sys.exit(0)
 
 

@@ -1,7 +1,7 @@
 """Learn chain rules from a knowledge graph, and rank its test triples with them.
 
-Flags and defaults are the original Neural-LP's. With the same --exp_name, a run resumes after its
-last finished epoch and keeps its settings. With --preds, it only scores a file of predictions."""
+Flags and defaults are the original Neural-LP's. With the same --exp_name, a run resumes where it
+was saved and keeps its settings. With --preds, it only scores a file of predictions."""
 
 import dataclasses
 import datetime

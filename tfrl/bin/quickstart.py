@@ -28,7 +28,7 @@ from tfrl.text.docstrings import docstring_pairs
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = Format("tfrl quick start", 1)
+_FORMAT = Format("tfrl quick start", 1, {"flags": dict[str, Any]})
 _EXAMPLES_SHOWN = 3
 _SAMPLE_DOCSTRING = "read rows: Opens the given file and returns a list of its rows."
 

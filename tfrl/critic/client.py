@@ -1,5 +1,7 @@
 """The critic's client. It needs no TensorFlow, and rides out a restart of the server."""
 
+import logging
+import os
 import threading
 import uuid
 from collections.abc import Callable
@@ -8,10 +10,16 @@ from typing import Any
 import grpc
 
 from tfrl.critic import wire
+from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
 from tfrl.rpc.client import Connection
+from tfrl.rpc.config import Credentials
+
+_log = logging.getLogger(__name__)
+
+_SERVER = "critic server"
 
 
 class CriticClient:
@@ -23,8 +31,12 @@ class CriticClient:
         schema: Schema,
         wait_seconds: float = 60,
         stop: threading.Event | None = None,
+        *,
+        tls_ca: str | os.PathLike[str] = "",
+        token_file: str | os.PathLike[str] = "",
     ) -> None:
-        self._connection = Connection("critic server", address, wait_seconds, stop)
+        credentials = Credentials(os.fspath(tls_ca), os.fspath(token_file))
+        self._connection = Connection(_SERVER, address, wait_seconds, credentials, stop)
         self._stub = CriticStub(self._connection.channel)
         self._schema = schema
         self._instance_id = ""
@@ -60,31 +72,48 @@ class CriticClient:
         return wire.unpack_status(self._call(self._stub.AddEpisodes, request).status)
 
     def status(self) -> Status:
-        request = pb.GetStatusRequest()
-        reply = self._connection.call(
-            lambda timeout: self._stub.GetStatus(request, timeout=timeout)
-        )
-        return wire.unpack_status(reply)
+        return wire.unpack_status(self._connection.ask(self._stub.GetStatus, pb.GetStatusRequest()))
 
     def close(self) -> None:
         self._connection.channel.close()
 
     def _open(self, timeout: float) -> None:
         request = pb.OpenRequest(schema=wire.pack_schema(self._schema))
-        self._instance_id = self._stub.Open(request, timeout=timeout).instance_id
+        self._instance_id = self._connection.send(self._stub.Open, request, timeout).instance_id
 
     def _call(
         self, method: Callable[..., Any], request: pb.EstimateRequest | pb.AddEpisodesRequest
     ) -> Any:
-        def attempt(timeout: float) -> Any:
+        def send(timeout: float) -> Any:
             if not self._instance_id:
                 self._open(timeout)
             request.instance_id = self._instance_id
+            return self._connection.send(method, request, timeout)
+
+        def attempt(timeout: float) -> Any:
             try:
-                return method(request, timeout=timeout)
+                return send(timeout)
             except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.ABORTED:  # The server has restarted.
-                    self._instance_id = ""
-                raise
+                if error.code() != grpc.StatusCode.ABORTED:
+                    raise
+            _log.warning("The %s has restarted, from its last checkpoint.", _SERVER)
+            self._instance_id = ""
+            return send(timeout)
 
         return self._connection.call(attempt)
+
+
+def connect(
+    server: CriticAddress, schema: Schema, stop: threading.Event | None = None
+) -> CriticClient:
+    where = server.critic_address, schema, server.critic_wait_seconds
+    return CriticClient(*where, stop, **server.credentials.flat())
+
+
+def inspect(server: CriticAddress) -> tuple[Status, bool]:
+    """Its status, and whether it is healthy. This needs no schema."""
+    where = server.critic_address, server.critic_wait_seconds, server.credentials
+    connection = Connection(_SERVER, *where)
+    with connection.channel:
+        reply = connection.ask(CriticStub(connection.channel).GetStatus, pb.GetStatusRequest())
+        return wire.unpack_status(reply), connection.is_serving()

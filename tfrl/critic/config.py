@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.rpc.config import Credentials
 from tfrl.run.config import CPU
 from tfrl.settings import Settings, setting
 
@@ -88,3 +89,7 @@ class CriticConfig(Settings):
 class CriticAddress(Settings):
     critic_address: str = setting("", "HOST:PORT of a running `tfrl critic-server`.")
     critic_wait_seconds: float = setting(60.0, "How long to wait for an absent server.", at_least=0)
+    credentials: Credentials = Credentials()
+
+    def at(self, address: str) -> "CriticAddress":
+        return dataclasses.replace(self, critic_address=address)

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from tfrl.critic.client import CriticClient
+from tfrl.critic.client import CriticClient, connect
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import Episodes, Estimates, Schema
 from tfrl.critic.local import critic_folder, local_server, running_server
@@ -51,10 +51,13 @@ class Consultant:
 
     def _connected(self) -> CriticClient:
         if self._client is None:
-            address, patience = self._server.critic_address, self._server.critic_wait_seconds
-            if not address and (address := running_server(self._run, patience)):
-                patience = _PATIENCE_SECONDS
-            client = CriticClient(address or self._freeze(), self._schema, patience)
+            server, patience = self._server, self._server.critic_wait_seconds
+            if not server.critic_address:
+                if address := running_server(self._run, patience):
+                    server = CriticAddress(address, _PATIENCE_SECONDS, server.credentials)
+                else:
+                    server = CriticAddress(self._freeze(), patience)
+            client = connect(server, self._schema)
             self._open.callback(client.close)
             if not client.status().updates:
                 raise NoCritic("The critic has learnt nothing yet. Train with --ac_training.")

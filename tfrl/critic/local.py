@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfrl.run.children import child, failure
+from tfrl.critic.config import CriticAddress
+from tfrl.errors import InputError
+from tfrl.run.children import Process, child, failure, kept_alive
 from tfrl.run.folder import RunLocation, is_locked, wait_until_unlocked
 
 _POLL_SECONDS = 0.05
@@ -30,14 +32,30 @@ def running_server(run: Path, seconds: float) -> str:
     return ""
 
 
+def located(server: CriticAddress, run: Path) -> CriticAddress:
+    """The given one, else the one that is running on the run's folder."""
+    if address := server.critic_address or running_server(run, server.critic_wait_seconds):
+        return server.at(address)
+    raise InputError(
+        f"No server is running on {run}. Start `tfrl critic-server` with that run's --log_root and"
+        " --exp_name, or give --critic_address."
+    )
+
+
 @contextlib.contextmanager
 def local_server(run: Path, flags: Mapping[str, Any]) -> Iterator[str]:
     """Start one on a free loopback port, and give its address once it serves."""
-    file = address_file(run)
+    file, address = address_file(run), ":0"
     file.unlink(missing_ok=True)
-    with child("critic-server", {**RunLocation.of(run).flat(), **flags, "port": 0}) as process:
+
+    def start() -> contextlib.AbstractContextManager[Process]:
+        port = address.rpartition(":")[2]  # After a death, where its clients expect it.
+        return child("critic-server", {**RunLocation.of(run).flat(), **flags, "port": port})
+
+    with kept_alive("The critic server", start) as status:
         while not file.exists():
-            if (status := process.poll()) is not None:
-                raise failure(status, "The critic server did not start")
+            if status.done():
+                raise failure(status.result(), "The critic server did not start")
             time.sleep(_POLL_SECONDS)
-        yield file.read_text().strip()
+        address = file.read_text().strip()
+        yield address

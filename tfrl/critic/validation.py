@@ -19,7 +19,11 @@ _SCHEMA_RANGES = {
     "candidates": (1, 2**12),
     "action_count": (0, 2**20),
 }
-_MAX_FEATURES = 256
+MAX_FEATURES = 256
+_LONGEST_NAME = 256
+_MAX_WEIGHTS = 2**26  # Of the layers whose sizes a schema sets.
+_MAX_UNITS_PER_UPDATE = 2**28  # Of one layer, over a batch's steps and candidates.
+_MAX_PADDED_BYTES = 2**28
 _OUTCOME = ("lengths", "taken", "rewards")
 
 
@@ -59,17 +63,41 @@ def check_schema(schema: Schema, config: CriticConfig) -> None:
     for name, (low, high) in _SCHEMA_RANGES.items():
         if not low <= getattr(schema, name) <= high:
             raise Invalid(f"{name} must be from {low} to {high}, but is {getattr(schema, name)}.")
-    if max(len(schema.state_features), len(schema.candidate_features)) > _MAX_FEATURES:
-        raise Invalid(f"A schema has at most {_MAX_FEATURES} features of each kind.")
-    fields = layout(
-        schema, config.dqn_replay_buffer_size, schema.max_steps, schema.candidates
-    ).values()
-    size = sum(np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields)
+    features = schema.state_features + schema.candidate_features
+    if max(map(len, [schema.reward, *(feature.name for feature in features)])) > _LONGEST_NAME:
+        raise Invalid(f"A schema's names have at most {_LONGEST_NAME} characters.")
+    _check_network(schema, config)
+    size = _bytes(schema, config.dqn_replay_buffer_size)
     if size > MAX_REPLAY_BYTES:
         raise Invalid(
             f"Replay would take {size / 2**30:.0f} GiB, and the limit is"
             f" {MAX_REPLAY_BYTES // 2**30}. Lower the server's --dqn_replay_buffer_size."
         )
+
+
+def _check_network(schema: Schema, config: CriticConfig) -> None:
+    is_wide, width = config.network.is_wide, max(config.network.widths)
+    reduced = schema.state_width if is_wide else config.network.dqn_state_units
+    if schema.state_width * reduced + schema.action_count * width > _MAX_WEIGHTS:
+        raise Invalid(
+            f"The network would have over {_MAX_WEIGHTS:,} weights. Lower state_width, action_count"
+            " or the server's --dqn_layers."
+        )
+    per_step = schema.candidates * (width + len(schema.candidate_features)) + schema.state_width
+    if config.dqn_batch_size * schema.max_steps * per_step > _MAX_UNITS_PER_UPDATE:
+        raise Invalid(
+            "An update would take too much memory. Lower max_steps, candidates or the server's"
+            " --dqn_batch_size."
+        )
+
+
+def _bytes(schema: Schema, episodes: int) -> int:
+    fields = layout(schema, episodes, schema.max_steps, schema.candidates).values()
+    return sum(np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields)
+
+
+def is_bounded(array: Any) -> bool:
+    return bool((np.abs(array) <= MAX_MAGNITUDE).all())
 
 
 def checked(episodes: Episodes, schema: Schema) -> Episodes:
@@ -133,7 +161,8 @@ def checked_for_replay(episodes: Episodes, schema: Schema) -> Episodes:
         raise Invalid("The schema has rewards_known, but candidate_rewards is missing.")
     if k != schema.candidates:
         raise Invalid(f"The schema has {schema.candidates} candidates per step, not {k}.")
-    if batch * schema.max_steps * k > MAX_CANDIDATES_PER_CALL:
+    is_many = batch * schema.max_steps * k > MAX_CANDIDATES_PER_CALL
+    if is_many or _bytes(schema, batch) > _MAX_PADDED_BYTES:
         raise Invalid(f"{batch} episodes are too many for one call. Send them in several.")
 
     def padded(array: Any) -> Any:
@@ -149,5 +178,5 @@ def _check_array(name: str, array: Any, field: Field) -> None:
             f"{name} must be {np.dtype(field.dtype)} {list(field.shape)}, but is {array.dtype}"
             f" {list(array.shape)}."
         )
-    if field.dtype is np.float32 and not (np.abs(array) <= MAX_MAGNITUDE).all():
+    if field.dtype is np.float32 and not is_bounded(array):
         raise Invalid(f"{name} must be finite and within ±{MAX_MAGNITUDE:g}.")

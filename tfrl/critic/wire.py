@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tfrl.critic.episodes import Episodes, Feature, Schema, Status
-from tfrl.critic.validation import Invalid
+from tfrl.critic.validation import MAX_FEATURES, Invalid
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 
 _DTYPES = {pb.Tensor.FLOAT32: "<f4", pb.Tensor.INT32: "<i4", pb.Tensor.BOOL: "u1"}
@@ -21,18 +21,23 @@ _MAX_RANK = 4
 _MAX_AXIS = 2**24
 
 
-def pack(values: ArrayLike) -> pb.Tensor:
-    array = np.asarray(values)
-    kind = _TYPE_OF_KIND[array.dtype.kind]
-    data = array.astype(_DTYPES[kind], copy=False).tobytes()
-    return pb.Tensor(type=kind, shape=array.shape, data=data)
+def pack(values: ArrayLike, name: str) -> pb.Tensor:
+    try:
+        array = np.asarray(values)
+        kind = _TYPE_OF_KIND[array.dtype.kind]
+    except (KeyError, ValueError):
+        raise Invalid(f"{name} must be an array of numbers or booleans.") from None
+    with np.errstate(over="ignore"):  # The server refuses what becomes infinite.
+        sent = array.astype(_DTYPES[kind], copy=False)
+    if kind == pb.Tensor.INT32 and sent is not array and (sent != array).any():
+        raise Invalid(f"{name} must fit in int32.")
+    return pb.Tensor(type=kind, shape=array.shape, data=sent.tobytes())
 
 
 def unpack(tensor: pb.Tensor, name: str) -> NDArray[Any]:
-    shape = list(tensor.shape)
-    if tensor.type not in _DTYPES or len(shape) > _MAX_RANK:
+    if tensor.type not in _DTYPES or len(tensor.shape) > _MAX_RANK:
         raise Invalid(f"{name} needs a known type and at most {_MAX_RANK} axes.")
-    dtype, data = np.dtype(_DTYPES[tensor.type]), tensor.data
+    dtype, shape, data = np.dtype(_DTYPES[tensor.type]), list(tensor.shape), tensor.data
     # An empty tensor needs no data, so its other axes need a bound of their own.
     if math.prod(shape) * dtype.itemsize != len(data) or math.prod(filter(None, shape)) > _MAX_AXIS:
         raise Invalid(f"{name} has {len(data)} bytes, which do not fit the shape {shape}.")
@@ -41,7 +46,7 @@ def unpack(tensor: pb.Tensor, name: str) -> NDArray[Any]:
 
 
 def pack_episodes(episodes: Episodes) -> pb.Episodes:
-    return pb.Episodes(**{name: pack(array) for name, array in episodes.present().items()})
+    return pb.Episodes(**{name: pack(array, name) for name, array in episodes.present().items()})
 
 
 def unpack_episodes(message: pb.Episodes) -> Episodes:
@@ -51,14 +56,19 @@ def unpack_episodes(message: pb.Episodes) -> Episodes:
 
 def pack_schema(schema: Schema) -> pb.Schema:
     fields = dict(vars(schema))
-    for name in ("state_features", "candidate_features"):
-        fields[name] = [pb.Feature(**feature._asdict()) for feature in fields[name]]
-    return pb.Schema(**fields)
+    try:
+        for name in ("state_features", "candidate_features"):
+            fields[name] = [pb.Feature(**feature._asdict()) for feature in fields[name]]
+        return pb.Schema(**fields)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise Invalid(f"The schema needs a name, sizes from 0 and `Feature`s: {error}") from None
 
 
 def unpack_schema(message: pb.Schema) -> Schema:
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     for name in ("state_features", "candidate_features"):
+        if len(fields[name]) > MAX_FEATURES:
+            raise Invalid(f"A schema has at most {MAX_FEATURES} features of each kind.")
         fields[name] = tuple(Feature(f.name, f.privileged) for f in fields[name])
     return Schema(**fields)
 

@@ -3,21 +3,34 @@
 import dataclasses
 import io
 import json
+import tokenize
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
+from tfrl.files.archives import DAMAGE, zip_members
 from tfrl.files.atomic import replacing, write_text
 from tfrl.files.reading import read_bytes
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+# NumPy reads an array's header as a Python literal, and allocates what that declares.
+NPY_DAMAGE = (ValueError, TypeError, EOFError, SyntaxError, tokenize.TokenError, MemoryError)
+
+
+class Damaged(InputError):
+    """A file of tfrl's own is not as it was written."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
     name: str
     version: int
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Required, with types.
 
     def dumps(self, content: dict[str, Any]) -> str:
         return json.dumps({"format": self.name, "version": self.version, **content}, indent=1)
@@ -26,22 +39,30 @@ class Format:
         try:
             content = dict(json.loads(data))
             name, version = content.pop("format"), int(content.pop("version"))
-        except (ValueError, TypeError, KeyError):
-            raise self._damaged(origin) from None
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise self.damaged(origin) from None
         if name != self.name:
             raise InputError(f"{origin}: holds a {name}, not a {self.name}. Check the path.")
+        self.check_version(version, origin)
+        for field, kind in self.fields.items():
+            try:
+                content[field] = msgspec.convert(content.get(field), kind, str_keys=True)
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise self.damaged(origin, f"{field}: {error}") from None
+        return content
+
+    def check_version(self, version: int, origin: Path) -> None:
         if version > self.version:
             raise InputError(
-                f"{origin}: {name} version {version} is newer than this tfrl reads"
+                f"{origin}: {self.name} version {version} is newer than this tfrl reads"
                 f" ({self.version}). Upgrade tfrl."
             )
-        return content
 
     def write(self, path: Path, content: dict[str, Any]) -> None:
         write_text(path, self.dumps(content) + "\n")
 
     def read(self, path: Path) -> dict[str, Any]:
-        return self.loads(read_bytes(path), path)
+        return self.loads(read_bytes(path, ""), path)
 
     def write_arrays(self, path: Path, content: dict[str, Any], arrays: dict[str, Any]) -> None:
         """An `.npz` file, with the document as its array `note`."""
@@ -49,12 +70,20 @@ class Format:
             np.savez(file, note=np.frombuffer(self.dumps(content).encode(), np.uint8), **arrays)
 
     def read_arrays(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        data = read_bytes(path, "")
         try:
-            arrays = dict(np.load(io.BytesIO(read_bytes(path)), allow_pickle=False))
+            with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+                arrays = {
+                    info.filename.removesuffix(".npy"): np.lib.format.read_array(
+                        zipped.open(info), allow_pickle=False
+                    )
+                    for info in zip_members(zipped, len(data), path)
+                }
             note = arrays.pop("note").tobytes()
-        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile):
-            raise self._damaged(path) from None
+        except (*DAMAGE, *NPY_DAMAGE, KeyError):
+            raise self.damaged(path) from None
         return self.loads(note, path), arrays
 
-    def _damaged(self, origin: Path) -> InputError:
-        return InputError(f"{origin}: damaged, or not a {self.name}. Restore it.")
+    def damaged(self, origin: Path, cause: str = "") -> Damaged:
+        cause = cause and f" ({cause})"
+        return Damaged(f"{origin}: damaged, or not a {self.name}{cause}. Restore it.")

@@ -8,14 +8,17 @@ from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.files.limits import MAX_NESTING, check_nesting, check_unpacked, too_deep
 from tfrl.files.reading import read_bytes, read_text
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
+_BATCH_ROWS = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
+_BYTES_PER_ROW = 100  # At least, in memory.
 
 
 def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Rows:
     """An object per line, or one array of them, bare or as the only array in an object."""
-    text = read_text(path, options.encoding)
+    text = read_text(path, options.encoding, "" if may_be_array else "line")
     if may_be_array and (items := _array(text, path)) is not None:
         values = ((f"item {number}", item) for number, item in enumerate(items, 1))
     else:
@@ -33,14 +36,21 @@ def own_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def parquet_rows(path: Path) -> Rows:
-    data = read_bytes(path)
+    data = read_bytes(path, "")
     try:
         import pyarrow.parquet
     except ImportError:
         raise InputError(f"{path}: Parquet needs tfrl's `parquet` extra. Install it.") from None
     try:
-        rows = pyarrow.parquet.ParquetFile(io.BytesIO(data)).read().to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_unpacked(sum(group.total_byte_size for group in groups), len(data), path)
+        size, rows = _BYTES_PER_ROW * file.metadata.num_rows, []
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            check_unpacked(size := size + batch.nbytes, len(data), path)
+            batch.validate(full=True)
+            rows += batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a whole Parquet file ({error}). Copy it again.") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
@@ -59,7 +69,12 @@ def _array(text: str, path: Path) -> list[Any] | None:
 
 def _parsed(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep(f"{path}, line {line}") from None
+    except ValueError as error:
         line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value, f"{path}, line {line}")
+    return value

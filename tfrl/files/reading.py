@@ -1,16 +1,24 @@
 """Users' files as bytes and as text."""
 
 import codecs
+import contextlib
+import functools
 import gzip
+import io
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, Literal
 
 import charset_normalizer
 
 from tfrl.errors import InputError
+from tfrl.files.limits import MAX_RECORD, check_unpacked, too_long
 
+Unit = Literal["line", "text", ""]  # What the limit on a record applies to, if anything.
 _USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_CHUNK = 2**20
 
 
 def suffix(path: Path) -> str:
@@ -18,35 +26,70 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_bytes(path: Path) -> bytes:
-    return unzipped(_raw(path), path)
+def read_bytes(path: Path, unit: Unit = "line") -> bytes:
+    with _opened(path) as file:
+        data = unzipped(file, path, unit)
+    _refuse_pointer(data, path)
+    return data
 
 
 def refuse_pointer(path: Path) -> None:
     """For a file that something else will read."""
-    _raw(path, len(_LFS_POINTER))
+    with _opened(path) as file:
+        _refuse_pointer(file.read(len(_LFS_POINTER)), path)
 
 
-def _raw(path: Path, size: int = -1) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(size)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+def _refuse_pointer(data: bytes, path: Path) -> None:
     if data.startswith(_LFS_POINTER):
         raise InputError(f"{path}: a Git LFS pointer, not the data. Run `git lfs pull`.")
-    return data
 
 
-def unzipped(data: bytes, path: Path) -> bytes:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
     try:
-        return gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+
+
+def unzipped(
+    file: IO[bytes], path: Path, unit: Unit, count: Callable[[int], object] = int
+) -> bytes:
+    """All of it, unless it passes a limit on the way. `count` is told the size so far."""
+    if path.suffix.lower() != ".gz":
+        return _gathered(file.read, path, unit, count)
+    packed = io.BytesIO(_gathered(file.read, path, "", count))
+    _refuse_pointer(packed.getvalue(), path)
+
+    def check(size: int) -> None:
+        check_unpacked(size, packed.tell(), path)
+        count(size)
+
+    try:
+        return _gathered(gzip.GzipFile(fileobj=packed).read, path, unit, check)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: not a whole gzip file ({error}). Copy it again.") from None
 
 
-def read_text(path: Path, encoding: str = "") -> str:
-    return decode(read_bytes(path), str(path), encoding)
+def _gathered(
+    read: Callable[[int], bytes], path: Path, unit: Unit, count: Callable[[int], object]
+) -> bytes:
+    data, start = io.BytesIO(), 0  # Where the unit starts that has not ended yet.
+    for chunk in iter(functools.partial(read, _CHUNK), b""):
+        offset, ends = data.tell(), b"\r\n" if unit == "line" else b""
+        count(offset + data.write(chunk))
+        first = min((chunk.index(end) for end in ends if end in chunk), default=len(chunk))
+        if unit and offset + first - start > MAX_RECORD:
+            line = max(map(data.getvalue()[:start].count, b"\r\n")) + 1
+            raise too_long(f"{path}, line {line}" if ends else path, unit)
+        if first < len(chunk):
+            start = offset + max(map(chunk.rfind, ends)) + 1
+    return data.getvalue()
+
+
+def read_text(path: Path, encoding: str = "", unit: Unit = "line") -> str:
+    return decode(read_bytes(path, unit), str(path), encoding)
 
 
 def read_lines(path: Path, encoding: str = "") -> list[str]:

@@ -11,6 +11,7 @@ import clevercsv
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.files.limits import MAX_RECORD, too_long
 from tfrl.files.reading import read_text, suffix
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -35,7 +36,7 @@ def separator(text: str, path: Path, options: FileOptions) -> str:
 def csv_rows(
     text: str, delimiter: str, path: Path, kept: list[str] | None = None
 ) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     number = 1
     try:
@@ -44,6 +45,10 @@ def csv_rows(
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(
+                f"{path}, line {number}", "cell, which may lack its closing quote,"
+            ) from None
         raise InputError(
             f"{path}, line {number}: broken quoting ({error}). Put a cell that holds quotes in"
             " quotes and double those inside it, or name the separator with --delimiter."

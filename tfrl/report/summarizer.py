@@ -1,6 +1,5 @@
 """A summarizer's page: curves, scores beside Lead, and examples word by word."""
 
-import glob
 import logging
 from pathlib import Path
 from typing import Any
@@ -33,15 +32,11 @@ def page(job: DecodeJob, shown: int) -> str:
         "charts": _curves(run),
         "results": None,
     }
-    if job.data.data_path or _exists(run.data_path):
+    if job.data.data_path or run.has_data:
         content["results"] = _results(Decoder(job, {}), chosen, shown)
     else:
         _log.warning("The run's data is not there, so the page has only curves. Give --data_path.")
     return render("summarizer.html", **content)
-
-
-def _exists(pattern: str) -> bool:
-    return bool(pattern and (Path(pattern).exists() or glob.glob(pattern)))  # noqa: PTH207
 
 
 def _curves(run: Run) -> list[Chart]:

@@ -1,1 +1,1 @@
-"""Channels, servers and limits for every gRPC service."""
+"""Channels, servers, limits, TLS and tokens for every gRPC service."""

@@ -1,46 +1,51 @@
 """A gRPC server for one service, with health checks and reflection."""
 
 import concurrent.futures
-import ipaddress
+import logging
 import socket
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tfrl.errors import Error
-from tfrl.rpc.limits import MESSAGE_OPTIONS
+from tfrl.errors import Error, InputError
+from tfrl.rpc.config import TOKEN_VARIABLE, Listening
+from tfrl.rpc.limits import MESSAGE_OPTIONS, SERVER_PINGS
+from tfrl.rpc.security import TokenCheck, is_loopback, read_token, server_credentials
 
-_THREADS = 16
+_log = logging.getLogger(__name__)
+
+THREADS = 32
+_MOST_CALLS = 256  # Running or queued. More are turned away, and clients repeat them.
 _GRACE_SECONDS = 5
 _EVERYWHERE = ("0.0.0.0", "[::]")  # No other host can call these.
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Server:
     """Binds its port at once. Add the service to `grpc_server`, then `start` it."""
 
-    def __init__(self, service: str, host: str, port: int) -> None:
-        self._service = service
+    def __init__(self, service: str, config: Listening) -> None:
+        self._service, token = service, read_token(config.token_file)
+        check_exposure(config, token)
         self.grpc_server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(_THREADS),
+            concurrent.futures.ThreadPoolExecutor(THREADS),
+            interceptors=[TokenCheck(token)] if token else None,
             # Otherwise a second server shares the port without complaint.
-            options=(*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)),
+            options=(*MESSAGE_OPTIONS, *SERVER_PINGS, ("grpc.so_reuseport", 0)),
+            maximum_concurrent_rpcs=_MOST_CALLS,
         )
         self._health = health.HealthServicer()
-        host = f"[{host.strip('[]')}]" if ":" in host else host
+        host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
         try:
-            port = self.grpc_server.add_insecure_port(f"{host}:{port}")
+            if config.tls_cert:
+                credentials = server_credentials(config.tls_cert, config.tls_key)
+                port = self.grpc_server.add_secure_port(f"{host}:{config.port}", credentials)
+            else:
+                port = self.grpc_server.add_insecure_port(f"{host}:{config.port}")
         except RuntimeError:
             raise Error(
-                f"Cannot listen on {host}:{port}: it is in use, or not this machine's. Change"
-                " --port or --host."
+                f"Cannot listen on {host}:{config.port}: it is in use, or not this machine's."
+                " Change --port or --host."
             ) from None
         self.address = f"{socket.gethostname() if host in _EVERYWHERE else host}:{port}"
 
@@ -60,3 +65,16 @@ class Server:
         """Let running calls finish, and take no new ones."""
         self._health.enter_graceful_shutdown()
         self.grpc_server.stop(_GRACE_SECONDS).wait()
+
+
+def check_exposure(config: Listening, token: str) -> None:
+    needs = {
+        "TLS (--tls_cert and --tls_key)": config.tls_cert,
+        f"a token (--token_file or {TOKEN_VARIABLE})": token,
+    }
+    lacks = " and ".join(need for need, given in needs.items() if not given)
+    if lacks and not is_loopback(config.host):
+        exposure = f"--host={config.host} is beyond loopback, and the server lacks {lacks}."
+        if not config.insecure:
+            raise InputError(f"{exposure} Give that, or add --insecure if you trust the network.")
+        _log.warning(exposure)

@@ -23,6 +23,7 @@ from tfrl.rules.reach import edges_followed
 from tfrl.rules.scoring import Scorer, indicator
 
 _PRIOR = np.array([0.0, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0])
+FEATURES = len(_PRIOR)
 _LEAST_EVIDENCE, _KNEE, _LOG_SCALE = 1e-13, 0.01, 3.0
 _PENALTY = 0.1
 _MOST_ASKED, _PER_ASKED = 5000, 20
@@ -149,7 +150,7 @@ class Calibration:
         members = indicator(topics, np.arange(len(topics)), (topic_count, len(topics)))
 
         def coefficients(flat: Floats) -> Floats:
-            shifts = flat.reshape(-1, len(_PRIOR))
+            shifts = flat.reshape(-1, FEATURES)
             return np.asarray(_PRIOR + shifts[0] + shifts[1:])
 
         def cost(flat: Floats) -> tuple[float, Floats]:

@@ -21,7 +21,7 @@ from tfrl.rules.runs import History, Run, history, named_checkpoint
 from tfrl.rules.task import Task
 from tfrl.rules.training import train
 from tfrl.run.checkpoints import Checkpoint, by_path
-from tfrl.run.folder import locked
+from tfrl.run.folder import check_free, check_links, locked
 from tfrl.run.signals import stop_requests
 from tfrl.settings import differences
 
@@ -32,6 +32,8 @@ _OUTPUTS = (*rule_files.FILES, *predictions.FILES, "vocab_embed.pckl")
 
 def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
     """`flags` override the settings of a resumed run, and the defaults of a new one."""
+    check_links(folder)
+    check_free(folder, "rule learner")
     run = Run(folder)
     stored, resumed = run.stored_flags(), run.checkpoints.latest()
     foreign = bool(job.from_model_ckpt) and (job.no_train or not resumed)
@@ -58,8 +60,8 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
         if not job.no_train:
             with stop_requests() as stop:
                 past = train(run, task, model, resumed, _identity(config, dataset, domains), stop)
-        if past.epochs and not (foreign and job.no_train):
-            origin = run.checkpoints.read(past.best())
+        if not (foreign and job.no_train) and (best := run.best(past)):
+            origin = best
             origin.restore(by_path(model.variables))
         epoch = origin.step if origin else 0
         _log.info("Results come from %s.", f"epoch {epoch}" if epoch else "untrained weights")
@@ -68,6 +70,7 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
         _write_outputs(run, job, task, model, attention, epoch)
         _write_logs(run, past, epoch, result)
     timing = {"seconds_per_epoch": past.seconds_per_epoch(), "epochs": len(past.epochs)}
+    counts |= {"skipped_steps": past.skipped_steps()}
     return Result(result.figures | timing | {"best_epoch": epoch} | counts, result.per_relation)
 
 

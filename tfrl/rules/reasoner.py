@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.documents import Format
+from tfrl.files.documents import Count, Format
 from tfrl.rules import dataset, splits
 from tfrl.rules.attention import Attention
-from tfrl.rules.calibration import Calibration, Calibrator, Witness
+from tfrl.rules.calibration import FEATURES, Calibration, Calibrator, Witness
 from tfrl.rules.config import ScoreConfig, TripleOptions
 from tfrl.rules.graph import Graph, Ints
 from tfrl.rules.names import Names
@@ -21,7 +22,12 @@ from tfrl.rules.sources import read_source
 _log = logging.getLogger(__name__)
 
 FILE = "model.npz"
-_FORMAT = Format("tfrl rule model", 1)
+_FORMAT = Format(
+    "tfrl rule model",
+    1,
+    dict.fromkeys(("entities", "relations", "topics"), list[str])
+    | {"max_degree": Count, "epoch": Count},
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,10 +110,14 @@ class Reasoner:
                 f"{model} {cause}. Give the folder of a finished `tfrl neural-lp` run."
             )
         note, arrays = _FORMAT.read_arrays(path)
+        names = [Names("entity", note["entities"])]
+        names += [Names("relation", note[kind]) for kind in ("relations", "topics")]
+        if not _fit_together(arrays, *map(len, names)):
+            raise _FORMAT.damaged(path, "its arrays do not fit its names")
         return Reasoner(
-            Names("entity", note["entities"]),
-            Names("relation", note["relations"]),
-            Names("relation", note["topics"]),
+            names[0],
+            names[1],
+            names[2],
             arrays["learnt"],
             arrays["triples"],
             note["max_degree"],
@@ -144,3 +154,29 @@ class Reasoner:
         if not usable.all():
             _log.warning("%d triples are left out: the model lacks %s.", (~usable).sum(), strange)
         return dataclasses.replace(self, entities=entities, triples=triples[usable])
+
+
+def _fit_together(arrays: dict[str, Any], entities: int, relations: int, topics: int) -> bool:
+    """SciPy's sparse kernels trust their indices, so a foreign file's are checked first."""
+    if "operators" not in arrays or arrays["operators"].ndim != 4:
+        return False
+    queries, components, hops, _ = arrays["operators"].shape
+    layout = {
+        "triples": ("i", (np.size(arrays.get("triples", ())) // 3, 3)),
+        "learnt": ("i", (np.size(arrays.get("learnt", ())),)),
+        "operators": ("f", (queries, components, hops, 2 * relations + 1)),
+        "memories": ("f", (queries, hops + 1, hops + 1)),
+        "coefficients": ("f", (topics, FEATURES)),
+        "sweep_coefficients": ("f", (topics, FEATURES)),
+    }
+    if any(
+        n not in arrays or (arrays[n].dtype.kind, arrays[n].shape) != x for n, x in layout.items()
+    ):
+        return False
+    bounds = {"triples": [entities, relations, entities], "learnt": topics}
+    return (
+        queries in (topics, 2 * topics)
+        and min(queries, components, hops, entities) > 0
+        and all(np.isfinite(arrays[name]).all() for name in layout)
+        and all(((arrays[n] >= 0) & (arrays[n] < bound)).all() for n, bound in bounds.items())
+    )

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from tfrl.files.documents import Format
 
-_FORMAT, _FILE = Format("tfrl rule results", 1), "results.json"
+_FORMAT = Format(
+    "tfrl rule results", 1, {"figures": dict[str, Any], "per_relation": dict[str, dict[str, float]]}
+)
+_FILE = "results.json"
 
 
 class Result(NamedTuple):
@@ -17,4 +20,5 @@ class Result(NamedTuple):
 
     @staticmethod
     def read(run: Path) -> "Result":
-        return Result(**_FORMAT.read(run / _FILE))
+        content = _FORMAT.read(run / _FILE)
+        return Result(*(content[name] for name in Result._fields))

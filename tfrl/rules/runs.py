@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,9 @@ from tfrl.rules.config import Job, RunConfig, TrainingConfig
 from tfrl.rules.dataset import SPLITS
 from tfrl.rules.graph import Floats
 from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.run.progress import warm_median
 
-_SETTINGS = Format("tfrl rule run", 1)
+_SETTINGS = Format("tfrl rule run", 1, {"flags": dict[str, Any]})
 _EXAMPLES = Format("tfrl rule epoch", 1)
 _KEPT = 5
 
@@ -26,10 +26,13 @@ class History:
 
     epochs: list[dict[str, float]]
 
-    def best(self) -> int:
+    def ranking(self) -> list[int]:
         """By validation MRR, then by its loss."""
-        merits = [(epoch["valid/mrr"], -epoch["valid/loss"]) for epoch in self.epochs]
-        return merits.index(max(merits)) + 1 if merits else 0
+        merits = [(-epoch["valid/mrr"], epoch["valid/loss"]) for epoch in self.epochs]
+        return sorted(range(1, len(merits) + 1), key=lambda number: merits[number - 1])
+
+    def best(self) -> int:
+        return next(iter(self.ranking()), 0)
 
     def is_finished(self, config: TrainingConfig) -> bool:
         if len(self.epochs) >= config.max_epoch:
@@ -41,8 +44,10 @@ class History:
         return lower and any(epoch["valid/in_top"] > last["valid/in_top"] for epoch in self.epochs)
 
     def seconds_per_epoch(self) -> float:
-        seconds = [epoch["seconds"] for epoch in self.epochs]
-        return statistics.median(seconds[1:] or seconds or [0.0])
+        return warm_median([epoch["seconds"] for epoch in self.epochs])
+
+    def skipped_steps(self) -> int:
+        return sum(int(epoch.get("skipped_steps", 0)) for epoch in self.epochs)
 
     def log(self) -> str:
         return "".join(
@@ -57,6 +62,11 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Keeper(path / "ckpt", "model")
+        self.unfinished = Keeper(path / "ckpt" / "unfinished", "step")  # Within an epoch.
+
+    def best(self, past: History) -> Checkpoint | None:
+        kept = self.checkpoints.steps()
+        return self.checkpoints.first_readable([n for n in past.ranking() if n in kept])
 
     def stored_flags(self) -> dict[str, Any]:
         """Nothing for a new run, or one that never finished an epoch."""
@@ -82,6 +92,8 @@ class Run:
             *range(epoch - _KEPT + 1, epoch + 1),
         }
         self.checkpoints.retain(sorted(kept.intersection(self.checkpoints.steps())))
+        if self.unfinished.steps():
+            self.unfinished.retain([])
 
     def examples(self, epoch: int) -> dict[str, Floats]:
         return _EXAMPLES.read_arrays(self._examples(epoch))[1]
@@ -97,13 +109,13 @@ def history(checkpoint: Checkpoint | None) -> History:
 def named_checkpoint(name: str) -> Checkpoint:
     """`RUN/ckpt/model-7`, or the best of `RUN`."""
     path = Path(name)
-    keeper = Run(path.parent if path.name == "ckpt" else path).checkpoints
+    run = Run(path.parent if path.name == "ckpt" else path)
     if match := re.fullmatch(r"model-([0-9]+)(\.index)?", path.name):
         keeper = Keeper(path.parent, "model")
         if int(match[1]) in keeper.steps():
             return keeper.read(int(match[1]))
-    elif latest := keeper.latest(only=()):
-        return keeper.read(history(latest).best())
+    elif best := run.best(history(run.checkpoints.latest(only=()))):
+        return best
     raise InputError(
         f"--from_model_ckpt={name} is not a checkpoint. Give a `tfrl neural-lp` run's folder, or"
         " one of its checkpoints, like RUN/ckpt/model-7."

@@ -48,7 +48,12 @@ class Trainer:
         self.step = tf.function(self._update, autograph=False).get_concrete_function(packed)
 
     def epoch(self, number: int, batches: Sequence[Questions]) -> Iterator[Floats]:
-        """Train on each batch, and yield its questions' losses. Epochs count from 1."""
+        """Train on each batch, and yield its questions' losses, or NaN if it was skipped.
+
+        Epochs count from 1.
+        """
+        if not batches:
+            return
         config = self._config.training
         rate = config.learning_rate * config.learning_rate_decay ** (number - 1)
         self.optimizer.learning_rate = rate
@@ -76,8 +81,8 @@ class Trainer:
             else:
                 losses = likelihood_loss(scores, plan, floor)
             loss = tf.reduce_mean(losses)
-        descend(tape, loss, self._model.trainable_variables, self.optimizer, _NO_NORM_LIMIT)
-        return losses
+        norm = descend(tape, loss, self._model.trainable_variables, self.optimizer, _NO_NORM_LIMIT)
+        return tf.where(tf.math.is_finite(norm), losses, float("nan"))
 
 
 def pack(plan: Plan) -> tf.Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyoxigraph
 
 from tfrl.errors import InputError
+from tfrl.files.limits import MAX_NESTING, too_deep
 from tfrl.files.reading import decode, suffix
 from tfrl.rules import columns
 from tfrl.rules.config import TripleOptions
@@ -19,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 SUFFIXES = (".txt", ".tsv", ".csv", ".nt", ".ntriples")
 _OTHER_FORMATS = (".ttl", ".rdf", ".owl", ".xml", ".json", ".jsonl", ".xlsx", ".xls", ".parquet")
+_NESTED = "<<("  # Opens a triple within a triple.
 _XSD_STRING = "http://www.w3.org/2001/XMLSchema#string"
 
 
@@ -78,6 +80,10 @@ def _table(path: Path, rows: Iterator[columns.Row], layout: columns.Layout) -> I
 
 
 def _n_triples(path: Path, text: str) -> Iterator[str]:
+    if text.count(_NESTED) > MAX_NESTING:  # Thousands would overflow the parser's stack.
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.count(_NESTED) > MAX_NESTING:
+                raise too_deep(f"{path}, line {number}")
     try:
         for quad in pyoxigraph.parse(text, pyoxigraph.RdfFormat.N_TRIPLES, lenient=True):
             yield from map(_term_name, (quad.subject, quad.predicate, quad.object))

@@ -5,10 +5,12 @@ moved into place last. A folder has one writer at a time.
 """
 
 import dataclasses
+import errno
+import itertools
 import json
 import logging
+import os
 import re
-import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -19,8 +21,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.errors import Error, InputError
-from tfrl.files.atomic import move_into_place, write_text
-from tfrl.files.documents import Format
+from tfrl.files.atomic import move_together, remove_leftovers, scratch_beside, write_text
+from tfrl.files.documents import Damaged, Format
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _DATA, _INDEX = ".data-00000-of-00001", ".index"
 _KEPT = 3
 
 
-class Unreadable(InputError):
+class Unreadable(Damaged):
     """The checkpoint is damaged, or was removed while it was being read."""
 
 
@@ -69,9 +71,31 @@ def read_tensors(path: Path, starts: tuple[str, ...] = ("",)) -> Arrays:
             reader = tf.train.load_checkpoint(str(link / path.name))
             names = [name for name in reader.get_variable_to_shape_map() if name.startswith(starts)]
             return {name: np.asarray(reader.get_tensor(name)) for name in names}
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+        except (tf.errors.OpError, ValueError, RuntimeError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0].replace(str(link), str(path.parent))
             raise Unreadable(f"{path} cannot be read: {cause}") from None
+
+
+def _write_tensors(prefix: Path, tensors: Mapping[str, Any], path: Path) -> None:
+    try:
+        with tf.device("CPU"):
+            tf.raw_ops.SaveV2(
+                prefix=str(prefix),
+                tensor_names=list(tensors),
+                shape_and_slices=[""] * len(tensors),
+                tensors=[tf.constant(value) for value in tensors.values()],
+            )
+    except tf.errors.OpError as error:
+        raise write_failure(error, path) from None
+
+
+def write_failure(error: tf.errors.OpError, path: Path) -> OSError:
+    """TensorFlow gives the system's cause only as text, between the names of its ops."""
+    known = (
+        n for n in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(n) in error.message
+    )
+    number = next(known, errno.EIO)
+    return OSError(number, error.message if number == errno.EIO else os.strerror(number), str(path))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +108,11 @@ class Keeper:
         return self.folder / f"{self.prefix}-{step}"
 
     def steps(self) -> list[int]:
-        name = re.compile(rf"{re.escape(self.prefix)}-([0-9]+){re.escape(_INDEX)}")
-        matches = (name.fullmatch(file.name) for file in self.folder.glob(f"*{_INDEX}"))
+        return self._numbers(_INDEX)
+
+    def _numbers(self, ending: str) -> list[int]:
+        name = re.compile(rf"{re.escape(self.prefix)}-([0-9]+){re.escape(ending)}")
+        matches = (name.fullmatch(file.name) for file in self.folder.glob(f"*{ending}"))
         return sorted(int(match[1]) for match in matches if match)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -99,22 +126,11 @@ class Keeper:
             if not np.isfinite(array).all():
                 raise Error(f"{path} was not saved, because {name} is not finite.")
         tensors = {**checkpoint.arrays, _NOTE: _FORMAT.dumps(checkpoint.note)}
-        scratch = self.folder / ".partial"
-        scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            with tf.device("CPU"):
-                tf.raw_ops.SaveV2(
-                    prefix=str(scratch / "new"),
-                    tensor_names=list(tensors),
-                    shape_and_slices=[""] * len(tensors),
-                    tensors=[tf.constant(value) for value in tensors.values()],
-                )
-            for ending in (_DATA, _INDEX):
-                move_into_place(scratch / f"new{ending}", Path(f"{path}{ending}"))
-        except tf.errors.OpError as error:
-            raise Error(f"{path} could not be saved: {error.message}") from None
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        remove_leftovers(self.folder)
+        with scratch_beside(path) as scratch:
+            scratch.mkdir()
+            _write_tensors(scratch / "new", tensors, path)
+            move_together({scratch / f"new{x}": Path(f"{path}{x}") for x in (_DATA, _INDEX)})
 
     def retain(self, steps: list[int]) -> None:
         """Point to the last of `steps`, and remove every checkpoint that is not among them."""
@@ -122,7 +138,7 @@ class Keeper:
         lines = [f"model_checkpoint_path: {name}\n" for name in names[-1:]]
         lines += [f"all_model_checkpoint_paths: {name}\n" for name in names]
         write_text(self.folder / self.pointer, "".join(lines))
-        for step in set(self.steps()) - set(steps):
+        for step in {*self.steps(), *self._numbers(_DATA)} - set(steps):
             for ending in (_INDEX, _DATA):
                 Path(f"{self.path(step)}{ending}").unlink(missing_ok=True)
 
@@ -136,12 +152,21 @@ class Keeper:
 
     def latest(self, only: Collection[str] | None = None) -> Checkpoint | None:
         """The newest that can be read, or None if there are none at all."""
-        steps = self.steps()
-        for step in reversed(steps):
+        return self.first_readable(self.steps()[::-1], only)
+
+    def first_readable(
+        self, steps: list[int], only: Collection[str] | None = None
+    ) -> Checkpoint | None:
+        for step, following in itertools.zip_longest(steps, steps[1:]):
             try:
                 return self.read(step, only)
             except Unreadable as error:
-                if step == steps[0]:
-                    raise
-                _log.warning("%s. Trying the one before.", error)
+                if following is None:
+                    raise Unreadable(
+                        f"{error}. No other checkpoint there can be. Restore one, or remove them to"
+                        " start afresh."
+                    ) from None
+                _log.warning(
+                    "%s. It is damaged, so %s stands in.", error, self.path(following).name
+                )
         return None

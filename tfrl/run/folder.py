@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import fcntl
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tfrl.errors import InputError
+from tfrl.files.atomic import remove_leftovers
 from tfrl.settings import Settings, setting
 
 _ATTEMPTS, _PAUSE_SECONDS = 10, 0.05  # `is_locked` holds a lock for an instant.
+_DEPTH = 2  # Of the deepest folder that is written in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,19 +30,47 @@ class RunLocation(Settings):
         return RunLocation(str(path.parent), path.name)
 
 
+def check_links(folder: Path) -> None:
+    """Before writing in a folder that may be someone else's. A linked file is only replaced."""
+    home = folder.resolve()
+    for parent, names, _ in os.walk(folder):
+        if len(Path(parent).relative_to(folder).parts) >= _DEPTH:
+            names.clear()
+        for path in (Path(parent, name) for name in names):
+            if path.is_symlink() and not path.resolve().is_relative_to(home):
+                raise InputError(
+                    f"{path} is a link to {path.resolve()}, and nothing is written outside"
+                    f" {folder}. Replace it with a copy, or link the whole folder instead."
+                )
+
+
 @contextlib.contextmanager
-def locked(folder: Path, owner: str) -> Iterator[None]:
+def locked(folder: Path, owner: str, flag: str = "--exp_name") -> Iterator[None]:
     """Own `folder`. The system releases the lock if the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
+    if (path := folder / ".lock").is_symlink():
+        path.unlink()
+    with path.open("a") as file:
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             time.sleep(_PAUSE_SECONDS)
         else:
-            raise InputError(f"Another {owner} is using {folder}. Stop it, or change --exp_name.")
+            raise _taken(folder, owner, flag)
+        remove_leftovers(folder)
         yield
+
+
+def check_free(folder: Path, owner: str) -> None:
+    """Before a slow start that reads what an owner would be changing."""
+    wait_until_unlocked(folder, _ATTEMPTS * _PAUSE_SECONDS)
+    if is_locked(folder):
+        raise _taken(folder, owner, "--exp_name")
+
+
+def _taken(folder: Path, owner: str, flag: str) -> InputError:
+    return InputError(f"Another {owner} is using {folder}. Stop it, or change {flag}.")
 
 
 def is_locked(folder: Path) -> bool:

@@ -27,7 +27,7 @@ def progress_bar(label: str, total: int, unit: str, initial: int = 0) -> "tqdm[N
 
 
 class StepTimer:
-    """The median time between calls of `lap`, leaving out the first, which compiles."""
+    """The median time between calls of `lap`."""
 
     def __init__(self) -> None:
         self._last = time.perf_counter()
@@ -39,20 +39,29 @@ class StepTimer:
         return self._laps[-1]
 
     def median(self) -> float:
-        return statistics.median(list(self._laps)[1:] or self._laps or [0.0])
+        return warm_median(list(self._laps))
+
+
+def warm_median(seconds: list[float]) -> float:
+    """Without the first, which compiles."""
+    return statistics.median(seconds[1:] or seconds or [0.0])
 
 
 class SaveSchedule:
-    """Every `steps` steps, or once a minute if that is 0."""
+    """Every `steps` steps, or once a minute if that is 0.
 
-    def __init__(self, steps: int = 0) -> None:
+    From a shorter `first_seconds`, each pause is twice the last until they are a minute long.
+    """
+
+    def __init__(self, steps: int = 0, first_seconds: float = _SAVE_SECONDS) -> None:
         self._steps = steps
+        self._pause = first_seconds
         self._last = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         if self._steps:
             return step % self._steps == 0
-        if time.monotonic() - self._last < _SAVE_SECONDS:
+        if time.monotonic() - self._last < self._pause:
             return False
-        self._last = time.monotonic()
+        self._last, self._pause = time.monotonic(), min(2 * self._pause, _SAVE_SECONDS)
         return True

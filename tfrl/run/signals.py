@@ -1,12 +1,10 @@
-"""Ctrl-C and SIGTERM as a request to stop at the next safe point."""
+"""Ctrl-C, SIGTERM and a closed terminal as a request to stop at the next safe point."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -23,9 +21,12 @@ def stop_requests() -> Iterator[threading.Event]:
         # The interrupted code may hold the event's lock, so it is set from another thread.
         threading.Thread(target=stop.set).start()
 
-    previous = [signal.signal(number, handle) for number in _SIGNALS]
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
+        numbers.append(signal.SIGHUP)
+    previous = [signal.signal(number, handle) for number in numbers]
     try:
         yield stop
     finally:
-        for number, handler in zip(_SIGNALS, previous, strict=True):
+        for number, handler in zip(numbers, previous, strict=True):
             signal.signal(number, handler)

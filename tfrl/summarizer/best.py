@@ -1,12 +1,29 @@
 """The eval job's memory: the best checkpoints so far, and how far it has come."""
 
+import contextlib
+import logging
 from pathlib import Path
+from typing import Any, Literal
 
-from tfrl.files.documents import Format
-from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.files.documents import Damaged, Format
+from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
+
+_log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
-_FORMAT = Format("tfrl eval state", 1)
+_FORMAT = Format(
+    "tfrl eval state",
+    1,
+    {
+        "objective": str,
+        "yardstick": str,
+        "since_best": int,
+        "last_step": int,
+        "last_figures": Figures,
+        "metrics": list[Literal["reward", "rougeL", "loss"]],
+        "scores": dict[int, Figures],
+    },
+)
 _KEPT = 3
 _SIGNS = {"reward": -1, "rougeL": -1, "loss": 1}  # In order of precedence.
 
@@ -17,14 +34,14 @@ class BestModels:
     def __init__(self, folder: Path) -> None:
         self.keeper = Keeper(folder, "bestmodel", "checkpoint_best")
         self._file = folder / "state.json"
-        state = _FORMAT.read(self._file) if self._file.exists() else {}
+        state = _state(self._file)
         self.objective: str = state.get("objective", "")
         self.yardstick: str = state.get("yardstick", "")  # What the scores were taken on.
         self.since_best: int = state.get("since_best", 0)  # Checkpoints scored after the best.
         self.last_step: int = state.get("last_step", -1)
         self.last_figures: Figures = state.get("last_figures", {})
         self._metrics: list[str] = state.get("metrics", [])
-        self._scores: dict[int, Figures] = {int(k): v for k, v in state.get("scores", {}).items()}
+        self._scores: dict[int, Figures] = state.get("scores", {})
 
     @property
     def metric(self) -> str:
@@ -40,15 +57,20 @@ class BestModels:
         return sorted(self.steps, key=lambda s: _SIGNS[metric] * self._scores[s][metric])[:_KEPT]
 
     def keep_by(self, metric: str) -> None:
-        if metric not in self._metrics:
-            self._metrics.append(metric)
-            self._commit()
-
-    def rescored(self, yardstick: str, scores: dict[int, Figures]) -> None:
-        """The kept checkpoints' scores on other data. The latest step must be scored again."""
-        self.yardstick, self._scores, self.last_step = yardstick, scores, -1
-        self.since_best = 0
+        self._metrics += [metric] * (metric not in self._metrics)
         self._commit()
+
+    def unscored(self, yardstick: str) -> list[int]:
+        """The kept checkpoints that lack such a score, as after a crash or a lost state."""
+        known = self._scores if yardstick == self.yardstick else {}
+        return [step for step in self.keeper.steps() if step not in known]
+
+    def take_up(self, yardstick: str, objective: str, scores: dict[int, Figures]) -> None:
+        """Scores of `unscored` ones. On other data, the latest step must be scored again."""
+        if yardstick != self.yardstick:
+            self.yardstick, self._scores, self.last_step, self.since_best = yardstick, {}, -1, 0
+        self.objective = objective
+        self._scores |= scores
 
     def go_back_to(self, step: int) -> None:
         """Training has, so later steps will come again."""
@@ -58,13 +80,18 @@ class BestModels:
     def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:
         """A new objective starts the list afresh; the old one's best moves to `earlier/`."""
         if objective != self.objective:
-            for step in set(self.ranking()[:1]) & set(self.keeper.steps()):
-                Keeper(self.keeper.folder / "earlier", "bestmodel").write(self.keeper.read(step))
+            for step in self.ranking():
+                with contextlib.suppress(Unreadable):
+                    Keeper(self.keeper.folder / "earlier", "bestmodel").write(
+                        self.keeper.read(step)
+                    )
+                    break
             self.objective, self._scores = objective, {}
+        is_kept = self._scores.get(checkpoint.step, {}).get("loss") == figures["loss"]
         self._scores[checkpoint.step] = figures
         self.last_step, self.last_figures = checkpoint.step, figures
         self.since_best = 0 if self.ranking()[0] == checkpoint.step else self.since_best + 1
-        if checkpoint.step in self._wanted():
+        if checkpoint.step in self._wanted() and not is_kept:
             self.keeper.write(checkpoint)
         self._commit()
 
@@ -86,3 +113,11 @@ class BestModels:
         _FORMAT.write(self._file, state)
         best = self.ranking()[:1]
         self.keeper.retain([step for step in self.steps if step not in best] + best)
+
+
+def _state(file: Path) -> dict[str, Any]:
+    try:
+        return _FORMAT.read(file) if file.exists() else {}
+    except Damaged:
+        _log.warning("%s is damaged. `tfrl eval` ranks the best checkpoints again.", file)
+        return {}

@@ -2,31 +2,36 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 import logging
-import shutil
 import statistics
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tfrl.critic.consultant import Consultant
-from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
-from tfrl.files.tables import json_lines
+from tfrl.errors import Error, InputError, Interrupted, explained
+from tfrl.run.checkpoints import Checkpoint
+from tfrl.run.folder import check_links, locked
+from tfrl.run.progress import StepTimer, warm_median
+from tfrl.run.signals import stop_requests
 from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.decoded import DecodedFolder
 from tfrl.summarizer.guidance import GuidedSearch
-from tfrl.summarizer.inference import Search, plain_search, summarize
+from tfrl.summarizer.inference import Search, by_page, plain_search
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.objectives.config import RewardConfig
-from tfrl.summarizer.originals import RESULTS, decode_prefix
-from tfrl.summarizer.pages import Texts
+from tfrl.summarizer.originals import decode_prefix
+from tfrl.summarizer.pages import PAGE_SIZE, Texts
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.runs import Chosen, Run
 from tfrl.text.dataset import Dataset
 from tfrl.text.examples import Example
 from tfrl.text.lead import Lead, best_lead
-from tfrl.text.rouge import MEASURES, Rouge, Scores, count_words
+from tfrl.text.rouge import Rouge, count_words
 from tfrl.text.tokenized import Tokenized
 
 _log = logging.getLogger(__name__)
@@ -50,18 +55,20 @@ class Decoder:
     def __init__(self, job: DecodeJob, overrides: Mapping[str, Any]) -> None:
         self.job, self.run = job, Run(job.choice.path)
         self.config, objective = self.run.config_with(overrides).decoding, self.run.config.objective
-        own = (
-            objective.transfer.target.partial_data_path
-            if objective.transfers
-            else self.run.data_path
-        )
-        self.dataset = Dataset(job.data.data_path or own, job.data.reading)
+        check_links(self.run.path)
+        if objective.transfers and not job.data.data_path:
+            self.dataset = Dataset(objective.transfer.target.partial_data_path, job.data.reading)
+        else:
+            self.dataset = self.run.dataset(job.data)
         self.split = self.dataset.name_of(job.split)
         # A file that is no set of splits stands for them all.
         self.is_seen = not job.data.data_path and not self.dataset.has(job.split)
         self.is_seen &= not self.dataset.path.is_dir()
         if self.is_seen:
-            _log.warning("%s is what the run was trained on. Give other data as --data_path.", own)
+            _log.warning(
+                "%s is what the run was trained on. Give other data as --data_path.",
+                self.dataset.path,
+            )
         self.reward = None
         if "reward_function" in overrides:
             self.reward = allowed_reward(RewardConfig.from_flat(overrides), overrides)
@@ -103,54 +110,59 @@ class Decoder:
         name = f"{label}_{sizes}_{chosen.folder}-ckpt-{chosen.checkpoint.step}"
         return self.run.path / (decode_prefix(self.split) + name)
 
+    def task(self, checkpoint: Checkpoint, examples: list[Example]) -> str:
+        """A digest of all that decides the summaries and their rewards."""
+        settings = self.config.flat(), self.job.is_guided and self.job.critic_weight
+        asked = settings, self.reward and self.reward.name, self.dataset.pretokenized, examples
+        digest = hashlib.sha256(json.dumps(asked).encode())
+        for _, array in sorted(checkpoint.arrays.items()):
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
 
 def decode(decoder: Decoder) -> Report:
-    job, dataset, examples = decoder.job, decoder.dataset, decoder.examples()
+    job, examples = decoder.job, decoder.examples()
     lead = decoder.lead(examples)
-    tokens = Tokenized.from_examples(examples, dataset.pretokenized)
-    texts = Texts(decoder.run, tokens, decoder.config.lengths)
-    with decoder.loaded() as (chosen, _, search):
-        summaries, _, rewards, seconds = summarize(search, texts, decoder.reward)
-
-    rouge = Rouge([(e.abstract, *(e.references if job.all_references else ())) for e in examples])
-    written = [summary.lines for summary in summaries]
     leads = [lead(example.article) for example in examples]
-    scores = rouge.score(written)
-    _write(decoder.folder(chosen), examples, written, scores, job.decode_after)
-    reward = {"reward": statistics.fmean(rewards)} if rewards else {}
+    rouge = Rouge([(e.abstract, *(e.references if job.all_references else ())) for e in examples])
+    lead_figures = rouge.score(leads).f1() | {"words": count_words(leads)}
+    with decoder.loaded() as (chosen, _, search):
+        path, task = decoder.folder(chosen), decoder.task(chosen.checkpoint, examples)
+        with locked(path, "`tfrl decode`", "--decode_name"):
+            folder = DecodedFolder(path, examples, job.decode_after, task)
+            try:
+                with stop_requests() as stop:
+                    _fill(folder, decoder, examples, search, stop)
+                scores = rouge.score(folder.summaries)
+                folder.finish(scores)
+            except (Error, OSError) as error:
+                kept = f"{len(folder.summaries):,} of {len(examples):,} articles are kept in {path}"
+                addition = f"{kept}, and the same command goes on from there."
+                raise explained(error, addition * bool(folder.summaries)) from error
+
+    reward = {"reward": statistics.fmean(folder.rewards)} if folder.rewards else {}
     return Report(
-        model=scores.f1() | {"words": count_words(written)} | reward,
-        lead=rouge.score(leads).f1() | {"words": count_words(leads)},
+        model=scores.f1() | {"words": count_words(folder.summaries)} | reward,
+        lead=lead_figures,
         lead_rule=str(lead),
         scoring=str(rouge),
         examples=len(examples),
         step=chosen.checkpoint.step,
-        seconds_per_article=seconds,
-        output_dir=decoder.folder(chosen),
+        seconds_per_article=warm_median(folder.seconds) / min(PAGE_SIZE, len(examples)),
+        output_dir=path,
     )
 
 
-def _write(
-    folder: Path, examples: list[Example], written: list[str], scores: Scores, first: int
+def _fill(
+    folder: DecodedFolder,
+    decoder: Decoder,
+    examples: list[Example],
+    search: Search,
+    stop: threading.Event,
 ) -> None:
-    (folder / RESULTS).unlink(missing_ok=True)
-    for kind, texts in (("reference", [e.abstract for e in examples]), ("decoded", written)):
-        if not first:  # Otherwise this goes on from what is there.
-            shutil.rmtree(folder / kind, ignore_errors=True)
-        (folder / kind).mkdir(parents=True, exist_ok=True)
-        for number, text in enumerate(texts, first):
-            (folder / kind / f"{number:06d}_{kind}.txt").write_text(text, encoding="utf-8")
-        rows = ({"id": e.id, "text": text} for e, text in zip(examples, texts, strict=True))
-        write_text(folder / f"{kind}.jsonl", json_lines(rows))
-
-    means, (low, high) = scores.values.mean(0), scores.interval()
-    lines = []
-    for row, metric in enumerate("12l"):
-        lines += ["", f"ROUGE-{metric}:"]
-        for column, measure in reversed(list(enumerate(MEASURES))):
-            at = row, column
-            lines.append(
-                f"rouge_{metric}_{measure}: {means[at]:.4f}"
-                f" with confidence interval ({low[at]:.4f}, {high[at]:.4f})"
-            )
-    write_text(folder / RESULTS, "\n".join(lines) + "\n")
+    tokens = Tokenized.from_examples(examples, decoder.dataset.pretokenized)
+    texts, timer = Texts(decoder.run, tokens, decoder.config.lengths), StepTimer()
+    for page in by_page(search, texts, decoder.reward, len(folder.summaries)):
+        folder.add([summary.lines for summary in page.summaries], page.rewards, timer.lap())
+        if stop.is_set():
+            raise Interrupted("Stopped.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfrl.errors import Error, InputError, Interrupted
 from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
-from tfrl.run.folder import is_locked, locked
+from tfrl.run.folder import check_links, is_locked, locked
 from tfrl.run.metrics import MetricsWriter
 from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.jobs import EvalJob
@@ -28,6 +28,7 @@ _START_SECONDS = 5  # For a trainer that was started at the same moment to take 
 def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
     """Returns the last scored step and its figures, and the best step."""
     run = Run(job.location.path)
+    check_links(run.path)
     if job.data.data_path:
         Dataset(job.data.data_path, job.data.reading)  # A wrong path should show before the wait.
     trainer = _TrainerWatch(run, job, stop)
@@ -38,30 +39,35 @@ def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) 
 
     validation = Validation(run, job, overrides)
     metric = validation.config.evaluation.metric
-    with (
-        contextlib.closing(validation),
-        locked(run.eval_folder, "eval job"),
-        contextlib.closing(MetricsWriter(run.eval_folder, run.eval_folder)) as metrics,
-    ):
+    with contextlib.closing(validation), locked(run.eval_folder, "eval job"):
         best = BestModels(run.eval_folder)
         if "reward" in (metric, best.metric) and not validation.reward:
             raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
-        if best.yardstick != validation.yardstick:  # Scores on other data cannot be compared.
-            kept = _readable(best.keeper, best.steps)
-            best.rescored(validation.yardstick, {c.step: validation.score(c) for c in kept})
+        scored = best.last_step if best.last_step >= 0 else None
+        metrics = MetricsWriter(run.eval_folder, run.eval_folder, scored)
+        _score_kept(best, validation)
         best.keep_by(metric)
         for checkpoint in _follow(run.checkpoints, best.last_step, trainer):
             figures = validation.score(checkpoint)
             if not math.isfinite(figures["loss"]):
                 _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
                 continue
-            best.offer(checkpoint, config_of(checkpoint).aim, figures)
             metrics.write(checkpoint.step, figures)
+            best.offer(checkpoint, config_of(checkpoint).aim, figures)
             shown = checkpoint.step, described(figures), metric, best.ranking(metric)[0]
             _log.info("Step %d: %s. Best by %s: step %d.", *shown)
     if best.last_step < 0:
         raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
     return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
+
+
+def _score_kept(best: BestModels, validation: Validation) -> None:
+    objective, scores = best.objective, {}
+    for checkpoint in _readable(best.keeper, best.unscored(validation.yardstick)[::-1]):
+        objective = objective or config_of(checkpoint).aim
+        if config_of(checkpoint).aim == objective:
+            scores[checkpoint.step] = validation.score(checkpoint)
+    best.take_up(validation.yardstick, objective, scores)
 
 
 def described(figures: Mapping[str, float]) -> str:
@@ -99,18 +105,19 @@ def _follow(keeper: Keeper, after: int, trainer: _TrainerWatch) -> Iterator[Chec
     """Each checkpoint beyond step `after`, in order, until the trainer is over."""
     newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
     said_last = newest is not None and newest.note["last"]
+    tried = after  # One that could not be read may be written again, so it gets a last try.
     while True:
         # Asked before listing, so that a checkpoint saved in between is not missed.
         over = trainer.is_over(said_last)
-        pending = [step for step in keeper.steps() if step > after]
+        pending = [step for step in keeper.steps() if step > (after if over else tried)]
         for checkpoint in _readable(keeper, pending if over else pending[:1]):
             trainer.pause(0)
-            said_last = checkpoint.note["last"]
+            after, said_last = checkpoint.step, checkpoint.note["last"]
             yield checkpoint
         if over:
             return
         if pending:
-            after = pending[0]
+            tried = pending[0]
         else:
             trainer.pause()
 

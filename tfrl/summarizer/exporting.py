@@ -1,13 +1,13 @@
 """A summarizer as a SavedModel from raw strings to summaries, in core TensorFlow ops."""
 
-import shutil
-import tempfile
 from pathlib import Path
 
 import tensorflow as tf
 
-from tfrl.errors import Error, InputError
+from tfrl.errors import InputError
+from tfrl.files.atomic import move_into_place, scratch_beside
 from tfrl.files.documents import Format
+from tfrl.run.checkpoints import write_failure
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.runs import Run
@@ -18,6 +18,7 @@ from tfrl.text.encoder import Encoder
 from tfrl.text.examples import LINE_TAGS
 
 _FORMAT = Format("tfrl summarizer export", 1)
+_NOTE = "assets.extra/tfrl.json"
 
 
 class _Served(tf.Module):
@@ -50,17 +51,20 @@ def export(run: Run, prefer_best: bool, config: DecodingConfig, folder: Path) ->
     """Writes the next numbered version in `folder`, where it appears whole or not at all."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
+    if (note := folder / str(_newest(folder)) / _NOTE).is_file():
+        _FORMAT.read(note)  # A server would swap a newer tfrl's model for this one.
     checkpoint = run.choose(prefer_best).checkpoint
     served = _Served(run, run.load_model(checkpoint), config)
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(prefix=".partial", dir=folder))
-    try:
-        tf.saved_model.save(served, str(partial / "new"), served.summarize)
-        note = {"step": checkpoint.step, "tokenizer": tokenizer.VERSION, **config.flat()}
-        _FORMAT.write(partial / "new" / "assets.extra" / "tfrl.json", note)
-        versions = (int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal())
-        return (partial / "new").rename(folder / str(max(versions, default=0) + 1))
-    except tf.errors.OpError as error:
-        raise Error(f"{folder}: the model could not be saved: {error.message}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with scratch_beside(folder / "new") as partial:
+        try:
+            tf.saved_model.save(served, str(partial), served.summarize)
+        except tf.errors.OpError as error:
+            raise write_failure(error, folder) from None
+        settings = {"step": checkpoint.step, "tokenizer": tokenizer.VERSION, **config.flat()}
+        _FORMAT.write(partial / _NOTE, settings)
+        move_into_place(partial, version := folder / str(_newest(folder) + 1))
+    return version
+
+
+def _newest(folder: Path) -> int:
+    return max((int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()), default=0)

@@ -6,15 +6,16 @@ import logging
 import threading
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from numpy.typing import ArrayLike
 
-from tfrl.critic.client import CriticClient
+from tfrl.critic.client import CriticClient, connect
 from tfrl.critic.local import address_file, local_server, running_server
 from tfrl.errors import InputError
 from tfrl.nn.parallel import Shares
-from tfrl.rpc.server import is_loopback
+from tfrl.rpc.security import is_loopback
 from tfrl.run.checkpoints import Checkpoint, by_path
 from tfrl.run.cluster import Cluster
 from tfrl.summarizer import critic_inputs
@@ -132,10 +133,12 @@ def _critic(
                 "Workers on several hosts need a server that all can reach. Start `tfrl"
                 " critic-server` with this --log_root and --exp_name and a --host first."
             )
-        flags = {"seed": run.config.training.seed, "dqn_gpu_num": job.dqn_gpu_num}
+        if job.critic.credentials.tls_ca:
+            raise InputError("--tls_ca is for a server that you start. Give its --critic_address.")
+        flags: dict[str, Any] = {"seed": run.config.training.seed, "dqn_gpu_num": job.dqn_gpu_num}
+        flags["token_file"] = job.critic.credentials.token_file
         stack.enter_context(local_server(run.path, run.config.critic.flat() | flags))
     cluster.meet()
     address = given or address_file(run.path).read_text().strip()
-    schema = critic_inputs.schema(model, run.config)
-    client = CriticClient(address, schema, patience, stop)
+    client = connect(job.critic.at(address), critic_inputs.schema(model, run.config), stop)
     return stack.enter_context(contextlib.closing(client))

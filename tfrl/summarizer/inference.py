@@ -1,7 +1,7 @@
 """A trained model, from articles to summaries."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.nn.parallel import compiled
-from tfrl.run.progress import StepTimer, progress_bar
+from tfrl.run.progress import progress_bar
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.model import PointerGenerator
 from tfrl.summarizer.pages import PAGE_SIZE, Page, Summary, Texts
@@ -30,7 +30,6 @@ class Decoded(NamedTuple):
     summaries: list[Summary]
     scores: list[float]  # Log-probability per token, or 0 for an empty article.
     rewards: list[float]  # If a reward was given.
-    seconds_per_article: float
 
 
 class Summarizer:
@@ -79,20 +78,25 @@ def _padded(search: Search, width: int) -> Search:
     return run
 
 
-def summarize(search: Search, texts: Texts, reward: Reward | None = None) -> Decoded:
-    summaries: list[Summary] = []
-    scores: list[float] = []
-    rewards: list[float] = []
-    timer = StepTimer()
-    with progress_bar("decode", len(texts), "article") as bar:
-        for page in texts.in_order():
+def summarize(search: Search, texts: Texts) -> Decoded:
+    pages = list(by_page(search, texts))
+    return Decoded(
+        [x for p in pages for x in p.summaries], [x for p in pages for x in p.scores], []
+    )
+
+
+def by_page(
+    search: Search, texts: Texts, reward: Reward | None = None, done: int = 0
+) -> Iterator[Decoded]:
+    """Without the first `done` articles, which are whole pages."""
+    with progress_bar("decode", len(texts), "article", done) as bar:
+        for page in texts.in_order(done):
             words, score = search(page.batch.source)
-            scores += np.where(page.has_text, score[: page.real], 0).tolist()
-            summaries += page.written(words)
-            rewards += rewards_of(reward, page, words) if reward else []
-            timer.lap()
+            scores = np.where(page.has_text, score[: page.real], 0).tolist()
+            yield Decoded(
+                page.written(words), scores, rewards_of(reward, page, words) if reward else []
+            )
             bar.update(page.real)
-    return Decoded(summaries, scores, rewards, timer.median() / min(PAGE_SIZE, len(texts)))
 
 
 def rewards_of(reward: Reward, page: Page, words: tf.Tensor) -> list[float]:

@@ -17,7 +17,9 @@ class TrainingJob(Settings):
     data: DataOptions = DataOptions()
     vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
     init_from: str = setting("", "A run whose model this one starts from, at step zero.")
-    keep_vocabulary: bool = setting(False, "Keep that run's words, also on another corpus.")
+    keep_vocabulary: bool = setting(
+        False, "Keep that run's words, or a resumed one's, on other data."
+    )
     auto_size: bool = setting(
         False, "Size a new run's vocabulary, lengths and steps to its corpus."
     )

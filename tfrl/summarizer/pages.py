@@ -48,8 +48,9 @@ class Texts:
         batch = self._encode(pieces, abstracts)
         return Page(self, rows.indices, real or len(rows.indices), pieces, batch, first)
 
-    def in_order(self) -> Iterator["Page"]:
-        return (self.page(rows, real) for rows, real in in_order(self._widths, PAGE_SIZE))
+    def in_order(self, first: int = 0) -> Iterator["Page"]:
+        batches = in_order(self._widths, PAGE_SIZE)
+        return (self.page(rows, real) for rows, real in batches if rows.indices[0] >= first)
 
     def shuffled(
         self, config: TrainingConfig, worker: int = 0, workers: int = 1

@@ -11,6 +11,7 @@ import numpy as np
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.consultant import Consultant, NoCritic
 from tfrl.nn.parallel import compiled
+from tfrl.run.divergence import NotFinite
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.model import PointerGenerator
@@ -57,7 +58,7 @@ class PolicyValidation:
         for page in itertools.islice(texts.in_order(), _PAGES):
             try:
                 inputs, figures = self._objective.inputs([page], step)
-            except NoCritic as error:
+            except (NoCritic, NotFinite) as error:
                 _log.warning("Step %d gets no RL figures. %s", step, error)
                 return {}
             total, losses = self._loss(inputs)

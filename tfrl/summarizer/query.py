@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.critic.client import CriticClient
+from tfrl.critic.client import connect
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import Episodes
 from tfrl.errors import InputError
@@ -64,8 +64,7 @@ def next_words(
         whole = whole._replace(candidate_rewards=None)
     state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in whole.present().items()})
 
-    client = CriticClient(server.critic_address, schema, server.critic_wait_seconds)
-    with contextlib.closing(client):
+    with contextlib.closing(connect(server, schema)) as client:
         if not client.status().updates:
             raise InputError(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"

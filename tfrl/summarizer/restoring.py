@@ -5,7 +5,7 @@ import logging
 
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import Keeper
-from tfrl.run.folder import locked
+from tfrl.run.folder import check_links, locked
 from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.runs import Run
 
@@ -16,6 +16,7 @@ def restore_best(run: Run) -> int:
     """Returns its step. The optimizer starts afresh, and the latest checkpoint is set aside."""
     if not (steps := BestModels(run.eval_folder).ranking()):
         raise InputError(f"The run {run.path} has no best checkpoint. Run the eval job first.")
+    check_links(run.path)
     with locked(run.checkpoints.folder, "trainer"), locked(run.eval_folder, "eval job"):
         best = BestModels(run.eval_folder)
         checkpoint = best.keeper.read(steps[0])

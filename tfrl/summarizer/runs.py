@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import glob
 import logging
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,19 @@ from tfrl.summarizer import model
 from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.config import RunConfig
 from tfrl.text import tokenizer
+from tfrl.text.config import DataOptions
+from tfrl.text.dataset import Dataset
 from tfrl.text.orthography import Orthography
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = Format("tfrl summarizer run", 1)
+_FORMAT = Format(
+    "tfrl summarizer run",
+    1,
+    {"tokenizer": int, "data_path": str, "flags": dict[str, Any], "data_vocabulary": str | None},
+)
+_TOKENIZER = Format("tfrl tokenizer", tokenizer.VERSION)
 WEIGHTS = (f"{model.NAME}/",)  # The model's part of a checkpoint.
 
 
@@ -41,7 +50,9 @@ class Run:
     def _settings(self) -> dict[str, Any]:
         if not (self.path / "settings.json").is_file():
             raise self.no_checkpoint()
-        return _FORMAT.read(self.path / "settings.json")
+        settings = _FORMAT.read(self.path / "settings.json")
+        _TOKENIZER.check_version(settings["tokenizer"], self.path / "settings.json")
+        return settings
 
     @property
     def config(self) -> RunConfig:
@@ -50,6 +61,22 @@ class Run:
     @property
     def data_path(self) -> str:
         return str(self._settings["data_path"])
+
+    @property
+    def data_vocabulary(self) -> str | None:
+        """The fingerprint of the words that its data offered, which need not be its own."""
+        return self._settings.get("data_vocabulary")
+
+    @property
+    def has_data(self) -> bool:
+        path = self.data_path
+        return bool(path and (os.path.exists(path) or glob.glob(path)))  # noqa: PTH110, PTH207
+
+    def dataset(self, data: DataOptions) -> Dataset:
+        """The given one, else the run's own."""
+        if not data.data_path and self.data_path and not self.has_data:
+            raise InputError(f"The run's data, {self.data_path}, is gone. Give --data_path.")
+        return Dataset(data.data_path or self.data_path, data.reading)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -93,9 +120,10 @@ class Run:
         write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
         self.vocabulary, self.orthography = vocabulary, orthography
 
-    def write_settings(self, config: RunConfig, data_path: str) -> None:
+    def write_settings(self, config: RunConfig, data_path: str, data_vocabulary: str = "") -> None:
         flags = config.flat()
         self._settings = {"tokenizer": tokenizer.VERSION, "data_path": data_path, "flags": flags}
+        self._settings["data_vocabulary"] = data_vocabulary
         _FORMAT.write(self.path / "settings.json", self._settings)
         write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
 

@@ -10,7 +10,7 @@ from typing import Any
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import Checkpoint
 from tfrl.run.config import CPU
-from tfrl.summarizer import sizing
+from tfrl.summarizer import resuming, sizing
 from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.carrying import carried_over
 from tfrl.summarizer.config import RunConfig
@@ -39,13 +39,21 @@ class Setup:
         self.config = self._config(overrides)
         _check_job(job, self.config, self._origin, self._is_resumed)
         self._reward = _reward(self.config, overrides)
-        path = job.data.data_path or (self.run.data_path if self._is_resumed else "")
-        self.datasets = [Dataset(path, job.data.reading)]
-        if target := self.config.objective.transfer.target.partial_data_path:
-            self.datasets.append(Dataset(target, job.data.reading))
-        if job.auto_size and not self._is_resumed:
+        self.datasets: list[Dataset] = []  # A finished run needs none.
+        if job.data.data_path or job.eval or not self.finished:
+            self.datasets = self._datasets()
+        if self._own:
+            resuming.check_reward(self.run, config_of(self._own), self.config)
+            resuming.check_vocabulary(self.run, job, next(iter(self.datasets), None))
+        elif job.auto_size:
             self.config = self._sized(overrides)
 
+    def _datasets(self) -> list[Dataset]:
+        data, target = self.job.data, self.config.objective.transfer.target.partial_data_path
+        own = self.run.dataset(data) if self._is_resumed else Dataset(data.data_path, data.reading)
+        return [own, Dataset(target, data.reading)] if target else [own]
+
+    @functools.cached_property
     def finished(self) -> Result | None:
         """The run's result, if nothing is left to do."""
         if not self._own or self.job.dqn_pretrain:
@@ -62,15 +70,13 @@ class Setup:
 
     def write_folder(self) -> Materials:
         """A fault in the data shows before anything is written."""
-        corpora, dataset, vocabulary = self._corpora(), self.datasets[0], self._vocabulary()
+        corpora, dataset = self._corpora(), self.datasets[0]
         if not self._is_resumed:
+            vocabulary = self._vocabulary()
             self.run.write_text_files(vocabulary, dataset.orthography(vocabulary))
-        elif vocabulary.words != self.run.vocabulary.words:
-            raise InputError(
-                f"{self.job.vocab_path} is not the vocabulary of {self.run.path}. Leave it out."
-            )
-        materials = self._materials(corpora)
-        self.run.write_settings(self.config, str(dataset.path.absolute()))
+        materials, size = self._materials(corpora), self.config.model.architecture.vocab_size
+        words = resuming.offered_words(dataset, size)
+        self.run.write_settings(self.config, str(dataset.path.absolute()), words)
         return materials
 
     def read_folder(self) -> Materials:
@@ -132,12 +138,7 @@ class Setup:
         if origin and not self.job.vocab_path:
             is_same = dataset.path.resolve() == Path(origin.data_path).resolve()
             is_same &= size == origin.config.model.architecture.vocab_size
-            if (
-                self._is_resumed
-                or self.job.keep_vocabulary
-                or is_same
-                or not dataset.has_vocabulary
-            ):
+            if self.job.keep_vocabulary or is_same or not dataset.has_vocabulary:
                 return origin.vocabulary.cut(size)
         return self._offered_vocabulary().cut(size)
 
@@ -153,7 +154,7 @@ def _origin(run: Run, job: TrainingJob) -> Run | None:
         raise run.no_checkpoint()
     if run.checkpoints.steps():
         return run
-    if BestModels(run.eval_folder).steps:
+    if BestModels(run.eval_folder).keeper.steps():
         raise InputError(
             f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
             " Change --exp_name; --init_from can continue from them."
@@ -166,8 +167,10 @@ def _check_job(job: TrainingJob, config: RunConfig, origin: Run | None, is_resum
     for name, is_given in needs_critic.items():
         if is_given and not config.objective.actor.ac_training:
             raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
-    if job.keep_vocabulary and (job.vocab_path or not job.init_from):
-        raise InputError("--keep_vocabulary needs --init_from, and no --vocab_path.")
+    if job.keep_vocabulary and (job.vocab_path or not origin):
+        raise InputError(
+            "--keep_vocabulary needs --init_from or a run to resume, and no --vocab_path."
+        )
     if job.dqn_gpu_num != CPU and not config.objective.actor.ac_training:
         _log.warning("Without --ac_training, --dqn_gpu_num has no effect.")
     if job.dqn_pretrain_steps != TrainingJob().dqn_pretrain_steps and not job.dqn_pretrain:

@@ -10,11 +10,12 @@ from typing import Any
 
 import keras
 
-from tfrl.errors import Error, Interrupted
+from tfrl.errors import Error, Interrupted, explained
 from tfrl.nn.parallel import Shares
 from tfrl.nn.updates import compiled_descent
 from tfrl.run.checkpoints import Checkpoint, by_path, values
 from tfrl.run.cluster import WorkerLost
+from tfrl.run.divergence import LONGEST_STREAK, NotFinite, Streak
 from tfrl.run.memory import trimmed_if_grown
 from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule, StepTimer, progress_bar
@@ -27,7 +28,6 @@ from tfrl.summarizer.runs import Run, config_of
 
 _log = logging.getLogger(__name__)
 _SHOWN = ["loss", "reward"]
-_LONGEST_STREAK = 10  # Of steps that are not finite.
 
 
 @dataclasses.dataclass
@@ -52,7 +52,8 @@ class Trainer:
         self._timer = StepTimer()
         self._cluster, limit = shares.cluster, self._config.updates.max_grad_norm
         self._update = compiled_descent(objective.loss, shares, self._optimizer, limit)
-        self._streak = 0
+        self._streak = Streak("--lr")
+        self._saved: int | None = None
         self.result = Result()
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -65,32 +66,49 @@ class Trainer:
         if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
             checkpoint.restore(state)
         self.result = Result(**checkpoint.note["result"])
+        self._saved = checkpoint.step
         _log.info("Resuming from step %d.", checkpoint.step)
 
     def train(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> Result:
         """Up to `max_iter`, or until the eval job stalls. It saves before it raises an `Error`."""
+        first = self.result.step
+        try:
+            self._loop(pages, stop)
+        except (Error, OSError) as error:
+            if not self._cluster.is_chief:
+                raise
+            raise explained(error, self._rescue(first)) from error
+        return self.result
+
+    def _loop(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> None:
         result, final = self.result, self._config.training.max_iter
-        first, result.stopped_early = result.step, False
+        result.stopped_early = False
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
         with self._report() as report:
             while result.step < final and not result.stopped_early:
-                try:
-                    has_stalled = self._has_stalled()
-                    with trimmed_if_grown():
-                        figures = self._step(pages, stop)
-                except Error as error:
-                    if result.step > first and not self._streak and self._cluster.is_chief:
-                        self.save(last=True)
-                        raise type(error)(f"{error} Step {result.step} is saved.") from error
-                    raise
+                has_stalled = self._has_stalled()
+                with trimmed_if_grown():
+                    figures = self._step(pages, stop)
                 self._count(figures)
                 report(figures | {"seconds": self._timer.lap()})
+                is_sound = not self._streak.length
                 # One step later, so that the eval job gets a new checkpoint marked as the last.
-                result.stopped_early = has_stalled and not self._streak and result.step < final
+                result.stopped_early = has_stalled and is_sound and result.step < final
                 is_last = result.step == final or result.stopped_early
-                if is_last or (not self._streak and schedule.is_due(result.step)):
+                if is_last or (is_sound and schedule.is_due(result.step)):
                     self.save(last=is_last)
-        return result
+
+    def _rescue(self, first: int) -> str:
+        """Save what can be saved, and say where the run stands."""
+        cause = ""
+        if self.result.step > first and not self._streak.length:
+            try:
+                self.save(last=True)
+            except (Error, OSError):
+                cause = f"Step {self.result.step} could not be saved. "
+        if self._saved is None:
+            return f"{cause}The run has no checkpoint yet."
+        return f"{cause}Step {self._saved} is saved, and the same command resumes from there."
 
     def _has_stalled(self) -> bool:
         patience = self._config.training.early_stopping_patience
@@ -104,16 +122,20 @@ class Trainer:
     def _step(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> dict[str, float]:
         """Every worker takes the step, or none does."""
         step, cluster = self.result.step, self._cluster
+        inputs = None
         try:
             if stop.is_set():
                 raise Interrupted("Stopped.")
-            inputs, seen = self._objective.inputs(pages(step), step)
+            with contextlib.suppress(NotFinite):
+                inputs, seen = self._objective.inputs(pages(step), step)
         except Error:
             with contextlib.suppress(WorkerLost):
                 cluster.anyone(True)
             raise
         if cluster.anyone(False):
             raise Interrupted("Another worker has stopped, and its message says why.")
+        if cluster.anyone(inputs is None):
+            return {"gradient_norm": math.nan}
         self._optimizer.learning_rate = learning_rate(self._config, step)
         return cluster.mean_of_workers(seen) | {
             k: float(v) for k, v in self._update(inputs).items()
@@ -127,7 +149,7 @@ class Trainer:
             return
         first, final = self.result.step, self._config.training.max_iter
         metrics = MetricsWriter(self._run.path, self._run.checkpoints.folder, first)
-        with contextlib.closing(metrics), progress_bar("train", final, "step", first) as bar:
+        with progress_bar("train", final, "step", first) as bar:
 
             def report(figures: dict[str, float]) -> None:
                 metrics.write(self.result.step, figures)
@@ -139,18 +161,14 @@ class Trainer:
     def _count(self, figures: dict[str, float]) -> None:
         result = self.result
         result.step += 1
-        result.critic_updates = int(figures.get("critic_updates", 0))
-        if math.isfinite(figures["gradient_norm"]):
-            result.loss, self._streak = figures["loss"], 0
-            return
-        result.skipped_steps += 1
-        self._streak += 1
-        _log.warning("Step %d is skipped: its loss or gradient is not finite.", result.step)
-        if self._streak == _LONGEST_STREAK or result.step == self._config.training.max_iter:
-            raise Error(
-                f"Training diverged: the loss or gradient is not finite at step {result.step}."
-                " Nothing was saved since that began. Start again with a lower --lr."
-            )
+        is_finite, longest = math.isfinite(figures["gradient_norm"]), LONGEST_STREAK
+        if is_finite:
+            result.loss = figures["loss"]
+            result.critic_updates = int(figures.get("critic_updates", 0))
+        result.skipped_steps += not is_finite
+        if result.step == self._config.training.max_iter:  # No later step will clear the weights.
+            longest = min(2, result.step)
+        self._streak.count(result.step, is_finite, longest)
 
     def save(self, last: bool) -> None:
         self.result.seconds_per_step = self._timer.median()
@@ -159,6 +177,7 @@ class Trainer:
         arrays = values(by_path([*self._model.variables, *self._optimizer.variables]))
         note = checkpoint_note(self._config, self.result, last)
         self._run.checkpoints.save(Checkpoint(self.result.step, arrays, note))
+        self._saved = self.result.step
 
 
 def checkpoint_note(config: RunConfig, result: Result, last: bool) -> dict[str, Any]:

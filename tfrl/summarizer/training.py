@@ -1,16 +1,17 @@
 """A training job, on one worker or several, with its eval job beside it."""
 
+import concurrent.futures
 import contextlib
+import functools
 import logging
-import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfrl.errors import InputError, Interrupted
-from tfrl.run.children import child, failure
+from tfrl.run.children import Process, child, failure, kept_alive
 from tfrl.run.cluster import Cluster
-from tfrl.run.folder import is_locked, locked
+from tfrl.run.folder import check_free, check_links, is_locked, locked, wait_until_unlocked
 from tfrl.settings import differences
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.fitting import fit
@@ -22,19 +23,24 @@ from tfrl.text.sources import find_sources
 
 _log = logging.getLogger(__name__)
 
+_EVAL_GRACE = 3  # Seconds. It has nothing to save, and scoring a checkpoint may take minutes.
+
 
 def train(
     job: TrainingJob, overrides: Mapping[str, Any], cluster: Cluster, stop: threading.Event
 ) -> Result:
     """Only the chief writes to the run folder. Other workers read it once that is settled."""
-    if not cluster.is_chief:
+    if cluster.is_chief:
+        check_links(job.location.path)
+        check_free(Run(job.location.path).checkpoints.folder, "trainer")
+    else:
         cluster.meet()
     setup = Setup(job, overrides)
     _check_cluster(cluster, setup.config, setup.run)
     if not cluster.is_chief:
-        return setup.finished() or fit(setup.run, job, setup.read_folder(), cluster, stop)
+        return setup.finished or fit(setup.run, job, setup.read_folder(), cluster, stop)
 
-    eval_flags = _eval_flags(setup, overrides) if job.eval else None
+    eval_flags = _eval_flags(setup, overrides) if job.eval else {}
     is_watched = job.eval or is_locked(setup.run.eval_folder)
     if setup.config.training.early_stopping_patience and not is_watched:
         _log.warning(
@@ -43,7 +49,8 @@ def train(
     with contextlib.ExitStack() as stack:
         # The eval job outlives the lock, whose release tells it that training has ended.
         with locked(setup.run.checkpoints.folder, "trainer"):
-            evaluator = stack.enter_context(child("eval", eval_flags)) if eval_flags else None
+            start = functools.partial(_eval_job, setup.run, eval_flags)
+            evaluator = stack.enter_context(kept_alive("The eval job", start)) if job.eval else None
             result = _lead(setup, cluster, stop)
         if evaluator:
             _wait_for(evaluator, stop)
@@ -51,7 +58,7 @@ def train(
 
 
 def _lead(setup: Setup, cluster: Cluster, stop: threading.Event) -> Result:
-    if result := setup.finished():
+    if result := setup.finished:
         cluster.meet()
         return result
     materials = setup.write_folder()
@@ -92,9 +99,16 @@ def _eval_flags(setup: Setup, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return flags | {"data_path": job.eval_data_path or datasets[0].path}
 
 
-def _wait_for(evaluator: "subprocess.Popen[str]", stop: threading.Event) -> None:
-    while evaluator.poll() is None:
+@contextlib.contextmanager
+def _eval_job(run: Run, flags: Mapping[str, Any]) -> Iterator[Process]:
+    wait_until_unlocked(run.eval_folder, _EVAL_GRACE + 1)  # A killed trainer's may be ending.
+    with child("eval", flags, grace=_EVAL_GRACE) as process:
+        yield process
+
+
+def _wait_for(evaluator: "concurrent.futures.Future[int]", stop: threading.Event) -> None:
+    while not evaluator.done():
         if stop.wait(0.1):
             raise Interrupted("Stopped before the last checkpoint was evaluated.")
-    if evaluator.returncode:
-        raise failure(evaluator.returncode, "Training is done and saved, but the eval job failed")
+    if status := evaluator.result():
+        raise failure(status, "Training is done and saved, but the eval job failed")

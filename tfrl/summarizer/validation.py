@@ -87,10 +87,8 @@ class Validation:
 
     def _datasets(self) -> list[Dataset]:
         data, target = self._job.data, self.config.objective.transfer.target.partial_data_path
-        paths = {"data_path": data.data_path or self._run.data_path}
-        paths |= {"partial_data_path": target} if target else {}
-        datasets = [Dataset(path, data.reading) for path in paths.values()]
-        for flag, dataset in zip(paths, datasets, strict=True):
+        datasets = [self._run.dataset(data), *([Dataset(target, data.reading)] if target else [])]
+        for flag, dataset in zip(("data_path", "partial_data_path"), datasets, strict=False):
             if not self._overrides.get(flag) and not dataset.has("valid"):
                 raise InputError(
                     f"{dataset.path}, the run's data, has no valid split. Give --{flag}."

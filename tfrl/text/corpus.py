@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tfrl.errors import InputError
-from tfrl.files.reading import decode, read_text
+from tfrl.files.reading import Unit, decode, read_bytes, unzipped
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted, cleaned, is_blank
 from tfrl.text.formats.parallel import side_of
@@ -62,12 +62,14 @@ def read_articles(file: Path, options: CorpusOptions, lines: bool | None) -> lis
     """Every row, the empty too. Plain text is one article, unless `lines` or its name say so."""
     if format_of(file):
         return list(single(file).read(options, Wanted(abstracts=False)))
-    if file == Path("-"):
-        name, text = "stdin", decode(sys.stdin.buffer.read(), "stdin", options.files.encoding)
-    else:
-        name, text = str(file), read_text(file, options.files.encoding)
     if lines is None and (lines := side_of(file) == "src"):
         _log.info("%s: reading an article from each line. --nolines changes that.", file)
+    unit: Unit = "line" if lines else "text"
+    if file == Path("-"):
+        name, data = "stdin", unzipped(sys.stdin.buffer, Path("stdin"), unit)
+    else:
+        name, data = str(file), read_bytes(file, unit)
+    text = decode(data, name, options.files.encoding)
     if not lines:
         return [Example(name, cleaned(text))]
     rows = enumerate(text.removesuffix("\n").split("\n"), 1)

@@ -1,5 +1,6 @@
 """What `--data_path` names: a prepared dataset folder, a folder of splits, or a glob."""
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
+from tfrl.files.atomic import remove_leftovers, write_text
 from tfrl.files.config import FileOptions
-from tfrl.files.documents import Format
+from tfrl.files.documents import Damaged, Format
 from tfrl.files.tables import json_lines
+from tfrl.run.folder import check_links, locked
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions
 from tfrl.text.corpus import read_pairs
@@ -22,7 +24,7 @@ from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = Format("tfrl dataset", 1)
+_FORMAT = Format("tfrl dataset", 1, {"complete": bool})
 _MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS = "dataset.json", "vocab", "orthography.json", "tokens"
 _OWN_FILES = CorpusOptions(FileOptions(encoding="utf-8"))
 
@@ -40,7 +42,7 @@ class Dataset:
             self._options = _OWN_FILES
             own = (single(_split_file(self.path, split), split) for split in SPLITS)
             self._sources = [s for s in own if s.path.exists() and s.path.stat().st_size]
-            self.pretokenized = bool(self._manifest["pretokenized"])
+            self.pretokenized = bool(self._manifest.get("pretokenized"))
         else:
             self._options = options
             self._sources = find_sources(data_path)
@@ -70,9 +72,13 @@ class Dataset:
     @functools.cached_property
     def training_tokens(self) -> Tokenized:
         if self._manifest and self.has("train"):
-            if self._tokens_are_current():
-                return Tokenized.read(self.path / _TOKENS)
-            _log.warning("%s has changed since `tfrl prepare`; tokenizing it again.", self.path)
+            cause = f"{self.path} has changed since `tfrl prepare`."
+            try:
+                if self._tokens_are_current():
+                    return Tokenized.read(self.path / _TOKENS)
+            except Damaged as error:
+                cause = str(error)
+            _log.warning("%s The training split is tokenized again.", cause)
         return Tokenized.from_examples(self.examples("train"), self.pretokenized)
 
     @property
@@ -94,16 +100,20 @@ class Dataset:
 
     def _tokens_are_current(self) -> bool:
         file, then = _split_file(self.path, "train"), self._manifest
-        if then["tokenizer"] != tokenizer.VERSION:
+        if then.get("tokenizer") != tokenizer.VERSION or not (self.path / _TOKENS).is_dir():
             return False
-        return then["train_stamp"] == _stamp(file) or bool(then["train_sha256"] == _digest(file))
+        return then.get("train_stamp") == _stamp(file) or then.get("train_sha256") == _digest(file)
 
 
 def check_writable(folder: Path) -> None:
     """Refuse a folder in which a dataset would replace files that are not a dataset's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
-    if not (folder / _MANIFEST).exists():
+    if (folder / _MANIFEST).exists():
+        with contextlib.suppress(Damaged):  # Unlike a newer tfrl's, a damaged one is replaced.
+            _FORMAT.read(folder / _MANIFEST)
+        check_links(folder)
+    else:
         others = [folder / name for name in (_VOCAB, _ORTHOGRAPHY, _TOKENS)]
         for path in [*(_split_file(folder, split) for split in SPLITS), *others]:
             if path.exists():
@@ -115,6 +125,14 @@ def write_dataset(
 ) -> None:
     """`tokens` is the training split. The manifest marks the folder unusable until the end."""
     check_writable(folder)
+    with locked(folder, "`tfrl prepare`", "--output_dir"):
+        remove_leftovers(folder / _TOKENS)
+        _write(folder, splits, tokens, vocabulary)
+
+
+def _write(
+    folder: Path, splits: dict[str, list[Example]], tokens: Tokenized, vocabulary: Vocabulary
+) -> None:
     _FORMAT.write(folder / _MANIFEST, {"complete": False})
     for split in SPLITS:
         write_text(_split_file(folder, split), json_lines(map(_row, splits[split])))

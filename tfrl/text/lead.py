@@ -13,8 +13,10 @@ from tfrl.text.rouge import Rouge
 from tfrl.text.scripts import UNSPACED, UNSPACED_CHARACTER
 
 _WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
-_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|\s*\n\s*""")
-_TUNING_CHARACTERS = 100_000  # Of references; bounds the time that choosing takes.
+_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")
+_LONGEST = 10_000  # Characters of a Lead, and of a reference that chooses one.
+# ROUGE-L takes the square of a length. These bound the references that choose, and so the time.
+_TUNING_CHARACTERS, _TUNING_SQUARES = 100_000, 10**8
 
 
 class Lead(NamedTuple):
@@ -25,6 +27,7 @@ class Lead(NamedTuple):
         return f"first {self.size} {self.unit}{'s' if self.size > 1 else ''}"
 
     def __call__(self, article: str) -> str:
+        article = article[:_LONGEST].rstrip()
         if self.unit == "sentence":
             return "\n".join(_SENTENCE_BREAK.split(article, self.size)[: self.size])
         words = itertools.islice(_WORD.finditer(article), self.size)
@@ -36,8 +39,9 @@ def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
 
     It is found by climbing from a likely size.
     """
-    stride = 1 + sum(len(example.abstract) for example in examples) // _TUNING_CHARACTERS
-    examples = examples[::stride]
+    sizes = np.minimum([len(example.abstract) for example in examples], _LONGEST)
+    stride = 1 + max(sizes.sum() // _TUNING_CHARACTERS, sizes @ sizes // _TUNING_SQUARES)
+    examples = [e._replace(abstract=e.abstract[:_LONGEST].rstrip()) for e in examples[::stride]]
     rouge = Rouge([[example.abstract] for example in examples])
 
     @functools.cache

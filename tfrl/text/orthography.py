@@ -14,7 +14,11 @@ from tfrl.text.scripts import SENTENCE_END
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
-_FORMAT = Format("tfrl orthography", 1)
+_FORMAT = Format(
+    "tfrl orthography",
+    1,
+    {"spellings": dict[str, str], "joined": dict[str, bool], "capitalize": bool},
+)
 _MOST_CHUNKS = 50  # Habits show in the first 50,000 examples.
 _MOST_PAIRS = 20_000
 
@@ -65,4 +69,5 @@ class Orthography:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls(**_FORMAT.read(path))
+        content = _FORMAT.read(path)
+        return cls(*(content[name] for name in _FORMAT.fields))

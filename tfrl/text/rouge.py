@@ -11,6 +11,7 @@ from nltk.stem.porter import PorterStemmer
 from numpy.typing import NDArray
 from rouge_score.rouge_scorer import RougeScorer
 
+from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
 from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED_CHARACTER
 
@@ -24,6 +25,7 @@ _TOKENS = {
 _FOREIGN_LETTER = regex.compile(r"[^\P{L}A-Za-z]")
 _FOREIGN_SHARE = 0.002  # Of all characters. Italian, which has few accents, is about twice this.
 _RESAMPLES = 1000
+_LONGEST_SIDE = 5000  # Of the square that two texts' lengths may span: ROUGE-L fills such a table.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +73,26 @@ class Rouge:
 
     def score(self, summaries: Sequence[str]) -> Scores:
         """With several references, each metric takes the one that scores best."""
+        for number, (summary, others) in enumerate(
+            zip(summaries, self._references, strict=True), 1
+        ):
+            self._check_size(summary, max(others, key=len), number)
         rows = [
             self._scorer.score_multi(references, summary)
             for references, summary in zip(self._references, summaries, strict=True)
         ]
         return Scores(np.array([[row[name] for name in _LIBRARY_METRICS] for row in rows], float))
+
+    def _check_size(self, summary: str, reference: str, number: int) -> None:
+        if len(summary) * len(reference) <= _LONGEST_SIDE**2:  # In characters, which is quick.
+            return
+        written, wanted = (len(self.tokenize(text)) for text in (summary, reference))
+        if written * wanted > _LONGEST_SIDE**2:
+            raise InputError(
+                f"Example {number} is too long for ROUGE: {written:,} words against {wanted:,},"
+                f" where the limit is {_LONGEST_SIDE:,} × {_LONGEST_SIDE:,}. Check that both are"
+                " summaries."
+            )
 
 
 def count_words(summaries: Sequence[str]) -> float:

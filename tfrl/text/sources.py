@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tfrl.errors import InputError
 from tfrl.files import objects
+from tfrl.files.limits import MAX_NESTING, too_deep
 from tfrl.files.reading import refuse_pointer, suffix
 from tfrl.files.tables import JSON_LINES, TABLES
 from tfrl.text.config import CorpusOptions
@@ -79,10 +80,13 @@ def single(file: Path, split: str = "") -> Source:
     return Source(file, split, functools.partial(_read, file))
 
 
-def visible_files(folder: Path, deep: bool) -> list[Path]:
+def visible_files(folder: Path, deep: bool, depth: int = 0) -> list[Path]:
+    if depth > MAX_NESTING:
+        raise too_deep(folder.parents[MAX_NESTING])
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    inner = (visible_files(e, deep) for e in entries if deep and e.is_dir() and not e.is_symlink())
-    return [entry for entry in entries if entry.is_file()] + [f for some in inner for f in some]
+    folders = [entry for entry in entries if deep and entry.is_dir() and not entry.is_symlink()]
+    inner = [file for entry in folders for file in visible_files(entry, deep, depth + 1)]
+    return [entry for entry in entries if entry.is_file()] + inner
 
 
 def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
@@ -130,9 +134,10 @@ def _pairs(files: Sequence[Path]) -> list[tuple[Path, Path]]:
     folders = {file.parent for file in files}
     neighbours = [f for folder in folders for f in visible_files(folder, False) if not format_of(f)]
     pairs = parallel.pair_up(files, neighbours)
+    paired = {file for pair in pairs for file in pair}
     for file in files:
         refuse_pointer(file)
-        if not any(file in pair for pair in pairs):
+        if file not in paired:
             cause = "its other half is missing" if parallel.side_of(file) else "unknown format"
             raise InputError(f"{file}: {cause}. {_KNOWN}")
     return pairs

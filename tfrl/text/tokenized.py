@@ -16,15 +16,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfrl.errors import InputError
 from tfrl.files.atomic import replacing
-from tfrl.files.documents import Format
+from tfrl.files.documents import NPY_DAMAGE, Damaged, Format
 from tfrl.text import tokenizer
 from tfrl.text.examples import Example
 from tfrl.text.vocabulary import Vocabulary
 
 Integers = NDArray[np.integer]
-_PIECES = Format("tfrl piece list", 1)
+_PIECES = Format("tfrl piece list", 1, {"pretokenized": bool, "pieces": list[str]})
 _CHUNK = 1000  # Examples handled at once.
 _THREADS = 4  # Beyond that, Python's share of the work is the limit.
 _FEWEST_DOCUMENTS = 2
@@ -59,7 +58,7 @@ class Tokenized:
         """A whole article and its abstract, as text again."""
         article, abstract = (
             (" " if self.pretokenized else "").join(
-                [self.pieces[t] for t in self.tokens[a:b].tolist()]
+                [self.pieces[t] for t in self._at(slice(a, b)).tolist()]
             )
             for a, b in itertools.pairwise(self.offsets[2 * row : 2 * row + 3])
         )
@@ -69,8 +68,15 @@ class Tokenized:
         places = self.offsets[texts, None] + np.arange(width)
         real = places < self.offsets[texts + 1, None]
         indices = np.zeros(places.shape, np.int32)
-        indices[real] = self.tokens[places[real]]
+        indices[real] = self._at(places[real])
         return tf.gather(self._piece_tensor, indices)
+
+    def _at(self, places: slice | Integers) -> Integers:
+        """Checked here, because checking on opening would read the whole file."""
+        tokens = self.tokens[places]
+        if not 0 <= tokens.min(initial=0) <= tokens.max(initial=0) < len(self.pieces):
+            raise Damaged("The dataset's tokens/ is damaged. Remove that folder, or prepare again.")
+        return tokens
 
     @functools.cached_property
     def _piece_tensor(self) -> tf.Tensor:
@@ -87,7 +93,7 @@ class Tokenized:
         for first in range(0, len(self.offsets) - 1, 2 * _CHUNK):
             offsets = self.offsets[first : first + 2 * _CHUNK + 1]
             texts = first + np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-            yield self.tokens[offsets[0] : offsets[-1]], texts
+            yield self._at(slice(offsets[0], offsets[-1])), texts
 
     def vocabulary(self) -> Vocabulary:
         """Words that several examples have: a name that only one has is copied, never learnt."""
@@ -138,6 +144,17 @@ class Tokenized:
         try:
             tokens = np.load(folder / "tokens.npy", mmap_mode="r")
             offsets = np.load(folder / "offsets.npy")
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"{folder}: damaged ({error}). Run `tfrl prepare` again.") from None
+        except (OSError, *NPY_DAMAGE) as error:
+            raise Damaged(f"{folder}: damaged ({error}).") from None
+        if not (
+            all(
+                isinstance(x, np.ndarray) and (x.ndim, x.dtype.kind) == (1, "i")
+                for x in (tokens, offsets)
+            )
+            and len(offsets) > 1
+            and len(offsets) % 2
+            and (np.diff(offsets, prepend=0) >= 0).all()
+            and offsets[-1] == len(tokens)
+        ):
+            raise Damaged(f"{folder}: damaged (its offsets do not fit its tokens).")
         return cls(content["pieces"], tokens, offsets, content["pretokenized"])

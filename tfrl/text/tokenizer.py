@@ -15,7 +15,8 @@ _LETTERS = rf"(?:{SPACED_CHARACTER}|_)+"
 _TOKEN = "|".join(
     [
         r"(?:https?|ftp)://[!#-;=?-~]*[A-Za-z0-9/=_#-]",
-        r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+",
+        # RFC 5321's bound. Without one, each token of `a-a-a-…` would seek an @ to the end.
+        r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+",
         r"[0-9]+(?:[,:][0-9]+)+(?:\.[0-9]+)?",
         rf"{_LETTERS}(?:\.{_LETTERS})*(?:\+\+)?",  # v2.3.1, ERR_0x5F, C++
         r"['’](?i:s|t|d|m|re|ve|ll)\b",

@@ -1,6 +1,8 @@
 """The vocabulary, and the originals' `vocab` file: `word count` lines, most frequent first."""
 
 import dataclasses
+import hashlib
+import json
 import logging
 from pathlib import Path
 from typing import Self
@@ -12,6 +14,7 @@ from tfrl.text.special import SPECIAL_WORDS
 
 _log = logging.getLogger(__name__)
 _RESERVED = frozenset((*SPECIAL_WORDS, "<s>", "</s>"))
+_MOST_DIGITS = 100  # Python refuses to convert thousands.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,16 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(SPECIAL_WORDS) + len(self.counts)
+
+    def difference(self, other: "Vocabulary") -> str:
+        """The first way in which its words are not `other`'s, or nothing."""
+        for number, (own, theirs) in enumerate(zip(self.words, other.words, strict=False)):
+            if own != theirs:
+                return f"word {number} is {own!r}, not {theirs!r}"
+        return f"size is {len(self):,}, not {len(other):,}" * (len(self) != len(other))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.words).encode()).hexdigest()
 
     def cut(self, size: int) -> "Vocabulary":
         """The first `size` words, the special ones included; 0 keeps all."""
@@ -46,7 +59,7 @@ class Vocabulary:
             fields = [field for field in line.split(" ") if field]
             if not fields:
                 continue
-            if len(fields) != 2 or not fields[1].isdecimal():
+            if len(fields) != 2 or not fields[1].isdecimal() or len(fields[1]) > _MOST_DIGITS:
                 skipped.setdefault("are not `word count`", []).append(number)
             elif fields[0] in _RESERVED:
                 skipped.setdefault("hold a special token", []).append(number)

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.critic.episodes import Episodes, Estimates, Schema, Status
-from tfrl.errors import Error
+from tfrl.critic.validation import is_bounded
 from tfrl.nn.parallel import Compiler, compiled
 from tfrl.rl.policy_losses import all_action_loss
+from tfrl.run.divergence import NotFinite
 from tfrl.summarizer import critic_inputs
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.decoder import Memory
@@ -78,8 +79,8 @@ class ActorCritic:
         words, candidates, episodes = tf.nest.map_structure(
             lambda x: x if x is None else x.numpy(), self._act(page.batch, noise)
         )
-        if not np.isfinite(episodes.log_probabilities).all():
-            raise Error("The model's probabilities are not finite. Lower --lr.")
+        if not (is_bounded(episodes.log_probabilities) and is_bounded(episodes.states)):
+            raise NotFinite("The model's outputs are not finite, or far too large. Lower --lr.")
         words = words.reshape(count, self._samples, steps)
         if episodes.rewards is None:  # It is paid at the last step.
             totals = self._reward.paid(page, words).sum(2).reshape(-1, 1)

@@ -1,11 +1,13 @@
 """Which of a file's columns hold the article, the summary and the rest."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrl.errors import InputError
+from tfrl.files.limits import MAX_COLUMNS
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Wanted
 
@@ -46,11 +48,13 @@ class Sheet:
     header: Sequence[str]  # As written, without the unnamed.
     sample: Sequence[Mapping[str, Any]]  # Some rows, by normalised names.
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         return [normalise(name) for name in self.header]
 
     def choose(self, options: CorpusOptions, wanted: Wanted) -> Columns:
+        if len(self.header) > MAX_COLUMNS:
+            raise self._refusal(f"too many columns; the limit is {MAX_COLUMNS:,}. Drop some")
         article = self._named("article_field", options.article_field)
         abstract = self._named("abstract_field", options.abstract_field)
         for first, second in _CONVENTIONAL_PAIRS:
@@ -64,12 +68,12 @@ class Sheet:
         missing += ["--abstract_field"] * (wanted.abstracts and not abstract)
         if missing:
             raise self._refusal(f"cannot tell which columns to read. Give {' and '.join(missing)}")
-        others = [*_numbered_after(abstract, self.names), *_REFERENCES] if abstract else []
+        listed = [name for name in _REFERENCES if name in self.names and name != abstract]
         lists = options.abstract_lists
         return Columns(
             article,
             abstract,
-            tuple(name for name in others if name in self.names and name != abstract),
+            (*_numbered_after(abstract, self.names), *listed) if abstract else (),
             abstract in _LISTS_OF_ALTERNATIVES if lists == "auto" else lists == "alternatives",
             self._id(),
             self._named("group_field", wanted.group_field),
@@ -91,7 +95,7 @@ class Sheet:
     def _abstract(self, article: str) -> str:
         longest = _LONGER * self._length(article)
         too_long = [name for name in self.names if 0 < longest < self._length(name)]
-        found = self._plausible(_SUMMARIES | _EITHER, [article, *too_long])
+        found = self._plausible(_SUMMARIES | _EITHER, {article, *too_long})
         return found[0] if found and found[1:] == _numbered_after(found[0], found) else ""
 
     def _plausible(self, usual: set[str], taken: Collection[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.files.limits import check_record
 from tfrl.files.tables import table_rows
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted, cleaned
@@ -88,9 +89,11 @@ def _examples(path: Path, rows: Iterable[tuple[str, Row]], columns: Columns) -> 
         if not count:
             _announce(path, columns, isinstance(row.get(columns.abstract), list))
         try:
-            yield _example(row, columns, f"{path.name}:{place.split()[-1]}")
+            example = _example(row, columns, f"{path.name}:{place.split()[-1]}")
         except InputError as error:
             raise InputError(f"{path}, {place}: {error}") from None
+        check_record(len(example.article) + len(example.abstract), f"{path}, {place}", "row")
+        yield example
 
 
 def _announce(path: Path, columns: Columns, has_lists: bool) -> None:

@@ -22,7 +22,7 @@ def from_stories(
     if wanted.group_field:
         raise InputError(f"{files[0]} has no columns. Leave --group_field out.")
     for file in files:
-        text = cleaned(read_text(file, options.files.encoding))
+        text = cleaned(read_text(file, options.files.encoding, "text"))
         article, *highlights = re.split(r"(?m)^ *@highlight *$", text)
         yield Example(_name(file), _sentences(article), _sentences("\n".join(highlights)))
 

@@ -1,0 +1,39 @@
+"""What the two ends of a connection know each other by. Settings hold paths, never secrets."""
+
+import dataclasses
+from typing import Any
+
+from tfrl.errors import InputError
+from tfrl.settings import Settings, setting
+
+TOKEN_VARIABLE = "TFRL_TOKEN"
+SYSTEM_ROOTS = "system"
+
+
+def _token_setting() -> Any:
+    return setting("", f"A file with the server's token; by default it is ${TOKEN_VARIABLE}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Credentials(Settings):
+    tls_ca: str = setting(
+        "",
+        "Use TLS, and trust this PEM file: the server's certificate or its issuer's."
+        f" `{SYSTEM_ROOTS}` trusts the public issuers.",
+    )
+    token_file: str = _token_setting()
+
+
+@dataclasses.dataclass(frozen=True)
+class Listening(Settings):
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(50051, "The port; 0 takes a free one.", at_least=0, at_most=65535)
+    tls_cert: str = setting("", "Use TLS, with this certificate chain (PEM).")
+    tls_key: str = setting("", "Its private key (PEM), without a passphrase.")
+    token_file: str = _token_setting()
+    insecure: bool = setting(False, "Allow a --host beyond loopback without both TLS and a token.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise InputError("--tls_cert and --tls_key need each other. Give both.")

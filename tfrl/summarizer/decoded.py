@@ -1,0 +1,111 @@
+"""`decode`'s output folder, which keeps each page of summaries as soon as it is finished."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from tfrl.files import journal
+from tfrl.files.atomic import write_text
+from tfrl.files.tables import json_lines
+from tfrl.summarizer.originals import RESULTS
+from tfrl.text.examples import Example
+from tfrl.text.rouge import MEASURES, Scores
+
+_log = logging.getLogger(__name__)
+
+_KINDS = ("reference", "decoded")
+
+
+class _Page(msgspec.Struct):
+    task: str
+    start: int
+    summaries: list[str]
+    rewards: list[float]
+    seconds: float
+
+
+class DecodedFolder:
+    """`task` stands for the model, the data and the settings: only its own pages are taken up."""
+
+    def __init__(self, path: Path, examples: list[Example], first: int, task: str) -> None:
+        """Files are numbered from `first`."""
+        self._path, self._examples, self._first, self._task = path, examples, first, task
+        self._journal = path / "unfinished.jsonl"
+        self._pages: list[_Page] = []
+        self._is_started = False
+        self.summaries: list[str] = []
+        for row in journal.whole_rows(self._journal):
+            try:
+                page = msgspec.convert(row, _Page)
+            except msgspec.ValidationError:
+                break
+            if (page.task, page.start) == (task, len(self.summaries)):
+                self._pages.append(page)
+                self.summaries += page.summaries
+        if self.summaries:
+            _log.info("Resuming after %d articles.", len(self.summaries))
+
+    @property
+    def rewards(self) -> list[float]:
+        return [reward for page in self._pages for reward in page.rewards]
+
+    @property
+    def seconds(self) -> list[float]:
+        """Of each page."""
+        return [page.seconds for page in self._pages]
+
+    def add(self, summaries: list[str], rewards: list[float], seconds: float) -> None:
+        self._start()
+        page = _Page(self._task, len(self.summaries), summaries, rewards, seconds)
+        self._write_texts(page)
+        journal.add(self._journal, msgspec.to_builtins(page))
+        self._pages.append(page)
+        self.summaries += summaries
+
+    def finish(self, scores: Scores) -> None:
+        self._start()
+        abstracts = [example.abstract for example in self._examples]
+        for kind, texts in zip(_KINDS, (abstracts, self.summaries), strict=True):
+            rows = ({"id": e.id, "text": x} for e, x in zip(self._examples, texts, strict=True))
+            write_text(self._path / f"{kind}.jsonl", json_lines(rows))
+        write_text(self._path / RESULTS, _results(scores))
+        self._journal.unlink()
+
+    def _start(self) -> None:
+        """An earlier result stays until there is something to take its place."""
+        if self._is_started:
+            return
+        for name in (RESULTS, *(f"{kind}.jsonl" for kind in _KINDS)):
+            (self._path / name).unlink(missing_ok=True)
+        journal.start(self._journal, msgspec.to_builtins(self._pages))
+        for kind in _KINDS:
+            if not self._first and not self._pages:  # Otherwise this goes on from what is there.
+                shutil.rmtree(self._path / kind, ignore_errors=True)
+            (self._path / kind).mkdir(exist_ok=True)
+        for page in self._pages:  # These files are not synced, so a power cut may have cost some.
+            self._write_texts(page)
+        self._is_started = True
+
+    def _write_texts(self, page: _Page) -> None:
+        scratch = self._path / ".text"
+        for place, summary in enumerate(page.summaries, page.start):
+            for kind, text in zip(_KINDS, (self._examples[place].abstract, summary), strict=True):
+                scratch.unlink(missing_ok=True)
+                scratch.write_text(text, encoding="utf-8")
+                scratch.replace(self._path / kind / f"{self._first + place:06d}_{kind}.txt")
+
+
+def _results(scores: Scores) -> str:
+    means, (low, high) = scores.values.mean(0), scores.interval()
+    lines = []
+    for row, metric in enumerate("12l"):
+        lines += ["", f"ROUGE-{metric}:"]
+        for column, measure in reversed(list(enumerate(MEASURES))):
+            at = row, column
+            lines.append(
+                f"rouge_{metric}_{measure}: {means[at]:.4f}"
+                f" with confidence interval ({low[at]:.4f}, {high[at]:.4f})"
+            )
+    return "\n".join(lines) + "\n"
