@@ -1,0 +1,57 @@
+"""Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
+
+Add a file whenever a format changes, and keep the earlier ones.
+"""
+
+import contextlib
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tests.support import TINY, run, toy_pairs, write_jsonl
+
+ARTICLE = "Later again, we saw Zork buy eggs."
+
+
+def store(folder, logs):
+    def tfrl(command, **flags):
+        return run(logs, command, **flags).json
+
+    tfrl("prepare", input=write_jsonl(logs / "toy.jsonl", toy_pairs(120)), output_dir="dataset")
+    place = {"log_root": ".", "exp_name": "summarizer"}
+    tfrl("train", data_path="dataset", max_iter=150, **place, **TINY)
+    critic = {"dqn_layers": "8,8", "dqn_replay_buffer_size": 16, "critic_warmup_batches": 2}
+    tfrl("train", ac_training=True, max_iter=152, lr=1e-4, **critic, **place)
+    tfrl("eval", once=True, **place)
+    tfrl("export", model="summarizer", output_dir="export")
+
+    rows = [(f"p{n}", "works at", f"firm{n % 8}") for n in range(64)]
+    rows += [(f"p{n}", "lives in", f"town{n % 4}") for n in range(1, 64)]
+    rows += [(f"town{n % 4}", "hosts", f"firm{n}") for n in range(8)]
+    (folder / "graph.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    sizes = {"config": "small", "rnn_state_size": 8, "query_embed_size": 8, "max_epoch": 2}
+    tfrl("neural-lp", datadir="graph.tsv", log_root=".", exp_name="rules", **sizes)
+
+    for settings in folder.glob("*/settings.json"):  # Neither paths nor names of this machine.
+        settings.write_text(settings.read_text().replace(f"{folder}/", ""))
+    for events in list(folder.rglob("events.out.*")):
+        events.unlink()
+    answers = tfrl("ask", model="rules", relation="lives in", head="p0")["answers"]
+    (folder / "answers.json").write_text(json.dumps(answers))
+
+
+def anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+if __name__ == "__main__":
+    with (
+        tarfile.open(sys.argv[1], "x:xz") as archive,
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as logs,
+        contextlib.chdir(folder),
+    ):
+        store(Path(folder), Path(logs))
+        archive.add(".", filter=anonymous)

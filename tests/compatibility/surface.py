@@ -1,0 +1,85 @@
+"""Lists what programs may rely on. `python -m tests.compatibility.surface` adds it to the file."""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+import tfrl
+from tfrl.bin import flags
+from tfrl.bin.main import COMMANDS
+from tfrl.protos.critic.v1 import critic_pb2
+
+FILE = Path(__file__).with_name("surface.txt")
+# What the API's calls return.
+RESULTS = (
+    *(f"tfrl.critic.episodes.{name}" for name in ("Estimates", "BestActions", "Status")),
+    *("tfrl.rules.answering.Answer", "tfrl.rules.answering.Proof"),
+)
+
+
+def surface():
+    return {*_api(), *_flags(), *_protocol()}
+
+
+def _api():
+    for name in tfrl.__all__:
+        thing = getattr(tfrl, name)
+        yield f"api {name}"
+        if not inspect.isclass(thing):
+            yield from _parameters(name, thing)
+        elif issubclass(thing, Exception):
+            yield f"api {name} is {thing.__base__.__name__}"
+        else:
+            yield from _parameters(name, thing)
+            for member, value in vars(thing).items():
+                if not member.startswith("_"):
+                    yield f"api {name}.{member}"
+                    if inspect.isfunction(value):
+                        yield from _parameters(f"{name}.{member}", value)
+    for kind in RESULTS:
+        module, _, name = kind.rpartition(".")
+        result = getattr(importlib.import_module(module), name)
+        names = (
+            [f.name for f in dataclasses.fields(result)]
+            if dataclasses.is_dataclass(result)
+            else result._fields
+        )
+        yield from (f"result {name}.{field}" for field in names)
+
+
+def _parameters(name, function):
+    """A new required one changes the count, and so breaks a line too."""
+    parameters = list(inspect.signature(function).parameters.values())
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    yield f"api {name} requires {[p.name for p in named if p.default is p.empty]}"
+    for place, p in enumerate(parameters):
+        where = f"at {place}" if p.kind == p.POSITIONAL_OR_KEYWORD else p.kind.description
+        yield f"api {name} takes {p.name} {where}"
+
+
+def _flags():
+    for name in COMMANDS:
+        command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
+        for flag in flags._declarations(name, command):
+            yield f"flag {name} --{flag.name} {flag.kind.__name__}"
+        if hasattr(command, "DEFAULT_RECIPE"):
+            yield from (f"flag {name} --config={recipe}" for recipe in flags._recipes(name))
+
+
+def _protocol():
+    file = critic_pb2.DESCRIPTOR
+    for service in file.services_by_name.values():
+        for method in service.methods:
+            yield f"rpc {method.full_name} {method.input_type.name} {method.output_type.name}"
+    for message in file.message_types_by_name.values():
+        for field in message.fields:
+            kind = field.message_type.name if field.message_type else f"type{field.type}"
+            yield f"proto {field.full_name} = {field.number} {kind}{'[]' * field.is_repeated}"
+        for enum in message.enum_types:
+            yield from (f"proto {enum.full_name}.{x.name} = {x.number}" for x in enum.values)
+
+
+if __name__ == "__main__":
+    earlier = FILE.read_text().splitlines() if FILE.exists() else []
+    FILE.write_text("".join(f"{line}\n" for line in sorted({*earlier, *surface()})))

@@ -1,0 +1,111 @@
+"""What earlier versions stored must open, and what they offered must stay."""
+
+import contextlib
+import json
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from tests.compatibility import surface
+from tests.compatibility.store import ARTICLE
+from tests.support import serving
+from tfrl.files.documents import Format
+from tfrl.run import checkpoints
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with contextlib.chdir(tmp_path):
+        yield tmp_path
+
+
+def test_nothing_public_is_removed_and_all_of_it_is_listed():
+    listed, present = set(surface.FILE.read_text().splitlines()), surface.surface()
+    assert not listed - present, "Programs may rely on these."
+    assert not present - listed, "Run `python -m tests.compatibility.surface`."
+
+
+def test_a_stored_run_and_dataset_summarize_evaluate_and_resume(tfrl, stored, eager):
+    place = {"log_root": ".", "exp_name": "summarizer"}
+    outcome = tfrl("summarize", stdin=ARTICLE, **place)
+    assert outcome.json["summaries"] == ["Zork has eggs"]
+    assert "bestmodel-152" in outcome.err
+    assert tfrl("eval", "--once", **place).json["best_step"] == 152
+    outcome = tfrl("train", "--noac_training", max_iter=153, **place)
+    assert outcome.json["loss"] < 0.2
+    assert "Resuming from step 152" in outcome.err
+    assert "tokenized again" not in outcome.err
+
+
+def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):
+    (stored / "summarizer").rename(stored / "run")
+    with serving(stored) as (server, _):
+        question = {"article": ARTICLE, "prefix": "Zork has", "reference": "Zork has eggs"}
+        best = tfrl("critic-query", model="run", **question).json["actions"][0]
+        status = server.finish(signal.SIGTERM).json
+    assert (best["token"], best["q"]) == ("eggs", pytest.approx(0.2, abs=0.1))
+    assert (status["updates"], status["episodes"], status["replay_size"]) == (8, 64, 16)
+
+
+def test_a_stored_export_loads(stored):
+    serve = tf.saved_model.load("export/1").signatures["serving_default"]
+    assert serve(tf.constant([ARTICLE]))["summaries"].numpy().tolist() == [b"Zork has eggs"]
+
+
+def test_a_stored_rule_run_answers_and_resumes(tfrl, stored):
+    answers = tfrl("ask", model="rules", relation="lives in", head="p0").json["answers"]
+    for found, then in zip(answers, json.loads(Path("answers.json").read_text()), strict=True):
+        assert found["entity"] == then["entity"]
+        assert found["confidence"] == pytest.approx(then["confidence"])
+    outcome = tfrl("neural-lp", log_root=".", exp_name="rules", max_epoch=3)
+    assert outcome.json["epochs"] == 3
+    assert "Resuming after epoch 2" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "command"),
+    [
+        ("dataset/dataset.json", "version", "train --data_path=dataset"),
+        ("dataset/dataset.json", "version", "prepare --input=dataset --output_dir=dataset"),
+        ("summarizer/settings.json", "version", "summarize --model=summarizer"),
+        ("summarizer/settings.json", "tokenizer", "summarize --model=summarizer"),
+        ("summarizer/eval/state.json", "version", "summarize --model=summarizer"),
+        (
+            "summarizer/dqn/settings.json",
+            "version",
+            "critic-server --log_root=. --exp_name=summarizer --port=0",
+        ),
+        (
+            "export/1/assets.extra/tfrl.json",
+            "version",
+            "export --model=summarizer --output_dir=export",
+        ),
+        ("rules/settings.json", "version", "neural-lp --log_root=. --exp_name=rules"),
+    ],
+)
+def test_a_newer_document_is_refused_by_name(tfrl, stored, file, key, command):
+    content = json.loads(Path(file).read_text())
+    Path(file).write_text(newer := json.dumps(content | {key: 99}))
+    name = content["format"] if key == "version" else "tokenizer"
+    tfrl(*command.split()).refused(file, f"{name} version 99 is newer", "Upgrade")
+    assert Path(file).read_text() == newer
+
+
+@pytest.mark.parametrize(
+    ("folder", "command"), [("train", "train"), ("dqn/train", "critic-server --port=0")]
+)
+def test_a_newer_checkpoint_is_refused_and_not_passed_over(
+    tfrl, stored, monkeypatch, folder, command
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "_FORMAT", Format("tfrl checkpoint", 99))
+        checkpoints.Keeper(stored / "summarizer" / folder).write(
+            checkpoints.Checkpoint(999, {}, {})
+        )
+    outcome = tfrl(*command.split(), log_root=".", exp_name="summarizer")
+    outcome.refused("ckpt-999", "tfrl checkpoint version 99 is newer")
