@@ -1,0 +1,225 @@
+"""Each parser as a function of bytes, with valid samples. It may refuse only by `InputError`."""
+
+import gzip
+import io
+import json
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tests.critic import toy
+from tests.support import record
+from tfrl.bin import flags, train
+from tfrl.critic import validation, wire
+from tfrl.critic.config import CriticConfig
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.rules import dataset, predictions, questions
+from tfrl.rules.config import DataConfig
+from tfrl.rules.reasoner import Reasoner
+from tfrl.run.checkpoints import Keeper
+from tfrl.run.metrics import read_metrics
+from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.runs import Run
+from tfrl.text.config import CorpusOptions
+from tfrl.text.corpus import read_pairs
+from tfrl.text.embeddings import read_embeddings
+from tfrl.text.examples import is_blank
+from tfrl.text.orthography import Orthography
+from tfrl.text.sources import find_sources
+from tfrl.text.tokenized import Tokenized
+from tfrl.text.vocabulary import Vocabulary
+
+ROWS = [
+    {"id": 1, "article": 'The "café", <br> is shut.\nAgain.', "summary": "Shut; again"},
+    {"id": 2, "article": "今天天气很好，我们去公园。", "summary": "去公园。"},
+]
+TRIPLES = "".join(f"p{n}\tknows\tp{(n + k) % 9}\n" for n in range(9) for k in (1, 2, 3)).encode()
+HEADED = b"My graph\n\nHead;Relation;Tail\n" + TRIPLES.replace(b"\t", b";").replace(b"p1", b'"p;1"')
+N_TRIPLES = b'<a:a> <a:r> "x\\n"@en .\n_:b <a:r> <<( <a:a> <a:r> "1"^^<a:i> )>> .\n' + b"".join(
+    b"<a:%s> <a:%s> <a:%s> .\n" % tuple(line.split()) for line in TRIPLES.splitlines()
+)
+TABLE = 'Title\n\nid,Article,summary1,summary2\n1,"A, ""b""\nc",d,e\n2,Long café text,f,\n'
+
+
+class Target(NamedTuple):
+    file: str  # Within the stored examples' folder.
+    read: Callable[[Path], object]
+    samples: Callable[[], list[bytes]] | None = None  # By default, that file as it is stored.
+
+
+def unpack_examples(folder):
+    with tarfile.open(Path(__file__).parents[1] / "compatibility" / "formats-1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    (folder / "lines.src").write_text("One text.\nAnother.\n")
+
+
+def samples_of(target, folder):
+    return target.samples() if target.samples else [(folder / target.file).read_bytes()]
+
+
+def accepts(target, folder, data):
+    (folder / target.file).write_bytes(data)
+    try:
+        target.read(folder / target.file)
+    except InputError:
+        return False
+    return True
+
+
+def corpus(path):
+    for example in read_pairs(find_sources(str(path)), CorpusOptions()).examples:
+        assert not is_blank(example.article)
+        assert not is_blank(example.abstract)
+        "".join((example.id, example.article, example.abstract, *example.references)).encode()
+
+
+def graph(path):
+    loaded = dataset.load(DataConfig(str(path)))
+    for triples in loaded.splits.values():
+        assert (triples[:, [0, 2]] < len(loaded.entities)).all()
+    "".join(loaded.entities + loaded.relations).encode()
+
+
+def vocabulary(path):
+    read = Vocabulary.read(path)
+    read.write(path)
+    assert Vocabulary.read(path, "utf-8") == read
+
+
+def vectors(path):
+    found = read_embeddings(path, Vocabulary({"cat": 2, "dog": 1}), 2)
+    assert found.shape == (6, 2)
+    assert np.isfinite(found).all()
+
+
+def rule_model(path):
+    model = Reasoner.read(path)
+    model.scorer.score(np.array([0]), np.array([0]))
+
+
+def asked(path):
+    model = Reasoner.read(path.parent / "rules")
+    found = questions.read_questions(path, model, "", FileOptions())
+    assert found.starts.max() < len(model.entities)
+
+
+def tokens(path):
+    read = Tokenized.read(path.parent)
+    read.articles(np.arange(len(read)), 8)
+    read.pair(len(read) - 1)
+
+
+def recipe(path):
+    train.Options.from_flat(flags.parse("train", train, [f"--config={path}"]).values)
+
+
+def message(kind, path):
+    try:
+        return kind.FromString(path.read_bytes())
+    except DecodeError:
+        raise InputError("gRPC refuses this before the service sees it.") from None
+
+
+def episodes(path):
+    given = wire.unpack_episodes(message(pb.Episodes, path))
+    query = validation.checked(given, toy.SCHEMA)
+    assert all(np.isfinite(array).all() for array in query.present().values())
+    added = validation.checked_for_replay(given, toy.SCHEMA)
+    assert added.states.shape == (len(added.lengths), 2, 2)
+    assert np.isin(added.actions, [0, 1]).all()
+    assert np.isin(added.taken, [0, 1]).all()
+
+
+def schema(path):
+    read = wire.unpack_schema(message(pb.Schema, path))
+    validation.check_schema(read, CriticConfig())
+    assert wire.unpack_schema(wire.pack_schema(read)) == read
+
+
+def _parquet():
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), sink, compression="none")
+    return [sink.getvalue().to_pybytes()]
+
+
+def _tfrecord():
+    with tempfile.NamedTemporaryFile() as file:
+        with tf.io.TFRecordWriter(file.name) as writer:
+            writer.write(record("a b c", "a")[8:])
+        return [file.read() * 2]
+
+
+def _zip():
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+        zipped.writestr("g/train.txt", TRIPLES)
+        zipped.writestr("g/valid.txt.gz", gzip.compress(b"p1\tknows\tp7\n"), zipfile.ZIP_STORED)
+    return [data.getvalue()]
+
+
+def _tar():
+    member = tarfile.TarInfo("gräph/train.txt")
+    member.size = len(TRIPLES)
+    plain = member.tobuf() + TRIPLES.ljust(512, b"\0")
+    return [plain, gzip.compress(plain + bytes(1024))]
+
+
+def _lines():
+    return "".join(json.dumps(row | {"references": ["x"]}) + "\n" for row in ROWS).encode()
+
+
+TARGETS = {
+    "table": Target(
+        "a.csv", corpus, lambda: [TABLE.encode(), TABLE.replace(",", ";").encode("utf-16")]
+    ),
+    "json_lines": Target("a.jsonl", corpus, lambda: [_lines()]),
+    "json": Target("a.json", corpus, lambda: [json.dumps({"data": ROWS}, indent=1).encode()]),
+    "gzip": Target("a.jsonl.gz", corpus, lambda: [gzip.compress(_lines(), 0)]),
+    "parquet": Target("a.parquet", corpus, _parquet),
+    "bin": Target("a.bin", corpus, lambda: [record("a b .", "<s> a . </s> <s> b </s>") * 2]),
+    "tfrecord": Target("a.tfrecord", corpus, _tfrecord),
+    "story": Target(
+        "a.story", corpus, lambda: [b"One\n\nTwo.\n\n@highlight\n\nOne\n@highlight\nTwo"]
+    ),
+    "parallel": Target("lines.tgt", corpus, lambda: [b"<t> One </t>\r\nTwo\n"]),
+    "vocab": Target("vocab", vocabulary, lambda: ["the 10\ncafé 3\n2\xa01/2 2\n".encode()]),
+    "vectors": Target("a.vec", vectors, lambda: [b"2 2\ncat 0.1 -2e3\nDog 1 2\n"]),
+    "triples": Target("a.txt", graph, lambda: [TRIPLES, HEADED]),
+    "n_triples": Target("a.nt", graph, lambda: [N_TRIPLES]),
+    "zip": Target("a.zip", graph, _zip),
+    "tar": Target("a.tar", graph, _tar),
+    "questions": Target(
+        "asked.csv", asked, lambda: [b"head,relation,tail\np1,lives in,?\n,hosts,firm1\n"]
+    ),
+    "predictions": Target(
+        "rules/test_predictions.txt", lambda p: predictions.read_predictions(p, None)
+    ),
+    "recipe": Target(
+        "a.cfg", recipe, lambda: [b"# Note\n--lr=0.1\n--nocoverage\n--dqn_layers=8,8\n"]
+    ),
+    "settings": Target("summarizer/settings.json", lambda path: Run(path.parent).config),
+    "orthography": Target("summarizer/orthography.json", Orthography.read),
+    "eval_state": Target(
+        "summarizer/eval/state.json", lambda path: BestModels(path.parent).ranking()
+    ),
+    "metrics": Target("summarizer/eval/metrics.jsonl", lambda path: read_metrics(path.parent)),
+    "checkpoint": Target(
+        "summarizer/train/model.ckpt-152.index", lambda path: Keeper(path.parent).read(152)
+    ),
+    "offsets": Target("dataset/tokens/offsets.npy", tokens),
+    "rule_model": Target("rules/model.npz", rule_model),
+    "episodes": Target(
+        "a.pb", episodes, lambda: [wire.pack_episodes(toy.episodes(2)).SerializeToString()]
+    ),
+    "schema": Target("a.pb", schema, lambda: [wire.pack_schema(toy.SCHEMA).SerializeToString()]),
+}
