@@ -7,8 +7,10 @@ import pytest
 
 from tests.support import read_jsonl, record, toy_pairs, write_jsonl
 from tfrl.text.config import CorpusOptions
+from tfrl.text.corpus import read_pairs
 from tfrl.text.dataset import Dataset
 from tfrl.text.docstrings import pairs_of_file
+from tfrl.text.sources import find_sources
 
 PAIRS = [
     ("Le café est fermé, dit-on; voilà.", "Café fermé"),
@@ -94,6 +96,14 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tfrl, tmp_path, name):
         (tmp_path / name).write_bytes(content)
     tfrl("prepare", input=tmp_path / name, output_dir=tmp_path / "out").refused(name, cause)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_long_first_articles_punctuation_is_not_the_separator(tmp_path, delimiter):
+    rows = [('We came; we saw "it", twice.\nYear\tSum\n' * 2000 + "End", "Long"), *PAIRS]
+    (path := tmp_path / "a.csv").write_text(sheet(rows=rows, delimiter=delimiter))
+    read = read_pairs(find_sources(str(path)), CorpusOptions()).examples
+    assert [(example.article, example.abstract) for example in read] == rows
 
 
 def test_a_nul_in_a_table_is_only_a_blank(tfrl, tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tfrl.files.reading import read_text, suffix
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
 _SAMPLE_CHARACTERS = 50_000
+_QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -69,6 +71,8 @@ def table(rows: Iterable[Sequence[str]], delimiter: str) -> str:
 
 
 def _delimiter(text: str) -> str:
-    sample = text[:_SAMPLE_CHARACTERS].replace("\0", "")  # CleverCSV cannot parse NUL.
+    # Otherwise the sample may end within one long article, whose own punctuation would decide.
+    outline = _QUOTED_CELL.sub('"x"', text[: MAX_RECORD + _SAMPLE_CHARACTERS], _SAMPLE_CHARACTERS)
+    sample = outline[:_SAMPLE_CHARACTERS].replace("\0", "")  # CleverCSV cannot parse NUL.
     dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t"])
     return (dialect and dialect.delimiter) or ","
