@@ -1,6 +1,7 @@
 """A user's own reward, from the command line."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -70,8 +71,12 @@ def test_it_moves_what_it_rewards_and_is_never_loaded_from_a_run(tfrl, tmp_path,
 
 def test_a_failure_saves_and_shows_the_example(tfrl, model, eager):
     flags = {"log_root": model.parent, "rl_training": True, "max_iter": 200}
+    for name in ("undefined", "lazy"):
+        shutil.copytree(model, model.parent / name)
     outcome = tfrl("train", reward_function="mine:fragile", **flags)
     outcome.refused("KeyError('eggs')", "has eggs", "Step 152 is saved", status=1)
     assert Keeper(model / "train").steps()[-1] == logged(model)[-1]["step"] == 152
-    tfrl("train", reward_function="mine:undefined", **flags).refused("nan", "has boats", status=1)
-    tfrl("train", reward_function="mine:lazy", **flags).refused("one number per summary")
+    outcome = tfrl("train", reward_function="mine:undefined", exp_name="undefined", **flags)
+    outcome.refused("nan", "has boats", status=1)
+    outcome = tfrl("train", reward_function="mine:lazy", exp_name="lazy", **flags)
+    outcome.refused("one number per summary")
