@@ -13,6 +13,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +66,10 @@ def long_rows(piece: str, field: str = "article") -> Callable[[int], Rows]:
     return lambda count: [row | {field: f"x{n} " + piece * count} for n, row in enumerate(rows(12))]
 
 
+def long_articles(piece: str, count: int) -> bytes:
+    return lines(long_rows(piece)(count))
+
+
 def wide_rows(columns: int) -> Rows:
     return [row | {f"c{n}": "x" for n in range(columns)} for row in rows(200)]
 
@@ -103,9 +108,7 @@ CORPORA = [
         "Words in a summary", "a.jsonl", 400, lambda n: lines(long_rows("a b ", "abstract")(n // 2))
     ),
     *(
-        Case(
-            f"An article of {piece!r}", "a.jsonl", 10_000, lambda n, p=piece: lines(long_rows(p)(n))
-        )
+        Case(f"An article of {piece!r}", "a.jsonl", 10_000, partial(long_articles, piece))
         for piece in ("Word. ", "a", "a-", "a.", "a@", "1,", "<", "<br", " ", "'", "天", "e\u0301")
     ),
 ]

@@ -1,6 +1,8 @@
 """The pages, in headless Chromium."""
 
+import csv
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -96,6 +98,18 @@ def test_a_rule_runs_page_has_its_ranks_rules_and_proofs(tfrl, tmp_path, opened)
     assert page.locator("#rules tr").nth(1).inner_text().startswith(rule)
     assert "works at(<script>person" in page.locator(".link").first.inner_text()
     assert (page.locator("script").count(), page.locator("polyline").count()) == (0, 4)
+
+    table, shown = tmp_path / "run/rules.csv", page.locator("#rules").inner_text()
+    clean = table.read_text("utf-8")
+    with table.open("w", encoding="utf-8-sig", newline="") as saved:
+        csv.writer(saved, delimiter=";").writerows(csv.reader(clean.splitlines()))
+    body = Path(tfrl("report", model=tmp_path / "run").json["output"]).read_text("utf-8")
+    page.set_content(body)
+    assert page.locator("#rules").inner_text() == shown
+    table.write_text(clean.replace("support", "mine"), "utf-8")
+    tfrl("report", model=tmp_path / "run").refused("rules.csv, line 2: no 'support'")
+    assert tfrl("neural-lp", **flags, **QUICK).json["mrr"] == mrr
+    assert table.read_text("utf-8") == clean
 
 
 def test_curves_lie_between_round_ticks():

@@ -24,6 +24,7 @@ from tfrl.critic.config import CriticConfig
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
 from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.report.rules import page as rule_page
 from tfrl.rules import dataset, predictions, questions
 from tfrl.rules.config import DataConfig
 from tfrl.rules.reasoner import Reasoner
@@ -112,6 +113,11 @@ def asked(path):
     model = Reasoner.read(path.parent / "rules")
     found = questions.read_questions(path, model, "", FileOptions())
     assert found.starts.max() < len(model.entities)
+
+
+def eval_state(path):
+    best = BestModels(path.parent)
+    assert best.ranking() or (best.last_step < 0 and not best.since_best)
 
 
 def tokens(path):
@@ -209,15 +215,15 @@ TARGETS = {
     ),
     "settings": Target("summarizer/settings.json", lambda path: Run(path.parent).config),
     "orthography": Target("summarizer/orthography.json", Orthography.read),
-    "eval_state": Target(
-        "summarizer/eval/state.json", lambda path: BestModels(path.parent).ranking()
-    ),
+    "eval_state": Target("summarizer/eval/state.json", eval_state),
     "metrics": Target("summarizer/eval/metrics.jsonl", lambda path: read_metrics(path.parent)),
     "checkpoint": Target(
         "summarizer/train/model.ckpt-152.index", lambda path: Keeper(path.parent).read(152)
     ),
     "offsets": Target("dataset/tokens/offsets.npy", tokens),
     "rule_model": Target("rules/model.npz", rule_model),
+    "rule_results": Target("rules/results.json", lambda path: rule_page(path.parent, 0)),
+    "rule_table": Target("rules/rules.csv", lambda path: rule_page(path.parent, 0)),
     "episodes": Target(
         "a.pb", episodes, lambda: [wire.pack_episodes(toy.episodes(2)).SerializeToString()]
     ),

@@ -43,6 +43,23 @@ def test_a_parser_reads_its_samples_and_refuses_damage_only_by_name(tmp_path, na
     assert name in ("metrics", "eval_state") or not all(outcomes)  # These two pass over damage.
 
 
+def harmed(content):
+    """The document with any one value, at any depth, left out or of another type."""
+    for key, value in content.items():
+        yield {name: x for name, x in content.items() if name != key}
+        inner = harmed(value) if isinstance(value, dict) else ()
+        yield from (content | {key: other} for other in (None, "text", [], {}, *inner))
+
+
+@pytest.mark.parametrize("name", ["settings", "orthography", "eval_state", "rule_results"])
+def test_a_stored_document_needs_no_value_that_it_does_not_check(tmp_path, name, caplog):
+    unpack_examples(tmp_path)
+    (sample,) = samples_of(TARGETS[name], tmp_path)
+    documents = (json.dumps(content).encode() for content in harmed(json.loads(sample)))
+    outcomes = [accepts(TARGETS[name], tmp_path, data) for data in documents]
+    assert not all(outcomes) or "state.json is damaged" in caplog.text
+
+
 def written(ending, pairs):
     if ending == "bin":
         return b"".join(record(*pair) for pair in pairs)

@@ -1,7 +1,5 @@
 """A rule learner's page: curves, ranks, rules and sample proofs."""
 
-import csv
-import io
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.files.reading import read_text
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.files.tables import table_rows
 from tfrl.report.charts import charts, series
 from tfrl.report.page import render
 from tfrl.rules.answering import Answerer
@@ -20,6 +20,7 @@ from tfrl.rules.results import Result
 from tfrl.run.metrics import read_metrics
 
 _RULES_EACH, _QUESTIONS_EACH = 5, 30
+_SHOWN = ("relation", "rule", "weight", "precision", "support")
 _SPLITS = {"train": "training", "valid": "validation"}
 
 
@@ -42,9 +43,20 @@ def page(run: Path, shown: int) -> str:
 
 def _rules(path: Path) -> dict[str, list[dict[str, str]]]:
     """Each relation's heaviest. A run with --no_rules has none."""
-    rows = csv.DictReader(io.StringIO(read_text(path, "utf-8") if path.exists() else ""))
-    groups = itertools.groupby(rows, lambda row: row["relation"])
-    return {relation: list(some)[:_RULES_EACH] for relation, some in groups}
+    if not path.exists():
+        return {}
+    lines = table_rows(path, FileOptions())  # People open this file in a spreadsheet, and save it.
+    _, header = next(lines, (1, []))
+    groups: dict[str, list[dict[str, str]]] = {}
+    for number, cells in lines:
+        row = dict(zip(header, cells, strict=False))
+        if missing := [name for name in _SHOWN if name not in row]:
+            raise InputError(
+                f"{path}, line {number}: no {missing[0]!r}. Repeat the run's `tfrl neural-lp`"
+                " command, which writes the file again."
+            )
+        groups.setdefault(row["relation"], []).append(row)
+    return {relation: some[:_RULES_EACH] for relation, some in groups.items()}
 
 
 def _links(model: Reasoner) -> Iterator[dict[str, Any]]:

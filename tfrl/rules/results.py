@@ -9,6 +9,7 @@ _FORMAT = Format(
     "tfrl rule results", 1, {"figures": dict[str, Any], "per_relation": dict[str, dict[str, float]]}
 )
 _FILE = "results.json"
+_RANKS = ("mrr", "hits@1", "hits@3", "hits@10")
 
 
 class Result(NamedTuple):
@@ -21,4 +22,7 @@ class Result(NamedTuple):
     @staticmethod
     def read(run: Path) -> "Result":
         content = _FORMAT.read(run / _FILE)
+        for figures in (content["figures"], *content["per_relation"].values()):
+            if missing := [name for name in _RANKS if not isinstance(figures.get(name), float)]:
+                raise _FORMAT.damaged(run / _FILE, f"no {missing[0]}")
         return Result(*(content[name] for name in Result._fields))

@@ -68,12 +68,20 @@ def read_tensors(path: Path, starts: tuple[str, ...] = ("",)) -> Arrays:
         # TensorFlow takes a path for a glob, so a folder like `lr[0.1]` needs another name.
         (link := Path(scratch, "folder")).symlink_to(path.parent.absolute())
         try:
-            reader = tf.train.load_checkpoint(str(link / path.name))
+            reader = _reader(link / path.name)
             names = [name for name in reader.get_variable_to_shape_map() if name.startswith(starts)]
             return {name: np.asarray(reader.get_tensor(name)) for name in names}
         except (tf.errors.OpError, ValueError, RuntimeError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0].replace(str(link), str(path.parent))
             raise Unreadable(f"{path} cannot be read: {cause}") from None
+
+
+def _reader(path: Path) -> Any:
+    """The index's footer has no checksum, and TensorFlow allocates whatever size it declares."""
+    try:
+        return tf.train.load_checkpoint(str(path))
+    except MemoryError:
+        raise ValueError("its index declares an impossible size") from None
 
 
 def _write_tensors(prefix: Path, tensors: Mapping[str, Any], path: Path) -> None:

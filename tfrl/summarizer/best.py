@@ -115,9 +115,18 @@ class BestModels:
         self.keeper.retain([step for step in self.steps if step not in best] + best)
 
 
+def _is_consistent(state: dict[str, Any]) -> bool:
+    if not state["scores"]:
+        return bool(state["last_step"] < 0 and not state["since_best"])
+    needed = {"loss", *state["metrics"]}
+    return bool(state["metrics"]) and all(needed <= set(x) for x in state["scores"].values())
+
+
 def _state(file: Path) -> dict[str, Any]:
-    try:
-        return _FORMAT.read(file) if file.exists() else {}
-    except Damaged:
-        _log.warning("%s is damaged. `tfrl eval` ranks the best checkpoints again.", file)
+    if not file.exists():
         return {}
+    with contextlib.suppress(Damaged):
+        if _is_consistent(state := _FORMAT.read(file)):
+            return state
+    _log.warning("%s is damaged. `tfrl eval` ranks the best checkpoints again.", file)
+    return {}

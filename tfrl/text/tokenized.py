@@ -153,7 +153,8 @@ class Tokenized:
             )
             and len(offsets) > 1
             and len(offsets) % 2
-            and (np.diff(offsets, prepend=0) >= 0).all()
+            and offsets[0] == 0
+            and (offsets[1:] >= offsets[:-1]).all()  # Differences could overflow.
             and offsets[-1] == len(tokens)
         ):
             raise Damaged(f"{folder}: damaged (its offsets do not fit its tokens).")
