@@ -7,12 +7,20 @@ from tfrl.rules.graph import Flags, Ints
 NONE: Ints = np.zeros((0, 3), np.int64)
 
 
+def _keys(triples: Ints) -> Ints:
+    """A number for each triple, ordered by tail, relation and head. One key sorts faster."""
+    heads, relations, tails = triples.T
+    pairs = tails * (relations.max(initial=0) + 1) + relations
+    ranks = np.unique(pairs, return_inverse=True)[1]  # So that the product cannot overflow.
+    return np.asarray(ranks * (heads.max(initial=0) + 1) + heads)
+
+
 def unique(*parts: Ints) -> Ints:
     """Each triple once, where it first stands."""
     triples = np.concatenate(parts)
-    order = np.lexsort(triples.T)
-    first = np.diff(triples[order], axis=0, prepend=-1).any(1)
-    return triples[np.sort(order[first])]
+    order = np.argsort(keys := _keys(triples))
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return triples[np.sort(np.minimum.reduceat(order, starts))]
 
 
 def without(triples: Ints, others: Ints) -> Ints:
@@ -22,7 +30,7 @@ def without(triples: Ints, others: Ints) -> Ints:
 
 def hold_out(triples: Ints, share: float, random: np.random.Generator) -> tuple[Ints, Ints]:
     """The rest, and that share of each relation. The order of the rows plays no part."""
-    triples = random.permutation(triples[np.lexsort(triples.T)])
+    triples = random.permutation(triples[np.argsort(_keys(triples))])
     triples = triples[np.argsort(triples[:, 1], kind="stable")]
     held = np.diff(np.floor(np.arange(len(triples) + 1) * share + 0.5)) > 0
     return triples[~held], triples[held]
