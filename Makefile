@@ -8,8 +8,11 @@ READY := $(VENV)/.installed
 quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
 
+# Compiling is most of a tiny run's time, so here XLA optimizes little and processes share its work.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
+	XLA_FLAGS=--xla_backend_optimization_level=0 \
+	TF_XLA_FLAGS=--tf_xla_persistent_cache_directory=$$cache $(BIN)/pytest $(ARGS)
 
 test-long: $(READY)
 	$(BIN)/pytest -m long $(ARGS)
