@@ -20,7 +20,8 @@ def unique(*parts: Ints) -> Ints:
     triples = np.concatenate(parts)
     order = np.argsort(keys := _keys(triples))
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    return triples[np.sort(np.minimum.reduceat(order, starts))]
+    firsts: Ints = np.minimum.reduceat(order, starts)
+    return triples[np.sort(firsts)]
 
 
 def without(triples: Ints, others: Ints) -> Ints:
