@@ -141,6 +141,7 @@ def test_transfer_trains_on_both_corpora_and_reports_both(original, tmp_path, da
     )
 
 
+@pytest.mark.long
 def test_pretraining_ends_with_the_actor_unmoved_and_its_critic_then_serves(
     tfrl, original, tmp_path, eager
 ):

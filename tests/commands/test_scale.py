@@ -96,6 +96,7 @@ def test_two_devices_and_two_workers_match_one(tfrl, tmp_path, flags, network, o
     assert_alike(tmp_path / "one", tmp_path / "workers")
 
 
+@pytest.mark.long
 def test_workers_resume_after_one_is_killed_and_match_one_device(
     tfrl, tmp_path, flags, network, eager
 ):
