@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tfrl.api.policies import Policy
     from tfrl.api.rules import Rules
     from tfrl.api.summaries import Summarizer, rouge
     from tfrl.api.training import Trained, train
@@ -17,6 +18,7 @@ __all__ = [
     "Error",
     "Feature",
     "InputError",
+    "Policy",
     "Rules",
     "Schema",
     "Summarizer",
@@ -27,6 +29,7 @@ __all__ = [
 
 # Each is imported at its first use, since every command's start passes through here.
 _HOMES = {
+    "Policy": "api.policies",
     "Rules": "api.rules",
     **dict.fromkeys(("Summarizer", "rouge"), "api.summaries"),
     **dict.fromkeys(("Trained", "train"), "api.training"),

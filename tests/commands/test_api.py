@@ -29,7 +29,7 @@ def test_the_docs_examples_print_what_they_say(tfrl, tmp_path, monkeypatch, caps
             assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
 
 
-def test_only_a_summarizer_imports_tensorflow():
+def test_only_loading_a_model_imports_tensorflow():
     script = """
 import sys, tfrl
 assert not {"numpy", "grpc"} & sys.modules.keys()

@@ -124,3 +124,17 @@ def test_curves_lie_between_round_ticks():
 def test_habits_count_n_grams():
     found = habits(["A b c.", "x"], ["a B c a b c d", ""])
     assert found == pytest.approx((3.5, 3 / 7, 1 / 5, 1 / 7, 2 / 6, 3 / 5))
+
+
+def test_an_agents_page_has_its_result_and_curves(tfrl, tmp_path, opened):
+    flags = {"steps": 320, "pre_step": 999, "validations": 4, "eval_episodes": 3}
+    result = tfrl("dqn", log_root=tmp_path, **flags).json
+    (settings := Path(result["run_dir"], "settings.json")).write_text(
+        settings.read_text().replace("CartPole-v1", SCRIPT)
+    )
+    page = opened(tfrl("report", model=result["run_dir"]))
+    assert f"return\t{result['return']:.4g}\n" in page.locator("#result").inner_text()
+    assert SCRIPT in page.locator("#settings").inner_text()
+    curves = page.locator("figure").first.locator("polyline")
+    training, validation = (x.get_attribute("points").split() for x in curves.all())
+    assert len(training) > len(validation) == 4

@@ -1,5 +1,6 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
+A file named `solo-*` gets the agents' and the language model's runs, and `formats-*` the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -34,12 +35,27 @@ def store(folder, logs):
     sizes = {"config": "small", "rnn_state_size": 8, "query_embed_size": 8, "max_epoch": 2}
     tfrl("neural-lp", datadir="graph.tsv", log_root=".", exp_name="rules", **sizes)
 
-    for settings in folder.glob("*/settings.json"):  # Neither paths nor names of this machine.
+    answers = tfrl("ask", model="rules", relation="lives in", head="p0")["answers"]
+    (folder / "answers.json").write_text(json.dumps(answers))
+
+
+def store_solo_runs(folder, logs):
+    (folder / "text.txt").write_text("".join(row["article"] + "\n" for row in toy_pairs(200)))
+    sizes = {"embed_size": 8, "hidden_size": 8, "num_iters": 30, "init_lr": 0.05}
+    runs = {"language-model": {"data_path": "text.txt", **sizes}}
+    small = {"hidden1": 8, "hidden2": 8, "steps": 512, "validations": 1, "eval_episodes": 3}
+    runs["dqn"] = small | {"dueling": True, "rmsize": 64, "pre_step": 0}
+    runs["ppo"] = small | {"env": "Pendulum-v1", "rollout_steps": 32}
+    runs["impala"] = small | {"actors": 1}
+    for command, flags in runs.items():
+        assert run(logs, command, log_root=".", exp_name=command, **flags).json
+
+
+def forget_this_machine(folder):
+    for settings in folder.glob("*/settings.json"):
         settings.write_text(settings.read_text().replace(f"{folder}/", ""))
     for events in list(folder.rglob("events.out.*")):
         events.unlink()
-    answers = tfrl("ask", model="rules", relation="lives in", head="p0")["answers"]
-    (folder / "answers.json").write_text(json.dumps(answers))
 
 
 def anonymous(member):
@@ -53,5 +69,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as logs,
         contextlib.chdir(folder),
     ):
-        store(Path(folder), Path(logs))
+        is_solo = Path(sys.argv[1]).name.startswith("solo-")
+        (store_solo_runs if is_solo else store)(Path(folder), Path(logs))
+        forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

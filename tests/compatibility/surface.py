@@ -9,6 +9,7 @@ import tfrl
 from tfrl.bin import flags
 from tfrl.bin.main import COMMANDS
 from tfrl.protos.critic.v1 import critic_pb2
+from tfrl.protos.impala.v1 import impala_pb2
 
 FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
@@ -68,11 +69,16 @@ def _flags():
 
 
 def _protocol():
-    file = critic_pb2.DESCRIPTOR
+    for module in (critic_pb2, impala_pb2):
+        yield from _definitions(module.DESCRIPTOR)
+
+
+def _definitions(file):
     for service in file.services_by_name.values():
         for method in service.methods:
             yield f"rpc {method.full_name} {method.input_type.name} {method.output_type.name}"
-    for message in file.message_types_by_name.values():
+    outer = list(file.message_types_by_name.values())
+    for message in outer + [inner for x in outer for inner in x.nested_types]:
         for field in message.fields:
             kind = field.message_type.name if field.message_type else f"type{field.type}"
             yield f"proto {field.full_name} = {field.number} {kind}{'[]' * field.is_repeated}"

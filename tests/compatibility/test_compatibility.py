@@ -16,12 +16,20 @@ from tfrl.files.documents import Format
 from tfrl.run import checkpoints
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
-def stored(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    with contextlib.chdir(tmp_path):
-        yield tmp_path
+def unpacked(kind):
+    archives = sorted(Path(__file__).parent.glob(f"{kind}-*.tar.xz"))
+
+    @pytest.fixture(params=archives, ids=lambda path: path.name)
+    def folder(request, tmp_path):
+        with tarfile.open(request.param) as archive:
+            archive.extractall(tmp_path, filter="data")
+        with contextlib.chdir(tmp_path):
+            yield tmp_path
+
+    return folder
+
+
+stored, solo = unpacked("formats"), unpacked("solo")
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -65,6 +73,18 @@ def test_a_stored_rule_run_answers_and_resumes(tfrl, stored):
     outcome = tfrl("neural-lp", log_root=".", exp_name="rules", max_epoch=3)
     assert outcome.json["epochs"] == 3
     assert "Resuming after epoch 2" in outcome.err
+
+
+@pytest.mark.parametrize("command", ["dqn", "ppo", "impala", "language-model"])
+def test_a_stored_solo_run_scores_as_it_did_and_resumes(tfrl, solo, eager, command):
+    then = json.loads(Path(command, "result.json").read_text())["figures"]
+    place, is_agent = {"log_root": ".", "exp_name": command}, "return" in then
+    place |= {"eval_episodes": 3} if is_agent else {}
+    key = "return" if is_agent else "perplexity"
+    assert tfrl(command, **place).json[key] == pytest.approx(then[key], rel=1e-3)
+    outcome = tfrl(command, **place, **{"steps" if is_agent else "num_iters": then["step"] + 1})
+    assert outcome.json["step"] > then["step"]
+    assert f"Resuming from step {then['step']}" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,20 @@ from google.protobuf.message import DecodeError
 
 from tests.critic import toy
 from tests.support import record
+from tfrl.agents.impala import wire as impala_wire
+from tfrl.agents.playing import blank_unrolls
+from tfrl.agents.policy import LAYERS, Spaces
+from tfrl.applications.language_model import corpus as lm_corpus
+from tfrl.applications.language_model.config import RunConfig as LanguageConfig
 from tfrl.bin import flags, train
 from tfrl.critic import validation, wire
 from tfrl.critic.config import CriticConfig
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
 from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.rules import page as rule_page
+from tfrl.report.solo import page as solo_page
 from tfrl.rules import dataset, predictions, questions
 from tfrl.rules.config import DataConfig
 from tfrl.rules.reasoner import Reasoner
@@ -50,6 +57,7 @@ HEADED = b"My graph\n\nHead;Relation;Tail\n" + TRIPLES.replace(b"\t", b";").repl
 N_TRIPLES = b'<a:a> <a:r> "x\\n"@en .\n_:b <a:r> <<( <a:a> <a:r> "1"^^<a:i> )>> .\n' + b"".join(
     b"<a:%s> <a:%s> <a:%s> .\n" % tuple(line.split()) for line in TRIPLES.splitlines()
 )
+SPACES = Spaces(observations=2, actions=2)
 TABLE = 'Title\n\nid,Article,summary1,summary2\n1,"A, ""b""\nc",d,e\n2,Long café text,f,\n'
 
 
@@ -60,8 +68,9 @@ class Target(NamedTuple):
 
 
 def unpack_examples(folder):
-    with tarfile.open(Path(__file__).parents[1] / "compatibility" / "formats-1.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("formats-1.tar.xz", "solo-1.tar.xz"):
+        with tarfile.open(Path(__file__).parents[1] / "compatibility" / name) as archive:
+            archive.extractall(folder, filter="data")
     (folder / "lines.src").write_text("One text.\nAnother.\n")
 
 
@@ -153,6 +162,38 @@ def schema(path):
     assert wire.unpack_schema(wire.pack_schema(read)) == read
 
 
+def sentences(path):
+    splits, counted = lm_corpus.read_splits(LanguageConfig(str(path)))
+    words = lm_corpus.build_vocabulary(counted, LanguageConfig().preparation)
+    words.write(path)
+    assert Vocabulary.read(path, "utf-8") == words
+    assert all(sentence for some in splits.values() for sentence in some)
+
+
+def unrolls(path):
+    read = impala_wire.unpack_submission(message(impala_pb2.SubmitRequest, path), SPACES, 2, 3)
+    assert all(np.isfinite(array).all() for array in (*read.unrolls, read.log_probabilities))
+    assert np.isin(read.unrolls.actions, [0, 1]).all()
+
+
+def weights(path):
+    policy = impala_wire.unpack_policy(message(impala_pb2.Weights, path), SPACES)
+    with np.errstate(all="ignore"):
+        assert policy.outputs(np.ones((1, 2), np.float32)).shape == (1, 2)
+
+
+def _unrolls():
+    blank = blank_unrolls(SPACES, 2, 3)
+    submission = impala_wire.Submission(blank, blank.rewards, 7, [])
+    return [impala_wire.pack_submission(submission, "a", 1).SerializeToString()]
+
+
+def _weights():
+    parts = {"kernel": np.ones((2, 2), np.float32), "bias": np.ones(2, np.float32)}
+    arrays = {f"{layer}/{part}": array for layer in LAYERS for part, array in parts.items()}
+    return [impala_wire.pack_weights(arrays, 7).SerializeToString()]
+
+
 def _parquet():
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), sink, compression="none")
@@ -227,5 +268,10 @@ TARGETS = {
     "episodes": Target(
         "a.pb", episodes, lambda: [wire.pack_episodes(toy.episodes(2)).SerializeToString()]
     ),
+    "sentences": Target("a.txt", sentences, lambda: [3 * "It's a café, 好.\n\nA café.\n".encode()]),
+    "solo_settings": Target("dqn/settings.json", lambda path: solo_page(path.parent)),
+    "solo_result": Target("dqn/result.json", lambda path: solo_page(path.parent)),
+    "unrolls": Target("a.pb", unrolls, _unrolls),
+    "weights": Target("a.pb", weights, _weights),
     "schema": Target("a.pb", schema, lambda: [wire.pack_schema(toy.SCHEMA).SerializeToString()]),
 }

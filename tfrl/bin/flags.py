@@ -34,6 +34,7 @@ class Given(NamedTuple):
     values: dict[str, Any]  # Only what the command line or its recipe sets.
     arguments: list[str]
     json: bool
+    recipe: str = ""
 
 
 def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
@@ -44,14 +45,23 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
     if rest and not hasattr(command, "ARGUMENTS"):
         raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
     if recipe := values.pop("config", ""):
-        path = _recipe(name, recipe)
-        lines = [line.strip() for line in read_text(path).splitlines()]
-        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
-        defaults, stray = _parse(name, command, lines, f"It is set in {path}.")
-        if stray:
-            raise InputError(f"{path}: {stray[0]!r} is not a flag. Each line is one --flag=value.")
-        values = defaults | values
-    return Given(values, rest, values.pop("json", False))
+        values = _read_recipe(name, command, _recipe(name, recipe)) | values
+    return Given(values, rest, values.pop("json", False), recipe)
+
+
+def shipped_recipe(name: str, recipe: str) -> dict[str, Any]:
+    """What it sets, or nothing if the command has none of that name."""
+    command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
+    return _read_recipe(name, command, path) if (path := _recipes(name).get(recipe)) else {}
+
+
+def _read_recipe(name: str, command: ModuleType, path: Path) -> dict[str, Any]:
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+    values, stray = _parse(name, command, lines, f"It is set in {path}.")
+    if stray:
+        raise InputError(f"{path}: {stray[0]!r} is not a flag. Each line is one --flag=value.")
+    return values
 
 
 def usage(name: str, command: ModuleType) -> str:

@@ -35,6 +35,11 @@ COMMANDS = {
     "critic-query": "Show the critic's Q-values for the next word of a summary.",
     "neural-lp": "Learn rules from a knowledge graph, with Neural-LP or DRUM.",
     "ask": "Answer questions with a rule model, and show the proofs.",
+    "dqn": "Train a DQN or Double DQN agent on a Gymnasium environment.",
+    "ppo": "Train a PPO agent, with discrete or continuous actions.",
+    "impala": "Train an IMPALA learner, with actor processes that reach it over gRPC.",
+    "impala-actor": "Play for an IMPALA learner, from any host.",
+    "language-model": "Train a word-level language model, score sentences, or generate.",
 }
 
 

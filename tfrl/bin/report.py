@@ -1,4 +1,4 @@
-"""Show a summarizer's or a rule learner's run as one HTML page that needs nothing else.
+"""Show any run as one HTML page that needs nothing else.
 
 A summarizer's page scores what `decode` wrote for the split, and runs it first if need be."""
 
@@ -37,6 +37,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         from tfrl.report import rules
 
         page = rules.page(folder, options.examples)
+    elif (folder / "best").is_dir():
+        start_tensorflow()
+        from tfrl.report import solo
+
+        page = solo.page(folder)
     else:
         start_tensorflow(options.gpu_num)
         from tfrl.report import summarizer

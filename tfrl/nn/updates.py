@@ -25,6 +25,18 @@ def descend(
     return _apply(loss, _gradients(tape, loss, variables), variables, optimizer, max_norm)
 
 
+def in_turn(
+    update: Callable[..., Scalars], inputs: tuple[Any, ...], names: Sequence[str]
+) -> Scalars:
+    """`update(*inputs[n])` for each n in order, as one loop. Returns its float figures, stacked."""
+    signature = dict.fromkeys(names, tf.float32)
+    return dict(
+        tf.map_fn(
+            lambda x: update(*x), inputs, parallel_iterations=1, fn_output_signature=signature
+        )
+    )
+
+
 def compiled_descent(
     loss_of: Callable[[Any], tuple[tf.Tensor, Scalars]],
     shares: Shares,

@@ -19,3 +19,14 @@ def all_action_loss(
     log_policy = tf.nn.log_softmax(logits)
     expected = tf.reduce_sum(tf.exp(log_policy) * q, -1)
     return -expected - (returns - of_taken(q, taken)) * of_taken(log_policy, taken)
+
+
+def clipped_surrogate_loss(
+    log_ratios: tf.Tensor, advantages: tf.Tensor, clip: tf.Tensor | float
+) -> tf.Tensor:
+    """PPO's −min(ρA, clip(ρ, 1 − ε, 1 + ε) A) (Schulman et al. 2017, eq. 7). [B] each -> [B]."""
+    log_ratios.shape.assert_has_rank(1)
+    advantages.shape.assert_has_rank(1)
+    ratios, advantages = tf.exp(log_ratios), tf.stop_gradient(advantages)
+    clipped = tf.clip_by_value(ratios, 1 - clip, 1 + clip)
+    return -tf.minimum(ratios * advantages, clipped * advantages)

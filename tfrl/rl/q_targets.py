@@ -22,6 +22,19 @@ def double_q_value(
     return tf.reduce_sum(choice * target_q, -1)
 
 
+def one_step_returns(
+    rewards: tf.Tensor, discounts: tf.Tensor, choosing_q: tf.Tensor, target_q: tf.Tensor
+) -> tf.Tensor:
+    """r + γ Q⁻(s′, argmax Q(s′, ·)), which is plain DQN if the target network also chooses.
+
+    rewards, discounts: [B]; both Qs are of the next state, [B, K] -> [B], without gradient.
+    """
+    rewards.shape.assert_has_rank(1)
+    discounts.shape.assert_has_rank(1)
+    value = double_q_value(choosing_q, target_q, tf.zeros_like(target_q), temperature=0)
+    return tf.stop_gradient(rewards + discounts * value)
+
+
 def q_lambda_returns(
     *,
     rewards: tf.Tensor,

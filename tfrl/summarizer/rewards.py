@@ -1,10 +1,7 @@
 """What a summary is paid: a built-in overlap with the reference, or the user's own function."""
 
-import importlib
 import operator
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +10,7 @@ from numpy.typing import NDArray
 
 from tfrl.errors import Error, InputError
 from tfrl.nn.parallel import compiled
+from tfrl.run.imports import users_module
 from tfrl.summarizer import overlap
 from tfrl.summarizer.objectives.config import RewardConfig
 from tfrl.summarizer.pages import Page
@@ -97,12 +95,8 @@ class _UsersReward:
 
 def _imported(name: str) -> Callable[..., Any]:
     module, _, attribute = name.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # Last, so that it hides no installed package.
     try:
-        function: Callable[..., Any] = operator.attrgetter(attribute)(
-            importlib.import_module(module)
-        )
+        function: Callable[..., Any] = operator.attrgetter(attribute)(users_module(module))
     except Exception as error:
         raise InputError(
             f"--reward_function={name} cannot be loaded: {error!r}. The module must be in the"

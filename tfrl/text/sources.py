@@ -53,10 +53,8 @@ def find_sources(pattern: str, abstract_file: str = "", url_lists: str = "") -> 
     """Of a file, a folder or a glob. There is at least one."""
     path = Path(pattern)
     if abstract_file:
-        return [_pair(path, Path(abstract_file), _split_of(path.name))]
-    named = [path] if path.exists() else [Path(name) for name in sorted(glob.glob(pattern))]  # noqa: PTH207
-    if not named:
-        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+        return [_pair(path, Path(abstract_file), split_of(path.name))]
+    named = matches(pattern)
     files = [file for one in named for file in (_corpus_files(one) if one.is_dir() else [one])]
     if not files:
         raise InputError(f"{pattern}: no corpus file is here. {_KNOWN}")
@@ -64,15 +62,21 @@ def find_sources(pattern: str, abstract_file: str = "", url_lists: str = "") -> 
     has_folders = len({file.parent for file in files}) > 1
 
     def split(file: Path) -> str:
-        return _split_of(file.name) or _SPLIT_OF_NAME.get(
-            file.parent.name.lower() * has_folders, ""
-        )
+        return split_of(file.name) or _SPLIT_OF_NAME.get(file.parent.name.lower() * has_folders, "")
 
     found = [single(f, split(f)) for f in files if format_of(f) not in ("", _STORY)]
     found += [_pair(a, b, split(a)) for a, b in _pairs([f for f in files if not format_of(f)])]
     lists = Path(url_lists) if url_lists else path / "url_lists"
     found += _stories([f for f in files if format_of(f) == _STORY], split, lists, bool(url_lists))
     return found
+
+
+def matches(pattern: str) -> list[Path]:
+    """A file, a folder, or what a glob matches. There is at least one."""
+    names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
+    if not names:
+        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+    return [Path(name) for name in names]
 
 
 def single(file: Path, split: str = "") -> Source:
@@ -117,7 +121,7 @@ def _of_corpus(files: Sequence[Path]) -> list[Path]:
     halves = {file for pair in parallel.pair_up(plain, []) for file in pair}
     halves |= set(filter(parallel.side_of, plain))
     known = [file for file in files if format_of(file) and not _DESCRIPTION.fullmatch(file.name)]
-    sure = [file for file in known if format_of(file) != _JSON or _split_of(file.name)]
+    sure = [file for file in known if format_of(file) != _JSON or split_of(file.name)]
     return sorted([*sure, *halves]) or known
 
 
@@ -125,8 +129,8 @@ def _check_names(files: Sequence[Path]) -> None:
     """Versions of one corpus often lie side by side."""
     first: dict[tuple[str, str], Path] = {}
     for file in files:
-        other = first.setdefault((file.name, _split_of(file.parent.name)), file)
-        if other != file and (_split_of(file.name) or format_of(file) == _STORY):
+        other = first.setdefault((file.name, split_of(file.parent.name)), file)
+        if other != file and (split_of(file.name) or format_of(file) == _STORY):
             raise InputError(f"{other} and {file} look like the same examples. Give one folder.")
 
 
@@ -150,7 +154,7 @@ def _pair(articles: Path, summaries: Path, split: str) -> Source:
 def _stories(
     files: Sequence[Path], split: Callable[[Path], str], lists: Path, needs_lists: bool
 ) -> list[Source]:
-    named = {f: s for f in lists.glob("*.txt") if (s := _split_of(f.name))} if files else {}
+    named = {f: s for f in lists.glob("*.txt") if (s := split_of(f.name))} if files else {}
     if needs_lists and not named:
         raise InputError(
             f"--url_lists={lists} is for .story files, and must be a folder with files like"
@@ -165,7 +169,7 @@ def _stories(
     ]
 
 
-def _split_of(name: str) -> str:
+def split_of(name: str) -> str:
     """The split that a whole word of it gives, the last if several do, or ""."""
     named = [_SPLIT_OF_NAME.get(word) for word in re.findall("[a-z]+", name.lower())]
     return next(filter(None, reversed(named)), "")

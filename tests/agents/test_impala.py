@@ -1,0 +1,156 @@
+"""Real actor processes, and real gRPC on loopback."""
+
+import contextlib
+import signal
+import threading
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import trustme
+
+from tests.agents.toys import named
+from tests.support import Process, children, logged, wait_until
+from tfrl.agents.config import ImpalaConfig
+from tfrl.agents.impala import service, wire
+from tfrl.agents.impala.actor import Actor
+from tfrl.agents.impala.hosting import hosted
+from tfrl.agents.networks import ActorCritic
+from tfrl.agents.playing import blank_unrolls
+from tfrl.agents.task import Task
+from tfrl.errors import InputError
+from tfrl.protos.impala.v1 import impala_pb2 as pb
+from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub
+from tfrl.rpc.client import Connection
+from tfrl.rpc.config import Credentials, Listening
+from tfrl.run.checkpoints import by_path, values
+
+SMALL = {"hidden1": 8, "hidden2": 8, "envs": 2, "batch_size": 2, "unroll_length": 8, "lr": 0.02}
+
+
+@pytest.fixture(autouse=True)
+def toys_for_children(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+
+
+def are_gone(processes):
+    def is_gone(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))
+
+
+def test_killed_actors_are_replaced_and_a_killed_learner_resumes_leaving_none(tfrl, tmp_path):
+    folder = tmp_path / "a"
+    flags = {"env": named("Signs"), "log_root": tmp_path, "exp_name": "a", "actors": 2, **SMALL}
+    with Process(tmp_path, "impala", steps=10**8, validations=10**5, **flags) as learner:
+        learner.until(lambda: list(folder.glob("train/*.index")))
+        first = children(learner, "impala-actor")
+        for actor, number in zip(first, (signal.SIGKILL, signal.SIGTERM), strict=True):
+            actor.send_signal(number)
+        wait_until(lambda: are_gone(first))
+        step = logged(folder)[-1]["step"]
+        learner.until(lambda: logged(folder)[-1]["step"] > step + 2000)
+        learner.until(lambda: len(children(learner, "impala-actor")) == 2)
+        second = children(learner, "impala-actor")
+        log = learner.finish(signal.SIGKILL).err
+    assert all(f"died of signal {number}, and is started again" in log for number in (9, 15))
+    wait_until(lambda: are_gone(second))
+
+    before = psutil.Process().children()
+    outcome = tfrl("impala", steps=logged(folder)[-1]["step"] + 1000, validations=1, **flags)
+    assert "Resuming from step" in outcome.err
+    assert outcome.json["return"] == 1
+    assert 0 < np.mean([row["policy_lag"] for row in logged(folder) if "policy_lag" in row]) < 20
+    assert psutil.Process().children() == before
+    assert not (folder / "address").exists()
+
+
+def test_an_outside_actor_needs_the_token_and_ends_with_the_training(tfrl, tmp_path):
+    issuer = trustme.CA()
+    own = issuer.issue_cert("127.0.0.1")
+    blobs = {"ca": issuer.cert_pem, "cert": own.cert_chain_pems[0], "key": own.private_key_pem}
+    for name, blob in blobs.items():
+        blob.write_to_path(tmp_path / name)
+    (token := tmp_path / "token").write_text("sesame")
+    listening = Listening(
+        port=0,
+        tls_cert=str(tmp_path / "cert"),
+        tls_key=str(tmp_path / "key"),
+        token_file=str(token),
+    )
+    with learning(tmp_path, "Aim", listening, actors=1) as (served, address):
+        assert wait_until(lambda: served.take(1, 1))[0].unrolls.actions.shape == (2, 8, 2)
+        flags = {"learner_address": address, "tls_ca": tmp_path / "ca"}
+        tfrl("impala-actor", env=named("Aim"), **flags).refused("token is missing")
+        tfrl("impala-actor", token_file=token, **flags).refused("It trains on Aim-v0")
+        actor = Process(tmp_path, "impala-actor", env=named("Aim"), token_file=token, **flags)
+        actor.until(lambda: len(served._actors) == 2)
+    assert actor.finish().status == 0
+
+
+def test_an_actors_failure_ends_the_learner_with_its_cause(tfrl, tmp_path):
+    outcome = tfrl("impala", env=named("Raising"), log_root=tmp_path, actors=1, **SMALL)
+    outcome.refused("An actor failed", status=1)
+
+
+@contextlib.contextmanager
+def learning(folder, env, listening=None, actors=0):
+    """The learner's side of the protocol, without updates."""
+    task = Task(named(env))
+    config = ImpalaConfig(task.id, actors=actors, queue_unrolls=4, **SMALL)
+    served = service.Service(task, config, np.random.default_rng(0))
+    served.publish(values(by_path(ActorCritic(task.spaces, config).acting)), 3)
+    with hosted(served, config, listening or Listening(port=0), folder, lambda: True):
+        yield served, (folder / "address").read_text().strip()
+
+
+def test_the_queue_blocks_counts_a_repeat_once_and_refuses_nonsense(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(service, "_FAREWELL_SECONDS", 0)
+    with learning(tmp_path, "Signs") as (served, address), grpc.insecure_channel(address) as line:
+        stub, blank = LearnerStub(line), blank_unrolls(Task(named("Signs")).spaces, 2, 8)
+        terms = stub.Join(pb.JoinRequest(env="Signs-v0", observations=1, actions=2), timeout=30)
+
+        def submit(sequence, **changes):
+            submission = wire.Submission(blank._replace(**changes), blank.rewards, sequence, [])
+            try:
+                stub.Submit(wire.pack_submission(submission, terms.actor_id, sequence), timeout=30)
+            except grpc.RpcError as error:
+                return error.code().name
+            return "OK"
+
+        assert [submit(n) for n in (1, 1, 2, 3)] == ["OK", "OK", "OK", "UNAVAILABLE"]
+        assert [submission.version for submission in served.take(2, 0)] == [1, 2]
+        for nonsense in (
+            {"actions": blank.actions + 2},
+            {"rewards": blank.rewards + np.nan},
+            {"rewards": blank.rewards[:1]},
+            {"terminated": ~blank.ends},
+        ):
+            assert submit(3, **nonsense) == "INVALID_ARGUMENT"
+        assert not served.take(1, 0)
+
+
+def test_a_silent_actor_is_reported_and_joins_again(tmp_path, monkeypatch, caplog):
+    with learning(tmp_path, "Signs") as (served, address):
+        actor = Actor(Task(named("Signs")), Connection("learner", address, 30, Credentials()))
+        (thread := threading.Thread(target=actor.play_until_finished)).start()
+        assert wait_until(lambda: served.take(1, 1))[0].version == 3
+        monkeypatch.setattr(service, "SILENCE_SECONDS", -1)
+        served.dismiss_silent()
+        assert "has been silent" in caplog.text
+        for _ in range(6):  # More than were under way.
+            wait_until(lambda: served.take(1, 1))
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_weights_of_the_wrong_size_are_refused():
+    with pytest.raises(InputError, match="kernel has 0 bytes"):
+        layers = [pb.Weights.Layer(bias=bytes(8))] * 3
+        wire.unpack_policy(pb.Weights(layers=layers), Task(named("Signs")).spaces)

@@ -1,0 +1,78 @@
+"""Environments with known answers, which the tests name as a user's own."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def named(name):
+    return f"{__name__}:{name}-v0"
+
+
+class Steady(gymnasium.Env):
+    """Every step pays 1."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, terminates=False, **changes):
+        self.terminates = terminates
+        vars(self).update(changes)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        reward, self.steps = self.pay(action), self.steps + 1
+        return self.observe(), reward, self.terminates, False, {}
+
+    def observe(self):
+        return np.ones(1, np.float32)
+
+    def pay(self, action):
+        return 1.0
+
+
+class Counter(Steady):
+    def observe(self):
+        return np.array([self.steps], np.float32)
+
+
+class Signs(Steady):
+    """Action 5 pays for a negative observation, and 6 for a positive one."""
+
+    action_space = spaces.Discrete(2, start=5)
+
+    def observe(self):
+        self.shown = self.np_random.choice([-1.0, 1.0])
+        return np.array([self.shown])
+
+    def pay(self, action):
+        return float((action == 6) == (self.shown > 0))
+
+
+class Aim(Signs):
+    """The best action is half the observation, and the upper bound."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def pay(self, action):
+        return action[1] - (action[0] - self.shown / 2) ** 2
+
+
+for name, kind, arguments in [
+    ("Endless", Steady, {}),
+    ("Final", Steady, {"terminates": True}),
+    ("Counter", Counter, {}),
+    ("Signs", Signs, {"terminates": True}),
+    ("Aim", Aim, {"terminates": True}),
+    ("Picture", Steady, {"observation_space": spaces.Box(0, 1, (2, 2))}),
+    ("Keys", Steady, {"action_space": spaces.MultiBinary(2)}),
+    ("Wide", Steady, {"observation_space": spaces.Box(0, 1, (3,))}),
+    ("Raising", Steady, {"pay": lambda action: 1 / 0}),
+    ("Unpaid", Steady, {"pay": lambda action: np.nan}),
+    ("Blind", Steady, {"observe": lambda: np.array([np.inf])}),
+]:
+    gymnasium.register(f"{name}-v0", kind, max_episode_steps=3, kwargs=arguments)

@@ -1,0 +1,171 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.special
+import tensorflow as tf
+
+from tests.support import logged
+from tfrl.applications.language_model import corpus
+from tfrl.applications.language_model.config import Architecture, RunConfig, Sampling, Tokens
+from tfrl.applications.language_model.examples import Examples
+from tfrl.applications.language_model.generation import choose
+from tfrl.applications.language_model.model import LanguageModel
+from tfrl.applications.language_model.scoring import Scorer, perplexity
+from tfrl.run.checkpoints import Keeper
+from tfrl.text.special import PAD, START, STOP, UNK
+from tfrl.text.vocabulary import Vocabulary
+
+SMALL = {"embed_size": 16, "hidden_size": 16, "batch_size": 8, "data_path": "text.txt"}
+LINES = ["The cat saw mice.", "The dog saw bones.", "The café saw tea.", "The fox saw hens."]
+WORDS = Vocabulary({f"w{n}": 1 for n in range(46)})
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("\n".join(LINES * 50) + "\n")
+
+
+def random_model(tied=False):
+    model, random = LanguageModel(Architecture(6, 6, 2, tied), 50), np.random.default_rng(0)
+    for variable in model.variables:
+        variable.assign(random.normal(size=variable.shape))
+    return model
+
+
+def random_examples():
+    random = np.random.default_rng(0)
+    return Examples([random.choice(WORDS.words[4:], n) for n in (5, 1, 3, 7, 2)], WORDS, 100)
+
+
+def test_targets_end_in_stop_unless_they_are_cut():
+    examples = Examples([["w0", "[STOP]"], ["w1", "w2", "w3"], ["w1"]], WORDS, 3)
+    assert examples.padded(np.arange(3), 3).tolist() == [[4, UNK, STOP], [5, 6, 7], [5, STOP, PAD]]
+    assert (examples.cut, examples.unknown_rate) == (1, 1 / 6)
+
+
+def test_an_untrained_models_perplexity_is_the_vocabularys_size(eager):
+    scores = Scorer(LanguageModel(Architecture(), 50), 8)(examples := random_examples())
+    assert perplexity(scores, examples) == pytest.approx(50, rel=0.05)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_scores_equal_a_word_by_word_sum_whatever_the_batch(eager, tied):
+    model, examples, wanted = random_model(tied), random_examples(), np.zeros(5)
+    for n, row in enumerate(examples.padded(np.arange(5), 8)):
+        states = model.start(1)
+        for before, word in zip([START, *row], row[row != PAD], strict=False):
+            logits, states = model.step([before], states)
+            wanted[n] += scipy.special.log_softmax(logits[0])[word]
+    for size in (1, 2, 8):
+        np.testing.assert_allclose(Scorer(model, size)(examples), wanted, rtol=1e-5)
+    assert perplexity(wanted, examples) == pytest.approx(math.exp(-wanted.sum() / 23))
+
+
+def test_neither_padding_nor_a_later_word_changes_a_prediction():
+    rows = [[7, 8, 9, 10]], [[7, 8, 30, 10, PAD, PAD]]
+    first, second = (random_model().log_probabilities(tf.constant(x))[0].numpy() for x in rows)
+    assert np.isclose(first, second[:4]).tolist() == [True, True, False, False]
+    assert not second[4:].any()
+
+
+def test_sampling_follows_temperature_and_top_k_and_avoids_special_words():
+    logits, random = np.tile(np.log([99, 99, 99, 1, 2, 4]), (9000, 1)), np.random.default_rng(0)
+    for sampling, shares in [
+        (Sampling(), [1 / 7, 2 / 7, 4 / 7]),
+        (Sampling(temperature=0.5, top_k=2), [0, 0.2, 0.8]),
+        (Sampling(temperature=0), [0, 0, 1]),
+    ]:
+        counts = np.bincount(choose(logits, sampling, random))
+        np.testing.assert_allclose(counts / 9000, [0, 0, 0, *shares], atol=0.015)
+
+
+def test_words_split_and_join():
+    tokens = corpus.split("'Tis Cafe\u0301--<unk> (2nd), 天气好。", Tokens(lowercase=True))
+    assert tokens == ["'tis", "café", *"--", "<unk>", "(", "2nd", *"),天气好。"]
+    assert corpus.join(tokens[5:], Tokens()) == "(2nd), 天气好。"
+
+
+def test_held_out_lines_are_the_last_and_ten_passages():
+    Path("text.txt").write_text("".join(f"{n}\n\n" for n in range(1000)))
+    splits, counted = corpus.read_splits(RunConfig.from_flat({**SMALL, "valid_fraction": 0.1}))
+    train, valid, test = ([int(line[0]) for line in some] for some in splits.values())
+    assert test == list(range(900, 1000))
+    assert valid == [n for n in range(900) if n % 90 > 80]
+    assert sorted(train + valid) == list(range(len(counted))) == list(range(900))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_named_files_are_the_splits_however_they_were_saved(encoding):
+    Path("own").mkdir()
+    for name, line in zip(("a.Train.TXT", "dev.txt", "test", "README.md"), LINES, strict=True):
+        Path("own", name).write_bytes(f"{line}\r\n \r\n{line}".encode(encoding))
+    splits, _ = corpus.read_splits(RunConfig("own"))
+    assert list(splits.values()) == [[[*line[:-1].split(), "."]] * 2 for line in LINES[:3]]
+    assert corpus.lines_to_score("own", "") == [LINES[2]] * 2
+
+
+def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
+    plan = {"num_iters": 230, "ckpt_steps": 100, "init_lr": 0.02, "dropout": 0.1, "weight_decay": 0}
+    result = tfrl("language-model", **plan, **SMALL).json
+    assert result["perplexity"] == pytest.approx(4 ** (1 / 6), rel=0.03)  # One choice in six.
+    assert (result["step"], result["targets"], result["vocabulary"]) == (230, 120, 15)
+
+    scored = tfrl("language-model", mode="score", stdin="The cat saw mice.\n\nThe cat saw tea.")
+    right, wrong = scored.json["log_probabilities"]
+    assert wrong + 3 < right == pytest.approx(math.log(1 / 4), abs=0.3)
+    assert scored.out.startswith(f"{right:.3f}\tThe cat saw mice.\n")
+
+    def generated(**flags):
+        return tfrl("language-model", mode="generate", **flags).json["sentences"]
+
+    assert set(generated(samples=40, temperature=0.5)) == set(LINES)
+    assert generated(samples=9, seed=1) == generated(samples=9, seed=1) != generated(samples=9)
+    assert generated(prompt="The fox", temperature=0, samples=1) == [LINES[3]]
+    assert generated(prompt="Zork saw", max_dec_steps=2, samples=1) == ["Zork saw"]
+    tfrl("language-model", mode="score").refused("Standard input: no text")
+    tfrl("language-model", mode="score", hidden_size=8, embed_size=8).refused("hidden_size is 16")
+
+
+def test_a_resumed_run_equals_an_undisturbed_one_and_keeps_its_text(tfrl, eager):
+    plan = {"lr_decay_step": 2, "summary_steps": 1, "init_lr": 0.04, **SMALL}
+    whole = tfrl("language-model", num_iters=5, exp_name="whole", **plan).json
+    assert tfrl("language-model", num_iters=3, **plan).json["step"] == 3
+    assert tfrl("language-model", num_iters=5).json["perplexity"] == whole["perplexity"]
+    states = (Keeper(Path("runs", name, "train")).latest() for name in ("whole", "language-model"))
+    np.testing.assert_equal(*(state.arrays for state in states))
+    rows = [row for row in logged(Path("runs/language-model")) if "loss" in row]
+    assert [row["learning_rate"] for row in rows] == [0.04, 0.04, 0.02, 0.02, 0.01]
+
+    Path("vocab").write_text("The 3\ncat 2\n")
+    tfrl("language-model", vocab_path="vocab").refused("is not the vocabulary")
+    tfrl("language-model", num_layers=3).refused("num_layers is 1, not 3")
+    tfrl("dqn", exp_name="whole").refused("a run of `tfrl language-model`")
+    Path("text.txt").write_text("\n".join(LINES * 40))
+    tfrl("language-model", num_iters=6).refused("other text")
+
+
+def test_the_originals_files_and_recipe_train(tfrl, eager):
+    Path("vocab").write_text("The 3\nmice. 2\nbroken\nThe 1\ncat 1\nsaw 1\n")
+    flags = {"config": "original", "opt": "adagrad", "num_iters": 1, "vocab_size": 7}
+    outcome = tfrl("language-model", vocab_path="vocab", max_dec_steps=4, **flags, **SMALL)
+    assert outcome.json["unknown_rate"] == 10 / 16
+    assert "lines are cut to 4 tokens" in outcome.err
+    stored = json.loads(Path("runs/language-model/settings.json").read_text())["flags"]
+    assert (stored["tokenizer"], stored["num_layers"]) == ("whitespace", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "One line.\nAnd two.\n", "too few lines"),
+        ("a.txt", "a\nb\nc\nd\n", "Lower --min_count"),
+        ("a.csv", "a,b\n" * 9, "not plain text"),
+    ],
+)
+def test_unusable_text_is_refused(tfrl, name, content, cause):
+    Path(name).write_text(content)
+    tfrl("language-model", data_path=name).refused(cause)

@@ -1,0 +1,35 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfrl.nn.gru import GRU
+
+
+@pytest.mark.parametrize("limit", [6, 4])
+def test_states_and_gradients_equal_those_of_keras(limit):
+    random = np.random.default_rng(0)
+    own, peer = GRU("gru", 3, 5, "zeros"), keras.layers.GRU(5, return_sequences=True)
+    for variable in own.variables:
+        variable.assign(random.normal(size=variable.shape))
+    peer.build((2, limit, 3))
+    kernel, bias, recurrent, recurrent_bias = (v.numpy() for v in own.variables)
+    peer.set_weights([kernel, recurrent, np.stack([bias, recurrent_bias])])
+    inputs, weights = (tf.constant(random.normal(size=(6, 2, n)), tf.float32) for n in (3, 5))
+
+    @tf.function(jit_compile=True)
+    def states_and_gradients(inputs, limit):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            states = own(inputs, limit)
+        return states, tape.gradient(states, [inputs, *(v.value for v in own.variables)], weights)
+
+    states, found = states_and_gradients(inputs, tf.constant(limit))
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        wanted = tf.transpose(peer(tf.transpose(inputs[:limit], [1, 0, 2])), [1, 0, 2])
+    d = tape.gradient(wanted, [inputs, *(v.value for v in peer.weights)], weights[:limit])
+    np.testing.assert_allclose(states[:limit], wanted, atol=1e-5)
+    np.testing.assert_allclose(own.step(inputs[2], states[1]), wanted[2], atol=1e-5)
+    for ours, theirs in zip(found, [d[0], d[1], d[3][0], d[2], d[3][1]], strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -1,0 +1,1 @@
+"""Smaller systems on the core, each a tool of its own."""

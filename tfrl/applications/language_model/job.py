@@ -1,0 +1,135 @@
+"""Training a language model in its run folder, and using its best checkpoint."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfrl.applications.language_model import corpus
+from tfrl.applications.language_model.config import COMMAND, FIXED, RunConfig, Sampling
+from tfrl.applications.language_model.examples import Examples
+from tfrl.applications.language_model.generation import continuations
+from tfrl.applications.language_model.model import LanguageModel
+from tfrl.applications.language_model.scoring import Scorer, perplexity
+from tfrl.applications.language_model.trainer import Trainer
+from tfrl.errors import InputError
+from tfrl.run.checkpoints import by_path
+from tfrl.run.loop import Plan, fit
+from tfrl.run.solo import SoloRun
+from tfrl.settings import differences
+from tfrl.text.special import UNK
+from tfrl.text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+
+def train(
+    folder: Path, overrides: Mapping[str, Any], vocab_path: str, stop: threading.Event
+) -> Figures:
+    """Returns the best checkpoint's figures on the test split."""
+    run = SoloRun(folder)
+    config = _config(run, overrides, vocab_path)
+    splits, counted = corpus.read_splits(config)
+    note, training = {"data": corpus.fingerprint(splits)}, config.training
+    with run.owned():
+        resumed = run.checkpoints.latest(only=()) if run.earlier_flags(COMMAND) else None
+        vocabulary = _vocabulary(run, config, vocab_path, counted, resumed is not None)
+        if resumed and resumed.note["data"] != note["data"]:
+            raise InputError(
+                f"{run.path} was trained on other text, tokens or splits than {config.data_path}"
+                " now gives. Change --exp_name."
+            )
+        run.settle(COMMAND, config, FIXED, training.num_iters)
+        if not resumed:
+            vocabulary.write(run.path / "vocab")
+        examples = {k: _examples(some, vocabulary, config, k) for k, some in splits.items()}
+        model = LanguageModel(config.architecture, len(vocabulary), config.seed)
+        trainer = Trainer(model, examples["train"], examples["valid"], config)
+        periods = training.num_iters, training.summary_steps, training.ckpt_steps
+        figures = fit(run, trainer, Plan(*periods, "perplexity", "--init_lr", True), note, stop)
+        (best := run.best()).restore(by_path(model.variables))
+        figures |= {
+            "perplexity": perplexity(trainer.scorer(examples["test"]), examples["test"]),
+            "unknown_rate": examples["test"].unknown_rate,
+            "targets": int(examples["test"].lengths.sum()),
+            "vocabulary": len(vocabulary),
+            "best_step": best.step,
+            "valid_perplexity": best.note["score"],
+        }
+        run.write_result(figures)
+    return figures
+
+
+def _config(run: SoloRun, overrides: Mapping[str, Any], vocab_path: str) -> RunConfig:
+    implied = {"tokenizer": "whitespace"} if vocab_path else {}
+    flags = {**implied, **run.earlier_flags(COMMAND), **overrides}
+    if not flags.get("data_path"):
+        raise InputError("--data_path is required.")
+    return RunConfig.from_flat(flags | {"data_path": str(Path(flags["data_path"]).absolute())})
+
+
+def _vocabulary(
+    run: SoloRun, config: RunConfig, path: str, counted: list[corpus.Sentence], is_resumed: bool
+) -> Vocabulary:
+    size = config.preparation.vocab_size
+    given = Vocabulary.read(Path(path), config.files.encoding).cut(size) if path else None
+    if not is_resumed:
+        return given or corpus.build_vocabulary(counted, config.preparation).cut(size)
+    own = Vocabulary.read(run.path / "vocab", "utf-8")
+    if given and (clash := own.difference(given)):
+        raise InputError(
+            f"{path} is not the vocabulary of {run.path}, whose {clash}. Leave it out."
+        )
+    return own
+
+
+def _examples(
+    sentences: list[corpus.Sentence], vocabulary: Vocabulary, config: RunConfig, name: str
+) -> Examples:
+    examples = Examples(sentences, vocabulary, config.max_dec_steps)
+    sizes = f"{len(examples):,} sentences, {examples.lengths.sum():,} targets"
+    _log.info("%s: %s, %.1f%% unknown words.", name, sizes, 100 * examples.unknown_rate)
+    if examples.cut:
+        _log.warning(
+            "%s: %d lines are cut to %d tokens. Put a sentence on each, or raise --max_dec_steps.",
+            *(name, examples.cut, config.max_dec_steps),
+        )
+    return examples
+
+
+class Trained:
+    """A run's best checkpoint."""
+
+    def __init__(self, folder: Path, overrides: Mapping[str, Any]) -> None:
+        stored = (run := SoloRun(folder)).flags(COMMAND)
+        kept = {name: stored.get(name) for name in FIXED if name != "seed"}
+        if clash := differences(kept, {**stored, **overrides}):
+            raise InputError(f"The run {run.path} differs: its {clash}. Leave that flag out.")
+        self.config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
+        self._vocabulary = Vocabulary.read(run.path / "vocab", "utf-8")
+        self._model = LanguageModel(self.config.architecture, len(self._vocabulary))
+        best.restore(by_path(self._model.variables))
+        _log.info("Using the best checkpoint, of step %d.", best.step)
+
+    def score(self, lines: list[str]) -> Figures:
+        sentences = [corpus.split(line, self.config.tokens) for line in lines]
+        examples = _examples(sentences, self._vocabulary, self.config, "text")
+        scores = Scorer(self._model, min(self.config.training.batch_size, len(examples)))(examples)
+        return {
+            "perplexity": perplexity(scores, examples),
+            "unknown_rate": examples.unknown_rate,
+            "targets": int(examples.lengths.sum()),
+            "log_probabilities": scores.tolist(),
+        }
+
+    def generate(self, sampling: Sampling) -> list[str]:
+        config, words = self.config, self._vocabulary.words
+        prompt = corpus.split(sampling.prompt, config.tokens)
+        if unknown := [word for word in prompt if word not in self._vocabulary.counts]:
+            _log.warning("The model does not know %s.", ", ".join(map(repr, unknown)))
+        ids = [words.index(word) if word not in unknown else UNK for word in prompt]
+        rows = continuations(self._model, ids, sampling, config.max_dec_steps, config.seed)
+        return [corpus.join(prompt + [words[i] for i in row], config.tokens) for row in rows]

@@ -1,0 +1,84 @@
+"""What `dqn`, `ppo` and `impala` share: finding a run's settings, training it, and testing it."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tfrl.agents.config import AgentConfig
+from tfrl.bin.flags import Given, shipped_recipe
+from tfrl.errors import InputError
+from tfrl.run.config import CPU
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.imports import require_extra
+from tfrl.run.signals import stop_requests
+from tfrl.settings import Settings, setting
+
+if TYPE_CHECKING:
+    from tfrl.agents.agent import Agent
+    from tfrl.agents.task import Task
+
+_log = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=AgentConfig)
+DEFAULT_RECIPE = "the one named like --env, else the defaults below"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Settings):
+    mode: str = setting(
+        "train", "`eval` only tests the best checkpoint.", choices=("train", "eval")
+    )
+    log_root: str = setting("runs", "The folder that holds runs.")
+    exp_name: str = setting("", "This run's folder within it; if unset, like dqn-CartPole-v1.")
+    eval_episodes: int = setting(100, "Episodes in the test of the best checkpoint.", at_least=1)
+    gpu_num: int = setting(CPU, "A GPU's number; -1 takes the CPU.", at_least=CPU)
+
+
+def run_agent(
+    command: str,
+    job: Job,
+    asked: Config,
+    given: Given,
+    build: "Callable[[Task, Config, Path], Agent]",
+) -> dict[str, Any]:
+    require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
+    name = job.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', asked.env)}"
+    folder = Path(job.log_root, name)
+    with stop_requests() as stop:
+        start_tensorflow(job.gpu_num, threads=1)  # These networks are too small to share out.
+        from tfrl.agents.job import test, train
+        from tfrl.agents.task import Task
+        from tfrl.run.solo import SoloRun
+
+        run = SoloRun(folder)
+        stored = run.flags(command) if job.mode == "eval" else run.earlier_flags(command)
+        flags = (stored or _own_recipe(command, asked.env, given)) | given.values
+        config = type(asked).from_flat(flags)
+        if ":" in config.env and "env" not in given.values:
+            raise InputError(
+                f"A run folder may not run code. To allow it, give --env={config.env}."
+            )
+        task = Task(config.env, config.max_episode_steps)
+        if job.mode == "train":
+            agent = build(task, config, folder)
+            with run.owned():
+                figures = train(run, command, agent, config, stop)
+                figures |= test(run, task, config.seed, job.eval_episodes)
+                run.write_result(figures)
+    if job.mode == "eval":  # It has nothing to save, so a signal may end it at once.
+        figures = test(run, task, config.seed, job.eval_episodes)
+    print(
+        f"{folder}: return {figures['return']:.1f} (standard deviation {figures['return_std']:.1f})"
+        f" on {job.eval_episodes} fresh episodes, at step {figures['best_step']:,}."
+    )
+    return figures | {"run_dir": str(folder)}
+
+
+def _own_recipe(command: str, env: str, given: Given) -> dict[str, Any]:
+    name = env.partition("-")[0].lower()
+    if recipe := {} if given.recipe else shipped_recipe(command, name):
+        _log.info("Using --config=%s.", name)
+    return recipe

@@ -1,0 +1,34 @@
+"""Play for a `tfrl impala` learner until its training is done.
+
+The learner says how to play. If it restarts, the actor joins it again."""
+
+import dataclasses
+from typing import Any
+
+from tfrl.agents.config import env_setting
+from tfrl.bin.flags import Given, require
+from tfrl.rpc.config import Credentials
+from tfrl.run.imports import require_extra
+from tfrl.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    learner_address: str = setting("", "HOST:PORT, as in the learner's log and its file `address`.")
+    env: str = env_setting()
+    credentials: Credentials = Credentials()
+    wait_seconds: float = setting(60.0, "How long to wait for an absent learner.", at_least=0)
+
+
+def run(options: Options, given: Given) -> dict[str, Any]:
+    require(learner_address=options.learner_address)
+    require_extra("agents", "gymnasium")
+    from tfrl.agents.impala.actor import Actor
+    from tfrl.agents.task import Task
+    from tfrl.rpc.client import Connection
+
+    learner = options.learner_address, options.wait_seconds, options.credentials
+    actor = Actor(Task(options.env), Connection("learner", *learner))
+    actor.play_until_finished()
+    print(f"Training is done. This actor played {actor.steps:,} steps.")
+    return {"steps": actor.steps}

@@ -1,0 +1,67 @@
+"""Train a word-level GRU language model on plain text, score sentences with it, or generate some.
+
+Training builds a vocabulary and holds out the last lines, unless those are given. Started again, a
+run resumes and keeps its settings. Scoring reads --data_path, or else standard input."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from tfrl.applications.language_model.config import COMMAND, RunConfig, Sampling
+from tfrl.bin.flags import Given
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import start_tensorflow
+from tfrl.run.folder import RunLocation
+from tfrl.run.memory import memory_advice
+from tfrl.run.signals import stop_requests
+from tfrl.settings import Settings, setting
+
+_log = logging.getLogger(__name__)
+
+DEFAULT_RECIPE = "small"  # The settings' own defaults.
+DEFAULTS = {"exp_name": COMMAND}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    mode: str = setting("train", "What to do.", choices=("train", "score", "generate"))
+    location: RunLocation = RunLocation()
+    vocab_path: str = setting("", "A file of `word count` lines, instead of a new vocabulary.")
+    config: RunConfig = RunConfig()
+    sampling: Sampling = Sampling()
+    gpu_num: int = gpu_setting()
+
+
+@memory_advice("Lower --batch_size, --max_dec_steps, --vocab_size or --samples.")
+def run(options: Options, given: Given) -> dict[str, Any]:
+    if options.mode == "train":
+        return _train(options, given)
+    start_tensorflow(options.gpu_num)
+    from tfrl.applications.language_model.corpus import lines_to_score
+    from tfrl.applications.language_model.job import Trained
+
+    model = Trained(options.location.path, given.values)
+    if options.mode == "generate":
+        sentences = model.generate(options.sampling)
+        print("\n".join(sentences))
+        return {"sentences": sentences}
+    lines = lines_to_score(options.config.data_path, options.config.files.encoding)
+    figures = model.score(lines)
+    for line, score in zip(lines, figures["log_probabilities"], strict=True):
+        print(f"{score:.3f}\t{line}")
+    _log.info("Perplexity %.2f.", figures["perplexity"])
+    return figures
+
+
+def _train(options: Options, given: Given) -> dict[str, Any]:
+    folder = options.location.path
+    with stop_requests() as stop:
+        start_tensorflow(options.gpu_num)
+        from tfrl.applications.language_model.job import train
+
+        figures = train(folder, given.values, options.vocab_path, stop)
+    print(
+        f"{folder}: test perplexity {figures['perplexity']:.2f} at step {figures['best_step']:,} of"
+        f" {figures['step']:,}, with {figures['unknown_rate']:.1%} unknown words."
+    )
+    return figures | {"run_dir": str(folder)}

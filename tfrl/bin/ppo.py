@@ -1,0 +1,36 @@
+"""Train a PPO agent on a Gymnasium environment with vector observations.
+
+It keeps the checkpoint that validates best, and tests that on fresh seeds. Started again, a run
+resumes and keeps its settings."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfrl.agents.config import PPOConfig
+from tfrl.bin import agents
+from tfrl.bin.flags import Given
+from tfrl.run.memory import memory_advice
+from tfrl.settings import Settings
+
+if TYPE_CHECKING:
+    from tfrl.agents.agent import Agent
+    from tfrl.agents.task import Task
+
+DEFAULT_RECIPE = agents.DEFAULT_RECIPE
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Settings):
+    job: agents.Job = agents.Job()
+    config: PPOConfig = PPOConfig()
+
+
+@memory_advice("Lower --envs or --rollout_steps.")
+def run(options: Options, given: Given) -> dict[str, Any]:
+    def build(task: "Task", config: PPOConfig, folder: Path) -> "Agent":
+        from tfrl.agents.ppo import PPO
+
+        return PPO(task, config)
+
+    return agents.run_agent("ppo", options.job, options.config, given, build)
