@@ -67,7 +67,7 @@ def test_the_best_checkpoint_outlives_worse_ones_and_a_stop(tfrl, monkeypatch):
         return score
 
     monkeypatch.setattr(DQN, "validate", validate)
-    plan = IDLE | {"steps": 9600, "validations": 6, "pre_step": 10**6}
+    plan = IDLE | {"steps": 9600, "validations": 6, "round_steps": 16, "pre_step": 10**6}
     tfrl("dqn", **plan).refused("Stopped", "is saved", status=1)
     assert not Path("runs/a/result.json").exists()
     result = tfrl("dqn", **plan).json
@@ -108,9 +108,8 @@ def test_a_missing_extra_is_named(tfrl, monkeypatch):
 
 def test_an_environment_brings_its_recipe_unless_one_is_given(tfrl):
     def stored(name, **more):
-        assert tfrl(
-            "dqn", env="Acrobot-v1", max_episode_steps=5, **IDLE | {"exp_name": name}, **more
-        )
+        more |= IDLE | {"exp_name": name, "env": "Acrobot-v1", "max_episode_steps": 5}
+        assert tfrl("dqn", **more).json["return"] == -5
         return json.loads(Path("runs", name, "settings.json").read_text())["flags"]
 
     assert stored("own")["bsize"] == flags.shipped_recipe("dqn", "acrobot")["bsize"] != 32
@@ -123,6 +122,11 @@ def test_every_recipe_is_valid(kind):
     recipes = [flags.shipped_recipe(command, name) for name in flags._recipes(command)]
     assert recipes
     assert all(kind.from_flat(recipe).flat().items() >= recipe.items() for recipe in recipes)
+
+
+def test_a_flag_is_checked_against_the_recipe_that_it_changes(tfrl, eager):
+    plan = {"env": "Pendulum-v1", "max_episode_steps": 2, "steps": 1, "epochs": 1, **SMALL}
+    assert tfrl("ppo", minibatch=2048, **plan).json["step"] == 4096
 
 
 def test_the_docs_example_plays_an_episode(tfrl, capsys):

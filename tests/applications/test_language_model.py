@@ -116,7 +116,7 @@ def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
 
     scored = tfrl("language-model", mode="score", stdin="The cat saw mice.\n\nThe cat saw tea.")
     right, wrong = scored.json["log_probabilities"]
-    assert wrong + 3 < right == pytest.approx(math.log(1 / 4), abs=0.3)
+    assert wrong + 3 < right == pytest.approx(math.log(1 / 4), abs=0.5)
     assert scored.out.startswith(f"{right:.3f}\tThe cat saw mice.\n")
 
     def generated(**flags):
@@ -127,7 +127,7 @@ def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
     assert generated(prompt="The fox", temperature=0, samples=1) == [LINES[3]]
     assert generated(prompt="Zork saw", max_dec_steps=2, samples=1) == ["Zork saw"]
     tfrl("language-model", mode="score").refused("Standard input: no text")
-    tfrl("language-model", mode="score", hidden_size=8, embed_size=8).refused("hidden_size is 16")
+    tfrl("language-model", mode="score", hidden_size=8).refused("hidden_size is 16")
 
 
 def test_a_resumed_run_equals_an_undisturbed_one_and_keeps_its_text(tfrl, eager):

@@ -127,7 +127,7 @@ def test_habits_count_n_grams():
 
 
 def test_an_agents_page_has_its_result_and_curves(tfrl, tmp_path, opened):
-    flags = {"steps": 320, "pre_step": 999, "validations": 4, "eval_episodes": 3}
+    flags = {"steps": 1024, "pre_step": 9999, "validations": 4, "eval_episodes": 3}
     result = tfrl("dqn", log_root=tmp_path, **flags).json
     (settings := Path(result["run_dir"], "settings.json")).write_text(
         settings.read_text().replace("CartPole-v1", SCRIPT)

@@ -87,8 +87,8 @@ class PPOConfig(ActorCriticConfig):
     critic_target: str = setting("gae", "What the critic learns.", choices=("gae", "monte_carlo"))
     critic_l2: float = setting(0.0, "Weight of the critic's squared weights.", at_least=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        """Only once a recipe or a run has filled in what the command line leaves out."""
         if (size := self.envs * self.rollout_steps) % self.minibatch:
             raise InputError(
                 f"--minibatch={self.minibatch} does not divide a rollout of --envs × "
@@ -110,8 +110,8 @@ class ImpalaConfig(ActorCriticConfig):
     lr: float = setting(0.0005, "Adam's learning rate.", above=0)
     max_grad_norm: float = setting(40.0, "Clip the gradient's norm to this.", above=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        """Only once a recipe or a run has filled in what the command line leaves out."""
         if self.batch_size % self.envs or self.batch_size > self.queue_unrolls:
             raise InputError(
                 f"--batch_size={self.batch_size} must be a multiple of --envs={self.envs}, and at"

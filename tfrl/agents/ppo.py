@@ -33,6 +33,7 @@ class PPO(Agent):
     """All epochs over a rollout are one compiled call."""
 
     def __init__(self, task: Task, config: PPOConfig) -> None:
+        config.check()
         self._config = config
         network = self._network = ActorCritic(task.spaces, config)
         self._policy_adam = adam("policy_optimizer", network.acting, 1e-5)

@@ -27,6 +27,7 @@ class Impala(Agent):
     def __init__(
         self, task: Task, config: ImpalaConfig, listening: Listening, folder: Path
     ) -> None:
+        config.check()
         self._config, self._listening, self._folder = config, listening, folder
         self._network = ActorCritic(task.spaces, config)
         self._trained = [*self._network.acting, *self._network.judging]

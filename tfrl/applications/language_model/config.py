@@ -41,8 +41,8 @@ class Architecture(Settings):
     num_layers: int = setting(1, "How many GRUs are stacked.", at_least=1)
     tie_weights: bool = setting(True, "The output layer uses the embeddings as its kernel.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        """Only once a recipe or a run has filled in what the command line leaves out."""
         if self.tie_weights and self.embed_size != self.hidden_size:
             raise InputError(
                 "--tie_weights needs --embed_size and --hidden_size to be equal. Make them so, or"

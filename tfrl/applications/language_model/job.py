@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.applications.language_model import corpus
-from tfrl.applications.language_model.config import COMMAND, FIXED, RunConfig, Sampling
+from tfrl.applications.language_model.config import (
+    COMMAND,
+    FIXED,
+    Architecture,
+    RunConfig,
+    Sampling,
+)
 from tfrl.applications.language_model.examples import Examples
 from tfrl.applications.language_model.generation import continuations
 from tfrl.applications.language_model.model import LanguageModel
@@ -66,6 +72,7 @@ def train(
 def _config(run: SoloRun, overrides: Mapping[str, Any], vocab_path: str) -> RunConfig:
     implied = {"tokenizer": "whitespace"} if vocab_path else {}
     flags = {**implied, **run.earlier_flags(COMMAND), **overrides}
+    Architecture.from_flat(flags).check()
     if not flags.get("data_path"):
         raise InputError("--data_path is required.")
     return RunConfig.from_flat(flags | {"data_path": str(Path(flags["data_path"]).absolute())})
