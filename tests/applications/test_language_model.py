@@ -84,7 +84,7 @@ def test_sampling_follows_temperature_and_top_k_and_avoids_special_words():
 
 
 def test_words_split_and_join():
-    tokens = corpus.split("'Tis Cafe\u0301--<unk> (2nd), 天气好。", Tokens(lowercase=True))
+    tokens = corpus.split("’Tis Cafe\u0301--<unk> (2nd), 天气好。\0", Tokens(lowercase=True))
     assert tokens == ["'tis", "café", *"--", "<unk>", "(", "2nd", *"),天气好。"]
     assert corpus.join(tokens[5:], Tokens()) == "(2nd), 天气好。"
 

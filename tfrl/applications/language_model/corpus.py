@@ -21,7 +21,7 @@ from tfrl.text.vocabulary import Vocabulary
 Sentence = list[str]
 _PASSAGES = 10  # Of validation. One would take from training whatever only that part is about.
 _UNKNOWN = "<unk>"  # Penn Treebank and WikiText mark their rare words so.
-_WORD = regex.compile(rf"{_UNKNOWN}|(?:{SPACED_CHARACTER}|['’])+|{UNSPACED_CHARACTER}|\S")
+_WORD = regex.compile(rf"{_UNKNOWN}|(?:{SPACED_CHARACTER}|')+|{UNSPACED_CHARACTER}|[^\s\p{{Cc}}]")
 _NEEDLESS_SPACE = regex.compile(
     rf" (?=[,.;:!?)\]。，、！？])|(?<=[(\[。，、！？]) |(?<=[{UNSPACED}]) (?=[{UNSPACED}])"
 )
@@ -31,7 +31,7 @@ def split(line: str, config: Tokens) -> Sentence:
     line = line.lower() if config.lowercase else line
     if config.tokenizer == "whitespace":
         return line.split()
-    return list(_WORD.findall(unicodedata.normalize("NFC", line)))
+    return list(_WORD.findall(unicodedata.normalize("NFC", line).replace("’", "'")))
 
 
 def join(sentence: Sentence, config: Tokens) -> str:
