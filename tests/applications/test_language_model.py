@@ -145,7 +145,7 @@ def test_a_resumed_run_equals_an_undisturbed_one_and_keeps_its_text(tfrl, eager)
     tfrl("language-model", num_layers=3).refused("num_layers is 1, not 3")
     tfrl("dqn", exp_name="whole").refused("a run of `tfrl language-model`")
     Path("text.txt").write_text("\n".join(LINES * 40))
-    tfrl("language-model", num_iters=6).refused("other text")
+    tfrl("language-model", num_iters=6).refused("other data")
 
 
 def test_the_originals_files_and_recipe_train(tfrl, eager):

@@ -10,6 +10,7 @@ import numpy as np
 from tfrl.agents.policy import Array, Policy, Spaces
 from tfrl.agents.task import Task
 from tfrl.errors import Error
+from tfrl.run.imports import blamed
 
 _SEEDS_EACH = 2**29
 
@@ -59,7 +60,7 @@ class Players:
         self._task, self._copies = task, [task.make() for _ in range(count)]
         self._totals, self._lengths = [0.0] * count, [0] * count
         seeds = episode_seeds(Purpose.TRAINING, key, count)
-        with task.blamed():
+        with blamed(task.id):
             firsts = [env.reset(seed=s)[0] for env, s in zip(self._copies, seeds, strict=True)]
         self._observations = _observed(task, firsts)
 
@@ -67,7 +68,7 @@ class Players:
         """`choose` maps observations [B, O] to actions. Also returns the episodes that ended."""
         spaces, now = self._task.spaces, self._observations
         unrolls, episodes = blank_unrolls(spaces, len(now), length), []
-        with self._task.blamed(), np.errstate(invalid="ignore", over="ignore"):
+        with blamed(self._task.id), np.errstate(invalid="ignore", over="ignore"):
             for t in range(length):
                 unrolls.observations[:, t] = now
                 unrolls.actions[:, t] = actions = choose(now)
@@ -93,7 +94,7 @@ class Players:
 def returns(task: Task, policy: Policy, seeds: Sequence[int]) -> Array:
     """Of one episode per seed, taking the best action at each step."""
     totals = np.zeros(len(seeds))
-    with contextlib.closing(task.make()) as env, task.blamed():
+    with contextlib.closing(task.make()) as env, blamed(task.id):
         for n, seed in enumerate(seeds):
             observation, terminated, truncated = env.reset(seed=seed)[0], False, False
             while not (terminated or truncated):

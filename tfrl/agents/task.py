@@ -1,17 +1,15 @@
 """A Gymnasium environment by its id: making copies of it, and what its spaces must be."""
 
 import contextlib
-import traceback
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 
 from tfrl.agents.config import USUAL_TIME_LIMIT
 from tfrl.agents.policy import Spaces
-from tfrl.errors import Error, InputError
-from tfrl.run.imports import users_module
+from tfrl.errors import InputError
+from tfrl.run.imports import blamed, users_module
 
 Environment = gymnasium.Env[Any, Any]
 
@@ -36,22 +34,8 @@ class Task:
         self.spaces = _spaces(env, observations, actions)
 
     def make(self) -> Environment:
-        with self.blamed(), warnings.catch_warnings(action="ignore"):  # The first copy gave them.
+        with blamed(self.id), warnings.catch_warnings(action="ignore"):  # The first copy gave them.
             return gymnasium.make(self.name, self.time_limit, disable_env_checker=True)
-
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Around the environment's own code."""
-        try:
-            yield
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise Error(
-                f"Playing {self.id} raised {error!r} at {place.filename}, line {place.lineno}."
-                " Check the environment with gymnasium.utils.env_checker.check_env."
-            ) from error
 
 
 def _spaces(env: str, observations: gymnasium.Space[Any], actions: gymnasium.Space[Any]) -> Spaces:

@@ -1,9 +1,23 @@
 """Tables for the terminal."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _COLUMNS = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "words": "words"}
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def mean_and_error(values: Sequence[float], digits: int) -> str:
+    """With the mean's standard error, if there are several."""
+    mean = f"{statistics.fmean(values):.{digits}f}"
+    if len(values) == 1:
+        return mean
+    return f"{mean} ± {statistics.stdev(values) / len(values) ** 0.5:.{digits}f}"
 
 
 def rouge_table(rows: Mapping[str, Mapping[str, float]]) -> str:
@@ -25,8 +39,7 @@ def comparison_table(groups: Mapping[str, Mapping[str, Any]]) -> str:
     rows += [[k, *cells(g, ""), f"{g['words']:.1f}", str(g["runs"])] for k, g in groups.items()]
     first, *others = groups
     rows += [[f"{k} − {first}", *cells(groups[k]["difference"], "+"), "", ""] for k in others]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)
 
 
 def rank_table(rows: Mapping[str, Mapping[str, float]], top_k: int) -> str:

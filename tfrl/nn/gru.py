@@ -34,6 +34,26 @@ class GRU:
         return keep * state + (1 - keep) * candidate
 
 
+class BidirectionalGRU:
+    """Padding changes neither direction's states."""
+
+    def __init__(self, name: str, inputs: int, units: int, initializer: keras.Initializer) -> None:
+        self._forward, self._backward = (
+            GRU(f"{name}_{way}", inputs, units, initializer) for way in ("forward", "backward")
+        )
+        self.variables = self._forward.variables + self._backward.variables
+
+    def __call__(self, inputs: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """inputs: [T, B, E]; lengths: [B] -> states [T, B, 2H], and the two final ones [B, 2H]."""
+        lengths.shape.assert_has_rank(1)
+        longest = tf.reduce_max(lengths)
+        forward = self._forward(inputs, longest)
+        backward = self._backward(tf.reverse_sequence(inputs, lengths, 0, 1), longest)
+        is_last = tf.one_hot(lengths - 1, tf.shape(inputs)[0], axis=0)[..., None]
+        final = tf.reduce_sum(is_last * tf.concat([forward, backward], -1), 0)
+        return tf.concat([forward, tf.reverse_sequence(backward, lengths, 0, 1)], -1), final
+
+
 def _affine(layer: keras.layers.Dense, inputs: tf.Tensor) -> tf.Tensor:
     return times(inputs, tf.convert_to_tensor(layer.kernel)) + layer.bias
 

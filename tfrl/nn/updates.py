@@ -11,6 +11,19 @@ from tfrl.nn.parallel import Shares, compiled
 Scalars = dict[str, tf.Tensor]
 
 
+def adam(name: str, variables: Sequence[keras.Variable], rate: float) -> keras.Optimizer:
+    """Its state exists from the start, so that a checkpoint can fill it."""
+    optimizer = keras.optimizers.Adam(rate, name=name)
+    optimizer.build(variables)
+    return optimizer
+
+
+def moments(optimizers: Sequence[keras.Optimizer]) -> dict[str, keras.Variable]:
+    """What resuming needs of them, by name. Their rates come from the settings instead."""
+    variables = [v for one in optimizers for v in one.variables if v is not one.learning_rate]
+    return {variable.path: variable for variable in variables}
+
+
 def descend(
     tape: tf.GradientTape,
     loss: tf.Tensor,

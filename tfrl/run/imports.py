@@ -1,12 +1,15 @@
-"""Importing what tfrl does not bring: the user's own modules, and its extras."""
+"""Code that tfrl does not bring: the user's own modules and environments, and the extras."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from tfrl.errors import InputError
+from tfrl.errors import Error, InputError
 
 
 def users_module(name: str) -> ModuleType:
@@ -14,6 +17,21 @@ def users_module(name: str) -> ModuleType:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # Last, so that it hides no installed package.
     return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def blamed(env: str) -> Iterator[None]:
+    """Around a Gymnasium environment's own code."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Error(
+            f"Playing {env} raised {error!r} at {place.filename}, line {place.lineno}."
+            " Check the environment with gymnasium.utils.env_checker.check_env."
+        ) from error
 
 
 def require_extra(extra: str, *modules: str) -> None:

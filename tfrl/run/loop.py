@@ -1,12 +1,13 @@
 """Training a solo run: advance, log, validate, keep the best, save, and resume."""
 
 import collections
+import contextlib
 import logging
 import math
 import statistics
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tfrl.errors import Error, Interrupted, explained
@@ -59,13 +60,20 @@ def fit(
         _log.info("Resuming from step %d.", resumed.step)
     trainee.start(resumed)
     loop = _Loop(run, trainee, plan, note, resumed)
-    try:
+    with resumable(run):
         loop.finish(stop)
+    return {"step": loop.step, "seconds": loop.seconds}
+
+
+@contextlib.contextmanager
+def resumable(run: SoloRun) -> Iterator[None]:
+    """A failure inside also says what is saved."""
+    try:
+        yield
     except (Error, OSError) as error:
         saved = run.checkpoints.steps()
         standing = f"Step {saved[-1]} is saved; the same command goes on from it." if saved else ""
         raise explained(error, standing) from error
-    return {"step": loop.step, "seconds": loop.seconds}
 
 
 class _Loop:

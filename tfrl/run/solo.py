@@ -1,6 +1,8 @@
 """The folder of a run that one process both trains and validates."""
 
 import contextlib
+import hashlib
+import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +18,14 @@ _log = logging.getLogger(__name__)
 
 _SETTINGS = Format("tfrl solo run", 1, {"command": str, "flags": dict[str, Any]})
 _RESULT = Format("tfrl solo result", 1, {"figures": dict[str, float]})
+
+
+def absolute(flags: Mapping[str, Any], *paths: str) -> dict[str, Any]:
+    """So that a run resumes from any folder."""
+    return {
+        **flags,
+        **{name: str(Path(flags[name]).absolute()) for name in paths if flags.get(name)},
+    }
 
 
 class SoloRun:
@@ -42,6 +52,26 @@ class SoloRun:
         """Nothing for a new run, or one that never saved."""
         flags = self.flags(command) if self._settings.exists() else {}
         return flags if self.checkpoints.steps() else {}
+
+    def flags_for_use(
+        self, command: str, overrides: Mapping[str, Any], fixed: Collection[str]
+    ) -> dict[str, Any]:
+        """For using what the run learnt, with another seed if need be."""
+        stored = self.flags(command)
+        kept = {name: stored.get(name) for name in fixed if name != "seed"}
+        if clash := differences(kept, flags := {**stored, **overrides}):
+            raise InputError(f"The run {self.path} differs: its {clash}. Leave that flag out.")
+        return flags
+
+    def data_note(self, command: str, data: object, origin: str) -> dict[str, str]:
+        """A fingerprint for checkpoints' notes. A resumed run refuses data with another."""
+        note = {"data": hashlib.sha256(json.dumps(data).encode()).hexdigest()}
+        resumed = self.checkpoints.latest(only=()) if self.earlier_flags(command) else None
+        if resumed and resumed.note["data"] != note["data"]:
+            raise InputError(
+                f"{self.path} was trained on other data than {origin} now gives. Change --exp_name."
+            )
+        return note
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:

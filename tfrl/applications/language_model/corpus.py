@@ -1,12 +1,10 @@
 """Plain text as sentences of tokens, its splits and its vocabulary."""
 
 import collections
-import hashlib
 import itertools
-import json
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import regex
@@ -114,7 +112,3 @@ def build_vocabulary(sentences: list[Sentence], config: Preparation) -> Vocabula
     if not frequent:
         raise InputError(f"No word occurs {config.min_count} times. Lower --min_count.")
     return Vocabulary.from_counts(frequent)
-
-
-def fingerprint(splits: Mapping[str, list[Sentence]]) -> str:
-    return hashlib.sha256(json.dumps(splits).encode()).hexdigest()

@@ -22,8 +22,7 @@ from tfrl.applications.language_model.trainer import Trainer
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import by_path
 from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
-from tfrl.settings import differences
+from tfrl.run.solo import SoloRun, absolute
 from tfrl.text.special import UNK
 from tfrl.text.vocabulary import Vocabulary
 
@@ -39,15 +38,11 @@ def train(
     run = SoloRun(folder)
     config = _config(run, overrides, vocab_path)
     splits, counted = corpus.read_splits(config)
-    note, training = {"data": corpus.fingerprint(splits)}, config.training
+    training = config.training
     with run.owned():
-        resumed = run.checkpoints.latest(only=()) if run.earlier_flags(COMMAND) else None
-        vocabulary = _vocabulary(run, config, vocab_path, counted, resumed is not None)
-        if resumed and resumed.note["data"] != note["data"]:
-            raise InputError(
-                f"{run.path} was trained on other text, tokens or splits than {config.data_path}"
-                " now gives. Change --exp_name."
-            )
+        resumed = bool(run.earlier_flags(COMMAND))
+        vocabulary = _vocabulary(run, config, vocab_path, counted, resumed)
+        note = run.data_note(COMMAND, splits, config.data_path)
         run.settle(COMMAND, config, FIXED, training.num_iters)
         if not resumed:
             vocabulary.write(run.path / "vocab")
@@ -75,7 +70,7 @@ def _config(run: SoloRun, overrides: Mapping[str, Any], vocab_path: str) -> RunC
     Architecture.from_flat(flags).check()
     if not flags.get("data_path"):
         raise InputError("--data_path is required.")
-    return RunConfig.from_flat(flags | {"data_path": str(Path(flags["data_path"]).absolute())})
+    return RunConfig.from_flat(absolute(flags, "data_path"))
 
 
 def _vocabulary(
@@ -111,11 +106,8 @@ class Trained:
     """A run's best checkpoint."""
 
     def __init__(self, folder: Path, overrides: Mapping[str, Any]) -> None:
-        stored = (run := SoloRun(folder)).flags(COMMAND)
-        kept = {name: stored.get(name) for name in FIXED if name != "seed"}
-        if clash := differences(kept, {**stored, **overrides}):
-            raise InputError(f"The run {run.path} differs: its {clash}. Leave that flag out.")
-        self.config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
+        flags = (run := SoloRun(folder)).flags_for_use(COMMAND, overrides, FIXED)
+        self.config, best = RunConfig.from_flat(flags), run.best()
         self._vocabulary = Vocabulary.read(run.path / "vocab", "utf-8")
         self._model = LanguageModel(self.config.architecture, len(self._vocabulary))
         best.restore(by_path(self._model.variables))
