@@ -40,6 +40,10 @@ COMMANDS = {
     "impala": "Train an IMPALA learner, with actor processes that reach it over gRPC.",
     "impala-actor": "Play for an IMPALA learner, from any host.",
     "language-model": "Train a word-level language model, score sentences, or generate.",
+    "active-learning": "Learn which sequences are worth labelling, and pick them from a pool.",
+    "text-games": "Train an agent on TextWorld's cooking games, and watch it play.",
+    "recursive-learner": "Learn arithmetic by composing modules, and trace its solutions.",
+    "evolve": "Evolve readable programs for several Gymnasium or Atari tasks at once.",
 }
 
 

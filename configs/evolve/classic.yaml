@@ -1,0 +1,2 @@
+instances:
+  classic: [CartPole-v1, Acrobot-v1]

@@ -1,0 +1,1 @@
+"""Learning which sequences are worth labelling for a CRF tagger."""

@@ -1,0 +1,1 @@
+"""Multifactorial evolution of small programs that play Gymnasium and Atari tasks."""

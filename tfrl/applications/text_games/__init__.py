@@ -1,0 +1,1 @@
+"""An actor-critic agent for TextWorld's cooking games (Adolphs and Hofmann 2020)."""

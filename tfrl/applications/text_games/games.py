@@ -1,0 +1,125 @@
+"""Game files: checking them, splitting a folder of them, and generating new ones."""
+
+import functools
+import json
+import struct
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfrl.applications.text_games.config import Generation
+from tfrl.errors import Error, InputError, Interrupted
+from tfrl.files.atomic import move_together, remove_leftovers, scratch_beside
+from tfrl.files.reading import read_bytes
+from tfrl.run.progress import progress_bar
+from tfrl.run.workers import Map
+from tfrl.text.sources import SPLITS, split_of, visible_files
+
+Splits = dict[str, list[Path]]
+_HELD_OUT = {"test": 0.2, "valid": 0.15}
+# A story file starts with its version, and has its length in eights and its checksum at byte 26.
+_HEADER = struct.Struct(">B25xHH34x")
+
+
+class _Order(NamedTuple):
+    path: Path
+    split: str
+    rooms: int
+    ingredients: int
+    seed: int
+
+
+def metadata(path: Path) -> dict[str, Any]:
+    """Of a whole cooking game. The interpreter would crash on a damaged one."""
+    story, described = read_bytes(path, ""), path.with_suffix(".json")
+    version, eights, checksum = _HEADER.unpack_from(story.ljust(_HEADER.size, b"\0"))
+    body = np.frombuffer(story[_HEADER.size : 8 * eights], np.uint8)
+    is_whole = len(story) >= 8 * eights > _HEADER.size and int(body.sum()) % 2**16 == checksum
+    if path.suffix != ".z8" or version != 8 or not is_whole:
+        raise InputError(f"{path}: not a whole game whose name ends in .z8. Make or copy it again.")
+    if not described.is_file():
+        raise InputError(
+            f"{path}: {described.name} is missing. Copy it from where tw-make wrote it."
+        )
+    try:
+        found = dict(json.loads(read_bytes(described, ""))["metadata"])
+        split = str(found.get("settings", {}).get("split"))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(
+            f"{described}: not a TextWorld game's JSON. Make the game again."
+        ) from None
+    if "recipe" not in found:
+        raise InputError(f"{path}: not a cooking game. Make it with `tw-make tw-cooking`.")
+    return found | {"split": split if split in SPLITS else ""}
+
+
+def found_in(folder: Path, seed: int) -> Splits:
+    """A game's split is named by its folder, or else by its JSON. A missing split is held out."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder. Leave --games_dir out to generate games.")
+    paths = [path for path in visible_files(folder, True) if path.suffix.lower() == ".z8"]
+    own = {path: metadata(path)["split"] for path in paths}
+    names = {p: split_of(str(p.parent.relative_to(folder))) or own[p] or "train" for p in paths}
+    splits = {name: [path for path in paths if names[path] == name] for name in SPLITS}
+    if not splits["train"]:
+        splits = {"train": paths, "valid": [], "test": []}
+    for name, share in _HELD_OUT.items():
+        if not splits[name]:
+            rest, order = splits["train"], np.random.default_rng(seed).permutation
+            splits[name] = [rest[n] for n in order(len(rest))[: max(round(share * len(rest)), 1)]]
+            splits["train"] = [path for path in rest if path not in splits[name]]
+    if not splits["train"]:
+        raise InputError(
+            f"{folder}: {len(paths)} .z8 games are too few for training, validation and a test."
+            " Give more, or leave --games_dir out to generate them."
+        )
+    return splits
+
+
+def generated(
+    folder: Path, config: Generation, seed: int, mapped: Map, stop: threading.Event
+) -> Splits:
+    """Those that are there already are kept."""
+    orders, counts = [], (config.train_games, config.valid_games, config.test_games)
+    for kind, (split, count) in enumerate(zip(SPLITS, counts, strict=True)):
+        for n, drawn in enumerate(np.random.default_rng([seed, kind]).integers(2**31, size=count)):
+            size = 1 + n % config.ingredients
+            path = folder / split / f"go{config.rooms}-recipe{size}-seed{drawn}.z8"
+            orders.append(_Order(path, split, config.rooms, size, int(drawn)))
+        remove_leftovers(folder / split)
+    if missing := [order for order in orders if not order.path.exists()]:
+        with progress_bar("generating", len(orders), "game", len(orders) - len(missing)) as bar:
+            for _ in mapped(_make, missing):
+                bar.update()
+                if stop.is_set():
+                    raise Interrupted("Stopped. The same command makes the remaining games.")
+    for order in orders:
+        metadata(order.path)
+    return {name: [order.path for order in orders if order.split == name] for name in SPLITS}
+
+
+@functools.cache
+def quiet_textworld() -> Any:
+    import textworld.challenges
+
+    warnings.filterwarnings("ignore", module="textworld|jericho")
+    return textworld
+
+
+def _make(order: _Order) -> None:
+    textworld, size = quiet_textworld(), order.ingredients
+    settings = {"recipe": size, "take": size, "go": order.rooms, "split": order.split}
+    settings |= {"open": True, "cook": True, "cut": True, "drop": False, "recipe_seed": 0}
+    with scratch_beside(order.path) as scratch:
+        options, made = textworld.GameOptions(), scratch / "game.z8"
+        options.seeds, options.path = order.seed, str(made.absolute())
+        try:
+            textworld.generator.compile_game(
+                textworld.challenges.cooking.make(settings, options), options
+            )
+        except textworld.generator.CouldNotCompileGameError as error:
+            raise Error(f"Inform 7 could not compile {order.path}: {error}") from None
+        move_together({made.with_suffix(x): order.path.with_suffix(x) for x in (".json", ".z8")})
