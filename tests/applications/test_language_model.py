@@ -24,8 +24,7 @@ WORDS = Vocabulary({f"w{n}": 1 for n in range(46)})
 
 
 @pytest.fixture(autouse=True)
-def text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def text(in_scratch):
     Path("text.txt").write_text("\n".join(LINES * 50) + "\n")
 
 

@@ -1,16 +1,19 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
-A file named `solo-*` gets the agents' and the language model's runs, and `formats-*` the rest.
+A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
+applications', and `formats-*` the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
 import contextlib
 import json
+import shutil
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+from tests.applications.tiny import FLAGS, tagged_text
 from tests.support import TINY, run, toy_pairs, write_jsonl
 
 ARTICLE = "Later again, we saw Zork buy eggs."
@@ -51,6 +54,13 @@ def store_solo_runs(folder, logs):
         assert run(logs, command, log_root=".", exp_name=command, **flags).json
 
 
+def store_applications(folder, logs):
+    (folder / "tags.txt").write_text(tagged_text())
+    for command, flags in FLAGS.items():
+        assert run(logs, command, log_root=".", **flags).json
+    shutil.rmtree(folder / "text-games" / "games")  # They are TextWorld's, and are made again.
+
+
 def forget_this_machine(folder):
     for settings in folder.glob("*/settings.json"):
         settings.write_text(settings.read_text().replace(f"{folder}/", ""))
@@ -69,7 +79,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as logs,
         contextlib.chdir(folder),
     ):
-        is_solo = Path(sys.argv[1]).name.startswith("solo-")
-        (store_solo_runs if is_solo else store)(Path(folder), Path(logs))
+        kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
+        kinds[Path(sys.argv[1]).name.partition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

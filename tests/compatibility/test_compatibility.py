@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+from tests.applications.tiny import LENGTH
 from tests.compatibility import surface
 from tests.compatibility.store import ARTICLE
 from tests.support import serving
@@ -29,7 +30,7 @@ def unpacked(kind):
     return folder
 
 
-stored, solo = unpacked("formats"), unpacked("solo")
+stored, solo, applications = map(unpacked, ("formats", "solo", "applications"))
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -85,6 +86,25 @@ def test_a_stored_solo_run_scores_as_it_did_and_resumes(tfrl, solo, eager, comma
     outcome = tfrl(command, **place, **{"steps" if is_agent else "num_iters": then["step"] + 1})
     assert outcome.json["step"] > then["step"]
     assert f"Resuming from step {then['step']}" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["active-learning", pytest.param("text-games", marks=pytest.mark.long), "recursive-learner"],
+)
+def test_a_stored_application_scores_as_it_did_and_resumes(tfrl, applications, eager, command):
+    then = json.loads(Path(command, "result.json").read_text())["figures"]
+    assert tfrl(command, log_root=".").status == 0
+    assert json.loads(Path(command, "result.json").read_text())["figures"] == pytest.approx(then)
+    outcome = tfrl(command, log_root=".", **{LENGTH[command]: then["step"] + 1})
+    assert outcome.json["step"] > then["step"]
+    assert f"Resuming from step {then['step']}" in outcome.err
+
+
+def test_a_stored_champion_replays_as_it_did(tfrl, applications):
+    then = tfrl("evolve", log_root=".", processes=1).json["returns"]
+    replayed = tfrl("evolve", log_root=".", mode="replay").json["champions"]
+    assert {one["task"]: one["return"] for one in replayed} == then
 
 
 @pytest.mark.parametrize(

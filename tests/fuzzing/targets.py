@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import struct
 import tarfile
 import tempfile
 import zipfile
@@ -21,8 +22,17 @@ from tests.support import record
 from tfrl.agents.impala import wire as impala_wire
 from tfrl.agents.playing import blank_unrolls
 from tfrl.agents.policy import LAYERS, Spaces
+from tfrl.applications.active_learning.corpus import read_columns
+from tfrl.applications.evolution import results as evolution_results
+from tfrl.applications.evolution.benchmark import read_benchmark
+from tfrl.applications.evolution.config import RunConfig as EvolutionConfig
+from tfrl.applications.evolution.job import by_task
+from tfrl.applications.evolution.playing import Task
 from tfrl.applications.language_model import corpus as lm_corpus
 from tfrl.applications.language_model.config import RunConfig as LanguageConfig
+from tfrl.applications.recursive_learner import expressions
+from tfrl.applications.recursive_learner.config import RunConfig as ArithmeticConfig
+from tfrl.applications.text_games import games
 from tfrl.bin import flags, train
 from tfrl.critic import validation, wire
 from tfrl.critic.config import CriticConfig
@@ -57,6 +67,7 @@ HEADED = b"My graph\n\nHead;Relation;Tail\n" + TRIPLES.replace(b"\t", b";").repl
 N_TRIPLES = b'<a:a> <a:r> "x\\n"@en .\n_:b <a:r> <<( <a:a> <a:r> "1"^^<a:i> )>> .\n' + b"".join(
     b"<a:%s> <a:%s> <a:%s> .\n" % tuple(line.split()) for line in TRIPLES.splitlines()
 )
+BENCHMARK = b"seeds: [1, 2]\ninstances:\n  a: &x\n    - {env: A-v0, head: 3}\n    - B-v1\n  b: *x\n"
 SPACES = Spaces(observations=2, actions=2)
 TABLE = 'Title\n\nid,Article,summary1,summary2\n1,"A, ""b""\nc",d,e\n2,Long café text,f,\n'
 
@@ -68,7 +79,7 @@ class Target(NamedTuple):
 
 
 def unpack_examples(folder):
-    for name in ("formats-1.tar.xz", "solo-1.tar.xz"):
+    for name in ("formats-1.tar.xz", "solo-1.tar.xz", "applications-1.tar.xz"):
         with tarfile.open(Path(__file__).parents[1] / "compatibility" / name) as archive:
             archive.extractall(folder, filter="data")
     (folder / "lines.src").write_text("One text.\nAnother.\n")
@@ -168,6 +179,41 @@ def sentences(path):
     words.write(path)
     assert Vocabulary.read(path, "utf-8") == words
     assert all(sentence for some in splits.values() for sentence in some)
+
+
+def columns(path):
+    for sentence in read_columns(path, "", True):
+        assert len(sentence.tokens) == len(sentence.labels) > 0
+        "".join(sentence.tokens + sentence.labels).encode()
+
+
+def equations(path):
+    for split in expressions.corpus(ArithmeticConfig(str(path))).values():
+        assert all(len(row) == 2 * terms for terms, rows in split.items() for row in rows)
+
+
+def benchmark(path):
+    tasks = [
+        x for some in read_benchmark(EvolutionConfig(str(path))).instances.values() for x in some
+    ]
+    assert len({task.name for task in tasks}) == len(tasks) > 0
+    str(tasks).encode()
+
+
+def champions(path):
+    result = evolution_results.read_result(path)
+    by_task([result])
+    EvolutionConfig.from_flat(result.settings)
+    for outcome in result.tasks:
+        task = Task(outcome.name, outcome.env, outcome.head, 4, 2, 9, "")
+        for champion in outcome.champions.values():
+            assert evolution_results.program_of(champion, task, path)(np.ones(4)) in (0, 1)
+
+
+def game(path):
+    story = struct.pack(">B25xHH34x", 8, 9, 8) + b"\1" * 8
+    path.with_suffix(".z8").write_bytes(story)
+    assert games.metadata(path.with_suffix(".z8"))["split"] in ("", "train", "valid", "test")
 
 
 def unrolls(path):
@@ -271,6 +317,15 @@ TARGETS = {
     "sentences": Target("a.txt", sentences, lambda: [3 * "It's a café, 好.\n\nA café.\n".encode()]),
     "solo_settings": Target("dqn/settings.json", lambda path: solo_page(path.parent)),
     "solo_result": Target("dqn/result.json", lambda path: solo_page(path.parent)),
+    "columns": Target("a.txt", columns, lambda: [3 * "The DT B\ncafé\tNN I\n\n".encode()]),
+    "equations": Target(
+        "a.txt", equations, lambda: [b"# A\n8+8*5-8=0\n1+1=2\n2*3=6\nsix plus one=7"]
+    ),
+    "benchmark": Target("a.yaml", benchmark, lambda: [BENCHMARK, b"a: {name: [B], h_mains: [9]}"]),
+    "champions": Target("evolve/results/classic-seed1.json", champions),
+    "game": Target(
+        "a.json", game, lambda: [b'{"metadata": {"recipe": "", "settings": {"split": "test"}}}']
+    ),
     "unrolls": Target("a.pb", unrolls, _unrolls),
     "weights": Target("a.pb", weights, _weights),
     "schema": Target("a.pb", schema, lambda: [wire.pack_schema(toy.SCHEMA).SerializeToString()]),

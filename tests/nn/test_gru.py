@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.nn.gru import GRU
+from tfrl.nn.gru import GRU, BidirectionalGRU
 
 
 @pytest.mark.parametrize("limit", [6, 4])
@@ -33,3 +33,20 @@ def test_states_and_gradients_equal_those_of_keras(limit):
     np.testing.assert_allclose(own.step(inputs[2], states[1]), wanted[2], atol=1e-5)
     for ours, theirs in zip(found, [d[0], d[1], d[3][0], d[2], d[3][1]], strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_both_directions_equal_those_of_keras_on_each_unpadded_sequence():
+    random, own = np.random.default_rng(0), BidirectionalGRU("gru", 3, 2, "zeros")
+    for variable in own.variables:
+        variable.assign(random.normal(size=variable.shape))
+    peer = keras.layers.Bidirectional(keras.layers.GRU(2, return_sequences=True, return_state=True))
+    peer.build((1, None, 3))
+    ways = ([v.numpy() for v in own.variables[n : n + 4]] for n in (0, 4))
+    peer.set_weights([x for a, b, c, d in ways for x in (a, c, np.stack([b, d]))])
+    inputs = random.normal(size=(5, 3, 3)).astype(np.float32)
+    states, final = own(tf.constant(inputs), tf.constant([4, 2, 0]))
+    for row, length in enumerate((4, 2)):
+        wanted, *lasts = peer(inputs[None, :length, row])
+        np.testing.assert_allclose(states[:length, row], wanted[0], atol=1e-5)
+        np.testing.assert_allclose(final[row], np.concatenate(lasts, 1)[0], atol=1e-5)
+    assert not final.numpy()[2].any()

@@ -1,4 +1,4 @@
-"""An agent's or a language model's page: its result, its curves and its settings."""
+"""An agent's or an application's page: its result, its curves and its settings."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def page(folder: Path) -> str:
     run, rows = SoloRun(folder), read_metrics(folder)
     shown = {"step", *(name for lines in _LEADING.values() for name in lines.values())}
     others = sorted({name for row in rows for name in row} - shown)
-    panels = _LEADING | {name: {"training": name} for name in others}
+    panels = _LEADING | {name: {_label(name): name} for name in others}
     curves = {
         title: {label: series(rows, name) for label, name in lines.items()}
         for title, lines in panels.items()
@@ -30,3 +30,7 @@ def page(folder: Path) -> str:
         result=run.result(),
         charts=charts(curves),
     )
+
+
+def _label(name: str) -> str:
+    return "validation" if name.startswith("valid/") else "training"

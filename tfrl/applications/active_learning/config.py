@@ -26,6 +26,7 @@ class Architecture(Settings):
     max_length: int = setting(48, "The network reads this many tokens; the tagger all.", at_least=1)
     use_budget: bool = setting(True, "The network sees what share of the budget is left.")
     use_length: bool = setting(True, "It sees a candidate's length and its count of new words.")
+    branch_weight: float = setting(0.02, "Scales the branches beside those counts.", above=0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,6 +73,7 @@ class QNetwork:
             parts = [_unit(tf.nn.relu(branch)) for branch in branches]
         else:
             parts = [_unit(tf.nn.relu(tf.add_n(branches)))]
+        parts = [self._config.branch_weight * part for part in parts]
         q = self._output(tf.concat(parts + [flat.counts] * self._config.use_length, -1))
         return tf.reshape(q, [-1, count]), moments
 

@@ -1,5 +1,6 @@
 """A generation of multifactorial evolution (Gupta et al. 2016), and of random search."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 from tfrl.applications.evolution.config import Search
 from tfrl.applications.evolution.genes import Layout
 from tfrl.applications.evolution.playing import Task
+
+_MOST_INPUT_SYMBOLS = 2**31
 
 
 class Population(NamedTuple):
@@ -28,7 +31,9 @@ class Evolution:
 
     def __init__(self, tasks: Sequence[Task], config: Search) -> None:
         self.tasks, self._config = tasks, config
-        mains, inputs, head = np.max([(t.actions, t.inputs, t.head) for t in tasks], 0).tolist()
+        mains, head = np.max([(task.actions, task.head) for task in tasks], 0).tolist()
+        # With the largest count instead, the modulo would favour a smaller task's first inputs.
+        inputs = min(math.lcm(*(task.inputs for task in tasks)), _MOST_INPUT_SYMBOLS)
         self.layout = Layout(mains, inputs, head, config.h_adf)
 
     def drawn(self, per_task: int, random: np.random.Generator) -> Population:

@@ -1,11 +1,13 @@
 """One play of a game, choice by choice."""
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import textworld
+
 from tfrl.applications.text_games.config import Rules
-from tfrl.applications.text_games.games import quiet_textworld
 from tfrl.applications.text_games.memory import INVENTORY, LOOK, Candidate, Memory
 from tfrl.applications.text_games.reading import cleaned
 from tfrl.errors import InputError
@@ -92,8 +94,8 @@ class Episode:
 
 @functools.lru_cache(_OPEN_GAMES)
 def _opened(path: Path, hcp: int) -> Any:
-    textworld = quiet_textworld()
     try:
-        return textworld.start(str(path), textworld.EnvInfos(**requested(hcp)))
+        with warnings.catch_warnings(action="ignore"):  # Jericho warns of any game not its own.
+            return textworld.start(str(path), textworld.EnvInfos(**requested(hcp)))
     except Exception as error:  # Its loader checks nothing.
         raise InputError(f"{path}: TextWorld cannot open it ({error!r}). Make it again.") from None

@@ -1,14 +1,13 @@
 """Game files: checking them, splitting a folder of them, and generating new ones."""
 
-import functools
 import json
 import struct
 import threading
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import textworld.challenges
 
 from tfrl.applications.text_games.config import Generation
 from tfrl.errors import Error, InputError, Interrupted
@@ -101,16 +100,8 @@ def generated(
     return {name: [order.path for order in orders if order.split == name] for name in SPLITS}
 
 
-@functools.cache
-def quiet_textworld() -> Any:
-    import textworld.challenges
-
-    warnings.filterwarnings("ignore", module="textworld|jericho")
-    return textworld
-
-
 def _make(order: _Order) -> None:
-    textworld, size = quiet_textworld(), order.ingredients
+    size = order.ingredients
     settings = {"recipe": size, "take": size, "go": order.rooms, "split": order.split}
     settings |= {"open": True, "cook": True, "cut": True, "drop": False, "recipe_seed": 0}
     with scratch_beside(order.path) as scratch:

@@ -1,0 +1,307 @@
+import collections
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pycrfsuite
+import pytest
+import scipy.special
+import tensorflow as tf
+
+from tests.applications.tiny import FLAGS, tagged_text
+from tests.support import logged
+from tfrl.applications.active_learning.config import Budget, RunConfig
+from tfrl.applications.active_learning.corpus import Sentence, read_columns, read_corpus
+from tfrl.applications.active_learning.environment import Setting
+from tfrl.applications.active_learning.inputs import Context, Encoder
+from tfrl.applications.active_learning.learner import Memory
+from tfrl.applications.active_learning.network import QNetwork
+from tfrl.applications.active_learning.q_function import QFunction
+from tfrl.applications.active_learning.reweighting import weigher
+from tfrl.applications.active_learning.schemes import SCHEMES
+from tfrl.applications.active_learning.selection import BASELINES, episode
+from tfrl.applications.active_learning.sheet import Sheet, ranked_labels, word_of
+from tfrl.applications.active_learning.tagger import Tagger, write_tagger
+from tfrl.text.special import PAD
+from tfrl.text.vocabulary import Vocabulary
+
+TINY = FLAGS["active-learning"] | {"processes": 1}
+VOCABULARY = Vocabulary({"saw": 9, "the": 8, "<number>": 7})
+pytestmark = pytest.mark.usefixtures("eager")
+
+
+@pytest.fixture(autouse=True)
+def tags(in_scratch):
+    Path("tags.txt").write_text(tagged_text())
+
+
+class Parts:
+    def __init__(self, **flags):
+        self.config = config = RunConfig.from_flat(TINY | flags)
+        sentences, self.shares = read_corpus(config)
+        self.sheet = Sheet(sentences, ranked_labels(sentences))
+        self.setting = Setting(self.sheet, config.spending, weigher("none", []))
+        self.network = QNetwork(config.architecture, len(VOCABULARY), 4)
+        self.encoder = Encoder(self.sheet, VOCABULARY, 4, config.architecture)
+        self.q = QFunction(self.network, config.training.gamma)
+        self.state = self.setting.start(self.shares.train, [0])
+
+    def scheme(self):
+        kind = SCHEMES[self.config.training.scheme]
+        (scheme := kind(self.q, self.encoder, self.setting, self.shares, self.config)).start(None)
+        return scheme
+
+    def weights(self, seed):
+        noise = np.random.default_rng(seed).normal(0, 0.2, self.q.start.flat.shape)
+        return self.q.start._replace(flat=self.q.start.flat + noise)
+
+
+@pytest.fixture
+def transitions(monkeypatch):
+    added, add = [], Memory.add
+    monkeypatch.setattr(Memory, "add", lambda self, x: (added.append(x), add(self, x)))
+    return added
+
+
+def test_paths_confidence_and_marginals_are_crfsuites_own():
+    sheet = Parts().sheet
+    labelled = [place for place, x in enumerate(sheet.sentences) if "NUM" not in x.labels][:4]
+    write_tagger(sheet, labelled, Path("tagger"))
+    (peer := pycrfsuite.Tagger()).open("tagger")
+    own, places = Tagger(sheet, labelled), range(20)
+    for place, *found, accuracy in zip(
+        places, *own.tag(places), own.accuracies(places), strict=True
+    ):
+        sentence, (path, confidence, trellis) = sheet.sentences[place], found
+        words, size = ["<edge>", *map(word_of, sentence.tokens), "<edge>"], len(sentence.tokens)
+        best = peer.tag([[f"{n - 1}:{words[t + n]}" for n in range(3)] for t in range(size)])
+        named = [sheet.label_names[label] for label in path[:size]]
+        assert peer.probability(named) == pytest.approx(peer.probability(best), rel=1e-4)  # Ties.
+        assert confidence == pytest.approx(peer.probability(best) ** (1 / size), abs=1e-4)
+        wanted = np.zeros_like(trellis)
+        for label in peer.labels():
+            wanted[:size, sheet.label_names.index(label)] = [
+                peer.marginal(label, t) for t in range(size)
+            ]
+        np.testing.assert_allclose(trellis, wanted, atol=1e-4)
+        assert accuracy == np.mean(np.array(named) == sentence.labels)
+
+
+def test_reweighting_follows_its_definitions():
+    judges, target = (
+        [Sentence((x,)) for x in some]
+        for some in (["abcd", "abcd", "abce", "12"], ["abcd", "7", "8", "bcex"])
+    )
+    np.testing.assert_allclose(weigher("frequency", target)(judges), np.array([0.5, 0.5, 0, 2]) / 3)
+    texts = [word_of(x.tokens[0]) for x in judges + target]
+    grams = [
+        collections.Counter(x[i : i + n] for n in (3, 4) for i in range(len(x) - n + 1))
+        for x in texts
+    ]
+    table = np.array([[one[gram] for gram in sum(grams, collections.Counter())] for one in grams])
+    table = table / np.linalg.norm(table, axis=1, keepdims=True)
+    wanted = scipy.special.softmax((table[:4] @ table[4:].T).mean(1))
+    np.testing.assert_allclose(weigher("ngrams", target)(judges), wanted)
+
+
+def test_a_state_never_changes_and_a_budget_of_tokens_is_never_overspent():
+    parts = Parts()
+    start = Setting(parts.sheet, Budget(30, "tokens", 1), weigher("none", [])).start(range(40), [0])
+    for choose in BASELINES.values():
+        states = [query.state for query in episode(start, choose)]
+        assert [len(state.labelled) for state in states] == list(range(1, len(states) + 1))
+        assert len(set(states[-1].labelled) - set(start.judges)) == len(states)
+        assert 30 - 3 < parts.sheet.lengths[list(states[-1].labelled)].sum() <= 30
+
+
+def test_a_candidate_keeps_its_own_words_however_the_pool_is_shuffled():
+    parts = Parts()
+    for key in range(3):
+        state = parts.setting.start(parts.shares.train, [key])
+        encoded = parts.encoder.candidates(state.tagger, state.candidates)
+        for place, ids in zip(state.candidates, encoded.words, strict=True):
+            words = map(word_of, parts.sheet.sentences[place].tokens[:5])
+            wanted = [word if word in VOCABULARY.counts else "[UNK]" for word in words]
+            assert [VOCABULARY.words[n] for n in ids if n != PAD] == wanted
+
+
+def test_a_weights_row_is_its_offset_times_the_vocabulary_plus_its_word():
+    parts = Parts(network="parameter_rnn", init=8, budget=9)
+    write_tagger(parts.sheet, parts.state.labelled, Path("tagger"))
+    (peer := pycrfsuite.Tagger()).open("tagger")
+    wanted = {}
+    for (feature, label), weight in peer.info().state_features.items():
+        offset, word = feature.split(":")
+        if word in (
+            words := {"<edge>": PAD} | {x: VOCABULARY.words.index(x) for x in VOCABULARY.counts}
+        ):
+            wanted[(int(offset) + 1) * 7 + words[word], parts.sheet.label_names.index(label)] = (
+                weight
+            )
+    _, cells, weights = parts.encoder.context(parts.state)
+    found = {tuple(cell): x for cell, x in zip(cells.tolist(), weights, strict=True) if x}
+    assert found == pytest.approx(wanted, abs=1e-4) and len({row // 7 for row, _ in found}) == 3
+
+
+@pytest.mark.parametrize("network", ["trellis_cnn", "trellis_rnn", "parameter_rnn"])
+def test_q_depends_on_neither_the_batch_nor_padding(network):
+    parts = Parts(network=network, init=6, budget=9, branch_weight=1, hidden_size=8)
+    state, weights = parts.state, parts.weights(0)
+    some, context = (
+        parts.encoder.candidates(state.tagger, state.candidates),
+        parts.encoder.context(state),
+    )
+    q = parts.q.values(weights, some, context)
+    short = int((some.words == PAD).sum(1).argmax())
+    alone = some.rows([short])
+    alone.trellis[alone.words == PAD] = 0.7
+    flat = weights.flat.numpy()
+    flat[3 * PAD : 3 * PAD + 3] = 5  # The padding's embedding.
+    assert parts.q.values(weights._replace(flat=flat), alone, context)[0] == pytest.approx(
+        q[short], abs=1e-5
+    )
+    other = context._replace(weights=5 * context.weights)
+    changed = parts.q.values(weights, some._replace(trellis=1 - some.trellis), other)
+    assert abs(changed - q).max() > 1e-5  # It does depend on the tagger.
+
+
+def test_rewards_add_up_and_the_loss_is_the_squared_error_to_the_target_networks_best(transitions):
+    parts = Parts(workers=1, network="parameter_rnn", seed=1, branch_weight=1)
+    rows = parts.scheme().advance(0).rows
+    assert [float(x.goes_on) for x in transitions] == [1, 1, 0]
+    assert [float(x.context.left) for x in transitions] == pytest.approx([0.6, 0.4, 0.2])
+    total = sum(x.reward for x in transitions) / 30
+    assert total == pytest.approx(rows[-1]["query/cumulative_reward"], abs=1e-6) and total
+    online, target, errors = parts.weights(0), parts.weights(1), []
+    for x in transitions:
+        best = parts.q.values(target, x.following, x.following_context).max()
+        errors.append(
+            x.reward + 0.5 * x.goes_on * best - parts.q.values(online, x.taken, x.context)[0]
+        )
+    batch = tf.nest.map_structure(lambda *parts: np.stack(parts), *transitions)
+    assert isinstance(batch.context, Context)
+    assert float(parts.q.slope(online, target, batch).loss) == pytest.approx(
+        np.mean(np.square(errors)), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("explore", [0, 1])
+def test_exploring_takes_the_least_confident(transitions, explore):
+    parts = Parts(workers=1, explore=explore, budget=3)
+    scheme = parts.scheme()
+    scheme.advance(0)
+    state = scheme._first_state(0)
+    least = state.tagger.tag(state.candidates).confidence.min()
+    assert (transitions[0].taken.confidence[0] == pytest.approx(least)) == explore
+
+
+def test_every_workers_gradients_move_the_shared_weights_and_validation_moves_nothing():
+    scheme = Parts(episode_train=4).scheme()
+    for step in (0, 2):
+        before = scheme.weights()["flat"]
+        assert len(scheme.advance(step).rows) == 2 * 3
+        assert (scheme.weights()["flat"] != before).any()
+        assert scheme.state()["q0_adam/iteration"] == 3 * (step + 2)
+    before = scheme.state()
+    assert scheme.validate() == scheme.validate()
+    np.testing.assert_equal(scheme.state(), before)
+
+
+def test_each_horizon_bootstraps_from_the_one_before_it():
+    parts, calls = Parts(scheme="per_horizon"), []
+    scheme, slope = parts.scheme(), parts.q.slope
+    scheme.advance(0)
+    before = [learner.weights for learner in scheme._learners]
+    parts.q.slope = lambda *arguments: (calls.append(arguments), slope(*arguments))[1]
+    scheme.advance(1)
+    assert [(id(x[0]), id(x[1])) for x in calls[:2]] == [
+        (id(before[h]), id(before[h - 1])) for h in (2, 1)
+    ]
+    assert calls[2][0] is before[0] and not calls[2][2].goes_on.any()
+
+
+def test_rehearsal_practises_from_the_third_query_on_the_labels_it_has_bought(monkeypatch):
+    parts, fitted, start = Parts(scheme="rehearsal", practice_episodes=2), [], Tagger.__init__
+    scheme = parts.scheme()
+    assert not scheme.advance(0).rows and not scheme.advance(1).rows
+    bought = set(scheme.state()["labelled"])
+    monkeypatch.setattr(Tagger, "__init__", lambda *x: (fitted.append(set(x[2])), start(*x))[1])
+    assert len(scheme.advance(2).rows) == 2
+    assert all(some <= bought for some in fitted) and min(map(len, fitted)) == 2
+    assert set(scheme.state()["labelled"]) > bought
+
+
+def test_a_run_resumes_and_its_choices_ignore_the_test_labels(tfrl):
+    def queries(name):
+        return json.loads(Path("runs", name, "queries.json").read_text())["methods"]
+
+    flags, chosen = TINY | {"workers": 1, "data_path": "data", "reweight": "ngrams"}, []
+    Path("data").mkdir()
+    Path("data/train.txt.gz").write_bytes(gzip.compress(tagged_text().encode()))
+    for name, text in (
+        ("a", tagged_text(8, 1)),
+        ("b", tagged_text(8, 1).replace("DET", "VERB", 2)),
+    ):
+        Path("data/test.txt").write_text(text)
+        outcome = tfrl("active-learning", exp_name=name, **flags)
+        chosen.append([[row["chosen"] for row in rows] for rows in queries(name)["policy"]])
+    assert chosen[0] == chosen[1] and queries("a") != queries("b")
+    for name, key in {"policy": "accuracy", **{name: name for name in BASELINES}}.items():
+        assert outcome.json[key] == np.mean(
+            [rows[-1]["test_accuracy"] for rows in queries("b")[name]]
+        )
+        assert [rows[0] for rows in queries("b")[name]] == [
+            rows[0] for rows in queries("b")["policy"]
+        ]
+    assert "longest first" in outcome.out
+    tfrl("active-learning", exp_name="a", episode_train=3).refused("other data")
+    assert (
+        "Resuming from step 2"
+        in tfrl("active-learning", exp_name="b", episode_train=3, processes=2).err
+    )
+    assert sum("query/q" in row for row in logged(Path("runs/b"))) == 3 * 3
+
+
+def test_a_policy_selects_from_a_users_own_pool(tfrl):
+    assert tfrl("active-learning", **TINY | {"scheme": "per_horizon", "episode_test": 1}).json
+    lines = ["the cat", "a dog saw 3 cats", "the cat", "one", "the owl ate 12 mice and a vole"]
+    Path("pool.txt").write_text("\n".join(lines))
+    Path("columns.txt").write_text("\n\n".join(line.replace(" ", "\n") for line in lines))
+    Path("done.txt").write_text("the\tDET\ncat\tANIMAL\n")
+
+    def select(**flags):
+        return tfrl("active-learning", mode="select", **{"pool": "columns.txt"} | flags)
+
+    assert [one["q"] for one in select().json["selected"]] == [None, None]
+    outcome = select(labelled="done.txt", count=9, output="next.txt")
+    ranked = outcome.json["selected"]
+    assert sorted(one["index"] for one in ranked) == [1, 3, 4] and "labels ANIMAL" in outcome.err
+    assert ranked[0]["q"] > ranked[1]["q"] > ranked[2]["q"]
+    assert (
+        select(labelled="done.txt", pool="pool.txt", pool_format="lines").json["selected"]
+        == ranked[:1]
+    )
+    written = read_columns(Path("next.txt"), "", False)
+    assert [" ".join(one.tokens) for one in written] == [lines[one["index"]] for one in ranked]
+    select(output="next.txt").refused("may hold your labels")
+    select(pool="pool.txt").refused("pool.txt, line 2", "--pool_format=lines")
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "cause"),
+    [
+        (lambda text: "My own tagged corpus\n" + text, {}, "line 1: 4 columns"),
+        (lambda text: text.replace(" _ ", "/"), {}, "no labels"),
+        (lambda text: text.replace("\n\n", "\n"), {}, "only 1 sequences"),
+        (str, {"budget": 13}, "more than a pool of 12"),
+        (str, {"cost": "tokens"}, "leaves no query"),
+        (str, {"cost": "tokens", "scheme": "rehearsal"}, "needs --cost=sequences"),
+        (str, {"reweight": "frequency", "target_path": "other.txt"}, "--reweight=ngrams"),
+    ],
+)
+def test_unusable_input_is_refused_before_anything_is_written(tfrl, change, flags, cause):
+    Path("tags.txt").write_text(change(tagged_text()))
+    Path("other.txt").write_text("x\n\ny\n")
+    tfrl("active-learning", **TINY | flags).refused(cause)
+    assert not Path("runs").exists()
