@@ -255,7 +255,9 @@ def test_a_run_resumes_and_its_choices_ignore_the_test_labels(tfrl):
             rows[0] for rows in queries("b")["policy"]
         ]
     assert "longest first" in outcome.out
+    stored = Path("runs/a/settings.json").read_text()
     tfrl("active-learning", exp_name="a", episode_train=3).refused("other data")
+    assert Path("runs/a/settings.json").read_text() == stored
     assert (
         "Resuming from step 2"
         in tfrl("active-learning", exp_name="b", episode_train=3, processes=2).err

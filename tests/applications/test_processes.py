@@ -1,5 +1,6 @@
 """What the four applications have in common, mostly as real processes."""
 
+import importlib.resources
 import importlib.util
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from tests.applications.tiny import FLAGS, LENGTH, tagged_text
 from tests.support import Process, run, wait_until
+from tfrl.bin.flags import shipped_recipe
 from tfrl.errors import Error
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.workers import workers
@@ -31,6 +33,14 @@ def test_a_missing_extra_is_named(tfrl, monkeypatch, command, module):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == module else find(x))
     tfrl(command).refused(module, "[applications]")
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_every_recipe_is_valid(command):
+    module = importlib.import_module(f"tfrl.bin.{command.replace('-', '_')}")
+    folder = importlib.resources.files("tfrl.configs") / command.replace("-", "_")
+    recipes = [shipped_recipe(command, path.stem) for path in Path(folder).glob("*.cfg")]
+    assert len({module.Options.from_flat(recipe) for recipe in recipes}) == len(recipes) >= 3
 
 
 def test_a_workers_death_is_an_error_and_its_own_errors_come_back():

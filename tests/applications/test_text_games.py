@@ -28,7 +28,7 @@ ORDER = "eat", "prepare", "examine", "open", "take", "cook", "slice", "dice", "c
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     made = tmp_path_factory.mktemp("games")
-    games.generated(made, Generation(2, 1, 1), 0, map, threading.Event())
+    games.generate(games.planned(made, Generation(2, 1, 1), 0), map, threading.Event())
     return made
 
 

@@ -60,8 +60,8 @@ def train(
         q = QFunction(network, config.training.gamma)
         encoder = Encoder(sheet, vocabulary, len(labels), config.architecture)
         scheme = SCHEMES[config.training.scheme](q, encoder, setting, shares, config)
-        run.settle(COMMAND, config, FIXED, scheme.steps)
         note = {**run.data_note(COMMAND, sentences, config.data_path), "labels": labels}
+        run.settle(COMMAND, config, FIXED, scheme.steps)
         if is_new:
             vocabulary.write(folder / "vocab")
         every_steps = -(-scheme.steps // config.training.validations)

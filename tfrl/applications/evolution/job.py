@@ -42,8 +42,8 @@ def evolve(
         if not run.earlier_flags(COMMAND):
             for path in results.stored_paths(folder):
                 path.unlink()
-        run.settle(COMMAND, config, FIXED, len(trials) * _steps(config))
         note = run.data_note(COMMAND, benchmark, config.benchmark)
+        run.settle(COMMAND, config, FIXED, len(trials) * _steps(config))
         with resumable(run):
             _finish(run, config, tasks, trials, note, mapped, stop)
         found = [results.read_result(results.path_of(folder, *trial)) for trial in trials]

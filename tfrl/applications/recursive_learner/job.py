@@ -26,8 +26,8 @@ def train(folder: Path, overrides: Mapping[str, Any], stop: threading.Event) -> 
     config = RunConfig.from_flat(absolute({**run.earlier_flags(COMMAND), **overrides}, "data_path"))
     splits, training, pairs = corpus(config), config.training, pairs_by_split(config.task.nlang)
     with run.owned():
-        run.settle(COMMAND, config, FIXED, training.max_episodes)
         note = run.data_note(COMMAND, splits["train"], config.data_path or "the generator")
+        run.settle(COMMAND, config, FIXED, training.max_episodes)
         model = Model(config.architecture, config.task.nlang, config.seed)
         trainer, every = Trainer(model, splits, config), training.valid_every
         periods = training.max_episodes, -(-every // _ROWS_PER_VALIDATION), every

@@ -3,6 +3,7 @@
 import json
 import struct
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _HELD_OUT = {"test": 0.2, "valid": 0.15}
 _HEADER = struct.Struct(">B25xHH34x")
 
 
-class _Order(NamedTuple):
+class Order(NamedTuple):
     path: Path
     split: str
     rooms: int
@@ -78,17 +79,20 @@ def found_in(folder: Path, seed: int) -> Splits:
     return splits
 
 
-def generated(
-    folder: Path, config: Generation, seed: int, mapped: Map, stop: threading.Event
-) -> Splits:
-    """Those that are there already are kept."""
+def planned(folder: Path, config: Generation, seed: int) -> list[Order]:
     orders, counts = [], (config.train_games, config.valid_games, config.test_games)
     for kind, (split, count) in enumerate(zip(SPLITS, counts, strict=True)):
         for n, drawn in enumerate(np.random.default_rng([seed, kind]).integers(2**31, size=count)):
             size = 1 + n % config.ingredients
             path = folder / split / f"go{config.rooms}-recipe{size}-seed{drawn}.z8"
-            orders.append(_Order(path, split, config.rooms, size, int(drawn)))
-        remove_leftovers(folder / split)
+            orders.append(Order(path, split, config.rooms, size, int(drawn)))
+    return orders
+
+
+def generate(orders: Sequence[Order], mapped: Map, stop: threading.Event) -> None:
+    """Those that are there already are kept."""
+    for folder in {order.path.parent for order in orders}:
+        remove_leftovers(folder)
     if missing := [order for order in orders if not order.path.exists()]:
         with progress_bar("generating", len(orders), "game", len(orders) - len(missing)) as bar:
             for _ in mapped(_make, missing):
@@ -97,10 +101,9 @@ def generated(
                     raise Interrupted("Stopped. The same command makes the remaining games.")
     for order in orders:
         metadata(order.path)
-    return {name: [order.path for order in orders if order.split == name] for name in SPLITS}
 
 
-def _make(order: _Order) -> None:
+def _make(order: Order) -> None:
     size = order.ingredients
     settings = {"recipe": size, "take": size, "go": order.rooms, "split": order.split}
     settings |= {"open": True, "cook": True, "cut": True, "drop": False, "recipe_seed": 0}

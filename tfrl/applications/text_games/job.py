@@ -28,6 +28,7 @@ from tfrl.run.loop import Plan, fit
 from tfrl.run.solo import SoloRun, absolute
 from tfrl.run.workers import workers
 from tfrl.text.embeddings import read_embeddings
+from tfrl.text.sources import SPLITS
 from tfrl.text.vocabulary import Vocabulary
 
 _PLAYS = Format("tfrl text game plays", 1)
@@ -41,16 +42,17 @@ def train(
     run = SoloRun(folder)
     flags = absolute({**run.earlier_flags(COMMAND), **overrides}, "games_dir", "embedding")
     config = RunConfig.from_flat(flags)
-    given = games.found_in(Path(config.games_dir), config.seed) if config.games_dir else None
+    if config.games_dir:
+        orders, splits = [], games.found_in(Path(config.games_dir), config.seed)
+    else:
+        orders = games.planned(folder / "games", config.generation, config.seed)
+        splits = {name: [x.path for x in orders if x.split == name] for name in SPLITS}
+    names = {split: [path.name for path in paths] for split, paths in splits.items()}
     with run.owned():
-        count = len(given["train"]) if given else config.generation.train_games
-        run.settle(COMMAND, config, FIXED, steps := count * config.training.epochs)
-        with workers(processes) as mapped:
-            splits = given or games.generated(
-                folder / "games", config.generation, config.seed, mapped, stop
-            )
-        names = {split: [path.name for path in paths] for split, paths in splits.items()}
         note = run.data_note(COMMAND, names, config.games_dir or "the generator")
+        run.settle(COMMAND, config, FIXED, steps := len(splits["train"]) * config.training.epochs)
+        with workers(processes) as mapped:
+            games.generate(orders, mapped, stop)
         network, vocabulary = _network(run, config, splits["train"])
         player = Player(network, Observer(vocabulary), config.rules, config.training.batch_size)
         logs, validations = (-(-steps // n) for n in (_LOGGED_ROWS, config.training.validations))
