@@ -207,7 +207,7 @@ def test_the_originals_benchmark_ships_and_its_own_format_is_read():
     for first, second in shipped.instances.values():
         assert (first.env, first.head, second.head) == (second.env, 9, 10)
         assert first.env in gymnasium.registry
-    text = "multi-1:\n  name:\n    - Alien-ram-v4 \n  num_main: 18\n  h_mains: [9, 10]\n"
+    text = "multi-1:\n  name:\n    - Alien-ram-v4 \n  num_main: 18\n  h_mains: ['9', 10]\n"
     Path("own.yaml").write_text(text + text.replace("-1", "-1s").replace("10", "8"), "utf-16")
     own = read_benchmark(RunConfig("own.yaml")).instances
     assert [task.name for some in own.values() for task in some] == [

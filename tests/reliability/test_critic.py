@@ -57,8 +57,9 @@ def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path
     np.testing.assert_equal(keeper.read(8).arrays, expected.arrays)  # Networks, Adam and replay.
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.long)])
-def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model, kills):
+@pytest.mark.long
+def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model):
+    kills = 10
     flags = {"ac_training": True, "critic_warmup_batches": 5, "lr": 1e-4, "max_iter": 10**6}
     with Process(tmp_path, "train", log_root=tmp_path, **flags) as trainer:
         for _ in range(kills):

@@ -72,7 +72,6 @@ def assert_alike(trained, folders):
     ("name", "kills"),
     [
         ("mle", 1),
-        ("rules", 2),
         *(pytest.param(name, 30, marks=LONG) for name in ("mle", "self_critic", "rules")),
     ],
 )

@@ -84,8 +84,8 @@ def _parsed(text: str, path: Path) -> _File:
     try:
         content = yaml.load(text, _Loader)
         if not isinstance(content, dict) or not any(map(_is_original, content.values())):
-            return msgspec.convert(content, _File)
-        originals = msgspec.convert(content, dict[str, _Original]).items()
+            return msgspec.convert(content, _File, strict=False)
+        originals = msgspec.convert(content, dict[str, _Original], strict=False).items()
         return _File({k: [_Task(e, h) for e in v.name for h in v.h_mains] for k, v in originals})
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
