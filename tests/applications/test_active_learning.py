@@ -12,7 +12,7 @@ import tensorflow as tf
 from tests.applications.tiny import FLAGS, tagged_text
 from tests.support import logged
 from tfrl.applications.active_learning.config import Budget, RunConfig
-from tfrl.applications.active_learning.corpus import Sentence, read_columns, read_corpus
+from tfrl.applications.active_learning.corpus import read_columns, read_corpus
 from tfrl.applications.active_learning.environment import Setting
 from tfrl.applications.active_learning.inputs import Context, Encoder
 from tfrl.applications.active_learning.learner import Memory
@@ -21,7 +21,7 @@ from tfrl.applications.active_learning.q_function import QFunction
 from tfrl.applications.active_learning.reweighting import weigher
 from tfrl.applications.active_learning.schemes import SCHEMES
 from tfrl.applications.active_learning.selection import BASELINES, episode
-from tfrl.applications.active_learning.sheet import Sheet, ranked_labels, word_of
+from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
 from tfrl.applications.active_learning.tagger import Tagger, write_tagger
 from tfrl.text.special import PAD
 from tfrl.text.vocabulary import Vocabulary

@@ -52,7 +52,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         if options.mode == "replay":
             totals = _replayed(options, given, path, result, task)
         mean = statistics.fmean(totals)
-        print(f"{task.name}, seed {result.seed}: {mean:.1f} over {len(totals)} episodes")
+        episodes = "one episode" if len(totals) == 1 else f"{len(totals)} episodes"
+        print(f"{task.name}, seed {result.seed}: {mean:.1f} over {episodes}")
         lines = formulas if options.mode == "show" else [" ".join(f"{x:g}" for x in totals)]
         print("".join(f"  {line}\n" for line in lines), flush=True)
         champions.append(figures | {"return": mean, "episodes": totals, "formulas": formulas})

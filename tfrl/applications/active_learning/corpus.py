@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl.applications.active_learning.config import RunConfig
+from tfrl.applications.active_learning.sheet import Sentence
 from tfrl.errors import InputError
 from tfrl.files.reading import read_lines, suffix
 from tfrl.text.sources import format_of, matches, split_of, visible_files
@@ -16,11 +17,6 @@ from tfrl.text.sources import format_of, matches, split_of, visible_files
 _log = logging.getLogger(__name__)
 
 _SMALLEST_SHARE = 8
-
-
-class Sentence(NamedTuple):
-    tokens: tuple[str, ...]
-    labels: tuple[str, ...] = ()  # Nothing if it is unlabelled.
 
 
 class Shares(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrl.applications.active_learning import corpus
 from tfrl.applications.active_learning.config import COMMAND, FIXED, RunConfig
-from tfrl.applications.active_learning.corpus import Sentence, Shares
+from tfrl.applications.active_learning.corpus import Shares
 from tfrl.applications.active_learning.deployment import deploy
 from tfrl.applications.active_learning.environment import Setting
 from tfrl.applications.active_learning.inputs import Encoder
@@ -21,7 +21,7 @@ from tfrl.applications.active_learning.q_function import QFunction
 from tfrl.applications.active_learning.reweighting import Weigh, text_of, weigher
 from tfrl.applications.active_learning.schemes import SCHEMES
 from tfrl.applications.active_learning.selection import Policy
-from tfrl.applications.active_learning.sheet import Sheet, ranked_labels, word_of
+from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
 from tfrl.errors import InputError
 from tfrl.run.loop import Plan, fit
 from tfrl.run.solo import SoloRun, absolute

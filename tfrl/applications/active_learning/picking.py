@@ -16,7 +16,7 @@ from tfrl.applications.active_learning.network import QNetwork
 from tfrl.applications.active_learning.q_function import QFunction
 from tfrl.applications.active_learning.reweighting import weigher
 from tfrl.applications.active_learning.selection import Policy
-from tfrl.applications.active_learning.sheet import Sheet, ranked_labels
+from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels
 from tfrl.errors import InputError
 from tfrl.run.solo import SoloRun
 from tfrl.text.vocabulary import Vocabulary
@@ -35,7 +35,7 @@ def pick(
     for index, sentence in enumerate(corpus.read_unlabelled(pool_path, config)):
         indices.setdefault(sentence.tokens, index)
     done = {sentence.tokens for sentence in labelled}
-    if not (pool := [corpus.Sentence(tokens) for tokens in indices if tokens not in done]):
+    if not (pool := [Sentence(tokens) for tokens in indices if tokens not in done]):
         raise InputError(f"Every sequence of {pool_path} is labelled already. Give another pool.")
     if not labelled:
         _log.info("With nothing labelled there is no tagger yet, so these are drawn at random.")

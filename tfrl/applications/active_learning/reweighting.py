@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.applications.active_learning.corpus import Sentence
-from tfrl.applications.active_learning.sheet import word_of
+from tfrl.applications.active_learning.sheet import Sentence, word_of
 
 Weigh = Callable[[Sequence[Sentence]], Any]  # Into weights that add up to 1.
 

@@ -2,16 +2,19 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 
-from tfrl.applications.active_learning.corpus import Sentence
-
 OFFSETS = 3  # The previous, the current and the next word are a token's features.
 _NUMBER = regex.compile(r"[-+]?[.,]?\d[\d.,]*")
 _EDGE = "<edge>"
+
+
+class Sentence(NamedTuple):
+    tokens: tuple[str, ...]
+    labels: tuple[str, ...] = ()  # Nothing if it is unlabelled.
 
 
 def word_of(token: str) -> str:

@@ -2,7 +2,7 @@
 
 import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from tfrl.files.documents import Count, Format
 
 MULTI_TASK, SINGLE_TASK, RANDOM_SEARCH = METHODS = "multi_task", "single_task", "random_search"
 BASELINES = "constant_action", "random_play"
+_SOME = msgspec.Meta(min_length=1)
 
 
 class Champion(msgspec.Struct):
@@ -31,14 +32,14 @@ class Outcome(msgspec.Struct):
     head: int
     champions: dict[str, Champion]  # By method.
     constant_action: int
-    returns: dict[str, list[float]]  # On the test episodes, by method and baseline.
+    returns: dict[str, Annotated[list[float], _SOME]]  # Of test episodes, by method and baseline.
 
 
 class Result(msgspec.Struct):
     instance: str
     seed: Count
     settings: dict[str, Any]
-    tasks: list[Outcome]
+    tasks: Annotated[list[Outcome], _SOME]
 
 
 _FORMAT = Format("tfrl evolution result", 1, {"result": Result})
