@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: quickstart test test-long lint protos check-protos
+.PHONY: quickstart test test-long lint protos check-protos docs check-docs
 
 quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
@@ -17,7 +17,7 @@ test: $(READY)
 test-long: $(READY)
 	$(BIN)/pytest -m long $(ARGS)
 
-lint: $(READY) check-protos
+lint: $(READY) check-protos check-docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -36,6 +36,12 @@ protos: $(READY)
 check-protos: $(READY)
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,$$fresh) && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/tfrl/protos" tfrl/protos
+
+docs: $(READY)
+	$(BIN)/python docs/write_flags.py > docs/flags.md
+
+check-docs: $(READY)
+	$(BIN)/python docs/write_flags.py | diff docs/flags.md - || { echo 'Run `make docs`.'; exit 1; }
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -23,8 +23,8 @@ def main() -> None:
     from tfrl.critic.config import CriticAddress
     from tfrl.critic.consultant import Consultant
     from tfrl.critic.episodes import Episodes
-    from tfrl.summarizer import critic_inputs
-    from tfrl.summarizer.objectives.actor_critic import act
+    from tfrl.summarizer.actor_critic import critic_inputs
+    from tfrl.summarizer.actor_critic.actor import act
     from tfrl.summarizer.pages import Texts
     from tfrl.summarizer.runs import Run
     from tfrl.text.config import CorpusOptions

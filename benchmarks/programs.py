@@ -19,21 +19,28 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     from tfrl.nn.parallel import Shares, compiled
     from tfrl.nn.updates import compiled_descent
     from tfrl.run.cluster import Cluster
-    from tfrl.summarizer import critic_inputs
+    from tfrl.summarizer.actor_critic import critic_inputs
+    from tfrl.summarizer.actor_critic.actor import Actor, act
+    from tfrl.summarizer.actor_critic.step import ActorCritic, Experience
     from tfrl.summarizer.config import RunConfig
-    from tfrl.summarizer.inference import plain_search
-    from tfrl.summarizer.model import PointerGenerator
-    from tfrl.summarizer.objectives.actor_critic import ActorCritic, Experience, act
+    from tfrl.summarizer.decoding.inference import plain_search
+    from tfrl.summarizer.model.pointer_generator import PointerGenerator
     from tfrl.summarizer.objectives.combined import Inputs, Objective
     from tfrl.summarizer.objectives.likelihood import TeacherForcing
     from tfrl.summarizer.pages import PAGE_SIZE
-    from tfrl.summarizer.trainer import optimizer_for
+    from tfrl.summarizer.training.trainer import optimizer_for
     from tfrl.text.encoder import Batch
+    from tfrl.text.spelling import TRAITS
 
     config, unused = RunConfig.from_flat(flags), Any
     rows, source, target = (flags[k] for k in ("batch_size", "max_enc_steps", "max_dec_steps"))
-    batch = Batch(np.zeros((rows, source), np.int32), np.zeros((rows, target), np.int32))
     model = PointerGenerator(config.model, flags["vocab_size"])
+
+    def blank(rows: int) -> Batch:
+        ids = (np.zeros((rows, width), np.int32) for width in (source, target))
+        return Batch(next(ids), next(ids), np.zeros((rows, source, TRAITS), bool))
+
+    batch = blank(rows)
 
     def update(model: PointerGenerator, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
         loss = Objective(model, config, TeacherForcing(model), policy).loss
@@ -50,9 +57,9 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     yield compiled(functools.partial(act, model, schema, 1)), batch, steps
     offered = np.zeros((rows, target, schema.candidates), np.int32)
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
-    yield update(model, ActorCritic(model, config, unused, unused), seen)  # type: ignore[arg-type]
+    yield update(model, ActorCritic(Actor(model, config, unused), unused), seen)  # type: ignore[arg-type]
     full_length = config.decoding.overridden({"min_dec_steps": target})
-    yield plain_search(model, full_length), np.zeros((PAGE_SIZE, source), np.int32)
+    yield plain_search(model, full_length), blank(PAGE_SIZE)
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ def made_up_dataset(folder: Path, size: Size) -> Path:
 def training_step(**flags: Any) -> float:
     from tfrl.run.cluster import Cluster
     from tfrl.summarizer.jobs import TrainingJob
-    from tfrl.summarizer.training import train
+    from tfrl.summarizer.training.job import train
 
     return train(TrainingJob.from_flat(flags), flags, Cluster(), threading.Event()).seconds_per_step
 
@@ -67,7 +67,7 @@ def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
 
 def beam_per_article(folder: Path, examples: int) -> float:
     """No summary may stop early."""
-    from tfrl.summarizer.inference import by_page, plain_search
+    from tfrl.summarizer.decoding.inference import by_page, plain_search
     from tfrl.summarizer.pages import PAGE_SIZE
 
     config, model, texts = opened(folder, examples)
@@ -82,17 +82,16 @@ def query_milliseconds(folder: Path) -> list[float]:
     """Each query follows new episodes, so the server is learning while it answers."""
     from tfrl.critic.client import CriticClient
     from tfrl.critic.local import local_server
-    from tfrl.summarizer import critic_inputs
-    from tfrl.summarizer.objectives.actor_critic import ActorCritic
-    from tfrl.summarizer.rewards import allowed_reward
+    from tfrl.summarizer.actor_critic import critic_inputs
+    from tfrl.summarizer.actor_critic.actor import Actor
+    from tfrl.summarizer.rewards.paying import allowed_reward
 
     config, model, texts = opened(folder, 512)
     reward, times = allowed_reward(config.objective.reward, {}), []
     assert reward
     with local_server(folder, {}) as address:
         client = CriticClient(address, critic_inputs.schema(model, config))
-        actor = ActorCritic(model, config, reward, client.estimate)
-        *_, episodes = actor.sample(texts.shuffled(config.training)(0), (0,))
+        *_, episodes = Actor(model, config, reward).sample(texts.shuffled(config.training)(0), (0,))
         for _ in range(_QUERIES + 10):
             client.add(episodes)
             start = time.perf_counter()
@@ -108,7 +107,7 @@ def baseline_step(folder: Path, steps: int) -> float:
     from stock import Stock
     from tfrl.nn.updates import descend
     from tfrl.summarizer.objectives.likelihood import reference_losses
-    from tfrl.summarizer.trainer import optimizer_for
+    from tfrl.summarizer.training.trainer import optimizer_for
 
     config, model, texts = opened(folder, 512)
     stock, pages = Stock(model), texts.shuffled(config.training)
@@ -122,12 +121,12 @@ def baseline_step(folder: Path, steps: int) -> float:
         return loss
 
     @tf.function(jit_compile=True, autograph=False)
-    def our_loss(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-        memory = model.encode(source)
+    def our_loss(batch: Any) -> tf.Tensor:
+        memory, target = model.encode(batch), batch.target
         losses = reference_losses(model, memory, target, *model.follow(memory, [target]))
         return tf.reduce_mean(losses.likelihood + losses.coverage)
 
-    np.testing.assert_allclose(step(pages(0).batch), our_loss(*pages(0).batch), rtol=1e-4)
+    np.testing.assert_allclose(step(pages(0).batch), our_loss(pages(0).batch), rtol=1e-4)
     times = []
     for number in range(steps):
         start = time.perf_counter()

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.summarizer.model import PointerGenerator
+from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, START, UNK
 
@@ -37,7 +37,7 @@ class Stock(keras.Model):
 
     def call(self, batch: Batch) -> tf.Tensor:
         """The likelihood's loss plus the coverage's."""
-        source, target = batch
+        source, target, _ = batch
         real = source != PAD
         states, h_ahead, c_ahead, h_behind, c_behind = self.encoder(self._embed(source), mask=real)
         keys = self.key(states)

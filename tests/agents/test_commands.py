@@ -119,7 +119,7 @@ def test_an_environment_brings_its_recipe_unless_one_is_given(tfrl):
 @pytest.mark.parametrize("kind", [configs.DQNConfig, configs.PPOConfig, configs.ImpalaConfig])
 def test_every_recipe_is_valid(kind):
     command = kind.__name__.removesuffix("Config").lower()
-    recipes = [flags.shipped_recipe(command, name) for name in flags._recipes(command)]
+    recipes = [flags.shipped_recipe(command, name) for name in flags.recipes_of(command)]
     assert recipes
     assert all(kind.from_flat(recipe).flat().items() >= recipe.items() for recipe in recipes)
 

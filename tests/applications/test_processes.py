@@ -12,7 +12,7 @@ import pytest
 
 from tests.applications.tiny import FLAGS, LENGTH, tagged_text
 from tests.support import Process, run, wait_until
-from tfrl.bin.flags import shipped_recipe
+from tfrl.bin.flags import module_of, shipped_recipe
 from tfrl.errors import Error
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.workers import workers
@@ -37,7 +37,7 @@ def test_a_missing_extra_is_named(tfrl, monkeypatch, command, module):
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_every_recipe_is_valid(command):
-    module = importlib.import_module(f"tfrl.bin.{command.replace('-', '_')}")
+    module = module_of(command)
     folder = importlib.resources.files("tfrl.configs") / command.replace("-", "_")
     recipes = [shipped_recipe(command, path.stem) for path in Path(folder).glob("*.cfg")]
     assert len({module.Options.from_flat(recipe) for recipe in recipes}) == len(recipes) >= 3

@@ -54,7 +54,12 @@ def test_a_process_without_tfrl_gets_what_summarize_gives(tfrl, model, tmp_path)
 @pytest.mark.parametrize(
     "options",
     [
-        ["--intradecoder", "--use_temporal_attention", "--share_decoder_weights"],
+        [
+            "--intradecoder",
+            "--use_temporal_attention",
+            "--share_decoder_weights",
+            "--word_features",
+        ],
         pytest.param(["--matrix_attention", "--nopointer_gen"], marks=pytest.mark.long),
     ],
 )

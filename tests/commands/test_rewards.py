@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import TINY, logged, read_jsonl
 from tfrl.run.checkpoints import Keeper
-from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.evaluation.best import BestModels
 
 MODULE = """
 seen = []

@@ -12,8 +12,8 @@ import pytest
 from tests.rules.graphs import QUICK, planted, write, write_folder
 from tests.support import Process, run
 from tfrl.bin import flags, neural_lp
+from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import RunConfig
-from tfrl.rules.reasoner import Reasoner
 
 PLANTED = "lives in(X, Y) <- works at(X, A), hosts(Y, A)"
 ROWS = planted()

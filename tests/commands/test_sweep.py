@@ -15,6 +15,7 @@ SWITCHES = (
     "intradecoder",
     "matrix_attention",
     "share_decoder_weights",
+    "word_features",
 )
 SAMPLED = {"scheduled_sampling": True, "sampling_probability": 0.4}
 CRITIC = {"ac_training": True, "critic_warmup_batches": 2, "dqn_batch_size": 8}
@@ -22,6 +23,7 @@ FACTORS = [
     *([{name: False}, {name: True}] for name in SWITCHES),
     [{}, {"enc_hidden_dim": 6, "dec_hidden_dim": 10}],
     [{}, {"embedding": "vectors.txt"}],
+    [{}, {"dropout": 0.2, "word_dropout": 0.1, "lr_decay": 0.5, "length_penalty": 2.0}],
     [{"k": 1}, {"k": 2}],
     [{}, {"partial_data_path": "DATA"}],
     [{}, {"eta": 0.2}, {"eta": 0.5, "fixed_eta": True}],

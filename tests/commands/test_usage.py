@@ -6,8 +6,8 @@ import pytest
 
 from tfrl.bin import flags, train
 from tfrl.bin.main import COMMANDS
-from tfrl.summarizer import sizing
 from tfrl.summarizer.config import Lengths, RunConfig
+from tfrl.summarizer.training import sizing
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 

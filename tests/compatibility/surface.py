@@ -15,7 +15,7 @@ FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
 RESULTS = (
     *(f"tfrl.critic.episodes.{name}" for name in ("Estimates", "BestActions", "Status")),
-    *("tfrl.rules.answering.Answer", "tfrl.rules.answering.Proof"),
+    *("tfrl.rules.asking.answering.Answer", "tfrl.rules.asking.answering.Proof"),
 )
 
 
@@ -61,11 +61,11 @@ def _parameters(name, function):
 
 def _flags():
     for name in COMMANDS:
-        command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
-        for flag in flags._declarations(name, command):
+        command = flags.module_of(name)
+        for flag in flags.declared(name, command):
             yield f"flag {name} --{flag.name} {flag.kind.__name__}"
         if hasattr(command, "DEFAULT_RECIPE"):
-            yield from (f"flag {name} --config={recipe}" for recipe in flags._recipes(name))
+            yield from (f"flag {name} --config={recipe}" for recipe in flags.recipes_of(name))
 
 
 def _protocol():

@@ -42,12 +42,14 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.rules import page as rule_page
 from tfrl.report.solo import page as solo_page
-from tfrl.rules import dataset, predictions, questions
+from tfrl.rules.asking import questions
+from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import DataConfig
-from tfrl.rules.reasoner import Reasoner
+from tfrl.rules.data import dataset
+from tfrl.rules.outputs import predictions
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.metrics import read_metrics
-from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.evaluation.best import BestModels
 from tfrl.summarizer.runs import Run
 from tfrl.text.config import CorpusOptions
 from tfrl.text.corpus import read_pairs

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tests.support import Process, logged, read_jsonl, run, toy_pairs, write_jsonl
 from tfrl.run.checkpoints import Checkpoint, Keeper
 from tfrl.run.metrics import MetricsWriter, read_metrics
-from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.evaluation.best import BestModels
 
 
 @pytest.fixture

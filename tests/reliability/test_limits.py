@@ -17,9 +17,9 @@ import pytest
 from tfrl.errors import InputError
 from tfrl.files.limits import MAX_RECORD
 from tfrl.files.reading import read_bytes
+from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import TripleOptions
-from tfrl.rules.reasoner import Reasoner
-from tfrl.rules.sources import read_source
+from tfrl.rules.data.sources import read_source
 from tfrl.text.config import CorpusOptions
 from tfrl.text.corpus import read_pairs
 from tfrl.text.rouge import Rouge
@@ -31,7 +31,9 @@ READER = """
 import resource, sys
 from pathlib import Path
 from tfrl.errors import InputError
-from tfrl.rules import config, reasoner, sources
+from tfrl.rules import config
+from tfrl.rules.asking import reasoner
+from tfrl.rules.data import sources
 from tfrl.text import corpus
 from tfrl.text.config import CorpusOptions
 from tfrl.text.sources import find_sources

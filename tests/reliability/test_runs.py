@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import Process, children, logged, toy_pairs, wait_until, write_jsonl
-from tfrl.rules import trainer
+from tfrl.rules.learning import trainer
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.folder import is_locked, locked
-from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.evaluation.validation import Validation
 from tfrl.summarizer.objectives.combined import Objective
-from tfrl.summarizer.validation import Validation
 
 
 @pytest.fixture

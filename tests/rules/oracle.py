@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, softmax
 
-from tfrl.rules.attention import Attention
+from tfrl.rules.scoring.attention import Attention
 
 
 def random_triples(random, entities, relations, count):

@@ -9,9 +9,9 @@ import pytest
 from tests.rules.graphs import named, planted, tsv, write, write_folder
 from tfrl.errors import InputError
 from tfrl.rules.config import DataConfig, RunConfig
-from tfrl.rules.dataset import load
-from tfrl.rules.domains import choose_domains
-from tfrl.rules.task import Task
+from tfrl.rules.data.dataset import load
+from tfrl.rules.learning.domains import choose_domains
+from tfrl.rules.learning.task import Task
 
 ROWS = [
     *planted(people=12),

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from tests.rules import oracle
-from tfrl.rules import measures, weights
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.measures import Measure, Rule, measure
-from tfrl.rules.notation import Notation
-from tfrl.rules.scoring import Scorer
+from tfrl.rules.data.graph import Graph, Questions
+from tfrl.rules.outputs import measures, weights
+from tfrl.rules.outputs.measures import Measure, Rule, measure
+from tfrl.rules.outputs.notation import Notation
+from tfrl.rules.scoring.scorer import Scorer
 
 
 def score_by_body(stack, operators, memories, start, config):

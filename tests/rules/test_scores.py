@@ -7,14 +7,15 @@ import pytest
 from scipy import sparse
 
 from tests.rules import oracle
-from tfrl.rules import proofs, reach
-from tfrl.rules.attention import Attention
-from tfrl.rules.calibration import Calibration, Examples
+from tfrl.rules.asking import proofs
+from tfrl.rules.asking.calibration import Calibration, Examples
 from tfrl.rules.config import RankingConfig, ScoreConfig
-from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.plan import Planner
-from tfrl.rules.ranking import Ranks, rank, stand
-from tfrl.rules.scoring import Scorer
+from tfrl.rules.data.graph import Graph, Questions
+from tfrl.rules.learning.plan import Planner
+from tfrl.rules.scoring import reach
+from tfrl.rules.scoring.attention import Attention
+from tfrl.rules.scoring.ranking import Ranks, rank, stand
+from tfrl.rules.scoring.scorer import Scorer
 
 ENTITIES, RELATIONS = 10, 3
 QUERIES, STARTS = np.divmod(np.arange(2 * RELATIONS * ENTITIES), ENTITIES)

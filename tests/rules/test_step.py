@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.rules import oracle
-from tfrl.rules import plan as planning
 from tfrl.rules.config import RunConfig
-from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.model import Controller
-from tfrl.rules.propagation import contrastive_loss, likelihood_loss, propagate
-from tfrl.rules.trainer import Trainer
+from tfrl.rules.data.graph import Graph, Questions
+from tfrl.rules.learning import plan as planning
+from tfrl.rules.learning.model import Controller
+from tfrl.rules.learning.propagation import contrastive_loss, likelihood_loss, propagate
+from tfrl.rules.learning.trainer import Trainer
 
 ENTITIES, RELATIONS = 12, 3
 DRUM = {"architecture": "drum", "rank": 2}
@@ -103,7 +103,7 @@ def test_losses_and_gradients_match_the_dense_model(seed, flags, waste, monkeypa
 
 
 def test_the_compiled_step_is_adam_with_each_element_clipped(monkeypatch):
-    monkeypatch.setattr("tfrl.rules.trainer._ELEMENT_LIMIT", 0.01)
+    monkeypatch.setattr("tfrl.rules.learning.trainer._ELEMENT_LIMIT", 0.01)
     case = Case(0, learning_rate=0.01)
     trainer = Trainer(case.model, case.config, case.planner, hide=True)
     first, second = dict.fromkeys(case.weights(), 0), dict.fromkeys(case.weights(), 0)

@@ -7,8 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.summarizer.config import ModelConfig
-from tfrl.summarizer.model import PointerGenerator
+from tfrl.summarizer.model.pointer_generator import PointerGenerator
+from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, START, UNK
+from tfrl.text.spelling import TRAITS
 
 PAULUS = {"use_temporal_attention": True, "intradecoder": True, "share_decoder_weights": True}
 
@@ -21,6 +23,17 @@ def random_model(vocab_size=9, coverage=True, seed=0, scale=0.5, precision="floa
     generator = np.random.default_rng(seed)
     model.set_weights([generator.normal(0, scale, w.shape) for w in model.get_weights()])
     return model
+
+
+def spelling_of(ids):
+    """Made up from the ids' bits, so that the oracle needs no more than those."""
+    return np.asarray(ids)[..., None] >> np.arange(TRAITS) & 1 == 1
+
+
+def batch_of(source, target=None):
+    source = np.int32(source)
+    target = source[:, :0] if target is None else np.int32(target)
+    return Batch(*map(tf.constant, (source, target, spelling_of(source))))
 
 
 def page_of(batch):
@@ -53,11 +66,18 @@ class Oracle:
     def embed(self, word):
         return self.w["embedding"][word if word < self.vocab_size else UNK]
 
-    def read(self, name, words):
+    def inputs(self, source):
+        for place, word in enumerate(source):
+            count, is_new = source.count(word), word not in source[:place]
+            features = [np.log(count), count > 1, is_new, np.log(1 + place) / 3 - 1]
+            told = np.array([*features, *spelling_of(word)], float)
+            yield self.embed(word) + (told @ self.w["features"] if "features" in self.w else 0)
+
+    def read(self, name, inputs):
         c = s = np.zeros(len(self.w[f"{name}/bias"]) // 4)
         states = []
-        for word in words:
-            c, s = self.lstm(name, self.embed(word), c, s)
+        for x in inputs:
+            c, s = self.lstm(name, x, c, s)
             states.append(s)
         return np.array(states), c, s
 
@@ -67,8 +87,9 @@ class Oracle:
         In place of a word, a function may give the next input from P.
         """
         source = [word for word in source if word != PAD]
-        ahead, c_fw, s_fw = self.read("encoder_forward", source)
-        behind, c_bw, s_bw = self.read("encoder_backward", source[::-1])
+        inputs = list(self.inputs(source))
+        ahead, c_fw, s_fw = self.read("encoder_forward", inputs)
+        behind, c_bw, s_bw = self.read("encoder_backward", inputs[::-1])
         h = np.concatenate([ahead, behind[::-1]], 1)
         c = np.maximum(self.linear("reduce_cell", c_fw, c_bw), 0)
         s = np.maximum(self.linear("reduce_hidden", s_fw, s_bw), 0)

@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.summarizer.best import BestModels
+from tfrl.summarizer.evaluation.best import BestModels
 
 
 def offer(folder, step, loss, rouge=0.0, metric="loss", objective="MLE"):

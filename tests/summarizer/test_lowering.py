@@ -18,15 +18,18 @@ from tfrl.critic.validation import checked
 from tfrl.nn.parallel import Shares, compiled
 from tfrl.nn.updates import compiled_descent
 from tfrl.run.cluster import Cluster
+from tfrl.summarizer.actor_critic.actor import Actor
+from tfrl.summarizer.actor_critic.step import ActorCritic
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.inference import plain_search
-from tfrl.summarizer.objectives.actor_critic import ActorCritic
+from tfrl.summarizer.decoding.inference import plain_search
 from tfrl.summarizer.objectives.combined import Objective
 from tfrl.summarizer.objectives.likelihood import TeacherForcing
 from tfrl.summarizer.objectives.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.objectives.self_critic import SelfCritic
 
-CONFIG = RunConfig.from_flat({"hidden_dim": 4, "max_dec_steps": 4, "candidates": 3})
+CONFIG = RunConfig.from_flat(
+    {"dropout": 0.1, "word_dropout": 0.1, "hidden_dim": 4, "max_dec_steps": 4, "candidates": 3}
+)
 
 
 def foreign_operations(function, *arguments):
@@ -59,9 +62,9 @@ def test_sampling_and_the_update(kind):
 
     if kind == "actor_critic":
         model = random_model()
-        pieces = TeacherForcing(model), ActorCritic(model, CONFIG, None, estimate, None, checking)
+        pieces = TeacherForcing(model), ActorCritic(Actor(model, CONFIG, None, checking), estimate)
     else:
-        model = random_model(precision="bfloat16", **PAULUS)
+        model = random_model(precision="bfloat16", word_features=True, **PAULUS)
         reward = types.SimpleNamespace(paid=lambda page, words: np.ones(words.shape))
         teacher = ScheduledSampling(model, CONFIG.objective)
         pieces = teacher, SelfCritic(model, CONFIG, reward, checking)
@@ -73,7 +76,7 @@ def test_sampling_and_the_update(kind):
 
 
 def test_beam_search():
-    assert not foreign_operations(plain_search(random_model(), CONFIG.decoding), BATCH.source)
+    assert not foreign_operations(plain_search(random_model(), CONFIG.decoding), BATCH)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import tensorflow as tf
 from tests.summarizer.oracle import (
     PAULUS,
     Oracle,
+    batch_of,
     check_slopes,
     gradients_of,
     page_of,
@@ -12,18 +13,18 @@ from tests.summarizer.oracle import (
     softmax,
 )
 from tfrl.run.checkpoints import Checkpoint, Keeper, by_path, values
+from tfrl.summarizer.actor_critic.actor import Actor
+from tfrl.summarizer.actor_critic.step import ActorCritic, Experience
 from tfrl.summarizer.config import ModelConfig, RunConfig
-from tfrl.summarizer.model import PointerGenerator
-from tfrl.summarizer.objectives.actor_critic import ActorCritic, Experience
+from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives.combined import Inputs, Objective
 from tfrl.summarizer.objectives.likelihood import TeacherForcing, reference_losses
-from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, STOP, UNK
 
 # The vocabulary has 9 words. There are repeats, copied unknown words, UNK, and a cut target.
 SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
 TARGET = np.array([[4, 10, 8, 9], [9, UNK, STOP, PAD], [STOP, PAD, PAD, PAD]], np.int32)
-BATCH = Batch(tf.constant(SOURCE), tf.constant(TARGET))
+BATCH = batch_of(SOURCE, TARGET)
 PAGE = page_of(BATCH)
 OPTIONS = [
     {},
@@ -33,11 +34,12 @@ OPTIONS = [
     {"matrix_attention": True, "intradecoder": True},
     {"use_temporal_attention": True},
     {"share_decoder_weights": True},
+    {"word_features": True},
 ]
 
 
 def losses(model, source, target):
-    memory, target = model.encode(tf.constant(source)), tf.constant(target)
+    memory, target = model.encode(batch_of(source)), tf.constant(target)
     return np.stack(reference_losses(model, memory, target, *model.follow(memory, [target])), 1)
 
 
@@ -70,7 +72,7 @@ def test_steps_that_only_pad_change_no_loss_or_gradient(options):
     model = random_model(**options)
 
     def slopes(target):
-        memory = model.encode(BATCH.source)
+        memory = model.encode(BATCH)
         return tf.reduce_sum(
             reference_losses(model, memory, target, *model.follow(memory, [target]))
         )
@@ -91,7 +93,7 @@ def test_without_coverage_there_is_no_coverage_loss():
 
 
 def test_likelihood_gradient_matches_finite_differences():
-    model = random_model()
+    model = random_model(word_features=True)
     oracle = Oracle(model)
     check_against_differences(
         model, lambda: plain_loss(model, cov_loss_wt=0.7), oracle, lambda: likelihood(oracle, 0.7)
@@ -115,7 +117,7 @@ def test_bfloat16_stays_near_float32(options):
         error = np.linalg.norm(nearby[name] - gradient)
         assert error < 0.05 * np.linalg.norm(gradient) + 1e-5, name
 
-    memory = lowered.encode(BATCH.source)
+    memory = lowered.encode(BATCH)
     (emission,) = lowered.follow(memory, [BATCH.target])
     np.testing.assert_allclose(np.sum(lowered.distribution(emission, memory), -1), 1, rtol=1e-6)
 
@@ -123,7 +125,7 @@ def test_bfloat16_stays_near_float32(options):
 def test_bilinear_scores_neither_overflow_nor_attend_to_padding():
     model = random_model(matrix_attention=True)
     model.query.bias.assign(np.full(8, -1e5))
-    (emission,) = model.follow(model.encode(BATCH.source), [BATCH.target])
+    (emission,) = model.follow(model.encode(BATCH), [BATCH.target])
     on_words = np.sum(emission.attention * np.float32(SOURCE != PAD)[:, None], -1)
     np.testing.assert_allclose(on_words, 1, rtol=1e-6)
 
@@ -147,13 +149,17 @@ def test_actor_critic_gradient_matches_finite_differences():
         return 0.1 * likelihood(oracle, 1) + total / len(SOURCE)
 
     experience = Experience(*map(tf.constant, (words[:, None], candidates, taken, q, returns)))
-    actor = ActorCritic(model, RunConfig(), reward=None, estimate=None)
+    actor = ActorCritic(Actor(model, RunConfig(), reward=None), estimate=None)
     objective = Objective(model, RunConfig(), TeacherForcing(model), actor)
     inputs = Inputs((BATCH,), (), (experience,), tf.constant([0.1, 0.1, 1]))
     check_against_differences(model, lambda: objective.loss(inputs), oracle, expected)
 
 
-@pytest.mark.parametrize("options", [{}, PAULUS | {"matrix_attention": True}], ids=["plain", "all"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, PAULUS | {"matrix_attention": True, "word_features": True}],
+    ids=["plain", "all"],
+)
 def test_padding_and_order_change_no_loss(options):
     model = random_model(**options)
     together = losses(model, SOURCE, TARGET)
@@ -180,7 +186,7 @@ def test_the_papers_sizes_give_the_papers_parameter_count():
 
 def test_a_fresh_model_restored_from_a_checkpoint_agrees(tmp_path):
     saved, fresh = random_model(seed=1, **PAULUS), random_model(seed=2, **PAULUS)
-    assert not np.allclose(saved(*BATCH), fresh(*BATCH))
+    assert not np.allclose(saved(BATCH), fresh(BATCH))
     Keeper(tmp_path).save(Checkpoint(1, values(by_path(saved.variables)), {}))
     Keeper(tmp_path).latest().restore(by_path(fresh.variables))
-    np.testing.assert_array_equal(saved(*BATCH), fresh(*BATCH))
+    np.testing.assert_array_equal(saved(BATCH), fresh(BATCH))

@@ -10,23 +10,23 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tests.summarizer.oracle import (
     Oracle,
+    batch_of,
     check_slopes,
     gradients_of,
     page_of,
     random_model,
     softmax,
 )
-from tests.summarizer.test_model import BATCH, PAGE, SOURCE, TARGET, likelihood
-from tfrl.summarizer import overlap
+from tests.summarizer.test_model import PAGE, SOURCE, TARGET, likelihood
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.objectives import schedules
 from tfrl.summarizer.objectives.combined import Objective
 from tfrl.summarizer.objectives.likelihood import TeacherForcing
 from tfrl.summarizer.objectives.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.objectives.self_critic import SelfCritic
-from tfrl.summarizer.rewards import allowed_reward
-from tfrl.summarizer.trainer import learning_rate
-from tfrl.text.encoder import Batch
+from tfrl.summarizer.rewards import overlap
+from tfrl.summarizer.rewards.paying import allowed_reward
+from tfrl.summarizer.training.trainer import learning_rate
 from tfrl.text.special import PAD, STOP, UNK
 
 ALWAYS = {"sampling_probability": 1.0, "fixed_sampling_probability": True, "coverage": False}
@@ -74,6 +74,26 @@ def test_the_rate_falls_with_whole_epochs():
     assert [learning_rate(config, s) for s in (0, 199, 200, 300)] == pytest.approx(
         [0.6, 0.6, 0.3, 0.2]
     )
+
+
+def test_the_rate_falls_linearly_over_the_runs_last_share():
+    config = configured(lr=0.6, max_iter=1000, lr_decay=0.4)
+    rates = [learning_rate(config, step) for step in (0, 600, 800, 999)]
+    assert rates == pytest.approx([0.6, 0.6, 0.3, 0.6 / 400])
+    assert learning_rate(configured(lr=0.6, max_iter=1000), 999) == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("flag", ["dropout", "word_dropout"])
+def test_dropout_follows_the_step_and_needs_its_seeds(flag):
+    model = random_model()
+    objective = Objective(model, configured(**{flag: 0.5}), TeacherForcing(model))
+    first, again, later = (objective.inputs([PAGE], step)[0] for step in (0, 0, 1))
+    first, again, later, without = (
+        float(objective.loss(x)[0]) for x in (first, again, later, first._replace(seeds=None))
+    )
+    assert without == pytest.approx(likelihood(Oracle(model), 1), rel=1e-5)
+    assert first == again
+    assert len({first, later, without}) == 3
 
 
 def sampled_loss(model, step=2, **flags):
@@ -138,9 +158,9 @@ def test_noise_reaches_only_what_is_fed_back():
 def test_sampled_feedback_follows_the_models_distribution(flags):
     model = random_model()
     teacher = ScheduledSampling(model, configured(**ALWAYS, **flags).objective)
-    memory = model.encode(tf.repeat(BATCH.source[:1], 5000, 0))
+    memory = model.encode(batch := batch_of(np.repeat(SOURCE[:1], 5000, 0)))
     (emission,) = model.follow(memory, [tf.fill([5000, 1], STOP)])
-    plan, _ = teacher.plan(page_of(Batch(memory.source, None)), 5, (0,))
+    plan, _ = teacher.plan(page_of(batch), 5, (0,))
     weights = teacher.feedback(memory, emission, plan, 0).numpy()[:, 0]
     oracle = Oracle(model)
     ((p, _, output),) = oracle.steps(SOURCE[0], [])
@@ -163,7 +183,7 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
     policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
     objective = Objective(model, config, TeacherForcing(model), policy)
     other = np.int32([[8, 5, 4], [4, 4, 6]]), np.int32([[8, 5, 4, 6], [6, 4, 7, STOP]])
-    target = page_of(Batch(*map(tf.constant, other)))
+    target = page_of(batch_of(*other))
     inputs, _ = objective.inputs([PAGE, target], 40)
     oracle, policy_losses = Oracle(model), []
     for sources, (words, advantages) in zip((SOURCE, other[0]), inputs.experiences, strict=True):

@@ -8,18 +8,26 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import Oracle, check_slopes, gradients_of, lcs, page_of, random_model
+from tests.summarizer.oracle import (
+    Oracle,
+    batch_of,
+    check_slopes,
+    gradients_of,
+    lcs,
+    page_of,
+    random_model,
+)
 from tfrl.critic.learner import Learner
 from tfrl.critic.validation import checked
 from tfrl.nn.noise import seeds_of
-from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.actor_critic import critic_inputs
+from tfrl.summarizer.actor_critic.actor import Actor, act
+from tfrl.summarizer.actor_critic.step import ActorCritic
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.objectives import actor_critic
 from tfrl.summarizer.objectives.combined import Objective
 from tfrl.summarizer.objectives.likelihood import TeacherForcing
 from tfrl.summarizer.objectives.self_critic import SelfCritic
-from tfrl.summarizer.rewards import allowed_reward
-from tfrl.text.encoder import Batch
+from tfrl.summarizer.rewards.paying import allowed_reward
 from tfrl.text.special import PAD, STOP
 
 STEPS, REFERENCE = 3, [5, 4]
@@ -46,7 +54,7 @@ class Toy:
         rows = [[*summary, PAD, PAD][:STEPS] for summary in self.summaries]
         self.words = np.int32(rows)
         tiled = (tf.constant([row] * len(rows)) for row in (source, [*REFERENCE, STOP]))
-        self.page = page_of(Batch(*tiled))
+        self.page = page_of(batch_of(*tiled))
 
     def policies(self, summary):
         steps = self.oracle.steps(self.source, summary[:-1])
@@ -101,12 +109,11 @@ def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(fla
     keras.utils.set_random_seed(0)
     critic = Learner(schema, toy.config.critic)
     critic._snapshot = [tf.random.normal(weight.shape, stddev=0.2) for weight in critic._snapshot]
-    policy = actor_critic.ActorCritic(
-        toy.model, toy.config, toy.reward, lambda asked: critic.estimate(checked(asked, schema))
-    )
+    actor = Actor(toy.model, toy.config, toy.reward)
+    policy = ActorCritic(actor, lambda asked: critic.estimate(checked(asked, schema)))
     samples = toy.config.objective.k
     noise = np.repeat(noise, samples, 0)
-    policy._act = lambda batch, _: actor_critic.act(toy.model, schema, samples, batch, noise)
+    actor._act = lambda batch, _: act(toy.model, schema, samples, batch, noise)
     toy.check(policy, ["q", "returns"])
 
 

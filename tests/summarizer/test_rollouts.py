@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import Oracle, lcs, random_model
+from tests.summarizer.oracle import Oracle, batch_of, lcs, random_model, spelling_of
 from tfrl.critic.episodes import Episodes
 from tfrl.critic.validation import checked_for_replay
 from tfrl.nn.noise import seeds_of
-from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.actor_critic import critic_inputs
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.sampling import roll_out, sample
+from tfrl.summarizer.decoding.sampling import roll_out, sample
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, STOP, UNK
 
@@ -24,12 +24,12 @@ def random_batch(count, seed):
     for row, length in zip(target, generator.integers(1, STEPS + 1, count), strict=True):
         row[length:] = PAD
         row[length : length + 1] = STOP
-    return Batch(source, target), generator.random((count, STEPS), np.float32)
+    return Batch(source, target, spelling_of(source)), generator.random((count, STEPS), np.float32)
 
 
 def act(model, batch, noise, prefix=None):
     batch = Batch(*map(tf.constant, batch))
-    rollout = roll_out(model, model.encode(batch.source), K, tf.constant(noise), prefix)
+    rollout = roll_out(model, model.encode(batch), K, tf.constant(noise), prefix)
     episodes = critic_inputs.episodes(critic_inputs.schema(model, CONFIG), batch, rollout)
     return tf.nest.map_structure(np.asarray, (rollout, episodes))
 
@@ -66,7 +66,7 @@ def test_words_are_drawn_in_proportion_to_the_policy(model):
 
 def test_whole_samples_follow_the_model_and_the_greedy_one_follows_itself(model):
     source, oracle = np.int32([4, 7, 5]), Oracle(model)
-    memory = model.encode(tf.constant([source] * 4000))
+    memory = model.encode(batch_of([source] * 4000))
     words = sample(model, memory, 2, True, 3, seeds_of([1], 0, len(memory.source))).numpy()
 
     def policy(prefix):
@@ -94,7 +94,7 @@ def test_rewards_and_features_match_brute_force(model):
     rollout, episodes = act(model, batch, noise)
     schema = critic_inputs.schema(model, CONFIG)
     checked_for_replay(episodes, schema)
-    for b, (source, target) in enumerate(zip(*batch, strict=True)):
+    for b, (source, target, _) in enumerate(zip(*batch, strict=True)):
         reference = [word for word in target if word not in (PAD, STOP)]
 
         def summary_of(words, reference=reference, source=source):
@@ -159,6 +159,6 @@ def test_padding_and_order_change_no_episode(model):
     batch, noise = random_batch(6, 3)
     source = np.pad(batch.source[::-1], [(0, 0), (0, 2)], constant_values=PAD)
     _, plain = act(model, batch, noise)
-    _, changed = act(model, Batch(source, batch.target[::-1].copy()), noise[::-1].copy())
+    _, changed = act(model, batch_of(source, batch.target[::-1]), noise[::-1].copy())
     for name, one, other in zip(Episodes._fields, plain, changed, strict=True):
         np.testing.assert_allclose(other[::-1], one, atol=1e-5, err_msg=name)

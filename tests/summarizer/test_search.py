@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.summarizer.oracle import PAULUS, Oracle, random_model
+from tests.summarizer.oracle import PAULUS, Oracle, batch_of, random_model
 from tfrl.critic.episodes import Estimates
 from tfrl.critic.validation import checked
-from tfrl.summarizer import critic_inputs
+from tfrl.summarizer.actor_critic import critic_inputs
+from tfrl.summarizer.actor_critic.guided_search import GuidedSearch
 from tfrl.summarizer.config import DecodingConfig, RunConfig
-from tfrl.summarizer.guidance import GuidedSearch
-from tfrl.summarizer.search import beam_search
+from tfrl.summarizer.decoding.search import beam_search
 from tfrl.text.special import PAD, STOP, UNK
 
 # The vocabulary has 6 words, so only 4, 5 and an article's own 6 and 7 can be written.
@@ -23,10 +23,10 @@ def search(model, sources, compiled=False, **flags):
     config = DecodingConfig.from_flat(flags)
 
     @tf.function(jit_compile=compiled, autograph=False)
-    def run(source):
-        return beam_search(model, model.encode(source), config)
+    def run(batch):
+        return beam_search(model, model.encode(batch), config)
 
-    words, scores = run(sources)
+    words, scores = run(batch_of(sources))
     return [[word for word in row if word != PAD] for row in words.numpy().tolist()], scores.numpy()
 
 
@@ -61,15 +61,17 @@ def walk(oracle, source, beam_size, min_dec_steps, max_dec_steps, avoid_trigrams
     return [word for word in words if word != STOP], score
 
 
-def test_a_beam_wide_enough_for_everything_finds_the_best_of_all_summaries():
+@pytest.mark.parametrize("penalty", [0, 1, 2.5])
+def test_a_beam_wide_enough_for_everything_finds_the_best_of_all_summaries(penalty):
     model = random_model(6, seed=3, scale=0.9)
     oracle = Oracle(model)
-    found, scores = search(model, SOURCES, beam_size=1100, min_dec_steps=2, max_dec_steps=5)
+    flags = {"beam_size": 1100, "min_dec_steps": 2, "max_dec_steps": 5, "length_penalty": penalty}
+    found, scores = search(model, SOURCES, **flags)
     for source, words, score in zip(SOURCES, found, scores, strict=True):
         everything = [
-            (sum(oracle.log_probabilities(source, [*summary, STOP])) / (length + 2), list(summary))
-            for length in (2, 3, 4)
-            for summary in itertools.product(writable(source), repeat=length)
+            (sum(oracle.log_probabilities(source, [*summary, STOP])) / (n + 2) ** penalty, summary)
+            for n in (2, 3, 4)
+            for summary in map(list, itertools.product(writable(source), repeat=n))
             if not repeats_trigram(summary)
         ]
         assert (pytest.approx(score, rel=1e-4), words) == max(everything)
@@ -123,9 +125,7 @@ def test_a_critic_scores_each_hypothesis_by_itself_and_may_be_negative(eager):
         q = np.sin(3 * output[0] + np.arange(6)) - 2 * np.isin(np.arange(6), words) - 3
         return 1.5 * (q - q[STOP:] @ p[STOP:] / p[STOP:].sum())
 
-    words, scores = GuidedSearch(model, config.decoding, schema, estimate, 1.5)(
-        tf.constant(sources)
-    )
+    words, scores = GuidedSearch(model, config.decoding, schema, estimate, 1.5)(batch_of(sources))
     expected = [walk(Oracle(model), source, **flags, bonus=bonus) for source in sources]
     found = [[word for word in row if word != PAD] for row in words.numpy().tolist()]
     assert found == [words for words, _ in expected] != search(model, sources, **flags)[0]

@@ -1,3 +1,4 @@
+import itertools
 import unicodedata
 
 import numpy as np
@@ -11,6 +12,7 @@ from tfrl.text.encoder import Encoder
 from tfrl.text.examples import Example, is_blank
 from tfrl.text.orthography import Orthography
 from tfrl.text.special import PAD, STOP, UNK
+from tfrl.text.spelling import spellings
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -60,7 +62,7 @@ def test_pieces_lose_nothing_but_blanks():
 def test_unknown_words_are_numbered_per_article_by_first_appearance():
     encode = Encoder(vocabulary("the saw"))  # 4 and 5, so V is 6.
     articles = pieces(["Zed saw the Yak, zed", "the yak", "the"], 6)
-    source, target = encode(articles, pieces(["yak saw Ox", "the YAK zed the the", "ox"], 4))
+    source, target, _ = encode(articles, pieces(["yak saw Ox", "the YAK zed the the", "ox"], 4))
     assert source.numpy().tolist() == [[6, 5, 4, 7, 8, 6], [4, 6, *[PAD] * 4], [4, *[PAD] * 5]]
     assert target.numpy().tolist() == [[7, 5, UNK, STOP], [4, 6, UNK, 4], [UNK, STOP, PAD, PAD]]
 
@@ -119,7 +121,7 @@ CORPUS = [
 def render(article, summary, corpus=CORPUS):
     tokens = Tokenized.from_examples(corpus)
     known = tokens.vocabulary()
-    source, target = Encoder(known)(pieces([article]), pieces([summary]))
+    source, target, _ = Encoder(known)(pieces([article]), pieces([summary]))
     assert UNK not in target.numpy()
     write = Detokenizer(known, Orthography.learn(tokens, known))
     return [text.numpy()[0].decode() for text in write(pieces([article]), source, target)[:2]]
@@ -157,3 +159,13 @@ def test_rouge_gets_a_sentence_per_line():
         "It runs. This is it!",
         "It runs.\nThis is it!",
     ]
+
+
+def test_spellings_keep_what_lower_case_ids_lose():
+    def marked(pieces, pretokenized):
+        traits = spellings(tf.constant([pieces]), pretokenized).numpy()[0]
+        return ["".join(itertools.compress("CIDLA", row)) for row in traits]
+
+    written = ["See", " the", " iPod", "'s", " Ж7", ".", " \nNASA", " the", ""]
+    assert marked(written, False) == ["CA", "", "I", "A", "CD", "A", "CIL", "", ""]
+    assert marked(["the", "US", "."], True) == ["", "CI", ""]

@@ -58,10 +58,3 @@ class Agent(abc.ABC):
 
     def _annealed(self, first: float, is_on: bool, step: int) -> Array:
         return np.array(first * (1 - is_on * step / self._common.steps), np.float32)
-
-
-def adam(name: str, variables: Sequence[keras.Variable], epsilon: float) -> keras.Optimizer:
-    """Each update assigns its rate."""
-    optimizer = keras.optimizers.Adam(name=name, epsilon=epsilon)
-    optimizer.build(variables)
-    return optimizer

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, adam
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import DQNConfig
 from tfrl.agents.networks import QNetwork
 from tfrl.agents.playing import Unrolls
@@ -13,7 +13,7 @@ from tfrl.agents.policy import Array, Policy
 from tfrl.agents.task import Task
 from tfrl.errors import InputError
 from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, descend, in_turn
+from tfrl.nn.updates import Scalars, adam, descend, in_turn
 from tfrl.rl.q_targets import one_step_returns
 from tfrl.rl.replay import Replay
 from tfrl.run.checkpoints import Arrays, Checkpoint
@@ -32,7 +32,7 @@ class DQN(Agent):
             )
         self._config, self._replay = config, Replay(config.rmsize, config.priority_exponent)
         self._online, self._target = (QNetwork(task.spaces, config, x) for x in ("", "target_"))
-        self._optimizer = adam("optimizer", self._online.variables, 1e-8)
+        self._optimizer = adam("optimizer", self._online.variables, config.lr, 1e-8)
         variables = [*self._online.variables, *self._target.variables, *self._optimizer.variables]
         super().__init__(task, config, self._online, variables)
         self._round = compiled(self._update_all)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, adam
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import PPOConfig
 from tfrl.agents.networks import ActorCritic
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.task import Task
 from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, descend, in_turn
+from tfrl.nn.updates import Scalars, adam, descend, in_turn
 from tfrl.rl.policy_losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
 from tfrl.run.checkpoints import Checkpoint
@@ -36,8 +36,8 @@ class PPO(Agent):
         config.check()
         self._config = config
         network = self._network = ActorCritic(task.spaces, config)
-        self._policy_adam = adam("policy_optimizer", network.acting, 1e-5)
-        self._value_adam = adam("value_optimizer", network.judging, 1e-5)
+        self._policy_adam = adam("policy_optimizer", network.acting, config.lr, 1e-5)
+        self._value_adam = adam("value_optimizer", network.judging, config.lr, 1e-5)
         optimizers = [*self._policy_adam.variables, *self._value_adam.variables]
         super().__init__(task, config, network, [*network.acting, *network.judging, *optimizers])
         self._learn = compiled(self._update_all)

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from tfrl.errors import InputError
-from tfrl.rules.answering import Answer, Answerer
+from tfrl.rules.asking.answering import Answer, Answerer
+from tfrl.rules.asking.questions import question
+from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.rules.questions import question
-from tfrl.rules.reasoner import Reasoner
 
 
 class Rules:

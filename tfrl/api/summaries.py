@@ -21,7 +21,7 @@ class Summarizer:
         min_dec_steps: int | None = None,
     ) -> None:
         """Loads a run's best checkpoint, else its latest. The defaults are the run's."""
-        from tfrl.summarizer import inference
+        from tfrl.summarizer.decoding import inference
 
         given = {
             "beam_size": beam_size,

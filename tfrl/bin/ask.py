@@ -21,8 +21,8 @@ from tfrl.run.progress import progress_bar
 from tfrl.settings import Settings, setting
 
 if TYPE_CHECKING:
-    from tfrl.rules.answering import Answer, Answerer, Proof
-    from tfrl.rules.graph import Questions
+    from tfrl.rules.asking.answering import Answer, Answerer, Proof
+    from tfrl.rules.data.graph import Questions
 
 _log = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     _check(options)
-    from tfrl.rules.answering import Answerer
-    from tfrl.rules.questions import every_question, question, read_questions
-    from tfrl.rules.reasoner import Reasoner
+    from tfrl.rules.asking.answering import Answerer
+    from tfrl.rules.asking.questions import every_question, question, read_questions
+    from tfrl.rules.asking.reasoner import Reasoner
 
     model, config = Reasoner.read(Path(options.model)), options.answers
     _log.info("Using epoch %d of %s.", model.epoch, options.model)

@@ -37,7 +37,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             raise InputError(f"--runs={group} is not LABEL:GLOB, like 'MLE:runs/mle_*'.")
         matches[label] = sorted({*matches.get(label, []), *_folders(pattern)})
     groups = {name: [_decoded(p, options.split) for p in paths] for name, paths in matches.items()}
-    from tfrl.summarizer.comparison import compare
+    from tfrl.summarizer.evaluation.comparison import compare
 
     result = compare(groups)
     print(comparison_table(result))

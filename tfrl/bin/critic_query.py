@@ -28,7 +28,7 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(article=options.article)
     start_tensorflow()
-    from tfrl.summarizer.query import Question, next_words
+    from tfrl.summarizer.actor_critic.query import Question, next_words
     from tfrl.summarizer.runs import Run
 
     folder, server = Run(options.choice.path), options.server

@@ -29,8 +29,8 @@ class Options(Settings):
 @memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.decoding import Decoder, decode
-    from tfrl.summarizer.watching import watch
+    from tfrl.summarizer.decoding.job import Decoder, decode
+    from tfrl.summarizer.decoding.watching import watch
 
     decoder = Decoder(options.job, given.values)
     if options.continuous:

@@ -31,7 +31,7 @@ class Options(Settings):
 @memory_advice("Lower --max_enc_steps or --max_dec_steps, or change --gpu_num.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.evaluator import described, evaluate
+    from tfrl.summarizer.evaluation.job import described, evaluate
 
     with stop_requests() as stop:
         result = evaluate(options.job, given.values, stop)

@@ -25,7 +25,7 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.summarizer.exporting import export
+    from tfrl.summarizer.decoding.exporting import export
     from tfrl.summarizer.runs import Run
 
     folder = Run(options.choice.path)

@@ -37,10 +37,14 @@ class Given(NamedTuple):
     recipe: str = ""
 
 
+def module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
+
+
 def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
     hint = f"See `tfrl {name} --help`."
     if not hasattr(command, "ARGUMENTS"):
-        arguments = _joined(arguments, _declarations(name, command))
+        arguments = _joined(arguments, declared(name, command))
     values, rest = _parse(name, command, arguments, hint)
     if rest and not hasattr(command, "ARGUMENTS"):
         raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
@@ -51,8 +55,8 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
 
 def shipped_recipe(name: str, recipe: str) -> dict[str, Any]:
     """What it sets, or nothing if the command has none of that name."""
-    command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
-    return _read_recipe(name, command, path) if (path := _recipes(name).get(recipe)) else {}
+    command = module_of(name)
+    return _read_recipe(name, command, path) if (path := recipes_of(name).get(recipe)) else {}
 
 
 def _read_recipe(name: str, command: ModuleType, path: Path) -> dict[str, Any]:
@@ -67,15 +71,19 @@ def _read_recipe(name: str, command: ModuleType, path: Path) -> dict[str, Any]:
 def usage(name: str, command: ModuleType) -> str:
     arguments = getattr(command, "ARGUMENTS", "")
     lines = [f"Usage: tfrl {name} [--flag=value ...] {arguments}".strip(), "", command.__doc__, ""]
-    for flag in _declarations(name, command):
-        shown = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
-        default = "" if flag.default in ("", ()) else f" (default: {flag.default})"
-        if flag.name in getattr(command, "FROM_RUN", ()):
-            default = " (default: the run's)"
-        lines += textwrap.wrap(
-            f"  {shown:28} {flag.description}{default}", 100, subsequent_indent=" " * 31
-        )
+    for flag in declared(name, command):
+        spelling, default = shown(command, flag)
+        text = flag.description + f" (default: {default})" * bool(default)
+        lines += textwrap.wrap(f"  {spelling:28} {text}", 100, subsequent_indent=" " * 31)
     return "\n".join(map(str, lines))
+
+
+def shown(command: ModuleType, flag: Declaration) -> tuple[str, str]:
+    """Its spelling, and its default unless that is empty."""
+    spelling = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
+    if flag.name in getattr(command, "FROM_RUN", ()):
+        return spelling, "the run's"
+    return spelling, "" if flag.default in ("", ()) else str(flag.default)
 
 
 def require(**values: str) -> None:
@@ -84,12 +92,12 @@ def require(**values: str) -> None:
             raise InputError(f"--{name} is required.")
 
 
-def _declarations(name: str, command: ModuleType) -> list[Declaration]:
+def declared(name: str, command: ModuleType) -> list[Declaration]:
     defaults = getattr(command, "DEFAULTS", {})
     by_name = {flag.name: flag for flag in command.Options.declarations()}
     declarations = [f._replace(default=defaults.get(f.name, f.default)) for f in by_name.values()]
     if default := getattr(command, "DEFAULT_RECIPE", ""):
-        text = f"A recipe ({', '.join(_recipes(name))}) or a flag file; other flags override it."
+        text = f"A recipe ({', '.join(recipes_of(name))}) or a flag file; other flags override it."
         declarations.insert(0, Declaration("config", str, default, text))
     return [*declarations, Declaration("json", bool, False, "End the output with one JSON object.")]
 
@@ -98,7 +106,7 @@ def _parse(
     name: str, command: ModuleType, arguments: list[str], hint: str
 ) -> tuple[dict[str, Any], list[str]]:
     registry = flags.FlagValues()
-    for flag in _declarations(name, command):
+    for flag in declared(name, command):
         _DEFINE[flag.kind](flag.name, flag.default, flag.description, flag_values=registry)
     for argument in arguments:  # absl seeks a like name by a recursion as deep as this one is long.
         if re.match(rf"-[^=]{{{_LONGEST_NAME}}}", argument):
@@ -122,13 +130,13 @@ def _joined(arguments: list[str], declarations: list[Declaration]) -> list[str]:
     return joined[1:]
 
 
-def _recipes(name: str) -> dict[str, Path]:
+def recipes_of(name: str) -> dict[str, Path]:
     folder = Path(str(importlib.resources.files("tfrl.configs").joinpath(name.replace("-", "_"))))
     return {path.stem: path for path in sorted(folder.glob("*.cfg"))}
 
 
 def _recipe(name: str, recipe: str) -> Path:
-    recipes = _recipes(name)
+    recipes = recipes_of(name)
     if recipe not in recipes and not Path(recipe).is_file():
         raise InputError(f"--config={recipe} is neither a file nor one of {', '.join(recipes)}.")
     return recipes.get(recipe, Path(recipe))

@@ -32,8 +32,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
     vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
     start_tensorflow()
-    from tfrl.summarizer.importing import import_checkpoint
     from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.training.importing import import_checkpoint
 
     folder = Run(options.location.path)
     step = import_checkpoint(Path(options.checkpoint), vocabulary, folder, options.decoding.flat())

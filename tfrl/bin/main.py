@@ -1,6 +1,5 @@
 """`tfrl COMMAND`: finds the command, parses its flags, and turns failures into messages."""
 
-import importlib
 import importlib.metadata
 import io
 import json
@@ -78,7 +77,7 @@ def _run(name: str, arguments: list[str]) -> None:
     elif name not in COMMANDS:
         raise InputError(f"{f'No command is named {name!r}. ' if name else ''}{_overview()}")
     else:
-        command = importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
+        command = flags.module_of(name)
         if {"--help", "-h", "--helpfull"} & set(arguments):
             print(flags.usage(name, command))
             return

@@ -31,7 +31,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(decoded=options.decoded, reference=options.reference)
-    from tfrl.summarizer.comparison import compare_summaries
+    from tfrl.summarizer.evaluation.comparison import compare_summaries
     from tfrl.text.rouge import Rouge, count_words
 
     names = [name for name in (options.decoded, options.against) if name]

@@ -145,8 +145,8 @@ def _act(actions: list[str], location: RunLocation) -> dict[str, Any]:
         print("No conversion is needed. Go on with the next command, without this flag.")
         return {"run_dir": str(location.path)}
     start_tensorflow()
-    from tfrl.summarizer.restoring import restore_best
     from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.training.restoring import restore_best
 
     step = restore_best(Run(location.path))
     print(f"{location.path}: training goes on from step {step}, the best.")

@@ -51,7 +51,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if options.output and output.resolve() in (file.resolve() for file in files):
         raise InputError(f"{output} is an input, and would be lost. Change --output.")
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.inference import Summarizer
+    from tfrl.summarizer.decoding.inference import Summarizer
 
     summarizer = Summarizer(options.choice.path, options.choice.prefers_best, given.values)
     reading, lines = CorpusOptions(options.files, options.article_field), given.values.get("lines")

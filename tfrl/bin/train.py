@@ -45,7 +45,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.run.cluster import join
 
     cluster = join(placement)
-    from tfrl.summarizer.training import train
+    from tfrl.summarizer.training.job import train
 
     with stop_requests() as stop:
         result = train(options.job, given.values, cluster, stop)

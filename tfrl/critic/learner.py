@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from tfrl.critic.config import CriticConfig
 from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema
 from tfrl.critic.network import q_network
 from tfrl.critic.validation import layout
-from tfrl.nn.updates import descend
+from tfrl.nn.updates import adam, descend
 from tfrl.rl.actions import of_taken
 from tfrl.rl.q_targets import best_path_values, q_lambda_returns
 from tfrl.run.checkpoints import Checkpoint, by_path
@@ -41,8 +40,7 @@ class Learner:
         self.online = q_network(schema, config.network)
         self.target = q_network(schema, config.network)
         self.target.set_weights(self.online.get_weights())
-        self._optimizer = keras.optimizers.Adam(config.dqn_lr, name="adam")
-        self._optimizer.build(self.online.trainable_variables)
+        self._optimizer = adam("adam", self.online.trainable_variables, config.dqn_lr)
         self._snapshot = self._online_weights()
         self._update_graph = functools.cache(functools.partial(self._trace, self._update))
         self._estimate_graph = functools.cache(functools.partial(self._trace, self._estimate))

@@ -11,9 +11,11 @@ from tfrl.nn.parallel import Shares, compiled
 Scalars = dict[str, tf.Tensor]
 
 
-def adam(name: str, variables: Sequence[keras.Variable], rate: float) -> keras.Optimizer:
+def adam(
+    name: str, variables: Sequence[keras.Variable], rate: float, epsilon: float = 1e-7
+) -> keras.Optimizer:
     """Its state exists from the start, so that a checkpoint can fill it."""
-    optimizer = keras.optimizers.Adam(rate, name=name)
+    optimizer = keras.optimizers.Adam(rate, epsilon=epsilon, name=name)
     optimizer.build(variables)
     return optimizer
 

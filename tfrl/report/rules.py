@@ -12,11 +12,11 @@ from tfrl.files.config import FileOptions
 from tfrl.files.tables import table_rows
 from tfrl.report.charts import charts, series
 from tfrl.report.page import render
-from tfrl.rules.answering import Answerer
+from tfrl.rules.asking.answering import Answerer
+from tfrl.rules.asking.questions import every_question
+from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig
-from tfrl.rules.questions import every_question
-from tfrl.rules.reasoner import Reasoner
-from tfrl.rules.results import Result
+from tfrl.rules.outputs.results import Result
 from tfrl.run.metrics import read_metrics
 
 _RULES_EACH, _QUESTIONS_EACH = 5, 30

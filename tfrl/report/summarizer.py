@@ -7,9 +7,9 @@ from typing import Any
 from tfrl.report.charts import Chart, charts, series
 from tfrl.report.page import render
 from tfrl.run.metrics import read_metrics
-from tfrl.summarizer.comparison import compare_summaries, texts
-from tfrl.summarizer.decoding import Decoder, decode
-from tfrl.summarizer.explaining import explain
+from tfrl.summarizer.decoding.explaining import explain
+from tfrl.summarizer.decoding.job import Decoder, decode
+from tfrl.summarizer.evaluation.comparison import compare_summaries, texts
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.originals import RESULTS
 from tfrl.summarizer.runs import Chosen, Run

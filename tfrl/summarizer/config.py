@@ -24,6 +24,7 @@ class Architecture(Settings):
     intradecoder: bool = setting(False, "Also attend to the summary so far.")
     matrix_attention: bool = setting(False, "Score attention bilinearly, not additively.")
     share_decoder_weights: bool = setting(False, "Form the output layer from the embeddings.")
+    word_features: bool = setting(False, "Tell the encoder each word's case, count and place.")
 
     @property
     def encoder_width(self) -> int:
@@ -62,6 +63,9 @@ class DecodingConfig(Settings):
     min_dec_steps: int = setting(
         2, "Fewest tokens in a summary; kept below max_dec_steps.", at_least=0
     )
+    length_penalty: float = setting(
+        1.0, "Summaries rank by log P over their length to this power.", at_least=0, at_most=10
+    )
     avoid_trigrams: bool = setting(True, "Never write the same three tokens twice.")
 
 
@@ -69,6 +73,9 @@ class DecodingConfig(Settings):
 class OptimizerConfig(Settings):
     optimizer: str = setting("adam", "Update rule.", choices=("adam", "adagrad"))
     lr: float = setting(0.003, "Learning rate.", above=0)
+    lr_decay: float = setting(
+        0.0, "The last share of --max_iter, in which the rate falls to 0.", at_least=0, at_most=1
+    )
     adagrad_init_acc: float = setting(0.1, "Adagrad's starting accumulator.", above=0)
     max_grad_norm: float = setting(2.0, "Gradients are clipped to this global norm.", above=0)
     train_size: int = setting(
@@ -93,6 +100,10 @@ class TrainingConfig(Settings):
         100, "Batches whose examples are sorted by length together; 1 for none.", at_least=1
     )
     cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
+    dropout: float = setting(0.0, "Share of units that training drops.", at_least=0, at_most=0.9)
+    word_dropout: float = setting(
+        0.0, "Share of an article's words that training reads as UNK.", at_least=0, at_most=0.9
+    )
     checkpoint_steps: int = setting(
         0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
     )

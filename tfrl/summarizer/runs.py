@@ -14,9 +14,9 @@ from tfrl.files.atomic import write_text
 from tfrl.files.documents import Format
 from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable, by_path
 from tfrl.settings import differences
-from tfrl.summarizer import model
-from tfrl.summarizer.best import BestModels
 from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.model.pointer_generator import NAME, PointerGenerator
 from tfrl.text import tokenizer
 from tfrl.text.config import DataOptions
 from tfrl.text.dataset import Dataset
@@ -31,7 +31,7 @@ _FORMAT = Format(
     {"tokenizer": int, "data_path": str, "flags": dict[str, Any], "data_vocabulary": str | None},
 )
 _TOKENIZER = Format("tfrl tokenizer", tokenizer.VERSION)
-WEIGHTS = (f"{model.NAME}/",)  # The model's part of a checkpoint.
+WEIGHTS = (f"{NAME}/",)  # The model's part of a checkpoint.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,9 +146,9 @@ class Run:
         _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
         return Chosen(latest, "train")
 
-    def load_model(self, checkpoint: Checkpoint) -> model.PointerGenerator:
+    def load_model(self, checkpoint: Checkpoint) -> PointerGenerator:
         """As it was when the checkpoint was saved: coverage may have been switched since."""
-        loaded = model.PointerGenerator(config_of(checkpoint).model, len(self.vocabulary))
+        loaded = PointerGenerator(config_of(checkpoint).model, len(self.vocabulary))
         checkpoint.restore(by_path(loaded.variables))
         return loaded
 

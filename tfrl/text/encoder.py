@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfrl.text import tokenizer
 from tfrl.text.special import PAD, SPECIAL_WORDS, STOP, UNK
+from tfrl.text.spelling import spellings
 from tfrl.text.vocabulary import Vocabulary
 
 _PIECES = tf.TensorSpec([None, None], tf.string)
@@ -20,6 +21,7 @@ _UNKNOWN = -1
 class Batch(NamedTuple):
     source: tf.Tensor  # [B, S]
     target: tf.Tensor  # [B, T] the summary, then STOP if there is room, then PAD.
+    spellings: tf.Tensor  # bool [B, S, TRAITS] of the source.
 
 
 class Encoder(tf.Module):
@@ -46,7 +48,8 @@ class Encoder(tf.Module):
         last_copyable = tf.maximum(tf.reduce_max(source, 1, keepdims=True), self._size - 1)
         target = tf.where(target > last_copyable, UNK, target)
         first_pad = (target == PAD) & (tf.cumsum(tf.cast(target == PAD, tf.int32), 1) == 1)
-        return Batch(source, tf.where(first_pad, STOP, target))
+        target = tf.where(first_pad, STOP, target)
+        return Batch(source, target, spellings(articles, self._pretokenized))
 
 
 def lookup_table(mapping: Mapping[str, int], default: int) -> tf.lookup.StaticHashTable:

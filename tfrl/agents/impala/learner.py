@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, adam
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.impala.hosting import hosted
 from tfrl.agents.impala.service import Service
@@ -13,7 +13,7 @@ from tfrl.agents.networks import ActorCritic
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.task import Task
 from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, descend
+from tfrl.nn.updates import Scalars, adam, descend
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import Listening
 from tfrl.run.checkpoints import Checkpoint
@@ -31,7 +31,7 @@ class Impala(Agent):
         self._config, self._listening, self._folder = config, listening, folder
         self._network = ActorCritic(task.spaces, config)
         self._trained = [*self._network.acting, *self._network.judging]
-        self._optimizer = adam("optimizer", self._trained, 1e-5)
+        self._optimizer = adam("optimizer", self._trained, config.lr, 1e-5)
         super().__init__(task, config, self._network, [*self._trained, *self._optimizer.variables])
         self._learn, self._is_finished = compiled(self._update), False
 

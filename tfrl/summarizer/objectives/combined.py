@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
+from tfrl.nn.dropout import Dropout
+from tfrl.nn.noise import Seeds, seeds_of
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.decoder import Memory
-from tfrl.summarizer.model import Emission, PointerGenerator
+from tfrl.summarizer.model.decoder import Memory
+from tfrl.summarizer.model.pointer_generator import Emission, PointerGenerator
 from tfrl.summarizer.objectives import schedules
 from tfrl.summarizer.objectives.likelihood import Figures, Key, TeacherForcing, reference_losses
 from tfrl.summarizer.pages import Page
@@ -16,7 +18,7 @@ from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD
 
 # Random streams, apart from the shuffler's 0 and 1.
-WARM_UP, _FEEDING, _SAMPLES = 3, 4, (2, 5)
+WARM_UP, _FEEDING, _SAMPLES, _DROPOUT = 3, 4, (2, 5), 6
 _PREFIXES = ("", "partial_")  # Of each corpus's figures.
 
 
@@ -33,6 +35,7 @@ class Inputs(NamedTuple):
     feeding: Any
     experiences: tuple[Any, ...]  # One per batch, or none.
     weights: Any  # Of likelihood, coverage and each experience.
+    seeds: Seeds | None = None  # Without them there is no dropout.
 
 
 class Objective:
@@ -63,17 +66,21 @@ class Objective:
                 experiences.append(experience)
                 figures |= {prefix + name: value for name, value in seen.items()}
         weights = np.array([*mix[:2], *(mix.policy * share for share in shares)], np.float32)
-        return Inputs(tuple(p.batch for p in pages), feeding, tuple(experiences), weights), figures
+        seeds = seeds_of((seed, _DROPOUT, step), pages[0].first, len(pages[0].rows))
+        batches = tuple(page.batch for page in pages)
+        return Inputs(batches, feeding, tuple(experiences), weights, seeds), figures
 
     def loss(self, inputs: Inputs) -> tuple[tf.Tensor, Figures]:
         """Inside the compiled step: the scalar to minimise."""
-        model, (source, target) = self._model, inputs.batches[0]
+        model, target = self._model, inputs.batches[0].target
         samples = [tf.unstack(experience.words, axis=1) for experience in inputs.experiences]
-        memory = model.encode(source)
+        training = self._config.training
+        dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
+        memory = model.encode(inputs.batches[0], dropout)
         on_reference, *on_samples = self._teacher.follow(
             memory, target, samples[0] if samples else [], inputs.feeding
         )
-        losses = reference_losses(model, memory, target, on_reference)
+        losses = reference_losses(model, memory, target, on_reference.thinned(dropout))
         figures = {"loss": tf.reduce_mean(losses.likelihood)}
         total = inputs.weights[0] * figures["loss"]
         if model.config.coverage:
@@ -81,7 +88,7 @@ class Objective:
             total += inputs.weights[1] * figures["coverage_loss"]
         for corpus, experience in enumerate(inputs.experiences):
             if corpus:
-                memory = model.encode(inputs.batches[corpus].source)
+                memory = model.encode(inputs.batches[corpus], dropout)
                 on_samples = model.follow(memory, samples[corpus])
             loss = self._policy_loss(memory, on_samples, experience)
             figures[f"{_PREFIXES[corpus]}policy_loss"] = loss

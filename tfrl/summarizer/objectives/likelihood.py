@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfrl.nn.attention import coverage_penalty
-from tfrl.summarizer.decoder import Memory
-from tfrl.summarizer.model import Emission, PointerGenerator
+from tfrl.summarizer.model.decoder import Memory
+from tfrl.summarizer.model.pointer_generator import Emission, PointerGenerator
 from tfrl.summarizer.pages import Page
 from tfrl.text.special import PAD
 

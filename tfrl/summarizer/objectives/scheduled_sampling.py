@@ -10,13 +10,19 @@ import tensorflow as tf
 from tfrl.nn.dense import times
 from tfrl.nn.noise import Seeds, draw, gumbel, seeds_of, uniform
 from tfrl.nn.scan import scan
-from tfrl.summarizer.decoder import Memory
-from tfrl.summarizer.model import Emission, PointerGenerator, is_writable, safe_log, shifted
+from tfrl.summarizer.decoding.search import top_k
+from tfrl.summarizer.model.decoder import Memory
+from tfrl.summarizer.model.pointer_generator import (
+    Emission,
+    PointerGenerator,
+    is_writable,
+    safe_log,
+    shifted,
+)
 from tfrl.summarizer.objectives import schedules
 from tfrl.summarizer.objectives.config import ObjectiveConfig
 from tfrl.summarizer.objectives.likelihood import Figures, Key, TeacherForcing
 from tfrl.summarizer.pages import Page
-from tfrl.summarizer.search import top_k
 from tfrl.text.special import UNK
 
 _NEVER = -1e30

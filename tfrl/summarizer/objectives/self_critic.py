@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from tfrl.nn.noise import Seeds, seeds_of
 from tfrl.nn.parallel import Compiler, compiled
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.decoder import Memory
-from tfrl.summarizer.model import Emission, PointerGenerator, safe_log
+from tfrl.summarizer.decoding.sampling import sample
+from tfrl.summarizer.model.decoder import Memory
+from tfrl.summarizer.model.pointer_generator import Emission, PointerGenerator, safe_log
 from tfrl.summarizer.objectives.likelihood import Figures, Key
 from tfrl.summarizer.pages import Page
-from tfrl.summarizer.rewards import Reward
-from tfrl.summarizer.sampling import sample
+from tfrl.summarizer.rewards.paying import Reward
 from tfrl.text.encoder import Batch
 from tfrl.text.special import PAD, START, UNK
 
@@ -80,4 +80,4 @@ class SelfCritic:
 def _act(
     model: PointerGenerator, samples: int, greedy: bool, batch: Batch, seeds: Seeds
 ) -> tf.Tensor:
-    return sample(model, model.encode(batch.source), samples, greedy, batch.target.shape[1], seeds)
+    return sample(model, model.encode(batch), samples, greedy, batch.target.shape[1], seeds)

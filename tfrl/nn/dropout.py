@@ -1,0 +1,32 @@
+"""Dropout whose draws belong to a row and a step, so resuming or splitting a batch changes none."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfrl.nn.noise import Seeds, uniform
+
+
+class Dropout(NamedTuple):
+    """Each use within a step needs a `stream` of its own. A rate of zero costs nothing."""
+
+    unit_rate: float = 0.0
+    word_rate: float = 0.0
+    seeds: Seeds | None = None
+
+    def units(self, sequences: tf.Tensor, stream: int) -> tf.Tensor:
+        """Gal and Ghahramani 2016: a sequence loses the same units throughout. [B, T, W]."""
+        sequences.shape.assert_has_rank(3)
+        if not (self.unit_rate and self.seeds):
+            return sequences
+        draws = uniform(self.seeds, stream, tf.shape(sequences[:, :1]))
+        return sequences * (tf.cast(draws >= self.unit_rate, tf.float32) / (1 - self.unit_rate))
+
+    def words(self, ids: tf.Tensor, stream: int, unknown: int) -> tf.Tensor:
+        """Some of `ids` [B, T] become `unknown`."""
+        if not (self.word_rate and self.seeds):
+            return ids
+        return tf.where(uniform(self.seeds, stream, tf.shape(ids)) < self.word_rate, unknown, ids)
+
+
+NO_DROPOUT = Dropout()

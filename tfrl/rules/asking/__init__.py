@@ -1,0 +1,1 @@
+"""`ask`: answers, confidences and proofs."""

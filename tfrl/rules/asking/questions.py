@@ -1,0 +1,84 @@
+"""Users' questions, by name, as a model's ids."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfrl.errors import InputError
+from tfrl.files.config import FileOptions
+from tfrl.files.reading import read_bytes
+from tfrl.rules.asking.answering import OPEN
+from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules.data import columns
+from tfrl.rules.data.graph import Questions
+
+
+def question(model: Reasoner, head: str, relation: str, tail: str, place: str = "") -> Questions:
+    """An empty head or tail is asked for. Without a `place`, errors name the flags."""
+    topic = _topic(model, relation, place or "--relation")
+    if not (head or tail):
+        raise InputError(f"{place}: neither a head nor a tail. Give one of them.")
+    ends = [
+        model.entities.find(name, place or flag) if name else OPEN
+        for flag, name in (("--head", head), ("--tail", tail))
+    ]
+    if tail and (model.is_language or not head):
+        return Questions(*np.array([[topic], [ends[1]], [ends[0]]]))
+    if model.is_language:
+        raise InputError(f"{place or '--head'}: a question in words takes its entity as the tail.")
+    return Questions(*np.array([[len(model.topics) + topic], [ends[0]], [ends[1]]]))
+
+
+def every_question(model: Reasoner, relation: str) -> Questions:
+    """The tails of every head, for one relation or for all that were learnt."""
+    topics = np.array([_topic(model, relation, "--relation")]) if relation else model.learnt
+    starts = np.flatnonzero(np.diff(model.scorer.graph.offsets))
+    queries = np.repeat(topics + len(model.topics) * (not model.is_language), len(starts))
+    return Questions(queries, np.tile(starts, len(topics)), np.full(len(queries), OPEN))
+
+
+def read_questions(path: Path, model: Reasoner, relation: str, options: FileOptions) -> Questions:
+    """Rows of head, relation and tail, with one end empty or `?`. `relation` fills in for none."""
+    rows = list(columns.rows(path, read_bytes(path), options))
+    layout, skipped = _header(rows[: columns.HEADER_SEARCH_ROWS])
+    asked = []
+    for number, cells in rows[skipped:]:
+        place = f"{path}, line {number}"
+        if not layout and len(cells) > 3:
+            raise InputError(f"{place}: {len(cells)} columns. Add a header: head, relation, tail.")
+        # Without a header, two cells are a head and a relation, or a relation and a tail.
+        shifted = (
+            len(cells) == 2 and cells[0] in model.topics.ids and cells[1] not in model.topics.ids
+        )
+        picked = layout or ([None, 0, 1] if shifted else [0, 1, 2])
+        names = [cells[c] if c is not None and c < len(cells) else "" for c in picked]
+        head, named, tail = ("" if name == "?" else name for name in names)
+        if not (named or relation):
+            raise InputError(
+                f"{place}: no relation. Write head, relation, tail, or give --relation."
+            )
+        asked.append(question(model, head, named or relation, tail, place))
+    if not asked:
+        raise InputError(f"{path}: no questions. Write a row like `alice,uncle,?` for each.")
+    return Questions(*map(np.concatenate, zip(*asked, strict=True)))
+
+
+def _header(top: Sequence[columns.Row]) -> tuple[list[int | None], int]:
+    for index, (_, cells) in enumerate(top):
+        usual = columns.usual_columns(cells)
+        exact = {cell.casefold() for cell in cells} & set(columns.ROLES)
+        if usual.count(None) < 2 or (index == 0 and exact):
+            return usual, index + 1
+    return [], 0
+
+
+def _topic(model: Reasoner, relation: str, place: str) -> int:
+    topic = model.topics.find(relation, place)
+    if topic not in model.learnt:
+        learnt = ", ".join(repr(model.topics[t]) for t in itertools.islice(model.learnt, 10))
+        raise InputError(
+            f"{place}: the model learnt no rules for {relation!r}. Ask about {learnt}."
+        )
+    return topic

@@ -1,0 +1,195 @@
+"""A graph with its names and splits, from any of the layouts that users bring."""
+
+import csv
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfrl.errors import InputError
+from tfrl.rules.config import DataConfig
+from tfrl.rules.data import splits
+from tfrl.rules.data.graph import Graph, Ints, Questions
+from tfrl.rules.data.names import Names, clean
+from tfrl.rules.data.sources import Source, read_source
+from tfrl.rules.data.triples import Triples
+
+_log = logging.getLogger(__name__)
+
+SPLITS = ("train", "valid", "test")
+_TRAIN_SHARE = 0.25  # Of a plain training set; the rest are facts.
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """In language mode, a split's triples are (answer, question, start entity)."""
+
+    entities: Names
+    relations: Names
+    topics: Names  # What the splits' middle column names: the relations, or the questions.
+    vocabulary: Names | None  # In language mode.
+    splits: dict[str, Ints]
+    edges: Ints  # What paths may use in training and validation.
+    test_edges: Ints
+    given_edges: Ints  # The graph as it came, before anything was held out here.
+    answers: Ints  # Every triple about the topics that is known to hold.
+    hides: bool  # Whether a batch's triples must be taken out of `edges`.
+    domain_lists: dict[int, list[int]]
+
+    @property
+    def query_count(self) -> int:
+        return len(self.topics) * (1 if self.vocabulary else 2)
+
+    def questions(self, triples: Ints) -> Questions:
+        return Questions.of(triples, 0 if self.vocabulary else len(self.topics))
+
+    def graph(self, triples: Ints, max_degree: int = 0) -> Graph:
+        return Graph(triples, len(self.entities), len(self.relations), max_degree)
+
+    @functools.cached_property
+    def known(self) -> Graph:
+        return Graph(self.answers, len(self.entities), len(self.topics))
+
+    def words(self) -> Ints:
+        """[queries, n]: each query's rows of the embedding, padded with -1."""
+        if not self.vocabulary:
+            return np.arange(self.query_count)[:, None]
+        rows = [self.vocabulary.encode(_words(topic)) for topic in self.topics]
+        return np.array(list(itertools.zip_longest(*rows, fillvalue=-1))).T
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.entities, self.relations, self.topics]).encode())
+        for triples in (*self.splits.values(), self.edges, self.test_edges):
+            digest.update(triples.tobytes())
+        return digest.hexdigest()
+
+
+def load(config: DataConfig, relations: Sequence[str] = (), words: Sequence[str] = ()) -> Dataset:
+    """`relations` and `words`, a trained model's, keep their ids."""
+    source = read_source(Path(config.datadir), config.triples)
+    files = source.triples
+    _check_layout(source, config)
+    entities, relation_names = name(source, config.query_is_language, relations)
+    topics, vocabulary = relation_names, None
+    if config.query_is_language:
+        topics = Names(
+            "question", (), (q for s in SPLITS if s in files for q in files[s].relations)
+        )
+        used = (word for topic in topics for word in _words(topic))
+        vocabulary = Names("word", words or source.listed("query_vocabs"), used)
+    parts = {
+        role: encode(triples, entities, topics if role in SPLITS else relation_names)
+        for role, triples in files.items()
+    }
+    if repeats := sum(len(files[role].heads) - len(part) for role, part in parts.items()):
+        _log.info("%d repeated triples count once.", repeats)
+
+    fixed = config.query_is_language or "train_facts" in parts
+    facts = parts.get("facts", parts.get("train_facts", splits.NONE))
+    given = facts if fixed else splits.unique(facts, parts["train"])
+    held, others = _hold_out(parts, _targets(config.relations, topics), config)
+    if not fixed:
+        made = [held[split] for split in SPLITS if split == "train" or split not in parts]
+        facts = splits.without(np.concatenate([facts, others]), np.concatenate(made))
+    hides = not (fixed or config.no_extra_facts)
+    edges = np.concatenate([facts, held["train"]]) if hides else facts
+    asked = [part for role, part in parts.items() if role in SPLITS or not vocabulary]
+    return Dataset(
+        entities,
+        relation_names,
+        topics,
+        vocabulary,
+        held,
+        edges,
+        parts.get("test_facts", edges),
+        parts.get("test_facts", given),
+        splits.unique(*asked),
+        hides,
+        _domain_lists(source, relation_names),
+    )
+
+
+def name(source: Source, is_language: bool, relations: Sequence[str] = ()) -> tuple[Names, Names]:
+    """The entities and the relations."""
+    files = source.triples
+    ends = (column for triples in files.values() for column in (triples.heads, triples.tails))
+    used = (t.relations for role, t in files.items() if not (is_language and role in SPLITS))
+    return (
+        Names("entity", source.listed("entities"), itertools.chain(*ends)),
+        Names("relation", relations or source.listed("relations"), itertools.chain(*used)),
+    )
+
+
+def encode(triples: Triples, entities: Names, relations: Names) -> Ints:
+    columns = zip((entities, relations, entities), triples, strict=True)
+    return splits.unique(np.stack([names.encode(column) for names, column in columns], 1))
+
+
+def _words(question: str) -> list[str]:
+    return [word.strip() for word in question.split(",")]
+
+
+def _check_layout(source: Source, config: DataConfig) -> None:
+    roles = source.triples.keys()
+    pair = roles & {"train_facts", "test_facts"}
+    if "facts" in roles:
+        for role in pair:
+            del source.triples[role]
+    elif len(pair) == 1:
+        raise InputError(f"{config.datadir}: needs both train_facts and test_facts, or facts.")
+    elif config.query_is_language and not pair:
+        raise InputError(f"{config.datadir}: --query_is_language needs the graph as facts.txt.")
+    if "query_vocabs" in source.lists and not config.query_is_language:
+        raise InputError(f"{source.paths['query_vocabs']} lists words. Give --query_is_language.")
+
+
+def _targets(flag: str, topics: Names) -> list[int]:
+    if not flag:
+        return list(range(len(topics)))
+    names = [flag] if clean(flag) in topics.ids else _split(flag)
+    return [topics.find(name, "--relations") for name in names]
+
+
+def _split(line: str) -> list[str]:
+    return [
+        name for name in next(csv.reader([line.replace("\n", " ")], skipinitialspace=True)) if name
+    ]
+
+
+def _hold_out(
+    parts: dict[str, Ints], targets: list[int], config: DataConfig
+) -> tuple[dict[str, Ints], Ints]:
+    """The three splits, and the training triples that become facts."""
+    random = np.random.default_rng(config.seed)
+    held = {s: parts[s][np.isin(parts[s][:, 1], targets)] for s in SPLITS if s in parts}
+    others = parts["train"][~np.isin(parts["train"][:, 1], targets)]
+    left = 1.0
+    for split, share in (("test", config.test_fraction), ("valid", config.valid_fraction)):
+        if split not in held:
+            held["train"], held[split] = splits.hold_out(held["train"], share / left, random)
+            left -= share
+    if not parts.keys() & {"facts", "train_facts"}:
+        facts, held["train"] = splits.hold_out(held["train"], _TRAIN_SHARE, random)
+        others = np.concatenate([others, facts])
+    for split in SPLITS:
+        if not len(held[split]):
+            limit = " of the chosen --relations" if config.relations else ""
+            raise InputError(
+                f"{config.datadir}: too few triples{limit} for a {split} set. Add more."
+            )
+    return {split: held[split] for split in SPLITS}, others
+
+
+def _domain_lists(source: Source, relations: Names) -> dict[int, list[int]]:
+    lists = {}
+    for number, line in enumerate(source.lists.get("domains", []), 1):
+        place = f"{source.paths['domains']}, line {number}"
+        if ids := [relations.find(name, place) for name in _split(line)]:
+            lists[ids[0]] = list(dict.fromkeys(ids[1:]))
+    return lists

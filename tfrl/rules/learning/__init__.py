@@ -1,0 +1,1 @@
+"""`neural-lp`: the controller, its step and its epochs. Only this part needs TensorFlow."""

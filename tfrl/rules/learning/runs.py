@@ -1,0 +1,122 @@
+"""A rule run's folder: its settings, its checkpoints and the history of its epochs."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfrl.errors import InputError
+from tfrl.files.atomic import write_text
+from tfrl.files.documents import Format
+from tfrl.rules.config import Job, RunConfig, TrainingConfig
+from tfrl.rules.data.dataset import SPLITS
+from tfrl.rules.data.graph import Floats
+from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.run.progress import warm_median
+
+_SETTINGS = Format("tfrl rule run", 1, {"flags": dict[str, Any]})
+_EXAMPLES = Format("tfrl rule epoch", 1)
+_KEPT = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """Each finished epoch's figures, named like `valid/mrr`."""
+
+    epochs: list[dict[str, float]]
+
+    def ranking(self) -> list[int]:
+        """By validation MRR, then by its loss."""
+        merits = [(-epoch["valid/mrr"], epoch["valid/loss"]) for epoch in self.epochs]
+        return sorted(range(1, len(merits) + 1), key=lambda number: merits[number - 1])
+
+    def best(self) -> int:
+        return next(iter(self.ranking()), 0)
+
+    def is_finished(self, config: TrainingConfig) -> bool:
+        if len(self.epochs) >= config.max_epoch:
+            return True
+        if len(self.epochs) < max(config.min_epoch, 1):
+            return False
+        last = self.epochs[-1]
+        lower = any(epoch["valid/loss"] < last["valid/loss"] for epoch in self.epochs)
+        return lower and any(epoch["valid/in_top"] > last["valid/in_top"] for epoch in self.epochs)
+
+    def seconds_per_epoch(self) -> float:
+        return warm_median([epoch["seconds"] for epoch in self.epochs])
+
+    def skipped_steps(self) -> int:
+        return sum(int(epoch.get("skipped_steps", 0)) for epoch in self.epochs)
+
+    def log(self) -> str:
+        return "".join(
+            f"Epoch {number} mode {split} Loss {epoch[f'{split}/loss']:.4f}"
+            f" In top {epoch[f'{split}/in_top']:.4f}. MRR {epoch[f'{split}/mrr']:.4f}.\n"
+            for number, epoch in enumerate(self.epochs, 1)
+            for split in SPLITS
+        )
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Keeper(path / "ckpt", "model")
+        self.unfinished = Keeper(path / "ckpt" / "unfinished", "step")  # Within an epoch.
+
+    def best(self, past: History) -> Checkpoint | None:
+        kept = self.checkpoints.steps()
+        return self.checkpoints.first_readable([n for n in past.ranking() if n in kept])
+
+    def stored_flags(self) -> dict[str, Any]:
+        """Nothing for a new run, or one that never finished an epoch."""
+        if not (self.path / "settings.json").is_file():
+            return {}
+        flags = dict(_SETTINGS.read(self.path / "settings.json")["flags"])
+        return flags if self.checkpoints.steps() else {}
+
+    def write_settings(self, config: RunConfig, job: Job) -> None:
+        flags = config.flat() | {"datadir": str(Path(config.data.datadir).absolute())}
+        _SETTINGS.write(self.path / "settings.json", {"flags": flags})
+        options = sorted((config.flat() | job.flat()).items())
+        write_text(self.path / "option.txt", "".join(f"{k}, {value}\n" for k, value in options))
+
+    def save(self, checkpoint: Checkpoint, examples: Mapping[str, Floats]) -> None:
+        """Keeps the last five and the best; also the best before, should this one be damaged."""
+        epoch, epochs = checkpoint.step, checkpoint.note["history"]
+        _EXAMPLES.write_arrays(self._examples(epoch), {}, dict(examples))
+        self.checkpoints.write(checkpoint)
+        kept = {
+            History(epochs).best(),
+            History(epochs[:-1]).best(),
+            *range(epoch - _KEPT + 1, epoch + 1),
+        }
+        self.checkpoints.retain(sorted(kept.intersection(self.checkpoints.steps())))
+        if self.unfinished.steps():
+            self.unfinished.retain([])
+
+    def examples(self, epoch: int) -> dict[str, Floats]:
+        return _EXAMPLES.read_arrays(self._examples(epoch))[1]
+
+    def _examples(self, epoch: int) -> Path:
+        return self.path / "epochs" / f"{epoch}.npz"
+
+
+def history(checkpoint: Checkpoint | None) -> History:
+    return History(list(checkpoint.note["history"]) if checkpoint else [])
+
+
+def named_checkpoint(name: str) -> Checkpoint:
+    """`RUN/ckpt/model-7`, or the best of `RUN`."""
+    path = Path(name)
+    run = Run(path.parent if path.name == "ckpt" else path)
+    if match := re.fullmatch(r"model-([0-9]+)(\.index)?", path.name):
+        keeper = Keeper(path.parent, "model")
+        if int(match[1]) in keeper.steps():
+            return keeper.read(int(match[1]))
+    elif best := run.best(history(run.checkpoints.latest(only=()))):
+        return best
+    raise InputError(
+        f"--from_model_ckpt={name} is not a checkpoint. Give a `tfrl neural-lp` run's folder, or"
+        " one of its checkpoints, like RUN/ckpt/model-7."
+    )

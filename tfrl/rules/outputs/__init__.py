@@ -1,0 +1,1 @@
+"""What a run writes: rules, predictions and results."""

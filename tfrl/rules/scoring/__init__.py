@@ -1,0 +1,1 @@
+"""From a controller's attention to entities' scores and ranks."""

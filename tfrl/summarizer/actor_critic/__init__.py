@@ -1,0 +1,1 @@
+"""The summarizer's side of the critic: `step.py` is the training step."""

@@ -1,0 +1,1 @@
+"""From a model to summaries: search, sampling, `decode`, `summarize` and `export`."""

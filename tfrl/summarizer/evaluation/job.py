@@ -1,0 +1,132 @@
+"""The eval job: follow a run's checkpoints, score each, and keep the best."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfrl.errors import Error, InputError, Interrupted
+from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
+from tfrl.run.folder import check_links, is_locked, locked
+from tfrl.run.metrics import MetricsWriter
+from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.evaluation.validation import Validation
+from tfrl.summarizer.jobs import EvalJob
+from tfrl.summarizer.runs import WEIGHTS, Run, config_of
+from tfrl.text.dataset import Dataset
+
+_log = logging.getLogger(__name__)
+
+_SHOWN = ("loss", "rougeL", "reward", "policy_loss", "mean_q", "full_rougeL", "partial_rougeL")
+_POLL_SECONDS = 0.2
+_START_SECONDS = 5  # For a trainer that was started at the same moment to take its lock.
+
+
+def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
+    """Returns the last scored step and its figures, and the best step."""
+    run = Run(job.location.path)
+    check_links(run.path)
+    if job.data.data_path:
+        Dataset(job.data.data_path, job.data.reading)  # A wrong path should show before the wait.
+    trainer = _TrainerWatch(run, job, stop)
+    while not run.checkpoints.steps():
+        if trainer.is_over(said_last=False):
+            raise run.no_checkpoint()
+        trainer.pause()
+
+    validation = Validation(run, job, overrides)
+    metric = validation.config.evaluation.metric
+    with contextlib.closing(validation), locked(run.eval_folder, "eval job"):
+        best = BestModels(run.eval_folder)
+        if "reward" in (metric, best.metric) and not validation.reward:
+            raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
+        scored = best.last_step if best.last_step >= 0 else None
+        metrics = MetricsWriter(run.eval_folder, run.eval_folder, scored)
+        _score_kept(best, validation)
+        best.keep_by(metric)
+        for checkpoint in _follow(run.checkpoints, best.last_step, trainer):
+            figures = validation.score(checkpoint)
+            if not math.isfinite(figures["loss"]):
+                _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
+                continue
+            metrics.write(checkpoint.step, figures)
+            best.offer(checkpoint, config_of(checkpoint).aim, figures)
+            shown = checkpoint.step, described(figures), metric, best.ranking(metric)[0]
+            _log.info("Step %d: %s. Best by %s: step %d.", *shown)
+    if best.last_step < 0:
+        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
+    return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
+
+
+def _score_kept(best: BestModels, validation: Validation) -> None:
+    objective, scores = best.objective, {}
+    for checkpoint in _readable(best.keeper, best.unscored(validation.yardstick)[::-1]):
+        objective = objective or config_of(checkpoint).aim
+        if config_of(checkpoint).aim == objective:
+            scores[checkpoint.step] = validation.score(checkpoint)
+    best.take_up(validation.yardstick, objective, scores)
+
+
+def described(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figures[name]:.3f}" for name in _SHOWN if name in figures)
+
+
+class _TrainerWatch:
+    """Tells from the trainer's lock whether more checkpoints may come."""
+
+    def __init__(self, run: Run, job: EvalJob, stop: threading.Event) -> None:
+        self._folder = run.checkpoints.folder
+        self._job = job
+        self._stop = stop
+        self._seen = False
+        self._absent_since = time.monotonic()
+
+    def is_over(self, said_last: bool) -> bool:
+        """`said_last`: the trainer saved its newest checkpoint on its way out."""
+        if self._job.once:
+            return True
+        if is_locked(self._folder):
+            self._seen, self._absent_since = True, time.monotonic()
+            return False
+        patience = self._job.wait_seconds
+        if said_last:
+            patience = 0 if self._seen else min(patience, _START_SECONDS)
+        return time.monotonic() - self._absent_since >= patience
+
+    def pause(self, seconds: float = _POLL_SECONDS) -> None:
+        if self._stop.wait(seconds):
+            raise Interrupted("The eval job stopped. Started again, it goes on where it was.")
+
+
+def _follow(keeper: Keeper, after: int, trainer: _TrainerWatch) -> Iterator[Checkpoint]:
+    """Each checkpoint beyond step `after`, in order, until the trainer is over."""
+    newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
+    said_last = newest is not None and newest.note["last"]
+    tried = after  # One that could not be read may be written again, so it gets a last try.
+    while True:
+        # Asked before listing, so that a checkpoint saved in between is not missed.
+        over = trainer.is_over(said_last)
+        pending = [step for step in keeper.steps() if step > (after if over else tried)]
+        for checkpoint in _readable(keeper, pending if over else pending[:1]):
+            trainer.pause(0)
+            after, said_last = checkpoint.step, checkpoint.note["last"]
+            yield checkpoint
+        if over:
+            return
+        if pending:
+            tried = pending[0]
+        else:
+            trainer.pause()
+
+
+def _readable(
+    keeper: Keeper, steps: list[int], only: tuple[str, ...] = WEIGHTS
+) -> Iterator[Checkpoint]:
+    for step in steps:
+        try:
+            yield keeper.read(step, only)
+        except Unreadable as error:
+            _log.warning("%s. It is passed over.", error)

@@ -1,0 +1,138 @@
+"""Scoring checkpoints on fixed data."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrl.errors import InputError
+from tfrl.nn.parallel import compiled
+from tfrl.run.checkpoints import Checkpoint, by_path
+from tfrl.summarizer.config import ModelConfig, RunConfig
+from tfrl.summarizer.decoding.inference import rewards_of
+from tfrl.summarizer.decoding.sampling import roll_out
+from tfrl.summarizer.decoding.search import beam_search
+from tfrl.summarizer.evaluation.policy_validation import PolicyValidation
+from tfrl.summarizer.jobs import EvalJob
+from tfrl.summarizer.model.pointer_generator import PointerGenerator
+from tfrl.summarizer.objectives.likelihood import reference_losses
+from tfrl.summarizer.pages import Texts
+from tfrl.summarizer.rewards.paying import allowed_reward
+from tfrl.summarizer.runs import Run, config_of
+from tfrl.text.dataset import Dataset
+from tfrl.text.encoder import Batch
+from tfrl.text.rouge import Rouge, count_words
+from tfrl.text.tokenized import Tokenized
+
+_log = logging.getLogger(__name__)
+
+_PREFIXES = ("full_", "partial_")  # TransferRL's names for the source and the target corpus.
+
+
+class _Corpus:
+    def __init__(self, run: Run, config: RunConfig, dataset: Dataset) -> None:
+        examples = dataset.examples("valid")
+        if 0 < (most := config.evaluation.eval_examples) < len(examples):
+            examples = [examples[i * len(examples) // most] for i in range(most)]
+        tokens = Tokenized.from_examples(examples, dataset.pretokenized)
+        self.texts = Texts(run, tokens, config.decoding.lengths)
+        self.rouge = Rouge([[example.abstract] for example in examples])
+        self.pairs = [(example.article, example.abstract) for example in examples]
+
+
+class Validation:
+    """The same examples and the same random draws for every checkpoint.
+
+    With two corpora, plain names are the target's figures once training has turned to it.
+    """
+
+    def __init__(self, run: Run, job: EvalJob, overrides: Mapping[str, Any]) -> None:
+        self._run, self._job, self._overrides = run, job, overrides
+        self.config = config = run.config_with(overrides)
+        self.reward = allowed_reward(config.objective.reward, overrides)
+        if not self.reward:
+            name = config.objective.reward.reward_function
+            _log.warning("The run's reward, %s, is scored only with --reward_function.", name)
+        self._greedy = dataclasses.replace(config.decoding, beam_size=1)
+        self._corpora = [_Corpus(run, config, dataset) for dataset in self._datasets()]
+        self._main = self._corpora[config.objective.transfers]
+        self._compiled = functools.lru_cache(1)(self._compile)
+        self._policy: tuple[RunConfig, PolicyValidation] | None = None
+        scored = [self._main.pairs, self._greedy.flat(), self.reward and self.reward.name]
+        self.yardstick = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
+
+    def score(self, checkpoint: Checkpoint) -> dict[str, float]:
+        config = config_of(checkpoint)
+        model, evaluate = self._compiled(config.model)
+        checkpoint.restore(by_path(model.variables))
+        policy = self._policy_for(model, config)
+        figures: dict[str, float] = {}
+        for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
+            found = self._score(corpus, evaluate) | policy.score(corpus.texts, checkpoint.step)
+            if corpus is self._main:
+                figures |= found
+            if len(self._corpora) > 1:
+                figures |= {prefix + name: value for name, value in found.items()}
+        return figures
+
+    def close(self) -> None:
+        if self._policy:
+            self._policy[1].close()
+
+    def _datasets(self) -> list[Dataset]:
+        data, target = self._job.data, self.config.objective.transfer.target.partial_data_path
+        datasets = [self._run.dataset(data), *([Dataset(target, data.reading)] if target else [])]
+        for flag, dataset in zip(("data_path", "partial_data_path"), datasets, strict=False):
+            if not self._overrides.get(flag) and not dataset.has("valid"):
+                raise InputError(
+                    f"{dataset.path}, the run's data, has no valid split. Give --{flag}."
+                )
+        return datasets
+
+    def _score(self, corpus: _Corpus, evaluate: Any) -> dict[str, float]:
+        generator = np.random.default_rng(0)
+        losses, greedy, sampled, rewards = [], [], [], []
+        for page in corpus.texts.in_order():
+            noise = generator.random(page.batch.target.shape, np.float32)
+            loss, best, sample = evaluate(page.batch, noise)
+            losses.append(np.stack(loss, 1)[: page.real])
+            greedy += [summary.lines for summary in page.written(best)]
+            sampled += [summary.lines for summary in page.written(sample)]
+            rewards += rewards_of(self.reward, page, best) if self.reward else []
+        loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
+        return {
+            "loss": loss,
+            "coverage_loss": coverage,
+            **corpus.rouge.score(greedy).f1(),
+            **{f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()},
+            "words": count_words(greedy),
+            **({"reward": float(np.mean(rewards))} if rewards else {}),
+        }
+
+    def _policy_for(self, model: PointerGenerator, config: RunConfig) -> PolicyValidation:
+        if not self._policy or self._policy[0] != config:
+            self.close()
+            given, server = self._overrides, self._job.critic
+            self._policy = config, PolicyValidation(self._run.path, model, config, given, server)
+        return self._policy[1]
+
+    def _compile(self, config: ModelConfig) -> tuple[PointerGenerator, Any]:
+        model = PointerGenerator(config, len(self._run.vocabulary))
+
+        @compiled
+        def evaluate(batch: Batch, noise: tf.Tensor) -> Any:
+            memory = model.encode(batch)
+            (emission,) = model.follow(memory, [batch.target])
+            return (
+                reference_losses(model, memory, batch.target, emission),
+                beam_search(model, memory, self._greedy).words,
+                roll_out(model, memory, self.config.objective.actor.candidates, noise).words,
+            )
+
+        return model, evaluate
