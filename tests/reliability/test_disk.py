@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -46,6 +47,7 @@ def fill(folder, spare=0):
     os.truncate(folder / "filler", (folder / "filler").stat().st_size - spare)
 
 
+@pytest.mark.long
 def test_a_full_disk_costs_the_steps_since_the_last_save(tfrl, tmp_path, model, disk):
     mount, prefix, seen = disk
     shutil.copytree(model, seen / "default")
@@ -66,6 +68,7 @@ def test_a_full_disk_costs_the_steps_since_the_last_save(tfrl, tmp_path, model, 
     assert [row["step"] for row in logged(tmp_path / "roomy")] == list(range(1, 152))
 
 
+@pytest.mark.long
 def test_what_a_full_disk_cuts_short_is_not_taken_for_whole(tfrl, tmp_path, model, disk):
     mount, prefix, seen = disk
     corpus = write_jsonl(tmp_path / "toy.jsonl", toy_pairs(800))
@@ -81,6 +84,19 @@ def test_what_a_full_disk_cuts_short_is_not_taken_for_whole(tfrl, tmp_path, mode
     tfrl("train", data_path=seen / "data", log_root=tmp_path, exp_name="new").refused(
         "half written"
     )
+
+
+def test_a_checkpoint_that_outgrows_the_quota_leaves_the_last_one(tmp_path):
+    keeper, limits = Keeper(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    keeper.save(Checkpoint(1, {"w": np.ones(3)}, {}))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large.*ckpt-2"):
+            keeper.save(Checkpoint(2, {"w": np.ones(2**22)}, {}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert keeper.latest().step == 1
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def truncate(file):

@@ -7,7 +7,10 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tests.rules.test_step import DRUM, Case
 from tfrl.rules.learning.trainer import Trainer
 
-pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="It has no GPU kernels.")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="This build has no GPU kernels."),
+]
 
 
 def without_gpu_kernel(function):

@@ -1,0 +1,53 @@
+"""A corpus's two recipes, timed and scored beside Lead: NAME, then NAME_finetune by actor-critic.
+
+Final checkpoints are scored. Started again, it resumes, but then its times mean nothing.
+"""
+
+import argparse
+from pathlib import Path
+
+from commands import decoded, trained
+from tfrl.bin.tables import comparison_table
+from tfrl.run.devices import start_tensorflow
+
+
+def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) -> None:
+    start_tensorflow()
+    from tfrl.summarizer.evaluation.comparison import compare_summaries, texts
+    from tfrl.text.config import DataOptions
+    from tfrl.text.dataset import Dataset
+    from tfrl.text.lead import best_lead
+    from tfrl.text.rouge import Rouge
+
+    dataset = Dataset(data_path, DataOptions().reading)
+    examples, lead = dataset.examples(split), best_lead(dataset.examples("valid"))[0]
+    rouge = Rouge([[example.abstract] for example in examples])
+    models = {name: [texts(Path(x), "decoded") for x in group] for name, group in groups.items()}
+    leads = {f"Lead ({lead})": [[lead(example.article) for example in examples]]}
+    for summaries in (leads | models, models):
+        print(comparison_table(compare_summaries(rouge, summaries)), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", required=True, help="debian, aeslc or cnndm")
+    parser.add_argument("--data_path", required=True)
+    parser.add_argument("--log_root", default="runs/corpora")
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--seeds", type=int, default=1)
+    options = parser.parse_args()
+    name, split = options.config, f"--split={options.split}"
+
+    groups: dict[str, list[str]] = {"MLE": [], "Actor-critic": []}
+    for seed in range(options.seeds):
+        common = f"--data_path={options.data_path}", f"--seed={seed}"
+        start = trained(options.log_root, f"{name}_{seed}", *common, f"--config={name}")
+        groups["MLE"].append(decoded(start, split))
+        flags = f"--config={name}_finetune", f"--init_from={start}", "--ac_training"
+        tuned = trained(options.log_root, f"{name}_tuned_{seed}", *common, *flags)
+        groups["Actor-critic"].append(decoded(tuned, split))
+    print_beside_lead(options.data_path, options.split, groups)
+
+
+if __name__ == "__main__":
+    main()
