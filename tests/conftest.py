@@ -1,11 +1,15 @@
 import functools
 import importlib
 import shutil
+import signal
 
 import numpy as np
 import pytest
 
 from tfrl.run.devices import start_tensorflow
+
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, commands would ignore it too.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 start_tensorflow()
 importlib.import_module("tensorflow").ones(2)  # Fixes the threads, whichever command runs first.
