@@ -14,12 +14,16 @@ class Dropout(NamedTuple):
     word_rate: float = 0.0
     seeds: Seeds | None = None
 
-    def units(self, sequences: tf.Tensor, stream: int) -> tf.Tensor:
-        """Gal and Ghahramani 2016: a sequence loses the same units throughout. [B, T, W]."""
+    def units(self, sequences: tf.Tensor, stream: int, time_axis: int = 1) -> tf.Tensor:
+        """Gal and Ghahramani 2016: a sequence loses the same units throughout.
+
+        sequences: [B, T, W], or [T, B, W] with a `time_axis` of 0.
+        """
         sequences.shape.assert_has_rank(3)
         if not (self.unit_rate and self.seeds):
             return sequences
-        draws = uniform(self.seeds, stream, tf.shape(sequences[:, :1]))
+        shape = tf.gather(tf.shape(sequences), [1 - time_axis, 2])
+        draws = tf.expand_dims(uniform(self.seeds, stream, shape), time_axis)
         return sequences * (tf.cast(draws >= self.unit_rate, tf.float32) / (1 - self.unit_rate))
 
     def words(self, ids: tf.Tensor, stream: int, unknown: int) -> tf.Tensor:

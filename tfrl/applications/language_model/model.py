@@ -1,28 +1,16 @@
 """Embeddings, a stack of GRUs and a softmax. The state starts at zero for each sentence."""
 
-from collections.abc import Callable
+import functools
 
 import keras
 import tensorflow as tf
 
 from tfrl.applications.language_model.config import Architecture
-from tfrl.nn import noise
 from tfrl.nn.dense import times
+from tfrl.nn.dropout import NO_DROPOUT, Dropout
 from tfrl.nn.gru import GRU
 from tfrl.nn.softmax import log_softmax_at
 from tfrl.text.special import PAD, START
-
-Dropout = Callable[[tf.Tensor, int], tf.Tensor]  # Of a layer's output [T, B, H], and its number.
-
-
-def dropout(rate: float, seeds: noise.Seeds) -> Dropout:
-    """A sentence keeps one mask for all its steps (Gal and Ghahramani 2016)."""
-
-    def drop(inputs: tf.Tensor, layer: int) -> tf.Tensor:
-        kept = noise.uniform(seeds, layer, tf.shape(inputs)[1:]) >= rate
-        return inputs * (tf.cast(kept, tf.float32) / (1 - rate))
-
-    return drop
 
 
 class LanguageModel:
@@ -44,9 +32,10 @@ class LanguageModel:
             )
             self.variables.append(self._kernel)
 
-    def log_probabilities(self, targets: tf.Tensor, drop: Dropout = lambda x, _: x) -> tf.Tensor:
+    def log_probabilities(self, targets: tf.Tensor, dropout: Dropout = NO_DROPOUT) -> tf.Tensor:
         """Of each word, given those before it. targets: [B, T] -> [B, T], zero on padding."""
         targets.shape.assert_has_rank(2)
+        drop = functools.partial(dropout.units, time_axis=0)
         targets = tf.transpose(targets)
         real = targets != PAD
         longest = tf.reduce_sum(tf.cast(tf.reduce_any(real, 1), tf.int32))

@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from tfrl.applications.language_model.config import RunConfig
 from tfrl.applications.language_model.examples import Examples
-from tfrl.applications.language_model.model import LanguageModel, dropout
+from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.language_model.scoring import Scorer, perplexity
+from tfrl.nn.dropout import Dropout
 from tfrl.nn.noise import Seeds, seeds_of
 from tfrl.nn.parallel import compiled
 from tfrl.nn.updates import descend
@@ -59,7 +60,7 @@ class Trainer:
     def _descend(self, targets: tf.Tensor, seeds: Seeds, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
         self._optimizer.learning_rate.assign(rate)
         with tf.GradientTape() as tape:
-            drop = dropout(self._config.dropout, seeds)
+            drop = Dropout(self._config.dropout, seeds=seeds)
             total = -tf.reduce_sum(self._model.log_probabilities(targets, drop))
             loss = total / self._usual_targets
         return total, descend(tape, loss, self._model.variables, self._optimizer, self._config.clip)
