@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,18 @@ import pytest
 from tests.support import Outcome
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_every_source_file_is_packaged():
+    """An editable install finds a folder that `pyproject.toml` lacks, but a wheel leaves it out."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    patterns, packages = ["*.py", *listed["package-data"]["*"]], set()
+    for package, folder in listed["package-dir"].items():
+        for path in (ROOT / folder).rglob("[!.]*"):
+            if path.is_file() and path.suffix != ".pyc":
+                assert any(map(path.match, patterns)), path
+                packages.add(".".join([package, *path.parent.relative_to(ROOT / folder).parts]))
+    assert packages == set(listed["packages"])
 
 
 @pytest.mark.long
