@@ -71,7 +71,7 @@ def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, command):
 
 def finished(folder, command, **flags):
     with Process(folder, command, **flags) as process:
-        process.popen.wait(15 * 60)
+        process.popen.wait(2 * 3600)  # Only against a hang: other tests share the cores.
         return process.finish().json
 
 
