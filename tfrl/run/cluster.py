@@ -90,7 +90,10 @@ def join(placement: Placement) -> Cluster:
         except tf.errors.OpError as error:
             cause = error.message.partition("\n")[0]
             raise Error(f"The workers could not meet: {cause}. Check TF_CONFIG.") from None
-    _log.info("Each batch is shared among %d devices.", cluster.replicas)
+    if cluster.replicas > 1:
+        _log.info("Each batch is shared among %d devices.", cluster.replicas)
+    else:
+        _log.warning("There is only one device, so --strategy has no effect.")
     return cluster
 
 
