@@ -75,7 +75,9 @@ def main() -> None:
     for size in options.sizes:
         for kind, (function, *arguments) in zip(_KINDS, programs(SIZES[size].flags), strict=True):
             if kind in options.kinds:
-                tensors = tf.nest.map_structure(tf.constant, arguments)
+                tensors = tf.nest.map_structure(
+                    lambda x: x if x is None else tf.constant(x), arguments
+                )
                 program = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
                 (options.output_dir / f"{size.lower()}_{kind}.mlir").write_text(program)
 
