@@ -1,12 +1,15 @@
-"""Where a run lives, and the locks that give each of its jobs one owner."""
+"""Where a run lives, what may be written there, and the locks that give each job one owner."""
 
 import contextlib
 import dataclasses
 import fcntl
+import json
 import os
+import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.files.atomic import remove_leftovers
@@ -28,6 +31,56 @@ class RunLocation(Settings):
     @staticmethod
     def of(path: Path) -> "RunLocation":
         return RunLocation(str(path.parent), path.name)
+
+
+def run_flags(folder: Path) -> str:
+    """Return the flags that name this run, for a command that a message suggests."""
+    return shlex.join(f"--{name}={value}" for name, value in RunLocation.of(folder).flat().items())
+
+
+def check_kind(folder: Path, kind: str) -> None:
+    """Refuse a folder whose `settings.json` is not of the format named `kind`."""
+    try:
+        settings = json.loads((folder / "settings.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        return  # A damaged file is reported by whatever reads it.
+    found = settings.get("format") if isinstance(settings, dict) else None
+    if found != kind:
+        holds = f"a {found}" if found else "another program's settings.json"
+        raise InputError(f"{folder} holds {holds}, not a {kind}. Change --exp_name.")
+
+
+def refuse_unused_changes(
+    folder: Path, stored: Mapping[str, Any], asked: Mapping[str, Any], remedy: str
+) -> None:
+    """Refuse flags that differ from a finished run's, since no training step would use them.
+
+    Only names in both mappings are compared. `remedy` says how to train further, as in
+    "Raise --max_iter".
+    """
+    changes = [
+        f"--{name}={stored[name]}, not {value}"
+        for name, value in asked.items()
+        if name in stored and stored[name] != value
+    ]
+    if changes:
+        raise InputError(
+            f"The run {folder} is finished, and was trained with {'; '.join(changes)}. {remedy} to"
+            " go on with the change, or change --exp_name to start a new run."
+        )
+
+
+def check_output(output: Path, protected: Iterable[Path], flag: str = "--output") -> None:
+    """Refuse an output that is standard input, a protected file, or inside a protected folder."""
+    remedy = f"Writing there would destroy it. Change {flag}."
+    with contextlib.suppress(OSError):  # There may be no such file, or no standard input.
+        if output.is_file() and os.path.samestat(output.stat(), os.fstat(0)):
+            raise InputError(f"{flag}={output} is also the standard input. {remedy}")
+    for path in protected:
+        if path.is_dir() and output.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"{flag}={output} is inside {path}, which is in use. Change {flag}.")
+        if path.is_file() and output.is_file() and output.samefile(path):
+            raise InputError(f"{flag}={output} is the file {path}, which is in use. {remedy}")
 
 
 def check_links(folder: Path) -> None:
