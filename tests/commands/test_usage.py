@@ -6,6 +6,7 @@ import pytest
 
 from tfrl.bin import flags, train
 from tfrl.bin.main import COMMANDS
+from tfrl.errors import InputError
 from tfrl.summarizer.config import Lengths, RunConfig
 from tfrl.summarizer.training import sizing
 from tfrl.text.tokenized import Tokenized
@@ -143,6 +144,43 @@ def test_the_command_line_overrides_a_recipe_in_any_order(tmp_path):
     (own := tmp_path / "own.cfg").write_text("# mine\r\n--max_iter=7\r\n\r\n--nocoverage\r\n")
     config = configured(f"--config={own}")
     assert (config.training.max_iter, config.model.coverage) == (7, False)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_refuses_two_values_unless_it_is_meant_to_repeat(name):
+    command = flags.module_of(name)
+    for flag in flags.declared(name, command):
+        twice = [f"--{flag.name}=1", f"--{flag.name}=0"]
+        if flag.kind is tuple:
+            assert flags.parse(name, command, twice).values[flag.name] == ("1", "0")
+        else:
+            with pytest.raises(InputError, match=f"--{flag.name} is given twice"):
+                flags.parse(name, command, twice)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "causes"),
+    [
+        (["ask", "--graph=a.tsv", "--graph", "b.tsv"], ["--graph", "a.tsv", "b.tsv"]),
+        (["train", "--coverage", "--nocoverage"], ["--coverage is given twice"]),
+        (["train", "--coverage", "False", "-coverage"], ["--coverage is given twice"]),
+        (["neural-lp", "--exps_dir=a", "--log_root=b"], ["--exps_dir", "--log_root"]),
+    ],
+)
+def test_two_values_are_refused_in_any_spelling(tfrl, arguments, causes):
+    tfrl(*arguments).refused(*causes)
+
+
+def test_one_value_may_be_given_twice():
+    config = configured("--lr=0.5", "--coverage", "--lr=5e-1", "--coverage=true")
+    assert (config.updates.lr, config.model.coverage) == (0.5, True)
+
+
+def test_the_command_line_overrides_a_flag_file_in_any_order(tmp_path):
+    (own := tmp_path / "own.cfg").write_text("--lr=0.25\n--max_iter=7\n")
+    for arguments in ([f"--flagfile={own}", "--lr=0.5"], ["--lr=0.5", "--flagfile", str(own)]):
+        config = configured(*arguments)
+        assert (config.updates.lr, config.training.max_iter) == (0.5, 7)
 
 
 def test_auto_sizes_follow_the_corpus():

@@ -20,12 +20,12 @@ from tfrl.errors import InputError
 from tfrl.files.reading import read_text
 from tfrl.settings import Declaration
 
-_DEFINE = {
-    bool: flags.DEFINE_boolean,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    str: flags.DEFINE_string,
-    tuple: flags.DEFINE_multi_string,
+_PARSERS: dict[type, Any] = {
+    bool: flags.BooleanParser(),
+    int: flags.IntegerParser(),
+    float: flags.FloatParser(),
+    str: flags.ArgumentParser(),
+    tuple: flags.ArgumentParser(),  # A flag that is meant to repeat.
 }
 _LONGEST_NAME = 60
 
@@ -37,17 +37,32 @@ class Given(NamedTuple):
     recipe: str = ""
 
 
+class _RecordingFlag(flags.Flag):  # type: ignore[type-arg]
+    """An absl flag that keeps every value that it is given, and not only the last."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        name, kind, _, description = declaration
+        super().__init__(_PARSERS[kind], None, name, None, description, boolean=kind is bool)
+        self.values: list[Any] = []
+
+    def parse(self, argument: Any) -> None:
+        super().parse(argument)
+        self.values.append(self.value)
+
+
 def module_of(name: str) -> ModuleType:
     return importlib.import_module(f"tfrl.bin.{name.replace('-', '_')}")
 
 
 def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
+    """Reads a command line, which overrides its flag files, which override its recipe."""
     hint = f"See `tfrl {name} --help`."
     if not hasattr(command, "ARGUMENTS"):
         arguments = _joined(arguments, declared(name, command))
     values, rest = _parse(name, command, arguments, hint)
     if rest and not hasattr(command, "ARGUMENTS"):
         raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
+    values |= _single_values(name, command, _without_flag_files(arguments), hint)
     if recipe := values.pop("config", ""):
         values = _read_recipe(name, command, _recipe(name, recipe)) | values
     return Given(values, rest, values.pop("json", False), recipe)
@@ -105,9 +120,38 @@ def declared(name: str, command: ModuleType) -> list[Declaration]:
 def _parse(
     name: str, command: ModuleType, arguments: list[str], hint: str
 ) -> tuple[dict[str, Any], list[str]]:
+    """Returns each flag's last value, or all of a repeatable flag's, and the other arguments."""
+    found, rest = _occurrences(name, command, arguments, hint)
+    values = {f.name: tuple(v) if f.kind is tuple else v[-1] for f, v in found.items()}
+    return values, rest
+
+
+def _single_values(
+    name: str, command: ModuleType, arguments: list[str], hint: str
+) -> dict[str, Any]:
+    """Returns the flags that take one value, and refuses any that is given two different ones."""
+    found, _ = _occurrences(name, command, arguments, hint)
+    values: dict[str, Any] = {}
+    for flag, (first, *others) in found.items():
+        if flag.kind is tuple:
+            continue
+        if different := [value for value in others if value != first]:
+            raise InputError(
+                f"--{flag.name} is given twice, as {first!r} and as {different[0]!r}, but takes"
+                " one value. Give it once."
+            )
+        values[flag.name] = first
+    return values
+
+
+def _occurrences(
+    name: str, command: ModuleType, arguments: list[str], hint: str
+) -> tuple[dict[Declaration, list[Any]], list[str]]:
+    """Returns the values of each flag that is given, in order, and the other arguments."""
     registry = flags.FlagValues()
-    for flag in declared(name, command):
-        _DEFINE[flag.kind](flag.name, flag.default, flag.description, flag_values=registry)
+    recorders = {flag: _RecordingFlag(flag) for flag in declared(name, command)}
+    for recorder in recorders.values():
+        flags.DEFINE_flag(recorder, registry)
     for argument in arguments:  # absl seeks a like name by a recursion as deep as this one is long.
         if re.match(rf"-[^=]{{{_LONGEST_NAME}}}", argument):
             raise InputError(f"No flag is named {argument[:_LONGEST_NAME]}… {hint}")
@@ -115,8 +159,17 @@ def _parse(
         rest = registry([name, *arguments])[1:]
     except (flags.Error, ValueError) as error:  # The second is a --flagfile that is no text.
         raise InputError(f"{str(error).rstrip('.')}. {hint}") from None
-    values = {key: registry[key].value for key in registry if registry[key].present}
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}, rest
+    return {flag: recorder.values for flag, recorder in recorders.items() if recorder.values}, rest
+
+
+def _without_flag_files(arguments: list[str]) -> list[str]:
+    kept, remaining = [], iter(arguments)
+    for argument in remaining:
+        if re.fullmatch(r"--?flagfile", argument):
+            next(remaining, None)
+        elif not re.match(r"--?flagfile=", argument):
+            kept.append(argument)
+    return kept
 
 
 def _joined(arguments: list[str], declarations: list[Declaration]) -> list[str]:
