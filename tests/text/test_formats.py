@@ -2,9 +2,11 @@
 
 import gzip
 import hashlib
+import io
 import json
 import sys
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -47,6 +49,16 @@ def parquet(rows=ROWS):
     return sink.getvalue().to_pybytes()
 
 
+def workbook(**sheets):
+    book = openpyxl.Workbook()  # Its first sheet stays empty.
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(output := io.BytesIO())
+    return output.getvalue()
+
+
 def side(index, layout="{}\n"):
     return "".join(layout.format(pair[index]) for pair in PAIRS)
 
@@ -59,6 +71,7 @@ FOLDERS = {
     "array": {"a.json": json.dumps(ROWS, indent=1).encode("utf-16")},
     "wrapped": {"a.json.gz": json.dumps({"version": 1, "data": ROWS})},
     "lines_named_json": {"a.json": "\n".join(map(json.dumps, ROWS))},
+    "excel": {"a.xlsx": workbook(data=[["Export"], [], ["Text", "Summary"], *PAIRS])},
     "with_totals": {"a.json": json.dumps([*ROWS, {"rouge": 0.3}])},
     "parquet": {"3.0.0/train-00000-of-00001.parquet": parquet(), "dataset_infos.json": "{}"},
     "parallel": {"x.source": side(0), "x.target.gz": side(1, "{}\r\n") + "\r\n", "README.txt": "?"},

@@ -13,7 +13,8 @@ import clevercsv
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
 from tfrl.files.limits import MAX_RECORD, too_long
-from tfrl.files.reading import read_text, suffix
+from tfrl.files.reading import decode, read_bytes, suffix
+from tfrl.files.workbooks import WORKBOOK, read_sheets
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
@@ -22,13 +23,30 @@ _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def table_rows(path: Path, options: FileOptions) -> Iterator[tuple[int, list[str]]]:
-    """Every row that has a filled cell, the header and anything above it included.
+def table_rows(
+    path: Path, options: FileOptions, data: bytes | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Returns each row of a CSV, TSV or Excel file that has a filled cell, the header included.
 
-    A lone `""` counts too, since that is how a table of one column writes an empty row.
+    `data` is the file's content, if it has been read already, as from an archive.
     """
-    text = read_text(path, options.encoding)
+    is_workbook = suffix(path) == WORKBOOK
+    if data is None:
+        data = read_bytes(path, "" if is_workbook else "line")
+    if is_workbook:
+        sheets = read_sheets(data, path)
+        if len(sheets) > 1:
+            raise several_sheets(path, sheets)
+        return iter(next(iter(sheets.values()), []))
+    text = decode(data, str(path), options.encoding)
     return csv_rows(text, separator(text, path, options), path, kept=[""])
+
+
+def several_sheets(path: Path, names: Iterable[str]) -> InputError:
+    return InputError(
+        f"{path}: cannot tell which of the sheets {', '.join(map(repr, names))} to read. Hide the"
+        " others, or save each sheet as a file of its own."
+    )
 
 
 def separator(text: str, path: Path, options: FileOptions) -> str:

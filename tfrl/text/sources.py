@@ -3,6 +3,7 @@
 import collections
 import functools
 import glob
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from tfrl.files import objects
 from tfrl.files.limits import MAX_NESTING, too_deep
 from tfrl.files.reading import refuse_pointer, suffix
 from tfrl.files.tables import JSON_LINES, TABLES
+from tfrl.files.workbooks import WORKBOOK
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted
 from tfrl.text.formats import parallel, records, rows, stories
@@ -20,12 +22,17 @@ from tfrl.text.formats import parallel, records, rows, stories
 SPLITS = ("train", "valid", "test")
 _SPLIT_OF_NAME = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "development", "testa"), "valid"),
+    **dict.fromkeys(("eval", "evaluation"), "valid"),
+    **dict.fromkeys(("test", "testing", "testb", "heldout", "holdout"), "test"),
 }
+# Words that may stand beside a split's name without making it the name of something else.
+_NEUTRAL_WORDS = {"data", "dataset", "set", "split", "part", "partial", "shard", "chunk", "of"}
+_NEUTRAL_WORDS |= {"all", "full", "final", "clean", "cleaned", "new", "my", "small", "v"}
+_TITLE_WORDS = {"the", "an", "and", "on", "from", "with"}
 _BIN, _STORY, _JSON, _PARQUET = ".bin", ".story", ".json", ".parquet"
 _TFRECORD = (".tfrecord", ".tfrecords")
-_ENDINGS = (*JSON_LINES, _JSON, *TABLES, _PARQUET, *_TFRECORD, _BIN, _STORY)
+_ENDINGS = (*JSON_LINES, _JSON, *TABLES, WORKBOOK, _PARQUET, *_TFRECORD, _BIN, _STORY)
 _DESCRIPTION = re.compile(r"dataset_(infos?|dict)\.json")  # Hugging Face's and TFDS's.
 _KNOWN = (
     f"A corpus file's name ends in {', '.join(_ENDINGS)}, or one of those and .gz. Two files of"
@@ -99,7 +106,7 @@ def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Exampl
         return records.from_bin(file)
     if ending == _STORY:
         return stories.from_stories([file], options, wanted)
-    if ending in TABLES:
+    if ending in (*TABLES, WORKBOOK):
         return rows.from_table(file, options, wanted)
     if ending == _PARQUET:
         found = objects.parquet_rows(file)
@@ -170,6 +177,68 @@ def _stories(
 
 
 def split_of(name: str) -> str:
-    """The split that a whole word of it gives, the last if several do, or ""."""
-    named = [_SPLIT_OF_NAME.get(word) for word in re.findall("[a-z]+", name.lower())]
+    """Returns the split that a whole word of a name mentions, the last if several do, or ""."""
+    named = [_SPLIT_OF_NAME.get(word) for word in _words(name)]
     return next(filter(None, reversed(named)), "")
+
+
+def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
+    """Returns the split that each file's name or folder plainly marks, or "" for none.
+
+    The files are judged together, because a name can mention a split without meaning it. These
+    names mark one:
+
+    - `train.txt`, `train_data/`, `partial-train/`, `test_000.bin` and `ptb.train.txt`, always;
+    - `news-train.txt`, beside `news.txt`, beside a name that marks a split, or if all the names
+      mention one.
+
+    So `the-night-train.txt` among other stories marks none. A file's own name comes first, then its
+    folders from the inside out. The folder that holds all the files marks nothing.
+    """
+    places = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
+    if not places:
+        return {}
+    root = Path(os.path.commonpath([place.parent for place in places.values()]))
+    parts = {file: place.relative_to(root).parts for file, place in places.items()}
+    of_file = _marks({file.name for file in parts})
+    of_folder = _marks({name for names in parts.values() for name in names[:-1]})
+    marks = {}
+    for file, (*folders, name) in parts.items():
+        candidates = [of_file[name], *(of_folder[folder] for folder in reversed(folders))]
+        marks[file] = next(filter(None, candidates), "")
+    return marks
+
+
+def _marks(names: set[str]) -> dict[str, str]:
+    """Returns the split that each of some files' or folders' names marks among the others."""
+    mentioned = {name: split_of(name) for name in names}
+    subjects = {name: _subject(name) for name in names}
+    splits_of_subject = collections.defaultdict(set)
+    for name in names:
+        splits_of_subject[subjects[name]].add(mentioned[name])
+    marked = {
+        name
+        for name in names
+        if mentioned[name]
+        and (
+            not subjects[name]
+            or len(splits_of_subject[subjects[name]]) > 1
+            or not _SPLIT_OF_NAME.keys().isdisjoint(name.lower().split("."))
+        )
+    }
+    if marked or all(mentioned.values()):
+        marked |= {name for name in names if _TITLE_WORDS.isdisjoint(subjects[name])}
+    return {name: mentioned[name] if name in marked else "" for name in names}
+
+
+def _subject(name: str) -> tuple[str, ...]:
+    """Returns what a name says beside its split, its numbers and its ending."""
+    words = _words(Path(name.removesuffix(".gz")).stem)
+    return tuple(w for w in words if w not in _SPLIT_OF_NAME and w not in _NEUTRAL_WORDS)
+
+
+def _words(name: str) -> list[str]:
+    """Splits a name into lower-case words, also within `TrainData` and `testset`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
+    spaced = re.sub(r"(held|hold)[-_ ]out", r"\1out", spaced)
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=(data|set)(?![a-z]))", " ", spaced))
