@@ -97,7 +97,7 @@ def test_held_out_lines_are_the_last_and_ten_passages():
     assert sorted(train + valid) == list(range(len(counted))) == list(range(900))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_named_files_are_the_splits_however_they_were_saved(encoding):
     Path("own").mkdir()
     for name, line in zip(("a.Train.TXT", "dev.txt", "test", "README.md"), LINES, strict=True):

@@ -1,5 +1,6 @@
 """Each parser as a function of bytes, with valid samples. It may refuse only by `InputError`."""
 
+import functools
 import gzip
 import io
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import tensorflow as tf
@@ -71,6 +73,8 @@ N_TRIPLES = b'<a:a> <a:r> "x\\n"@en .\n_:b <a:r> <<( <a:a> <a:r> "1"^^<a:i> )>> 
 )
 BENCHMARK = b"seeds: [1, 2]\ninstances:\n  a: &x\n    - {env: A-v0, head: 3}\n    - B-v1\n  b: *x\n"
 SPACES = Spaces(observations=2, actions=2)
+SHEET = "xl/worksheets/sheet1.xml"
+BARE_TSV = b'article\tsummary\n"A, b\tc\nd\re\tf\n27"\tg\n'
 TABLE = 'Title\n\nid,Article,summary1,summary2\n1,"A, ""b""\nc",d,e\n2,Long café text,f,\n'
 
 
@@ -105,6 +109,15 @@ def corpus(path):
         assert not is_blank(example.article)
         assert not is_blank(example.abstract)
         "".join((example.id, example.article, example.abstract, *example.references)).encode()
+
+
+def sheet(path):
+    """Puts the XML into a sound workbook, since the zip's checksums stop most damage."""
+    book = path.with_suffix(".xlsx")
+    with zipfile.ZipFile(io.BytesIO(_workbook()[0])) as old, zipfile.ZipFile(book, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, path.read_bytes() if name == SHEET else old.read(name))
+    corpus(book)
 
 
 def graph(path):
@@ -248,6 +261,19 @@ def _parquet():
     return [sink.getvalue().to_pybytes()]
 
 
+@functools.cache
+def _workbook():
+    book = openpyxl.Workbook()
+    for row in (ROWS[0].keys(), *(row.values() for row in ROWS)):
+        book.active.append(list(row))
+    book.save(data := io.BytesIO())
+    return [data.getvalue()]
+
+
+def _sheet():
+    return [zipfile.ZipFile(io.BytesIO(_workbook()[0])).read(SHEET)]
+
+
 def _tfrecord():
     with tempfile.NamedTemporaryFile() as file:
         with tf.io.TFRecordWriter(file.name) as writer:
@@ -277,6 +303,9 @@ TARGETS = {
     "table": Target(
         "a.csv", corpus, lambda: [TABLE.encode(), TABLE.replace(",", ";").encode("utf-16")]
     ),
+    "tsv": Target("a.tsv", corpus, lambda: [BARE_TSV, TABLE.replace(",", "\t").encode()]),
+    "workbook": Target("a.xlsx", corpus, _workbook),
+    "sheet": Target("a.xml", sheet, _sheet),
     "json_lines": Target("a.jsonl", corpus, lambda: [_lines()]),
     "json": Target("a.json", corpus, lambda: [json.dumps({"data": ROWS}, indent=1).encode()]),
     "gzip": Target("a.jsonl.gz", corpus, lambda: [gzip.compress(_lines(), 0)]),

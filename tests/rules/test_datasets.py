@@ -177,5 +177,5 @@ def test_a_hub_that_outgrows_the_memory_is_refused_until_its_edges_are_sampled(t
 def test_a_graph_in_windows_1252_keeps_its_accents(tmp_path):
     rows = [(f"André {n}", "réside à", f"Zürich {n % 7}") for n in range(40)]
     (tmp_path / "a.csv").write_bytes(table([HEADER, *rows], ";").encode("cp1252"))
-    dataset = loaded(tmp_path / "a.csv")
+    dataset = loaded(tmp_path / "a.csv", encoding="cp1252")
     assert named(dataset, dataset.answers) == set(rows)

@@ -1,5 +1,6 @@
 """Every format that `prepare` reads, from small files of each kind."""
 
+import csv
 import gzip
 import hashlib
 import io
@@ -15,7 +16,7 @@ import tensorflow as tf
 from tests.support import read_jsonl, record, write_jsonl
 from tfrl.errors import InputError
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
+from tfrl.text.corpus import read_articles, read_pairs
 from tfrl.text.sources import find_sources
 
 PAIRS = [
@@ -231,3 +232,135 @@ def test_the_account_describes_the_corpus(tfrl, tmp_path):
     assert (outcome.json["articles_cut"], outcome.json["abstracts_cut"]) == (0.5, 0)
     assert outcome.json["oov_rate"] == pytest.approx(14 / 22)  # All but "a".
     assert (outcome.json["lead"]["rule"], outcome.json["lead"]["rougeL"]) == ("first 2 words", 100)
+
+
+@pytest.mark.parametrize(
+    "text", ["3×4", "Mr Wang王 said", "€5 £3", "TNFα", '<meta charset="windows-1252"> déjà vu']
+)
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
+    assert pairs(written(tmp_path, {"a.src": text, "a.tgt": text})) == [(text, text)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "café, naïve, crème brûlée".encode() + b" \xe9 x",
+        "Yağmur yağıyor, şemsiye ışık".encode("cp1254"),
+        "Příliš úžasný kůň pěl ódy".encode("cp1250"),
+    ],
+    ids=["stray_byte", "turkish", "czech"],
+)
+def test_text_that_is_not_utf_8_is_refused_with_its_line(tfrl, tmp_path, line):
+    written(tmp_path, {"a.src": b"One.\r\n" + line, "a.tgt": "a\nb"})
+    outcome = tfrl("prepare", input=tmp_path / "a.src", output_dir=tmp_path / "out")
+    outcome.refused("a.src, line 2", "--encoding=cp1252", "UTF-8")
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"), [("cp1252", "cp1252"), ("utf-8-sig", "utf-8-sig"), ("utf-8-sig", "utf-8")]
+)
+def test_a_named_encoding_is_obeyed(tmp_path, saved, named):
+    written(tmp_path, dict.fromkeys(("a.src", "a.tgt"), "hyvää päivää".encode(saved)))
+    assert pairs(tmp_path, encoding=named) == [("hyvää päivää",) * 2]
+
+
+def test_a_codec_that_is_no_text_encoding_is_refused():
+    with pytest.raises(InputError, match="not a known encoding"):
+        CorpusOptions.from_flat({"encoding": "hex"})
+
+
+def test_a_carriage_return_ends_a_line_only_in_a_file_without_line_feeds(tmp_path):
+    written(tmp_path, {"in/a.src": "a\rb\nc\n", "in/a.tgt": "d\r\ne\rf\r\n"})
+    written(tmp_path, {"mac/a.src": "a b\rc\r", "mac/a.tgt": "d\re f"})
+    written(tmp_path, {"a.tsv": "article\tabstract\na\rb\td\nc\te\rf\n"})
+    for name in ("in", "mac", "a.tsv"):
+        assert pairs(tmp_path / name) == [("a b", "d"), ("c", "e f")]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "articles",
+    [
+        ['"It is broken, he wrote.', "Plain.", 'A screen of 27"'],
+        ['"Broken," he wrote.', '"All quoted"', "Plain."],
+        ['"Never closed', "Plain."],
+    ],
+    ids=["paired_by_chance", "leading", "unclosed"],
+)
+def test_a_tsv_file_without_quoting_has_a_row_on_each_line(tmp_path, articles, end):
+    rows = [(article, "summary") for article in articles]
+    lines = ["Export", "article\tabstract", *map("\t".join, rows), ""]
+    assert pairs(written(tmp_path, {"a.tsv": end.join(lines)})) == rows
+
+
+@pytest.mark.parametrize(
+    ("article", "end"),
+    [
+        ('Say "hi"', "\n"),
+        ('"Hi"', "\n"),
+        ("a\nb", "\n"),
+        ("a\tb\nc\nd", "\n"),
+        ('a\t"b"\nc', "\n"),  # Here and below, each line has as many tabs as the header.
+        ("a\tb\nc", "\r\n"),
+    ],
+)
+def test_a_quoted_tsv_file_is_read_as_it_was_written(tmp_path, article, end):
+    rows = [(article, "summary"), ("Plain.", "summary")]
+    writer = csv.writer(output := io.StringIO(), delimiter="\t", lineterminator=end)
+    writer.writerows([("article", "abstract"), *rows])
+    assert pairs(written(tmp_path, {"a.tsv": output.getvalue()})) == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_dotted_name_reaches_into_nested_fields(tmp_path, name):
+    rows = [{"Pair": {"long": a, "more": {"short": b}}} for a, b in PAIRS] + [{"Pair": None}]
+    written(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.parquet": parquet(rows)})
+    flags = {"article_field": "pair.long", "abstract_field": "Pair.more.short"}
+    assert pairs(tmp_path / name, **flags) == PAIRS
+    with pytest.raises(InputError, match=r"(?s)no column is named 'pair.lung'.*'Pair.long'"):
+        pairs(tmp_path / name, **flags | {"article_field": "pair.lung"})
+
+
+@pytest.mark.parametrize(
+    ("document", "count"),
+    [
+        (ROWS[0] | {"authors": [{"name": "A"}, {"name": "B"}]}, 1),
+        (ROWS[0] | {"comments": [{"text": LONG, "title": SHORT}] * 2}, 1),
+        ({"title": SHORT, "description": LONG, "pairs": ROWS}, 2),
+    ],
+    ids=["authors", "comments", "described_wrapper"],
+)
+def test_a_json_object_is_one_row_unless_it_wraps_the_rows(tmp_path, document, count):
+    written(tmp_path, {"a.json": json.dumps(document, indent=1)})
+    assert pairs(tmp_path) == PAIRS[:count]
+    articles = read_articles(tmp_path / "a.json", CorpusOptions(), None)
+    assert [example.article for example in articles] == [pair[0] for pair in PAIRS[:count]]
+
+
+EMPTY_ROWS = {
+    "excel.csv": "article\r\nOne.\r\n\r\nTwo.\r\n\r\n",
+    "pandas.csv": 'article\nOne.\n""\nTwo.\n',
+    "spaces.tsv": "Export\n\narticle\nOne.\n \nTwo.",
+    "wide.csv": "n,article\n\n1,One.\n,\n\n3,Two.\n,\n,\n",
+    "a.xlsx": workbook(data=[["article"], ["One."], [], ["Two."], [None]]),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY_ROWS)
+def test_an_empty_row_keeps_its_place_among_articles(tmp_path, name):
+    articles = read_articles(written(tmp_path, EMPTY_ROWS) / name, CorpusOptions(), None)
+    assert [example.article for example in articles] == ["One.", "", "Two."]
+
+
+def test_a_workbook_gives_the_sheet_with_the_columns_as_excel_shows_it(tmp_path, caplog):
+    rows = [["id", "article", "summary"], [7, "One._x000D_\nTwo.", 0.1 + 0.2, "A note"]]
+    rows += [[8, "No summary."], [9, "An error.", "#N/A"]]
+    written(tmp_path, {"a.xlsx": workbook(notes=[["Made in May"]], data=rows)})
+    assert [example[:3] for example in examples(tmp_path)] == [("7", "One.\nTwo.", "0.3")]
+    assert "'notes'" in caplog.text
+    for content, cause in [
+        (workbook(train=rows, test=rows), "which of the sheets 'train', 'test'"),
+        (workbook(data=rows)[:-50], "not a readable Excel workbook"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            pairs(written(tmp_path, {"a.xlsx": content}))

@@ -43,7 +43,11 @@ FILES = {
     "plain.csv": sheet().encode(),
     "UPPER.CSV": sheet((" Text", "Summary ")).encode("utf-8-sig"),
     "wide.csv": sheet().encode("utf-16"),
-    "western.csv": sheet(delimiter=";").encode("cp1252"),
+    "semicolons.csv": sheet(delimiter=";").encode(),
+    "mac.csv": sheet(lineterminator="\n").replace("\n", "\r").replace(".\r", ".\n").encode(),
+    "doubled_cr.csv": sheet().replace("\r", "\r\r").encode(),
+    "pandas.tsv": sheet(delimiter="\t", lineterminator="\n").encode(),
+    "all_quoted.tsv": sheet(delimiter="\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "tabs.tsv": sheet(delimiter="\t").encode(),
     "titled.csv": sheet(above=[("Export", "May"), ()], rows=[("", ""), *PAIRS, ()]).encode(),
 }

@@ -74,3 +74,28 @@ def test_against_gives_a_paired_interval(tfrl, tmp_path):
     )
     (tmp_path / "against").write_text("a")
     tfrl("rouge", **{name: tmp_path / name for name in files}).refused("against has 1 summaries")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["{}<q>{}", "{} .<n>{}", "<t> {} </t> <t> {} </t>", "<s>{}</s><s>{}</s>", "{} [X_SEP] {}"],
+)
+def test_sentence_markers_end_sentences_and_are_no_words(tfrl, tmp_path, layout):
+    sentences = ["rain is due", "the match was called off"]
+    (decoded := tmp_path / "a.txt").write_text(layout.format(*sentences))
+    (reference := tmp_path / "b.txt").write_text(layout.format(*reversed(sentences)))
+    result = tfrl("rouge", decoded=decoded, reference=reference).json
+    assert (result["rougeL"], result["words"]) == (100, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id,summary\nfirst,cats sleep\nsecond,dogs bark\n"),
+        ("a.json", '{"summary": "cats sleep", "text": "An article"}\n{"text": "dogs bark"}\n'),
+    ],
+)
+def test_only_the_summaries_of_a_table_are_scored(tfrl, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    (reference := tmp_path / "b.txt").write_text("cats sleep\ndogs bark\n")
+    assert tfrl("rouge", decoded=tmp_path / name, reference=reference).json["rouge1"] == 100

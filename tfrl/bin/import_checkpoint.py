@@ -23,7 +23,7 @@ DEFAULTS = originals.POINTER_GENERATOR
 class Options(Settings):
     checkpoint: str = setting("", "A checkpoint, like train/model.ckpt-238410, or its folder.")
     vocab_path: str = setting("", "The `vocab` file that it was trained with.")
-    encoding: str = setting("", "That file's encoding, if not UTF-8, UTF-16 or Windows-1252.")
+    encoding: str = setting("", "That file's encoding, if not UTF-8.")
     location: RunLocation = RunLocation()
     decoding: DecodingConfig = DecodingConfig()
 

@@ -1,10 +1,14 @@
 """Score summaries against references: ROUGE-1, ROUGE-2 and summary-level ROUGE-L.
 
-A text file has a summary per line. A JSON Lines file has a `text` (or `summary`) field, with a
-sentence per line. The files pair up row by row. With --against, the difference between the two
-systems gets a 95% interval, from a bootstrap that draws the same examples for both."""
+A text file has a summary per line. JSON, CSV, TSV and Excel files have a `summary` (or `text`)
+field. Line breaks and markers like <q>, <n>, <s> and <t> end a sentence. The files pair up row by
+row. With --against, the difference between the two systems gets a 95% interval, from a bootstrap
+that draws the same examples for both."""
 
 import dataclasses
+import itertools
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +18,16 @@ from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
 from tfrl.files.objects import json_rows
 from tfrl.files.reading import read_lines, suffix
-from tfrl.files.tables import JSON_LINES
+from tfrl.files.tables import JSON_LINES, TABLES, table_rows
+from tfrl.files.workbooks import WORKBOOK
 from tfrl.settings import Settings, setting
 from tfrl.text.config import RougeConfig
+from tfrl.text.examples import cleaned
 from tfrl.text.formats.columns import normalise
+
+# BertSum's, Pegasus's and ProphetNet's, beside the tags that every reader knows.
+_SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
+_FIELDS = ("summary", "text")  # Beside a summary, `text` is the article.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +36,7 @@ class Options(Settings):
     reference: str = setting("", "Their references.")
     against: str = setting("", "Another system's summaries, to compare with.")
     scoring: RougeConfig = RougeConfig()
-    encoding: str = setting("", "The files' encoding, if not UTF-8, UTF-16 or Windows-1252.")
+    encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
@@ -70,12 +80,42 @@ def _aligned(reference: str, names: list[str], files: FileOptions) -> list[list[
 
 
 def _read(path: Path, files: FileOptions) -> list[str]:
-    if suffix(path) not in JSON_LINES:
-        return read_lines(path, files.encoding)
+    """Returns a file's summaries, with a sentence on each line."""
+    if suffix(path) in (*JSON_LINES, ".json"):
+        texts = _json_texts(path, files)
+    elif suffix(path) in (*TABLES, WORKBOOK):
+        texts = _table_texts(path, files)
+    else:
+        texts = read_lines(path, files.encoding)
+    return [cleaned(_SENTENCE_MARKER.sub("\n", text)) for text in texts]
+
+
+def _json_texts(path: Path, files: FileOptions) -> list[str]:
     texts = []
-    for place, row in json_rows(path, files):
+    for place, row in json_rows(path, files, may_be_array=suffix(path) == ".json"):
         fields = {normalise(name): value for name, value in row.items()}
-        if not isinstance(text := fields.get("text", fields.get("summary")), str):
+        if not isinstance(text := fields.get(_field(fields)), str):
             raise InputError(f"{path}, {place}: no string named `text`. Each row needs one.")
         texts.append(text)
     return texts
+
+
+def _table_texts(path: Path, files: FileOptions) -> list[str]:
+    rows = [cells for _, cells in table_rows(path, files, keep_empty=True)]
+    header, *body = list(itertools.dropwhile(lambda cells: not any(cells), rows)) or [[]]
+    names = [normalise(name) for name in header]
+    if not (field := _field(names)):
+        raise InputError(
+            f"{path}: no column is named `summary` or `text`. Name it so in the first row, or give"
+            " a .txt file with a summary per line."
+        )
+    if suffix(path) != WORKBOOK and any("".join(cells[len(names) :]).strip() for cells in body):
+        raise InputError(
+            f"{path}: a row has more cells than the header. Put cells that hold the separator in"
+            " quotes."
+        )
+    return [dict(zip(names, cells, strict=False)).get(field, "") for cells in body]
+
+
+def _field(names: Collection[str]) -> str:
+    return next((name for name in _FIELDS if name in names), "")

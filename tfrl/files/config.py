@@ -1,6 +1,5 @@
 """Settings for reading users' files."""
 
-import codecs
 import dataclasses
 
 from tfrl.errors import InputError
@@ -9,7 +8,7 @@ from tfrl.settings import Settings, setting
 
 @dataclasses.dataclass(frozen=True)
 class FileOptions(Settings):
-    encoding: str = setting("", "The files' encoding, if not UTF-8, UTF-16 or Windows-1252.")
+    encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
     delimiter: str = setting("", "A table's separator, if not comma, semicolon or tab.")
 
     def __post_init__(self) -> None:
@@ -17,6 +16,6 @@ class FileOptions(Settings):
         if len(self.delimiter) > 1:
             raise InputError(f"--delimiter must be one character, but is {self.delimiter!r}.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
+            b"text".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, ValueError):
             raise InputError(f"--encoding={self.encoding} is not a known encoding.") from None

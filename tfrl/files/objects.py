@@ -17,7 +17,7 @@ _BYTES_PER_ROW = 100  # At least, in memory.
 
 
 def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Rows:
-    """An object per line, or one array of them, bare or as the only array in an object."""
+    """Yields the objects of a JSON Lines file or, if `may_be_array`, of a whole JSON document."""
     text = read_text(path, options.encoding, "" if may_be_array else "line")
     if may_be_array and (items := _array(text, path)) is not None:
         values = ((f"item {number}", item) for number, item in enumerate(items, 1))
@@ -61,9 +61,6 @@ def _array(text: str, path: Path) -> list[Any] | None:
     if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
         return None
     whole = _parsed(text, path, 1)
-    if isinstance(whole, dict):
-        arrays = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-        return arrays[0] if len(arrays) == 1 else [whole]
     return whole if isinstance(whole, list) else [whole]
 
 

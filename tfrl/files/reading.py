@@ -1,22 +1,22 @@
 """Users' files as bytes and as text."""
 
-import codecs
 import contextlib
 import functools
 import gzip
 import io
+import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Literal
 
-import charset_normalizer
-
 from tfrl.errors import InputError
 from tfrl.files.limits import MAX_RECORD, check_unpacked, too_long
 
 Unit = Literal["line", "text", ""]  # What the limit on a record applies to, if anything.
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# A program on Windows that writes CR LF to a file in text mode leaves CR CR LF.
+_WINDOWS_LINE_END = re.compile(r"(?<!\r)\r++\n")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _CHUNK = 2**20
 
@@ -97,10 +97,33 @@ def read_lines(path: Path, encoding: str = "") -> list[str]:
 
 
 def decode(data: bytes, origin: str, encoding: str = "") -> str:
-    """Bytes as text whose lines end in a line feed."""
-    encodings = [codecs.lookup(encoding).name] if encoding else _USUAL_ENCODINGS
-    match = charset_normalizer.from_bytes(data, cp_isolation=encodings).best()
-    if match is None:
-        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-        raise InputError(f"{origin}: not text in {tried}. Name its encoding with --encoding.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    """Returns bytes as text whose lines end in a line feed."""
+    return with_line_feeds(decode_verbatim(data, origin, encoding))
+
+
+def decode_verbatim(data: bytes, origin: str, encoding: str = "") -> str:
+    """Decodes strictly: by `encoding` if given, else by the byte-order mark, else as UTF-8."""
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, "replace")
+        line = with_line_feeds(before).count("\n") + 1
+        raise InputError(
+            f"{origin}, line {line}: not {encoding.upper().removesuffix('-SIG')} text (byte"
+            f" 0x{error.object[error.start]:02X}). Save the file as UTF-8, or name its encoding:"
+            " --encoding=cp1252 for a file from Excel on Windows."
+        ) from None
+
+
+def with_line_feeds(text: str) -> str:
+    """Returns the text with every line ending in a line feed, and no carriage return left.
+
+    A lone carriage return ends a line only in a text without line feeds, as old Macs wrote them.
+    Anywhere else it lies inside a line, and becomes a space.
+    """
+    if "\r" not in text:
+        return text
+    if "\n" not in text:
+        return text.replace("\r", "\n")
+    return _WINDOWS_LINE_END.sub("\n", text).replace("\r", " ")

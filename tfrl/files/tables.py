@@ -13,22 +13,27 @@ import clevercsv
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
 from tfrl.files.limits import MAX_RECORD, too_long
-from tfrl.files.reading import decode, read_bytes, suffix
+from tfrl.files.reading import decode_verbatim, read_bytes, suffix, with_line_feeds
 from tfrl.files.workbooks import WORKBOOK, read_sheets
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
+Line = tuple[int, list[str]]  # The number of the line on which a row starts, and its cells.
 _SAMPLE_CHARACTERS = 50_000
+_TITLE_LINES = 8
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
+_FIRST_LINE_END = re.compile(r"\r*+\n|\r")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def table_rows(
-    path: Path, options: FileOptions, data: bytes | None = None
-) -> Iterator[tuple[int, list[str]]]:
+    path: Path, options: FileOptions, data: bytes | None = None, keep_empty: bool = False
+) -> Iterator[Line]:
     """Returns each row of a CSV, TSV or Excel file that has a filled cell, the header included.
 
-    `data` is the file's content, if it has been read already, as from an archive.
+    `data` is the file's content, if it has been read already, as from an archive. With
+    `keep_empty`, the empty rows between filled ones come too, so that every row keeps its place.
     """
     is_workbook = suffix(path) == WORKBOOK
     if data is None:
@@ -37,9 +42,30 @@ def table_rows(
         sheets = read_sheets(data, path)
         if len(sheets) > 1:
             raise several_sheets(path, sheets)
-        return iter(next(iter(sheets.values()), []))
-    text = decode(data, str(path), options.encoding)
-    return csv_rows(text, separator(text, path, options), path, kept=[""])
+        return sheet_rows(next(iter(sheets.values()), []), keep_empty)
+    text = decode_verbatim(data, str(path), options.encoding)
+    first_end = match[0] if (match := _FIRST_LINE_END.search(text)) else "\n"
+    if first_end == "\r":  # Excel for Mac ends rows so, and has line feeds inside cells.
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Excel for Windows ends rows in CR LF, and has bare line feeds only inside quoted cells.
+    has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
+    text = with_line_feeds(text)
+    delimiter = separator(text, path, options)
+    if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks):
+        rows = _bare_tsv_rows(text)
+    else:
+        rows = _parsed_rows(text, delimiter, path)
+    return _with_empty_rows(rows) if keep_empty else filter(_is_filled, rows)
+
+
+def sheet_rows(filled: Sequence[Line], keep_empty: bool) -> Iterator[Line]:
+    """Yields a sheet's filled rows and, with `keep_empty`, the empty ones between them."""
+    previous = filled[0][0] if filled else 0
+    for number, cells in filled:
+        if keep_empty:
+            yield from ((empty, []) for empty in range(previous + 1, number))
+        yield number, cells
+        previous = number
 
 
 def several_sheets(path: Path, names: Iterable[str]) -> InputError:
@@ -53,16 +79,76 @@ def separator(text: str, path: Path, options: FileOptions) -> str:
     return options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
 
 
-def csv_rows(
-    text: str, delimiter: str, path: Path, kept: list[str] | None = None
-) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
+    """Returns the rows of CSV text that have a filled cell."""
+    return filter(_is_filled, _parsed_rows(text, delimiter, path))
+
+
+def _is_filled(row: Line) -> bool:
+    return any(cell.strip() for cell in row[1])
+
+
+def _with_empty_rows(rows: Iterable[Line]) -> Iterator[Line]:
+    """Yields the rows up to the last that was written on purpose.
+
+    A blank line is an empty row in a table of one column, and only layout in a wider one. A lone
+    `""` is how pandas and Python write the empty row of one column, so it counts at the end too.
+    """
+    waiting, width = list[int](), 1
+    for number, cells in rows:
+        if _is_filled((number, cells)) or (width == 1 and cells == [""]):
+            yield from ((empty, []) for empty in waiting)
+            yield number, cells
+            waiting, width = [], max(width, len(cells))
+        elif width == 1 or len(cells) > 1:
+            waiting.append(number)
+
+
+def _quotes_are_text(text: str, has_inner_breaks: bool) -> bool:
+    """Tells whether a TSV file was written by joining cells with tabs, without quoting any.
+
+    pandas and Excel put a cell in quotes if it holds a quote, a tab or a line break, and double the
+    quotes inside it. Scripts and databases do not, so a cell of theirs may begin with a quote.
+    """
+    if '"' not in text:
+        return False
+    lines = [line for line in text.split("\n") if line.strip()]
+    # A title above the header has no tab.
+    start = next((n for n, line in enumerate(lines[:_TITLE_LINES]) if "\t" in line), 0)
+    header, tabs = lines[start], lines[start].count("\t")
+    uneven = [line for line in lines[start:] if line.count("\t") != tabs]
+    if _QUOTED_TSV_CELL.search(header) or any('"' in line for line in uneven):
+        return False
+    has_stray_quotes = '"' in _QUOTED_TSV_CELL.sub("", text)
+    quoted = _QUOTED_TSV_CELL.findall(text)
+    spans_lines = any("\n" in cell for cell in quoted)
+    if not tabs:
+        return has_stray_quotes and not spans_lines
+    if has_stray_quotes:
+        return True
+    # Two quotes happen to pair up across lines, each of which is a whole row.
+    looks_escaped = has_inner_breaks or any('""' in cell for cell in quoted)
+    return spans_lines and not uneven and not looks_escaped
+
+
+def _bare_tsv_rows(text: str) -> Iterator[Line]:
+    """Yields each line as a row. Quotes stay, unless they are plainly escaped by doubling."""
+
+    def unescaped(cell: str) -> str:
+        match = _QUOTED_TSV_CELL.fullmatch(cell)
+        return match[1].replace('""', '"') if match and '""' in cell else cell
+
+    for number, line in enumerate(text.split("\n"), 1):
+        yield number, [unescaped(cell) for cell in line.split("\t")] if line else []
+
+
+def _parsed_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     number = 1
     try:
         for cells in reader:
-            if cells == kept or any(cell.strip() for cell in cells):
-                yield number, cells
+            yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

@@ -106,14 +106,18 @@ def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Exampl
         return records.from_bin(file)
     if ending == _STORY:
         return stories.from_stories([file], options, wanted)
-    if ending in (*TABLES, WORKBOOK):
+    if ending in TABLES:
         return rows.from_table(file, options, wanted)
+    if ending == WORKBOOK:
+        return rows.from_workbook(file, options, wanted)
+    if ending == _JSON:
+        return rows.from_json(file, options, wanted)
     if ending == _PARQUET:
         found = objects.parquet_rows(file)
     elif ending in _TFRECORD:
         found = records.tfrecord_rows(file)
     else:
-        found = objects.json_rows(file, options.files, may_be_array=ending == _JSON)
+        found = objects.json_rows(file, options.files)
     return rows.from_objects(file, found, options, wanted)
 
 

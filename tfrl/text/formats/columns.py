@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -126,9 +127,15 @@ class Sheet:
 
     def _refusal(self, cause: str) -> InputError:
         def shown(name: str) -> str:
-            cells = (str(row.get(normalise(name)) or "") for row in self.sample)
+            cells = (row.get(normalise(name)) for row in self.sample)
             first = next(filter(None, cells), "")
-            return f"\n  {name[:_SHOWN]!r}: {first[: 2 * _SHOWN]!r}"
+            if isinstance(first, dict):
+                fields = itertools.islice(first.items(), _SHOWN)
+                return "".join(line(f"{name}.{key}", value) for key, value in fields)
+            return line(name, first)
+
+        def line(name: str, value: Any) -> str:
+            return f"\n  {name[:_SHOWN]!r}: {str(value)[: 2 * _SHOWN]!r}"
 
         listing = "".join(map(shown, self.header[:_SHOWN]))
         return InputError(f"{self.place}: {cause}. Its columns, each with a sample:{listing}")

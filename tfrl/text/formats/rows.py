@@ -1,5 +1,6 @@
 """Files that have an example in each row, with named columns: tables, JSON, Parquet, TFRecord."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -10,7 +11,10 @@ from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.files.limits import check_record
-from tfrl.files.tables import table_rows
+from tfrl.files.objects import json_rows
+from tfrl.files.reading import read_bytes, suffix
+from tfrl.files.tables import Line, several_sheets, sheet_rows, table_rows
+from tfrl.files.workbooks import WORKBOOK, read_sheets
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted, cleaned
 from tfrl.text.formats.columns import Columns, Sheet, normalise
@@ -18,23 +22,56 @@ from tfrl.text.formats.columns import Columns, Sheet, normalise
 _log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-Line = tuple[int, list[str]]
 _ROWS_ABOVE_HEADER, _SAMPLE = 8, 200
+_LISTS_OF_ROWS = ("data", "rows", "records", "items", "examples", "articles", "documents")
+_ABOUT_A_CORPUS = ("description", "source")
+
+
+def from_json(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
+    """Reads an array of rows, JSON Lines, one row, or an object that wraps an array of rows."""
+    objects = list(json_rows(path, options.files, may_be_array=True))
+    if len(objects) == 1:
+        objects = _unwrapped(path, objects[0][1], options, wanted) or objects
+    return from_objects(path, objects, options, wanted)
+
+
+def _unwrapped(
+    path: Path, whole: Row, options: CorpusOptions, wanted: Wanted
+) -> list[tuple[str, Row]]:
+    """Returns the rows that a lone object wraps, or none if the object is itself a row.
+
+    A row may hold a list of objects, such as its authors, and a wrapper may have a title and a
+    description. So it depends on which of the two has an article.
+    """
+
+    def columns_of(objects: list[tuple[str, Row]]) -> Columns | None:
+        with contextlib.suppress(InputError):
+            return _normalised(path, objects, options, wanted)[1]
+        return None
+
+    keys = [k for k, x in whole.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    if len(keys) != 1:
+        return []
+    items = [(f"item {number}", item) for number, item in enumerate(whole[keys[0]], 1)]
+    outer = columns_of([("item 1", {k: x for k, x in whole.items() if k != keys[0]})])
+    if outer:
+        is_about_corpus = outer.article in _ABOUT_A_CORPUS and "target" not in map(normalise, whole)
+        may_wrap = is_about_corpus or normalise(keys[0]) in _LISTS_OF_ROWS
+        sample = [item for item in items[:_SAMPLE] if isinstance(item[1], dict)]
+        if not (may_wrap and columns_of(sample)):
+            return []
+    for place, item in items:
+        if not isinstance(item, dict):
+            raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")
+    return items
 
 
 def from_objects(
     path: Path, objects: Iterable[tuple[str, Row]], options: CorpusOptions, wanted: Wanted
 ) -> Iterator[Example]:
-    """Each object comes with its place, like "line 7"."""
-    names: dict[str, str] = {}  # Of every row, so that one that lacks a key changes nothing.
-    rows = [
-        (place, {names.setdefault(key, normalise(key)): value for key, value in row.items()})
-        for place, row in objects
-    ]
-    if rows:
-        header = [key.strip() for key, name in names.items() if name]
-        sheet = Sheet(str(path), header, [row for _, row in rows[:_SAMPLE]])
-        columns = sheet.choose(options, wanted)
+    """Reads objects, each of which comes with its place, like "line 7"."""
+    rows, columns = _normalised(path, objects, options, wanted)
+    if columns:
         blank = dict.fromkeys(columns.required)  # For a row of another kind, such as totals.
         rows = [
             (place, row | blank if blank.keys().isdisjoint(row) else row) for place, row in rows
@@ -42,27 +79,93 @@ def from_objects(
         yield from _examples(path, rows, columns)
 
 
+def _normalised(
+    path: Path, objects: Iterable[tuple[str, Row]], options: CorpusOptions, wanted: Wanted
+) -> tuple[list[tuple[str, Row]], Columns | None]:
+    """Returns the objects with normalised keys and, unless there is none, the columns to read."""
+    flags = (options.article_field, options.abstract_field, wanted.group_field)
+    dotted = [normalise(name) for name in flags if "." in name]
+    names: dict[str, str] = {}  # Of every row, so that one that lacks a key changes nothing.
+    rows = []
+    for place, row in objects:
+        fields = (row | _nested_fields(row, dotted)).items() if dotted else row.items()
+        rows.append((place, {names.setdefault(k, normalise(k)): value for k, value in fields}))
+    if not rows:
+        return rows, None
+    # A nested field is lacking wherever an object above it is null. Such a row is empty.
+    if nulls := dict.fromkeys(set(dotted) & set(names.values())):
+        rows = [(place, nulls | row) for place, row in rows]
+    header = [key.strip() for key, name in names.items() if name]
+    return rows, Sheet(str(path), header, [row for _, row in rows[:_SAMPLE]]).choose(
+        options, wanted
+    )
+
+
+def _nested_fields(row: Row, names: list[str]) -> Row:
+    """Returns the values that names like `translation.en` lead to. A key with a dot comes first."""
+    found = {}
+    for name in set(names) - set(map(normalise, row)):
+        value: Any = row
+        for part in name.split("."):
+            fields = {normalise(k): x for k, x in value.items()} if isinstance(value, dict) else {}
+            if part not in fields:
+                break
+            value = fields[part]
+        else:
+            found[name] = value
+    return found
+
+
 def from_table(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
-    lines = table_rows(path, options.files)
+    """Reads CSV or TSV. Articles that are read without summaries keep their empty rows."""
+    lines = table_rows(path, options.files, keep_empty=not wanted.abstracts)
+    return _from_lines(path, lines, options, wanted)
+
+
+def from_workbook(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
+    """Reads the one sheet that has the columns. Others may hold notes or totals."""
+    sheets = read_sheets(read_bytes(path, ""), path)
+    usable, refusals = {}, []
+    for name, filled in sheets.items():
+        try:
+            usable[name] = _from_lines(
+                path, sheet_rows(filled, not wanted.abstracts), options, wanted
+            )
+        except InputError as refusal:
+            refusals.append((len(filled), refusal))
+    if len(usable) > 1:
+        raise several_sheets(path, usable)
+    if refusals and not usable:
+        raise max(refusals, key=lambda item: item[0])[1]
+    if refusals:
+        others = ", ".join(repr(name) for name in sheets if name not in usable)
+        _log.warning("%s: no examples are read from the sheets %s.", path, others)
+    return next(iter(usable.values()), iter(()))
+
+
+def _from_lines(
+    path: Path, lines: Iterator[Line], options: CorpusOptions, wanted: Wanted
+) -> Iterator[Example]:
+    """Finds the header at once, and returns the examples below it."""
     first = list(itertools.islice(lines, _SAMPLE))
+    filled = [index for index, (_, cells) in enumerate(first) if "".join(cells).strip()]
     refusals = []
     # The header is the first row that names the columns; what stands above it is a title.
-    for index, (number, cells) in enumerate(first[:_ROWS_ABOVE_HEADER]):
-        names, body = [normalise(name) for name in cells], first[index + 1 :]
+    for index in filled[:_ROWS_ABOVE_HEADER]:
+        (number, cells), body = first[index], first[index + 1 :]
+        names = [normalise(name) for name in cells]
         header = [name.strip() for name in cells if name.strip()]
-        sample = [dict(zip(names, row, strict=False)) for _, row in body]
+        sample = [dict(zip(names, row, strict=False)) for _, row in body if row]
         try:
             columns = Sheet(f"{path}, line {number}", header, sample).choose(options, wanted)
         except InputError as refusal:
             refusals.append((len(header), _mixed(path, number, header, body) or refusal))
             continue
         rows = (_named(path, names, *line) for line in itertools.chain(body, lines))
-        yield from _examples(
-            path, (row for row in rows if len(names) == 1 or any(row[1].values())), columns
-        )
-        return
+        return _examples(path, rows, columns)
     if refusals:
         raise max(refusals, key=lambda item: item[0])[1]
+    return iter(())
 
 
 def _mixed(path: Path, number: int, header: list[str], body: list[Line]) -> InputError | None:
@@ -76,12 +179,14 @@ def _mixed(path: Path, number: int, header: list[str], body: list[Line]) -> Inpu
 
 
 def _named(path: Path, names: list[str], number: int, cells: list[str]) -> tuple[str, Row]:
-    if any(cell.strip() for cell in cells[len(names) :]):
+    is_workbook = suffix(path) == WORKBOOK  # Its rows end at their last filled cell.
+    if not is_workbook and any(cell.strip() for cell in cells[len(names) :]):
         raise InputError(
             f"{path}, line {number}: {len(cells)} cells, but the header has {len(names)}."
             " Put cells that hold the separator in quotes."
         )
-    return f"line {number}", dict(zip(names, cells, strict=False))
+    blank = dict.fromkeys(names, "") if is_workbook or not cells else {}
+    return f"line {number}", blank | dict(zip(names, cells, strict=False))
 
 
 def _examples(path: Path, rows: Iterable[tuple[str, Row]], columns: Columns) -> Iterator[Example]:
@@ -133,7 +238,8 @@ def _example(row: Row, columns: Columns, fallback_id: str) -> Example:
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
+        field = f", or name a field in it, like {name}.FIELD" * isinstance(value, dict)
         raise InputError(
-            f"{name!r} holds a {type(value).__name__}, not text. Give a string or strings."
+            f"{name!r} holds a {type(value).__name__}, not text. Give a string or strings{field}."
         )
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
