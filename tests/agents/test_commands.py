@@ -40,7 +40,7 @@ def test_dqn_learns_resumes_and_loads_as_a_policy(tfrl):
     tfrl("dqn", "--nodouble", **again).refused("double is True, not False")
     tfrl("ppo", **again).refused("a run of `tfrl dqn`")
     tfrl("dqn", mode="eval", exp_name="a", env="CartPole-v1").refused("4 observed numbers")
-    assert "keeps its settings: lr is 0.01" in tfrl("dqn", lr=0.5, **again).err
+    tfrl("dqn", lr=0.5, **again).refused("--lr=0.01, not 0.5", "Raise --steps")
 
     assert "Resuming from step 320" in tfrl("dqn", steps=336, **again).err
     state = Keeper(Path("runs/a/train")).latest().arrays

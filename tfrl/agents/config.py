@@ -4,11 +4,16 @@ import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMANDS = ("dqn", "ppo", "impala")
-FIXED = ("env", "max_episode_steps", "seed", "hidden1", "hidden2", "double", "dueling")
+_FIXED = ("env", "max_episode_steps", "seed", "hidden1", "hidden2", "init_w", "double", "dueling")
 USUAL_TIME_LIMIT = 10_000
+
+
+def run_kind(command: str) -> RunKind:
+    return RunKind(command, _FIXED, length_flag="steps")
 
 
 def env_setting() -> Any:

@@ -5,7 +5,7 @@ import math
 import threading
 
 from tfrl.agents.agent import Agent
-from tfrl.agents.config import FIXED, AgentConfig
+from tfrl.agents.config import AgentConfig, run_kind
 from tfrl.agents.playing import Purpose, episode_seeds, returns
 from tfrl.agents.policy import Spaces
 from tfrl.agents.stored import best_policy
@@ -21,7 +21,7 @@ def train(
     run: SoloRun, command: str, agent: Agent, config: AgentConfig, stop: threading.Event
 ) -> dict[str, float]:
     """The caller owns the run."""
-    run.settle(command, config, FIXED, config.steps)
+    run.settle(run_kind(command), config, config.steps)
     if run.checkpoints.steps() and run.best_checkpoints.steps():
         _check_spaces(run, best_policy(run)[0].spaces, agent.task)
     logs, validations = (math.ceil(config.steps / n) for n in (_LOGGED_ROWS, config.validations))

@@ -9,12 +9,13 @@ from typing import Any
 
 from tfrl.applications.active_learning.config import COMMAND, RunConfig
 from tfrl.bin.flags import Given, require
+from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.run.config import gpu_setting
 from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
+from tfrl.run.folder import RunLocation, check_output
 from tfrl.run.imports import require_extra
 from tfrl.run.memory import memory_advice
 from tfrl.run.signals import stop_requests
@@ -23,6 +24,14 @@ from tfrl.settings import Settings, setting
 
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
+_MODES = {
+    "train": tuple(RunConfig().flat()),
+    "select": (
+        *("pool", "labelled", "count", "output"),
+        *("pool_format", "encoding", "budget", "init", "seed"),
+    ),
+}
+_MEANT = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
 _TITLES = {
     "policy": "learnt policy",
     "longest": "longest first",
@@ -48,16 +57,15 @@ class Options(Settings):
 @memory_advice("Lower --share_size, --replay_size or --max_length.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "pycrfsuite")
-    if options.mode == "select":
-        return _select(options, given)
-    if options.pool or options.labelled or options.output:
-        raise InputError("--pool, --labelled and --output need --mode=select.")
     folder = options.location.path
+    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    if options.mode == "select":
+        return _select(options, overrides)
     with stop_requests() as stop, workers(options.processes) as mapped:
         start_tensorflow(options.gpu_num)
         from tfrl.applications.active_learning.job import train
 
-        figures = train(folder, given.values, mapped, stop)
+        figures = train(folder, overrides, mapped, stop)
     rows = [["", "test accuracy", "tokens labelled"]]
     for name, title in _TITLES.items():
         tokens = f"{figures['tokens'][name]:.0f}" if name in figures["tokens"] else ""
@@ -66,15 +74,17 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return figures | {"run_dir": str(folder)}
 
 
-def _select(options: Options, given: Given) -> dict[str, Any]:
+def _select(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
     require(pool=options.pool)
-    if options.output and Path(options.output).exists():
-        raise InputError(f"{options.output} exists, and may hold your labels. Change --output.")
+    folder = options.location.path
+    if options.output:
+        if Path(options.output).exists():
+            raise InputError(f"{options.output} exists, and may hold your labels. Change --output.")
+        check_output(Path(options.output), [folder])
     start_tensorflow(options.gpu_num)
     from tfrl.applications.active_learning.picking import pick
 
-    folder = options.location.path
-    chosen = pick(folder, given.values, options.pool, options.labelled, options.count)
+    chosen = pick(folder, overrides, options.pool, options.labelled, options.count)
     for one in chosen:
         print(one["index"], " ".join(one["tokens"]), sep="\t")
     if options.output:

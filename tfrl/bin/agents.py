@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfrl.agents.config import AgentConfig
+from tfrl.agents.config import AgentConfig, run_kind
 from tfrl.bin.flags import Given, shipped_recipe
+from tfrl.bin.modes import flags_for_mode
 from tfrl.errors import InputError
+from tfrl.rpc.config import Listening
 from tfrl.run.config import CPU
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.imports import require_extra
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=AgentConfig)
 DEFAULT_RECIPE = "the one named like --env, else the defaults below"
+_EVAL_FLAGS = ("env", "max_episode_steps", "seed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,8 @@ def run_agent(
     require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
     name = job.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', asked.env)}"
     folder = Path(job.log_root, name)
+    modes = {"train": (*asked.flat(), *Listening().flat()), "eval": _EVAL_FLAGS}
+    overrides = flags_for_mode(given, job.mode, modes, folder)
     with stop_requests() as stop:
         start_tensorflow(job.gpu_num, threads=1)  # These networks are too small to share out.
         from tfrl.agents.job import test, train
@@ -55,7 +60,7 @@ def run_agent(
 
         run = SoloRun(folder)
         stored = run.flags(command) if job.mode == "eval" else run.earlier_flags(command)
-        flags = (stored or _own_recipe(command, asked.env, given)) | given.values
+        flags = (stored or _own_recipe(command, asked.env, given)) | overrides
         config = type(asked).from_flat(flags)
         if ":" in config.env and "env" not in given.values:
             raise InputError(
@@ -64,7 +69,7 @@ def run_agent(
         task = Task(config.env, config.max_episode_steps)
         if job.mode == "train":
             agent = build(task, config, folder)
-            with run.owned():
+            with run.owned(run_kind(command)):
                 figures = train(run, command, agent, config, stop)
                 figures |= test(run, task, config.seed, job.eval_episodes)
                 run.write_result(figures)

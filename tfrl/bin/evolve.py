@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.applications.evolution.config import COMMAND, RunConfig
 from tfrl.bin.flags import Given, shipped_recipe
+from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
 from tfrl.run.devices import start_tensorflow
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 
 DEFAULT_RECIPE = "classic, unless --benchmark is given"
 DEFAULTS = {"exp_name": COMMAND}
+_MODES = {
+    "train": tuple(RunConfig().flat()),
+    "show": ("instances", "task", "method"),
+    "replay": ("instances", "task", "method", "render", "seed", "test_episodes", "max_steps"),
+}
+_MEANT = {"task": "instances"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "gymnasium", "ale_py", "yaml")
+    overrides = flags_for_mode(given, options.mode, _MODES, options.location.path, _MEANT)
     if options.mode == "train":
         return _train(options, given)
     champions = []
@@ -50,7 +58,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         figures = {"task": task.name, "instance": result.instance, "seed": result.seed}
         totals, formulas = task.returns[options.method], task.champions[options.method].formulas
         if options.mode == "replay":
-            totals = _replayed(options, given, path, result, task)
+            totals = _replayed(options, overrides, path, result, task)
         mean = statistics.fmean(totals)
         episodes = "one episode" if len(totals) == 1 else f"{len(totals)} episodes"
         print(f"{task.name}, seed {result.seed}: {mean:.1f} over {episodes}")
@@ -104,7 +112,7 @@ def _champions(options: Options) -> Iterator[tuple[Path, "Result", "Outcome"]]:
 
 
 def _replayed(
-    options: Options, given: Given, path: Path, result: "Result", outcome: "Outcome"
+    options: Options, overrides: dict[str, Any], path: Path, result: "Result", outcome: "Outcome"
 ) -> list[float]:
     """The test's own episodes, unless --seed, --test_episodes or --max_steps is given."""
     from tfrl.applications.evolution.benchmark import Entry
@@ -112,7 +120,7 @@ def _replayed(
     from tfrl.applications.evolution.results import program_of
     from tfrl.applications.evolution.trial import test_match
 
-    config = RunConfig.from_flat(result.settings | given.values)
+    config = RunConfig.from_flat(result.settings | overrides)
     entry = Entry(outcome.name, outcome.env, outcome.head)
     task = task_of(entry, config.max_steps, options.env_module)
     program = program_of(outcome.champions[options.method], task, path)

@@ -35,6 +35,7 @@ class Given(NamedTuple):
     arguments: list[str]
     json: bool
     recipe: str = ""
+    only_in_recipe: frozenset[str] = frozenset()  # The names in `values` that only it sets.
 
 
 class _RecordingFlag(flags.Flag):  # type: ignore[type-arg]
@@ -63,9 +64,10 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> Given:
     if rest and not hasattr(command, "ARGUMENTS"):
         raise InputError(f"{rest[0]!r} is not a flag. Write --flag=value, and quote globs. {hint}")
     values |= _single_values(name, command, _without_flag_files(arguments), hint)
-    if recipe := values.pop("config", ""):
-        values = _read_recipe(name, command, _recipe(name, recipe)) | values
-    return Given(values, rest, values.pop("json", False), recipe)
+    recipe = values.pop("config", "")
+    preset = _read_recipe(name, command, _recipe(name, recipe)) if recipe else {}
+    only_in_recipe, values = frozenset(preset.keys() - values.keys()), preset | values
+    return Given(values, rest, values.pop("json", False), recipe, only_in_recipe)
 
 
 def shipped_recipe(name: str, recipe: str) -> dict[str, Any]:

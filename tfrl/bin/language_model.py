@@ -9,6 +9,7 @@ from typing import Any
 
 from tfrl.applications.language_model.config import COMMAND, RunConfig, Sampling
 from tfrl.bin.flags import Given
+from tfrl.bin.modes import flags_for_mode
 from tfrl.run.config import gpu_setting
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.folder import RunLocation
@@ -20,6 +21,11 @@ _log = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
+_MODES = {
+    "train": (*RunConfig().flat(), "vocab_path"),
+    "score": ("data_path", "encoding", "max_dec_steps", "batch_size"),
+    "generate": (*Sampling().flat(), "max_dec_steps", "seed"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +40,14 @@ class Options(Settings):
 
 @memory_advice("Lower --batch_size, --max_dec_steps, --vocab_size or --samples.")
 def run(options: Options, given: Given) -> dict[str, Any]:
+    overrides = flags_for_mode(given, options.mode, _MODES, options.location.path)
     if options.mode == "train":
-        return _train(options, given)
+        return _train(options, overrides)
     start_tensorflow(options.gpu_num)
     from tfrl.applications.language_model.corpus import lines_to_score
     from tfrl.applications.language_model.job import Trained
 
-    model = Trained(options.location.path, given.values)
+    model = Trained(options.location.path, overrides)
     if options.mode == "generate":
         sentences = model.generate(options.sampling)
         print("\n".join(sentences))
@@ -53,13 +60,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return figures
 
 
-def _train(options: Options, given: Given) -> dict[str, Any]:
+def _train(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
     folder = options.location.path
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
         from tfrl.applications.language_model.job import train
 
-        figures = train(folder, given.values, options.vocab_path, stop)
+        figures = train(folder, overrides, options.vocab_path, stop)
     print(
         f"{folder}: test perplexity {figures['perplexity']:.2f} at step {figures['best_step']:,} of"
         f" {figures['step']:,}, with {figures['unknown_rate']:.1%} unknown words."

@@ -11,6 +11,7 @@ from typing import Any
 from tfrl.applications.recursive_learner.config import COMMAND, RunConfig
 from tfrl.applications.recursive_learner.languages import NAMES
 from tfrl.bin.flags import Given
+from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned
 from tfrl.errors import InputError
 from tfrl.run.config import gpu_setting
@@ -24,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = "numerals"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
+_MODES = {"train": tuple(RunConfig().flat()), "trace": ("expression", "target")}
+_MEANT = {"data_path": "expression"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +41,15 @@ class Options(Settings):
 
 @memory_advice("Lower --maxterms, --test_terms or --module_episodes.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    if options.mode == "trace":
-        return _trace(options, given)
-    if options.expression or options.target:
-        raise InputError("--expression and --target need --mode=trace.")
     folder = options.location.path
+    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    if options.mode == "trace":
+        return _trace(options)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
         from tfrl.applications.recursive_learner.job import train
 
-        figures = train(folder, given.values, stop)
+        figures = train(folder, overrides, stop)
     columns = {"accuracy": "learner", "gru": "direct GRU", "zero": "always 0"}
     if len({score["pair"] for score in figures["scores"]}) > 1:
         columns["seen_pairs"] = "learner on training pairs"
@@ -59,11 +61,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return figures | {"run_dir": str(folder)}
 
 
-def _trace(options: Options, given: Given) -> dict[str, Any]:
+def _trace(options: Options) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
     from tfrl.applications.recursive_learner.job import tracer
 
-    trace, traces = tracer(options.location.path, given.values), []
+    trace, traces = tracer(options.location.path), []
     if is_typed := not options.expression and sys.stdin.isatty():
         _log.info("Type an expression on each line, and Ctrl-D to end.")
     texts = [options.expression] if options.expression else _lines()

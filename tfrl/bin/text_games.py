@@ -9,8 +9,8 @@ from typing import Any
 
 from tfrl.applications.text_games.config import COMMAND, RunConfig
 from tfrl.bin.flags import Given, require
+from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned
-from tfrl.errors import InputError
 from tfrl.run.config import gpu_setting
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.folder import RunLocation
@@ -22,6 +22,8 @@ from tfrl.settings import Settings, setting
 
 DEFAULT_RECIPE = "one_room"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
+_MODES = {"train": tuple(RunConfig().flat()), "watch": ("game", "hcp", "max_steps", "seed")}
+_MEANT = {"game": "games_dir", "games_dir": "game"}
 _TITLES = {"": "agent", "uniform_": "uniform among candidates", "admissible_": "random admissible"}
 
 
@@ -38,16 +40,15 @@ class Options(Settings):
 @memory_advice("Lower --batch_size or --update_every.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "textworld")
-    if options.mode == "watch":
-        return _watch(options, given)
-    if options.game:
-        raise InputError("--game needs --mode=watch. To train on your own games, give --games_dir.")
     folder = options.location.path
+    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    if options.mode == "watch":
+        return _watch(options, overrides)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
         from tfrl.applications.text_games.job import train
 
-        figures = train(folder, given.values, options.processes, stop)
+        figures = train(folder, overrides, options.processes, stop)
     rows = [["", "score", "wins", "commands"]]
     for prefix, title in _TITLES.items():
         score, wins, steps = (figures[prefix + name] for name in ("score", "wins", "game_steps"))
@@ -56,13 +57,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return figures | {"run_dir": str(folder)}
 
 
-def _watch(options: Options, given: Given) -> dict[str, Any]:
+def _watch(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
     require(game=options.game)
     start_tensorflow(options.gpu_num)
     from tfrl.applications.text_games.job import watch
     from tfrl.applications.text_games.transcripts import transcript
 
-    outcome, decisions = watch(options.location.path, given.values, Path(options.game))
+    outcome, decisions = watch(options.location.path, overrides, Path(options.game))
     print(transcript(outcome, decisions), end="")
     choices = [
         {

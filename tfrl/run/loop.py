@@ -116,6 +116,8 @@ class _Loop:
     def _advance(self) -> None:
         start = time.perf_counter()
         steps, figures, rows = self._trainee.advance(self.step)
+        if steps:
+            self._run.record_settings()
         self.step += steps
         for row in rows:
             self._metrics.write(self.step, row)

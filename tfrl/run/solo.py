@@ -3,29 +3,23 @@
 import contextlib
 import hashlib
 import json
-import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.run.folder import check_links, locked
-from tfrl.settings import Settings, differences
+from tfrl.run.folder import check_kind, check_links, locked
+from tfrl.run.solo_settings import SETTINGS, RunKind, check_changes
+from tfrl.settings import Settings
 
-_log = logging.getLogger(__name__)
-
-_SETTINGS = Format("tfrl solo run", 1, {"command": str, "flags": dict[str, Any]})
 _RESULT = Format("tfrl solo result", 1, {"figures": dict[str, float]})
-
-
-def absolute(flags: Mapping[str, Any], *paths: str) -> dict[str, Any]:
-    """So that a run resumes from any folder."""
-    return {
-        **flags,
-        **{name: str(Path(flags[name]).absolute()) for name in paths if flags.get(name)},
-    }
+# What any run writes only after its settings.json, and what marks a critic's or a dataset's folder.
+_SIGNS_OF_USE = (
+    *("train/*.index", "best/*.index", "metrics.jsonl", "result.json"),
+    *("dqn/settings.json", "dataset.json"),
+)
 
 
 class SoloRun:
@@ -34,6 +28,7 @@ class SoloRun:
         self.checkpoints = Keeper(path / "train")
         self.best_checkpoints = Keeper(path / "best")  # Each is at least as good as the one before.
         self._settings, self._result = path / "settings.json", path / "result.json"
+        self._unrecorded: dict[str, Any] = {}
 
     def command(self) -> str:
         return str(self._read()["command"])
@@ -50,18 +45,9 @@ class SoloRun:
 
     def earlier_flags(self, command: str) -> dict[str, Any]:
         """Nothing for a new run, or one that never saved."""
+        check_kind(self.path, SETTINGS.name)
         flags = self.flags(command) if self._settings.exists() else {}
         return flags if self.checkpoints.steps() else {}
-
-    def flags_for_use(
-        self, command: str, overrides: Mapping[str, Any], fixed: Collection[str]
-    ) -> dict[str, Any]:
-        """For using what the run learnt, with another seed if need be."""
-        stored = self.flags(command)
-        kept = {name: stored.get(name) for name in fixed if name != "seed"}
-        if clash := differences(kept, flags := {**stored, **overrides}):
-            raise InputError(f"The run {self.path} differs: its {clash}. Leave that flag out.")
-        return flags
 
     def data_note(self, command: str, data: object, origin: str) -> dict[str, str]:
         """A fingerprint for checkpoints' notes. A resumed run refuses data with another."""
@@ -74,25 +60,42 @@ class SoloRun:
         return note
 
     @contextlib.contextmanager
-    def owned(self) -> Iterator[None]:
+    def owned(self, kind: RunKind) -> Iterator[None]:
+        """Locks the folder for training, unless that would take it over from something else."""
         check_links(self.path)
+        patterns = (*_SIGNS_OF_USE, *kind.outputs)
+        found = next((path for pattern in patterns for path in self.path.glob(pattern)), None)
+        if found and not self._settings.exists():
+            raise InputError(
+                f"{self.path} holds {found.relative_to(self.path)}, but is no run of"
+                f" `tfrl {kind.command}`. Change --exp_name."
+            )
         with locked(self.checkpoints.folder, "trainer"):
             yield
 
-    def settle(self, command: str, config: Settings, fixed: Collection[str], steps: int) -> None:
-        """Store the settings for training up to `steps`. A resumed run keeps the `fixed` ones."""
-        before, after = self.earlier_flags(command), config.flat()
-        if clash := differences({k: v for k, v in before.items() if k in fixed}, after):
-            raise InputError(f"The run {self.path} differs: its {clash}. Change --exp_name.")
-        if max(self.checkpoints.steps(), default=0) >= steps:
-            if unused := differences(before, after):
-                _log.warning("The run is finished, and keeps its settings: %s.", unused)
+    def settle(self, kind: RunKind, config: Settings, steps: int) -> None:
+        """Checks the settings for training up to `steps`, and records those of a new run.
+
+        A resumed run keeps its stored settings until `record_settings` is called, so that a resume
+        which is refused, or cannot take a step, changes nothing.
+        """
+        stored, asked = self.earlier_flags(kind.command), config.flat()
+        is_finished = max(self.checkpoints.steps(), default=0) >= steps
+        check_changes(self.path, kind, stored, asked, is_finished)
+        if is_finished:
             return
+        self._unrecorded = {"command": kind.command, "flags": asked}
         self.best_checkpoints.folder.mkdir(exist_ok=True)
-        if not before:
+        if not stored:
             self.best_checkpoints.retain([])
-        self._result.unlink(missing_ok=True)
-        _SETTINGS.write(self._settings, {"command": command, "flags": after})
+            self.record_settings()
+
+    def record_settings(self) -> None:
+        """Stores what `settle` accepted, once, and removes the result that is now outdated."""
+        if self._unrecorded:
+            self._result.unlink(missing_ok=True)
+            SETTINGS.write(self._settings, self._unrecorded)
+            self._unrecorded = {}
 
     def best(self) -> Checkpoint:
         if best := self.best_checkpoints.latest():
@@ -109,4 +112,4 @@ class SoloRun:
     def _read(self) -> dict[str, Any]:
         if not self._settings.exists():
             raise InputError(f"{self.path} holds no run. Check the path, or train one.")
-        return _SETTINGS.read(self._settings)
+        return SETTINGS.read(self._settings)

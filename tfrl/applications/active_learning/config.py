@@ -4,6 +4,7 @@ import dataclasses
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMAND = "active-learning"
@@ -88,4 +89,10 @@ class RunConfig(Settings):
             raise InputError("--target_path needs --reweight=frequency or --reweight=ngrams.")
 
 
-FIXED = (*Budget().flat(), *Architecture().flat(), "scheme", "share_size", "seed")
+RUN_KIND = RunKind(
+    COMMAND,
+    fixed=(*Budget().flat(), *Architecture().flat(), "scheme", "share_size", "embedding", "seed"),
+    length_flag="episode_train",
+    test_flags=("episode_test",),
+    outputs=("vocab", "queries.json", "tagger.crfsuite"),
+)

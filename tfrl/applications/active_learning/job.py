@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.applications.active_learning import corpus
-from tfrl.applications.active_learning.config import COMMAND, FIXED, RunConfig
+from tfrl.applications.active_learning.config import COMMAND, RUN_KIND, RunConfig
 from tfrl.applications.active_learning.corpus import Shares
 from tfrl.applications.active_learning.deployment import deploy
 from tfrl.applications.active_learning.environment import Setting
@@ -24,7 +24,8 @@ from tfrl.applications.active_learning.selection import Policy
 from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
 from tfrl.errors import InputError
 from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun, absolute
+from tfrl.run.solo import SoloRun
+from tfrl.run.solo_settings import absolute
 from tfrl.run.workers import Map
 from tfrl.text.embeddings import read_embeddings
 from tfrl.text.vocabulary import Vocabulary
@@ -48,7 +49,7 @@ def train(
     sheet = Sheet(sentences, labels := ranked_labels(sentences))
     setting = Setting(sheet, config.spending, _weigher(config, sentences, shares), mapped)
     setting.check(shares.train)
-    with run.owned():
+    with run.owned(RUN_KIND):
         is_new = not run.earlier_flags(COMMAND)
         vocabulary = _vocabulary(run, [sentences[n] for n in shares.train], is_new)
         network = QNetwork(config.architecture, len(vocabulary), len(labels), config.seed)
@@ -61,7 +62,9 @@ def train(
         encoder = Encoder(sheet, vocabulary, len(labels), config.architecture)
         scheme = SCHEMES[config.training.scheme](q, encoder, setting, shares, config)
         note = {**run.data_note(COMMAND, sentences, config.data_path), "labels": labels}
-        run.settle(COMMAND, config, FIXED, scheme.steps)
+        is_one_episode = config.training.scheme == "rehearsal"  # No flag makes that longer.
+        kind = RUN_KIND._replace(length_flag="") if is_one_episode else RUN_KIND
+        run.settle(kind, config, scheme.steps)
         if is_new:
             vocabulary.write(folder / "vocab")
         every_steps = -(-scheme.steps // config.training.validations)

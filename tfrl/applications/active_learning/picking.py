@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.applications.active_learning import corpus
-from tfrl.applications.active_learning.config import COMMAND, FIXED, Budget, RunConfig
+from tfrl.applications.active_learning.config import COMMAND, Budget, RunConfig
 from tfrl.applications.active_learning.environment import Setting, State
 from tfrl.applications.active_learning.inputs import Encoder
 from tfrl.applications.active_learning.network import QNetwork
@@ -28,8 +28,8 @@ def pick(
     folder: Path, overrides: Mapping[str, Any], pool_path: str, labelled_path: str, count: int
 ) -> list[dict[str, Any]]:
     """The best first. Repeats, and sequences that are labelled already, are passed over."""
-    run, kept = SoloRun(folder), [name for name in FIXED if name not in ("budget", "init")]
-    config, best = RunConfig.from_flat(run.flags_for_use(COMMAND, overrides, kept)), run.best()
+    run = SoloRun(folder)
+    config, best = RunConfig.from_flat({**run.flags(COMMAND), **overrides}), run.best()
     labelled = corpus.read_labelled(labelled_path, config.files.encoding) if labelled_path else []
     indices: dict[tuple[str, ...], int] = {}
     for index, sentence in enumerate(corpus.read_unlabelled(pool_path, config)):

@@ -3,6 +3,7 @@
 import dataclasses
 
 from tfrl.files.config import FileOptions
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMAND = "evolve"
@@ -36,4 +37,8 @@ class RunConfig(Settings):
         return [name.strip() for name in self.instances.split(",") if name.strip()]
 
 
-FIXED = (*Search().flat(), "instances", "repeats", "h_main", "max_steps", "seed")
+RUN_KIND = RunKind(
+    COMMAND,
+    fixed=(*Search().flat(), "instances", "repeats", "h_main", "max_steps", "seed"),
+    outputs=("results/*-seed*.json",),
+)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfrl.applications.evolution import results
 from tfrl.applications.evolution.benchmark import read_benchmark, shipped
-from tfrl.applications.evolution.config import COMMAND, FIXED, RunConfig
+from tfrl.applications.evolution.config import COMMAND, RUN_KIND, RunConfig
 from tfrl.applications.evolution.playing import Task, task_of
 from tfrl.applications.evolution.trial import Trial
 from tfrl.errors import Interrupted
@@ -38,12 +38,13 @@ def evolve(
         for instance, entries in benchmark.instances.items()
     }
     trials = [(instance, seed) for seed in benchmark.seeds for instance in tasks]
-    with run.owned():
+    with run.owned(RUN_KIND):
         if not run.earlier_flags(COMMAND):
             for path in results.stored_paths(folder):
                 path.unlink()
         note = run.data_note(COMMAND, benchmark, config.benchmark)
-        run.settle(COMMAND, config, FIXED, len(trials) * _steps(config))
+        run.settle(RUN_KIND, config, len(trials) * _steps(config))
+        run.record_settings()
         with resumable(run):
             _finish(run, config, tasks, trials, note, mapped, stop)
         found = [results.read_result(results.path_of(folder, *trial)) for trial in trials]

@@ -4,6 +4,7 @@ import dataclasses
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMAND = "language-model"
@@ -82,7 +83,12 @@ class RunConfig(Settings):
     seed: int = seed_setting()
 
 
-FIXED = (*Tokens().flat(), *Preparation().flat(), *Architecture().flat(), "opt", "seed")
+RUN_KIND = RunKind(
+    COMMAND,
+    fixed=(*Tokens().flat(), *Preparation().flat(), *Architecture().flat(), "opt", "seed"),
+    length_flag="num_iters",
+    outputs=("vocab",),
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from tfrl.applications.language_model import corpus
 from tfrl.applications.language_model.config import (
     COMMAND,
-    FIXED,
+    RUN_KIND,
     Architecture,
     RunConfig,
     Sampling,
@@ -22,7 +22,8 @@ from tfrl.applications.language_model.trainer import Trainer
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import by_path
 from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun, absolute
+from tfrl.run.solo import SoloRun
+from tfrl.run.solo_settings import absolute
 from tfrl.text.special import UNK
 from tfrl.text.vocabulary import Vocabulary
 
@@ -39,11 +40,11 @@ def train(
     config = _config(run, overrides, vocab_path)
     splits, counted = corpus.read_splits(config)
     training = config.training
-    with run.owned():
+    with run.owned(RUN_KIND):
         resumed = bool(run.earlier_flags(COMMAND))
         vocabulary = _vocabulary(run, config, vocab_path, counted, resumed)
         note = run.data_note(COMMAND, splits, config.data_path)
-        run.settle(COMMAND, config, FIXED, training.num_iters)
+        run.settle(RUN_KIND, config, training.num_iters)
         if not resumed:
             vocabulary.write(run.path / "vocab")
         examples = {k: _examples(some, vocabulary, config, k) for k, some in splits.items()}
@@ -106,7 +107,8 @@ class Trained:
     """A run's best checkpoint."""
 
     def __init__(self, folder: Path, overrides: Mapping[str, Any]) -> None:
-        flags = (run := SoloRun(folder)).flags_for_use(COMMAND, overrides, FIXED)
+        run = SoloRun(folder)
+        flags = {**run.flags(COMMAND), **overrides}
         self.config, best = RunConfig.from_flat(flags), run.best()
         self._vocabulary = Vocabulary.read(run.path / "vocab", "utf-8")
         self._model = LanguageModel(self.config.architecture, len(self._vocabulary))

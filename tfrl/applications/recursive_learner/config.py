@@ -4,6 +4,7 @@ import dataclasses
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMAND = "recursive-learner"
@@ -61,4 +62,9 @@ class RunConfig(Settings):
     seed: int = seed_setting()
 
 
-FIXED = (*Task().flat(), *Architecture().flat(), "seed")
+RUN_KIND = RunKind(
+    COMMAND,
+    fixed=(*Task().flat(), *Architecture().flat(), "seed"),
+    length_flag="max_episodes",
+    test_flags=("test_terms",),
+)

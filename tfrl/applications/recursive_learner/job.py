@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfrl.applications.recursive_learner.config import COMMAND, FIXED, RunConfig
+from tfrl.applications.recursive_learner.config import COMMAND, RUN_KIND, RunConfig
 from tfrl.applications.recursive_learner.expressions import corpus
 from tfrl.applications.recursive_learner.languages import pairs_by_split
 from tfrl.applications.recursive_learner.networks import Model
@@ -15,7 +15,8 @@ from tfrl.applications.recursive_learner.tracing import Tracer
 from tfrl.applications.recursive_learner.trainer import Trainer
 from tfrl.run.checkpoints import by_path
 from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun, absolute
+from tfrl.run.solo import SoloRun
+from tfrl.run.solo_settings import absolute
 
 _ROWS_PER_VALIDATION = 4
 
@@ -25,9 +26,9 @@ def train(folder: Path, overrides: Mapping[str, Any], stop: threading.Event) -> 
     run = SoloRun(folder)
     config = RunConfig.from_flat(absolute({**run.earlier_flags(COMMAND), **overrides}, "data_path"))
     splits, training, pairs = corpus(config), config.training, pairs_by_split(config.task.nlang)
-    with run.owned():
+    with run.owned(RUN_KIND):
         note = run.data_note(COMMAND, splits["train"], config.data_path or "the generator")
-        run.settle(COMMAND, config, FIXED, training.max_episodes)
+        run.settle(RUN_KIND, config, training.max_episodes)
         model = Model(config.architecture, config.task.nlang, config.seed)
         trainer, every = Trainer(model, splits, config), training.valid_every
         periods = training.max_episodes, -(-every // _ROWS_PER_VALIDATION), every
@@ -50,9 +51,9 @@ def _by_terms(scores: Sequence[Score], figure: str) -> dict[str, float]:
     }
 
 
-def tracer(folder: Path, overrides: Mapping[str, Any]) -> Tracer:
+def tracer(folder: Path) -> Tracer:
     run = SoloRun(folder)
-    config = RunConfig.from_flat(run.flags_for_use(COMMAND, overrides, FIXED))
+    config = RunConfig.from_flat(run.flags(COMMAND))
     model = Model(config.architecture, config.task.nlang)
     run.best().restore(by_path(model.variables))
     return Tracer(model, config.task.nlang)

@@ -4,6 +4,7 @@ import dataclasses
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
 
 COMMAND = "text-games"
@@ -69,4 +70,10 @@ class RunConfig(Settings):
     seed: int = seed_setting()
 
 
-FIXED = (*Generation().flat(), *Architecture().flat(), "hcp", "seed")
+RUN_KIND = RunKind(
+    COMMAND,
+    fixed=(*Generation().flat(), *Architecture().flat(), "hcp", "embedding", "seed"),
+    length_flag="epochs",
+    test_flags=("plays",),
+    outputs=("vocab", "plays.json", "transcripts.txt"),
+)

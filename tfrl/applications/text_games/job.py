@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.applications.text_games import games
-from tfrl.applications.text_games.config import COMMAND, FIXED, RunConfig
+from tfrl.applications.text_games.config import COMMAND, RUN_KIND, RunConfig
 from tfrl.applications.text_games.episode import Outcome
 from tfrl.applications.text_games.network import Network
 from tfrl.applications.text_games.observations import Observer, met_vocabulary
@@ -25,7 +25,8 @@ from tfrl.files.atomic import write_text
 from tfrl.files.documents import Format
 from tfrl.run.checkpoints import by_path
 from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun, absolute
+from tfrl.run.solo import SoloRun
+from tfrl.run.solo_settings import absolute
 from tfrl.run.workers import workers
 from tfrl.text.embeddings import read_embeddings
 from tfrl.text.sources import SPLITS
@@ -48,9 +49,9 @@ def train(
         orders = games.planned(folder / "games", config.generation, config.seed)
         splits = {name: [x.path for x in orders if x.split == name] for name in SPLITS}
     names = {split: [path.name for path in paths] for split, paths in splits.items()}
-    with run.owned():
+    with run.owned(RUN_KIND):
         note = run.data_note(COMMAND, names, config.games_dir or "the generator")
-        run.settle(COMMAND, config, FIXED, steps := len(splits["train"]) * config.training.epochs)
+        run.settle(RUN_KIND, config, steps := len(splits["train"]) * config.training.epochs)
         with workers(processes) as mapped:
             games.generate(orders, mapped, stop)
         network, vocabulary = _network(run, config, splits["train"])
@@ -66,7 +67,7 @@ def train(
 
 def watch(folder: Path, overrides: Mapping[str, Any], game: Path) -> tuple[Outcome, list[Decision]]:
     run = SoloRun(folder)
-    config = RunConfig.from_flat(run.flags_for_use(COMMAND, overrides, set(FIXED) - {"hcp"}))
+    config = RunConfig.from_flat({**run.flags(COMMAND), **overrides})
     games.metadata(game)
     best, vocabulary = run.best(), Vocabulary.read(folder / "vocab", "utf-8")
     best.restore(by_path((network := Network(config.architecture, len(vocabulary))).variables))
