@@ -8,8 +8,10 @@ import subprocess
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.support import TINY, Process, logged, run, serving
+from tfrl.errors import Error
 from tfrl.run.checkpoints import Keeper
 
 STEPS = {"max_iter": 3, "optimizer": "adagrad", "lr": 0.5, "batch_size": 8, "max_grad_norm": 0.5}
@@ -48,7 +50,8 @@ def workers(network, folder, flags, second=()):
         for index, own in enumerate((flags, flags | dict(second))):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             prefix = [*network, "env", f"TF_CONFIG={config}"]
-            process = Process(folder, "train", prefix=prefix, strategy="multi_worker", **own)
+            own = own | {"strategy": "multi_worker", "insecure": True}
+            process = Process(folder, "train", prefix=prefix, **own)
             started.append(stack.enter_context(process))
         yield started
 
@@ -135,6 +138,18 @@ def test_workers_stop_together_and_must_agree(tmp_path, flags, network):
 def test_a_wrong_cluster_is_refused(tfrl, monkeypatch, flags, config):
     monkeypatch.setenv("TF_CONFIG", config)
     tfrl("train", strategy="multi_worker", **flags).refused("needs TF_CONFIG", config)
+
+
+def test_a_worker_opens_its_port_only_with_insecure(tfrl, monkeypatch, tmp_path, flags):
+    def opens_the_port():
+        raise Error("The port would be open now.")
+
+    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", opens_the_port)
+    config = {"cluster": {"worker": ["localhost:23451"]}, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    tfrl("train", strategy="multi_worker", **flags).refused("can run code", "--insecure")
+    tfrl("train", "--insecure", strategy="multi_worker", **flags).refused("be open", status=1)
+    assert not (tmp_path / "default").exists()
 
 
 def test_running_out_of_memory_names_the_flags(tmp_path, flags):

@@ -84,6 +84,12 @@ def join(placement: Placement) -> Cluster:
         cluster = Cluster(tf.distribute.MirroredStrategy([device.name for device in devices]))
     else:
         roster = _roster()
+        if not placement.insecure:
+            raise InputError(
+                "--strategy=multi_worker opens a port on every network interface, without"
+                " authentication, and anyone who reaches it can run code in this process. Add"
+                " --insecure if you trust the network, or use --strategy=mirrored on one machine."
+            )
         _log.info("Waiting for all %d workers.", len(roster.hosts))
         try:
             cluster = Cluster(tf.distribute.MultiWorkerMirroredStrategy(), roster)

@@ -21,6 +21,9 @@ class Placement(Settings):
         "Share each batch among this machine's visible GPUs, or those of TF_CONFIG's workers.",
         choices=("none", "mirrored", "multi_worker"),
     )
+    insecure: bool = setting(
+        False, "Allow --strategy=multi_worker, whose port runs the code of anyone who reaches it."
+    )
     cpu_devices: int = setting(
         1, "Split the CPU into this many devices, to try --strategy without GPUs.", at_least=1
     )
