@@ -1,7 +1,7 @@
 """Turn a corpus into a dataset folder, and describe it.
 
-It reads CSV, TSV, JSON, JSON Lines, Parquet, TFRecord, the originals' .bin and .story files, and
-pairs of files like train.src and train.tgt, gzipped or not. The lengths and --vocab_size change
+It reads CSV, TSV, Excel, JSON, JSON Lines, Parquet, TFRecord, the originals' .bin and .story files,
+and pairs of files like train.src and train.tgt, gzipped or not. The lengths and --vocab_size change
 only the description: the dataset keeps everything."""
 
 import dataclasses
@@ -31,6 +31,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow()
     from tfrl.text.corpus import described
     from tfrl.text.preparation import Limits, prepare
+    from tfrl.text.sources import listing
 
     lengths = options.lengths
     limits = Limits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)
@@ -38,6 +39,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     causes = f" ({described(account.skipped_by_cause)})" * bool(account.skipped)
     splits = ", ".join(f"{count:,} {split}" for split, count in account.splits.items())
     print(f"Read {account.examples + account.skipped:,} rows; skipped {account.skipped:,}{causes}.")
+    for split, files in account.files.items():
+        if files:
+            print(f"  {split}: {listing(list(map(Path, files)))}")
+        elif account.splits[split]:
+            print(f"  {split}: held out of the training files")
     print(f"Wrote {options.output_dir}: {splits}.")
     for kind, tokens, cut, flag in (
         ("Article", account.article_tokens, account.articles_cut, "max_enc_steps"),

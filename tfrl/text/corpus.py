@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tfrl.errors import InputError
@@ -12,7 +12,8 @@ from tfrl.files.reading import Unit, decode, read_bytes, unzipped
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted, cleaned, is_blank
 from tfrl.text.formats.parallel import side_of
-from tfrl.text.sources import Source, format_of, single, visible_files
+from tfrl.text.sources import Source, format_of, listing, single, visible_files
+from tfrl.text.splitting import text_key
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,20 @@ def read_pairs(sources: Sequence[Source], options: CorpusOptions, group_field: s
     return pairs
 
 
+def without_held_out(training: Pairs, held_out: Iterable[Example], place: str) -> Pairs:
+    """Drops and counts the training examples whose article is also in a held-out split."""
+    held = {text_key(example.article) for example in held_out}
+    kept = [example for example in training.examples if text_key(example.article) not in held]
+    if not kept:
+        raise InputError(
+            f"{place}: every training article is also in the valid or test split. Give each split"
+            " its own rows, or give `tfrl prepare` one file to divide."
+        )
+    if dropped := len(training.examples) - len(kept):
+        _log.warning("%s: dropped %d training rows that are also held out.", place, dropped)
+    return Pairs(kept, training.skipped + collections.Counter({"a held-out article": dropped}))
+
+
 def described(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} with {cause}" for cause, count in skipped.items())
 
@@ -55,7 +70,10 @@ def article_files(path: Path) -> list[Path]:
     """A folder stands for all its files, except those of summaries."""
     if not path.is_dir():
         return [path]
-    return [file for file in visible_files(path, True) if format_of(file) or side_of(file) != "tgt"]
+    files = visible_files(path, True)
+    if summaries := [file for file in files if not format_of(file) and side_of(file) == "tgt"]:
+        _log.warning("Files of summaries are not read: %s.", listing(summaries))
+    return [file for file in files if file not in summaries]
 
 
 def read_articles(file: Path, options: CorpusOptions, lines: bool | None) -> list[Example]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from tfrl.files.atomic import remove_leftovers, write_text
 from tfrl.files.config import FileOptions
 from tfrl.files.documents import Damaged, Format
 from tfrl.files.tables import json_lines
-from tfrl.run.folder import check_links, locked
+from tfrl.run.folder import check_links, check_output, locked
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
-from tfrl.text.examples import Example
+from tfrl.text.corpus import read_pairs, without_held_out
+from tfrl.text.examples import Example, Wanted
 from tfrl.text.orthography import Orthography
-from tfrl.text.sources import SPLITS, find_sources, single
+from tfrl.text.sources import files_read, find_sources, is_dataset, listing, single
+from tfrl.text.split_names import SPLITS
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -35,7 +37,7 @@ class Dataset:
             raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
         self.path = Path(data_path)
         self._manifest: dict[str, Any] = {}
-        if (self.path / _MANIFEST).is_file():
+        if is_dataset(self.path):
             self._manifest = _FORMAT.read(self.path / _MANIFEST)
             if not self._manifest["complete"]:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
@@ -45,7 +47,7 @@ class Dataset:
             self.pretokenized = bool(self._manifest.get("pretokenized"))
         else:
             self._options = options
-            self._sources = find_sources(data_path)
+            self._sources = find_sources(data_path, options=options)
             self.pretokenized = all(source.is_tokenized for source in self._sources)
 
     def has(self, split: str) -> bool:
@@ -57,7 +59,10 @@ class Dataset:
         return split if self.has(split) else self._sources[0].split or split
 
     def examples(self, split: str) -> list[Example]:
-        """A split's usable pairs. A file or glob that is no set of splits stands for any one."""
+        """Returns a split's usable pairs. A file or glob that is no set of splits stands for any.
+
+        The training split lacks the articles that the other splits' files have, as after `prepare`.
+        """
         if self.has(split):
             sources = [source for source in self._sources if source.split == split]
         elif not self.path.is_dir() and len({source.split for source in self._sources}) == 1:
@@ -67,7 +72,16 @@ class Dataset:
                 f"{self.path}: no {split} split. Add a file with `{split}` in its name, or let"
                 " `tfrl prepare` make the splits."
             )
-        return read_pairs(sources, self._options).examples
+        pairs = read_pairs(sources, self._options)
+        if self._manifest:
+            return pairs.examples
+        if (files := files_read(sources)) != [self.path]:
+            _log.info("Read the %s split from %s.", self.name_of(split), listing(files))
+        others = [source for source in self._sources if source.split != split]
+        if split == "train" and self.has("train") and others:
+            held_out = (x for s in others for x in s.read(self._options, Wanted(abstracts=False)))
+            pairs = without_held_out(pairs, held_out, str(self.path))
+        return pairs.examples
 
     @functools.cached_property
     def training_tokens(self) -> Tokenized:
@@ -106,18 +120,45 @@ class Dataset:
 
 
 def check_writable(folder: Path) -> None:
-    """Refuse a folder in which a dataset would replace files that are not a dataset's."""
+    """Refuses a folder in which a dataset would replace files that are not a dataset's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
-    if (folder / _MANIFEST).exists():
+    if is_dataset(folder):
         with contextlib.suppress(Damaged):  # Unlike a newer tfrl's, a damaged one is replaced.
             _FORMAT.read(folder / _MANIFEST)
         check_links(folder)
     else:
-        others = [folder / name for name in (_VOCAB, _ORTHOGRAPHY, _TOKENS)]
-        for path in [*(_split_file(folder, split) for split in SPLITS), *others]:
+        for path in _written_paths(folder):
             if path.exists():
                 raise InputError(f"{path} would be overwritten. Choose another --output_dir.")
+
+
+def check_inputs_survive(folder: Path, named: Sequence[Path], read: Sequence[Path]) -> None:
+    """Refuses to write a dataset over a file that it is made from.
+
+    `named` is what --input matches, and `read` the files that are read. A dataset's own split files
+    are not read, but one that the user has edited or replaced is an input all the same.
+    """
+    for path in _written_paths(folder):
+        if path.is_file():
+            check_output(path, read, "--output_dir")
+    if not is_dataset(folder):
+        return
+    with contextlib.suppress(Damaged):
+        manifest = _FORMAT.read(folder / _MANIFEST)
+        for split in SPLITS:
+            path, digest = _split_file(folder, split), manifest.get(f"{split}_sha256")
+            is_named = any(path.resolve().is_relative_to(one.resolve()) for one in named)
+            if is_named and digest and path.is_file() and digest != _digest(path):
+                raise InputError(
+                    f"{path} has changed since `tfrl prepare` wrote it, and would be overwritten."
+                    " Move it, or choose another --output_dir."
+                )
+
+
+def _written_paths(folder: Path) -> list[Path]:
+    others = [folder / name for name in (_MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS)]
+    return [*(_split_file(folder, split) for split in SPLITS), *others]
 
 
 def write_dataset(
@@ -144,7 +185,7 @@ def _write(
         "tokenizer": tokenizer.VERSION,
         "pretokenized": tokens.pretokenized,
         "train_stamp": _stamp(_split_file(folder, "train")),
-        "train_sha256": _digest(_split_file(folder, "train")),
+        **{f"{split}_sha256": _digest(_split_file(folder, split)) for split in SPLITS},
     }
     _FORMAT.write(folder / _MANIFEST, manifest)
 

@@ -1,11 +1,12 @@
 """What a path names: which files, how each is read, and which split it belongs to."""
 
 import collections
+import contextlib
 import functools
 import glob
-import os
+import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,22 +19,20 @@ from tfrl.files.workbooks import WORKBOOK
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, Wanted
 from tfrl.text.formats import parallel, records, rows, stories
+from tfrl.text.split_names import SPLITS as SPLITS
+from tfrl.text.split_names import assign_splits
+from tfrl.text.split_names import marked_splits as marked_splits
+from tfrl.text.split_names import split_of as split_of
 
-SPLITS = ("train", "valid", "test")
-_SPLIT_OF_NAME = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev", "development", "testa"), "valid"),
-    **dict.fromkeys(("eval", "evaluation"), "valid"),
-    **dict.fromkeys(("test", "testing", "testb", "heldout", "holdout"), "test"),
-}
-# Words that may stand beside a split's name without making it the name of something else.
-_NEUTRAL_WORDS = {"data", "dataset", "set", "split", "part", "partial", "shard", "chunk", "of"}
-_NEUTRAL_WORDS |= {"all", "full", "final", "clean", "cleaned", "new", "my", "small", "v"}
-_TITLE_WORDS = {"the", "an", "and", "on", "from", "with"}
+_log = logging.getLogger(__name__)
+
 _BIN, _STORY, _JSON, _PARQUET = ".bin", ".story", ".json", ".parquet"
 _TFRECORD = (".tfrecord", ".tfrecords")
 _ENDINGS = (*JSON_LINES, _JSON, *TABLES, WORKBOOK, _PARQUET, *_TFRECORD, _BIN, _STORY)
-_DESCRIPTION = re.compile(r"dataset_(infos?|dict)\.json")  # Hugging Face's and TFDS's.
+# What Hugging Face, TFDS and Kaggle write about a corpus.
+_DESCRIPTION = re.compile(r"(dataset_(infos?|dict)|(dataset-)?metadata|features|state)\.json")
+_DATASET_SPLITS = tuple(f"{split}.jsonl" for split in SPLITS)
+_DATASET_OTHERS = ("dataset.json", "orthography.json", "vocab", "tokens")
 _KNOWN = (
     f"A corpus file's name ends in {', '.join(_ENDINGS)}, or one of those and .gz. Two files of"
     " lines are named like train.src and train.tgt, or given to `prepare` with --abstract_file."
@@ -44,6 +43,7 @@ class Source(NamedTuple):
     path: Path
     split: str  # May be empty.
     read: Callable[[CorpusOptions, Wanted], Iterable[Example]]  # Rows with empty texts too.
+    files: tuple[Path, ...]  # All that `read` opens.
 
     @property
     def is_tokenized(self) -> bool:
@@ -56,26 +56,51 @@ def format_of(file: Path) -> str:
     return ending if ending in _ENDINGS else ""
 
 
-def find_sources(pattern: str, abstract_file: str = "", url_lists: str = "") -> list[Source]:
-    """Of a file, a folder or a glob. There is at least one."""
-    path = Path(pattern)
+def find_sources(
+    pattern: str, abstract_file: str = "", url_lists: str = "", options: CorpusOptions | None = None
+) -> list[Source]:
+    """Returns the sources of a file, a folder or a glob. There is at least one.
+
+    A warning names whatever else the pattern covers. What `prepare` wrote is read only if there is
+    nothing else. `options` serve to tell a corpus's files from other tables in its folder.
+    """
+    path, options = Path(pattern), options or CorpusOptions()
     if abstract_file:
         return [_pair(path, Path(abstract_file), split_of(path.name))]
     named = matches(pattern)
-    files = [file for one in named for file in (_corpus_files(one) if one.is_dir() else [one])]
+    files = _gathered(named, options, False) or _gathered(named, options, True)
     if not files:
         raise InputError(f"{pattern}: no corpus file is here. {_KNOWN}")
-    _check_names(files)
-    has_folders = len({file.parent for file in files}) > 1
+    singles = [file for file in files if format_of(file) not in ("", _STORY)]
+    pairs = _pairs([file for file in files if not format_of(file)])
+    tales = [file for file in files if format_of(file) == _STORY]
+    _check_story_names(tales)
+    # A story's own name is a title or a hash, so only its folder can mark its split.
+    stand_ins = {
+        folder: folder / f"*{_STORY}" for folder in sorted({file.parent for file in tales})
+    }
+    splits = assign_splits([*singles, *(articles for articles, _ in pairs), *stand_ins.values()])
 
-    def split(file: Path) -> str:
-        return split_of(file.name) or _SPLIT_OF_NAME.get(file.parent.name.lower() * has_folders, "")
-
-    found = [single(f, split(f)) for f in files if format_of(f) not in ("", _STORY)]
-    found += [_pair(a, b, split(a)) for a, b in _pairs([f for f in files if not format_of(f)])]
+    found = [single(file, splits[file]) for file in singles]
+    found += [_pair(articles, summaries, splits[articles]) for articles, summaries in pairs]
     lists = Path(url_lists) if url_lists else path / "url_lists"
-    found += _stories([f for f in files if format_of(f) == _STORY], split, lists, bool(url_lists))
+    story_splits = {file: splits[stand_ins[file.parent]] for file in tales}
+    found += _stories(story_splits, lists, bool(url_lists))
+    if unread := _unread(named, [*files, *[lists] * bool(tales)]):
+        _log.warning("No examples are read from %s.", listing(unread))
     return found
+
+
+def listing(paths: Sequence[Path], most: int = 20) -> str:
+    """Names the first few paths, and counts the rest."""
+    rest = f" and {len(paths) - most:,} more" if len(paths) > most else ""
+    return ", ".join(map(str, paths[:most])) + rest
+
+
+def files_read(sources: Iterable[Source]) -> list[Path]:
+    """Returns the sources' files, with a folder in place of the stories in it."""
+    files = (file for source in sources for file in source.files)
+    return list(dict.fromkeys(f.parent if format_of(f) == _STORY else f for f in files))
 
 
 def matches(pattern: str) -> list[Path]:
@@ -88,16 +113,53 @@ def matches(pattern: str) -> list[Path]:
 
 def single(file: Path, split: str = "") -> Source:
     """For a file that has a format."""
-    return Source(file, split, functools.partial(_read, file))
+    return Source(file, split, functools.partial(_read, file), (file,))
 
 
-def visible_files(folder: Path, deep: bool, depth: int = 0) -> list[Path]:
-    if depth > MAX_NESTING:
-        raise too_deep(folder.parents[MAX_NESTING])
-    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    folders = [entry for entry in entries if deep and entry.is_dir() and not entry.is_symlink()]
-    inner = [file for entry in folders for file in visible_files(entry, deep, depth + 1)]
-    return [entry for entry in entries if entry.is_file()] + inner
+def visible_files(folder: Path, deep: bool) -> list[Path]:
+    """Returns a folder's files and, if `deep`, those of its folders. Hidden ones are left out.
+
+    A link to a folder is followed unless its files are listed anyway. A broken link counts as a
+    file, so that reading it fails by name.
+    """
+    roots = [folder.resolve()]
+
+    def is_new(link: Path) -> bool:
+        target = link.resolve()
+        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+            _log.warning("%s is a link to files that are also reached without it.", link)
+            return False
+        roots.append(target)
+        return True
+
+    def walk(current: Path, depth: int) -> list[Path]:
+        if depth > MAX_NESTING:
+            raise too_deep(folder)
+        entries = _entries(current)
+        files = [entry for entry in entries if entry.is_file() or not entry.exists()]
+        for entry in entries if deep else []:
+            if entry.is_dir() and (not entry.is_symlink() or is_new(entry)):
+                files += walk(entry, depth + 1)
+        return files
+
+    return walk(folder, 0)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Leaves out hidden names, and the lock file that Excel keeps beside an open workbook."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+
+
+def is_dataset(folder: Path) -> bool:
+    """Tells whether `prepare` wrote this folder, even if its manifest has been damaged since."""
+    manifest = folder / "dataset.json"
+    return _is_ours(manifest) or (manifest.is_file() and _is_ours(folder / "tokens/pieces.json"))
+
+
+def _is_ours(document: Path) -> bool:
+    with contextlib.suppress(OSError), document.open("rb") as file:
+        return bool(re.match(rb'{\s*"format": "tfrl ', file.read(100)))
+    return False
 
 
 def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
@@ -121,27 +183,93 @@ def _read(file: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Exampl
     return rows.from_objects(file, found, options, wanted)
 
 
-def _corpus_files(folder: Path) -> list[Path]:
-    """Its own if it has any, since its folders often hold the same again."""
-    return _of_corpus(visible_files(folder, False)) or _of_corpus(visible_files(folder, True))
+def _gathered(named: Sequence[Path], options: CorpusOptions, with_prepared: bool) -> list[Path]:
+    """Returns the files to read. A run's are left out, unless they were named one by one."""
+    holds_dataset = functools.cache(is_dataset)
+    holds_run = functools.cache(lambda folder: _is_ours(folder / "settings.json"))
+    prepared = _DATASET_OTHERS if with_prepared else (*_DATASET_OTHERS, *_DATASET_SPLITS)
+
+    def is_prepared(file: Path) -> bool:
+        return any(x.name in prepared and holds_dataset(x.parent) for x in (file, file.parent))
+
+    def inputs(folder: Path, deep: bool) -> list[Path]:
+        return [
+            file
+            for file in visible_files(folder, deep)
+            if not is_prepared(file)
+            and not any(map(holds_run, file.parents[: len(file.parts) - len(folder.parts)]))
+        ]
+
+    files = []
+    for one in named:
+        if not one.is_dir():
+            files += [] if is_prepared(one) else [one]
+        elif own := _of_corpus(inputs(one, False), options):
+            # Its folders often hold the same examples again, so only another split is taken.
+            folders = [entry for entry in _entries(one) if entry.is_dir()]
+            marks = marked_splits([*own, *(folder / _STORY for folder in folders)])
+            taken = {"", *(marks[file] for file in own)}
+            others = [folder for folder in folders if marks[folder / _STORY] not in taken]
+            files += own + [f for x in others for f in _of_corpus(inputs(x, True), options)]
+        else:
+            files += _of_corpus(inputs(one, True), options)
+    return files
 
 
-def _of_corpus(files: Sequence[Path]) -> list[Path]:
-    """JSON without a split's name mostly describes the corpus beside it."""
+def _of_corpus(files: Sequence[Path], options: CorpusOptions) -> list[Path]:
+    """Returns those of a folder's files that hold examples.
+
+    JSON beside other formats, and any table beside named splits, may be something else, such as
+    statistics or Kaggle's sample submission. Such a file counts if it has the corpus's columns.
+    """
     plain = [file for file in files if not format_of(file)]
     halves = {file for pair in parallel.pair_up(plain, []) for file in pair}
     halves |= set(filter(parallel.side_of, plain))
     known = [file for file in files if format_of(file) and not _DESCRIPTION.fullmatch(file.name)]
-    sure = [file for file in known if format_of(file) != _JSON or split_of(file.name)]
-    return sorted([*sure, *halves]) or known
+    marks = marked_splits([file for file in (*known, *halves) if format_of(file) != _STORY])
+    has_marks = any(marks.values())
+    doubtful = {
+        file
+        for file in known
+        if format_of(file) != _STORY and not marks[file] and (has_marks or format_of(file) == _JSON)
+    }
+    if len(doubtful) == len(known) and not halves:
+        return known
+    # Beside held-out files alone, an unmarked table is the training data, whatever its faults.
+    if "train" not in marks.values():
+        doubtful = {file for file in doubtful if format_of(file) == _JSON}
+    return sorted([*(f for f in known if f not in doubtful or _has_examples(f, options)), *halves])
 
 
-def _check_names(files: Sequence[Path]) -> None:
-    """Versions of one corpus often lie side by side."""
+def _has_examples(file: Path, options: CorpusOptions) -> bool:
+    with contextlib.suppress(InputError):
+        return next(_read(file, options, Wanted()), None) is not None
+    return False
+
+
+def _unread(named: Iterable[Path], read: Collection[Path]) -> list[Path]:
+    """Returns the files, and the whole folders, among or below `named` that gave nothing."""
+    used = set(read)
+    folders = {
+        folder for parent in {file.parent for file in used} for folder in (parent, *parent.parents)
+    }
+
+    def below(paths: Iterable[Path]) -> Iterator[Path]:
+        for path in paths:
+            if path in folders:
+                yield from below(_entries(path))
+            elif path not in used:
+                yield path
+
+    return list(below(named))
+
+
+def _check_story_names(files: Sequence[Path]) -> None:
+    """Refuses raw and tokenized stories side by side."""
     first: dict[tuple[str, str], Path] = {}
     for file in files:
         other = first.setdefault((file.name, split_of(file.parent.name)), file)
-        if other != file and (split_of(file.name) or format_of(file) == _STORY):
+        if other != file:
             raise InputError(f"{other} and {file} look like the same examples. Give one folder.")
 
 
@@ -159,90 +287,21 @@ def _pairs(files: Sequence[Path]) -> list[tuple[Path, Path]]:
 
 
 def _pair(articles: Path, summaries: Path, split: str) -> Source:
-    return Source(articles, split, functools.partial(parallel.from_parallel, articles, summaries))
+    read = functools.partial(parallel.from_parallel, articles, summaries)
+    return Source(articles, split, read, (articles, summaries))
 
 
-def _stories(
-    files: Sequence[Path], split: Callable[[Path], str], lists: Path, needs_lists: bool
-) -> list[Source]:
-    named = {f: s for f in lists.glob("*.txt") if (s := split_of(f.name))} if files else {}
+def _stories(splits: Mapping[Path, str], lists: Path, needs_lists: bool) -> list[Source]:
+    named = {f: s for f in lists.glob("*.txt") if (s := split_of(f.name))} if splits else {}
     if needs_lists and not named:
         raise InputError(
             f"--url_lists={lists} is for .story files, and must be a folder with files like"
             " all_train.txt and all_test.txt."
         )
     groups: dict[str, list[Path]] = collections.defaultdict(list)
-    for file in files:
-        groups[split(file)].append(file)
+    for file, split in splits.items():
+        groups[split].append(file)
     return [
-        Source(some[0].parent, name, functools.partial(stories.from_stories, some))
-        for name, some in (stories.by_split(files, named) if named else groups).items()
+        Source(some[0].parent, name, functools.partial(stories.from_stories, some), tuple(some))
+        for name, some in (stories.by_split(list(splits), named) if named else groups).items()
     ]
-
-
-def split_of(name: str) -> str:
-    """Returns the split that a whole word of a name mentions, the last if several do, or ""."""
-    named = [_SPLIT_OF_NAME.get(word) for word in _words(name)]
-    return next(filter(None, reversed(named)), "")
-
-
-def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
-    """Returns the split that each file's name or folder plainly marks, or "" for none.
-
-    The files are judged together, because a name can mention a split without meaning it. These
-    names mark one:
-
-    - `train.txt`, `train_data/`, `partial-train/`, `test_000.bin` and `ptb.train.txt`, always;
-    - `news-train.txt`, beside `news.txt`, beside a name that marks a split, or if all the names
-      mention one.
-
-    So `the-night-train.txt` among other stories marks none. A file's own name comes first, then its
-    folders from the inside out. The folder that holds all the files marks nothing.
-    """
-    places = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
-    if not places:
-        return {}
-    root = Path(os.path.commonpath([place.parent for place in places.values()]))
-    parts = {file: place.relative_to(root).parts for file, place in places.items()}
-    of_file = _marks({file.name for file in parts})
-    of_folder = _marks({name for names in parts.values() for name in names[:-1]})
-    marks = {}
-    for file, (*folders, name) in parts.items():
-        candidates = [of_file[name], *(of_folder[folder] for folder in reversed(folders))]
-        marks[file] = next(filter(None, candidates), "")
-    return marks
-
-
-def _marks(names: set[str]) -> dict[str, str]:
-    """Returns the split that each of some files' or folders' names marks among the others."""
-    mentioned = {name: split_of(name) for name in names}
-    subjects = {name: _subject(name) for name in names}
-    splits_of_subject = collections.defaultdict(set)
-    for name in names:
-        splits_of_subject[subjects[name]].add(mentioned[name])
-    marked = {
-        name
-        for name in names
-        if mentioned[name]
-        and (
-            not subjects[name]
-            or len(splits_of_subject[subjects[name]]) > 1
-            or not _SPLIT_OF_NAME.keys().isdisjoint(name.lower().split("."))
-        )
-    }
-    if marked or all(mentioned.values()):
-        marked |= {name for name in names if _TITLE_WORDS.isdisjoint(subjects[name])}
-    return {name: mentioned[name] if name in marked else "" for name in names}
-
-
-def _subject(name: str) -> tuple[str, ...]:
-    """Returns what a name says beside its split, its numbers and its ending."""
-    words = _words(Path(name.removesuffix(".gz")).stem)
-    return tuple(w for w in words if w not in _SPLIT_OF_NAME and w not in _NEUTRAL_WORDS)
-
-
-def _words(name: str) -> list[str]:
-    """Splits a name into lower-case words, also within `TrainData` and `testset`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
-    spaced = re.sub(r"(held|hold)[-_ ]out", r"\1out", spaced)
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=(data|set)(?![a-z]))", " ", spaced))
