@@ -75,6 +75,16 @@ def test_a_held_out_article_is_dropped_from_training_however_it_is_written(tfrl,
     assert "dropped 3 training rows" in caplog.text
 
 
+def test_dropping_rows_leaves_the_vocabulary_that_a_run_resumes_with():
+    lay_out({"train.csv": TEST + TRAIN})
+    before = Dataset("in", CorpusOptions()).vocabulary
+    lay_out({"test.csv": TEST})
+    dataset = Dataset("in", CorpusOptions())
+    assert dataset.vocabulary == before
+    tokens = dataset.training_tokens
+    assert [tokens.pair(row)[0] for row in range(len(tokens))] == [x["article"] for x in TRAIN]
+
+
 UNCLEAR = {
     "all.csv lies beside": {"train.csv": TRAIN, "all.csv": ROWS, "test.csv": TEST},
     "extra.json lies beside": {"train.json": TRAIN, "extra.json": TEST},

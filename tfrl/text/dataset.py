@@ -63,6 +63,10 @@ class Dataset:
 
         The training split lacks the articles that the other splits' files have, as after `prepare`.
         """
+        return self._read(split)[0]
+
+    def _read(self, split: str) -> tuple[list[Example], list[Example]]:
+        """Returns a split's examples, and those that are dropped because they are held out."""
         if self.has(split):
             sources = [source for source in self._sources if source.split == split]
         elif not self.path.is_dir() and len({source.split for source in self._sources}) == 1:
@@ -74,26 +78,36 @@ class Dataset:
             )
         pairs = read_pairs(sources, self._options)
         if self._manifest:
-            return pairs.examples
+            return pairs.examples, []
         if (files := files_read(sources)) != [self.path]:
             _log.info("Read the %s split from %s.", self.name_of(split), listing(files))
         others = [source for source in self._sources if source.split != split]
-        if split == "train" and self.has("train") and others:
-            held_out = (x for s in others for x in s.read(self._options, Wanted(abstracts=False)))
-            pairs = without_held_out(pairs, held_out, str(self.path))
-        return pairs.examples
+        if split != "train" or not self.has("train") or not others:
+            return pairs.examples, []
+        held_out = (x for s in others for x in s.read(self._options, Wanted(abstracts=False)))
+        kept = without_held_out(pairs, held_out, str(self.path)).examples
+        articles = {example.article for example in kept}
+        return kept, [example for example in pairs.examples if example.article not in articles]
 
     @functools.cached_property
     def training_tokens(self) -> Tokenized:
+        tokens, count = self._training_files_tokens
+        return tokens.first(count)
+
+    @functools.cached_property
+    def _training_files_tokens(self) -> tuple[Tokenized, int]:
+        """The training split followed by the rows dropped from it, and the size of the split."""
         if self._manifest and self.has("train"):
             cause = f"{self.path} has changed since `tfrl prepare`."
             try:
                 if self._tokens_are_current():
-                    return Tokenized.read(self.path / _TOKENS)
+                    tokens = Tokenized.read(self.path / _TOKENS)
+                    return tokens, len(tokens)
             except Damaged as error:
                 cause = str(error)
             _log.warning("%s The training split is tokenized again.", cause)
-        return Tokenized.from_examples(self.examples("train"), self.pretokenized)
+        kept, dropped = self._read("train")
+        return Tokenized.from_examples(kept + dropped, self.pretokenized), len(kept)
 
     @property
     def has_vocabulary(self) -> bool:
@@ -105,7 +119,8 @@ class Dataset:
             return Vocabulary.read(self.path / _VOCAB, self._options.files.encoding)
         if self.pretokenized:
             raise InputError(f"{self.path}: .bin files need their vocabulary. Give --vocab_path.")
-        return self.training_tokens.vocabulary()
+        # Dropped rows count, so that a change to the held-out files does not stop a run resuming.
+        return self._training_files_tokens[0].vocabulary()
 
     def orthography(self, vocabulary: Vocabulary) -> Orthography:
         if self._manifest:

@@ -39,6 +39,13 @@ class Tokenized:
     def __len__(self) -> int:
         return len(self.offsets) // 2
 
+    def first(self, count: int) -> Self:
+        """Returns the first `count` examples, with the same list of pieces."""
+        if count >= len(self):
+            return self
+        offsets = self.offsets[: 2 * count + 1]
+        return dataclasses.replace(self, tokens=self.tokens[: offsets[-1]], offsets=offsets)
+
     @functools.cached_property
     def article_lengths(self) -> Integers:
         return np.diff(self.offsets)[0::2]
