@@ -96,6 +96,20 @@ def test_dropout_follows_the_step_and_needs_its_seeds(flag):
     assert len({first, later, without}) == 3
 
 
+@pytest.mark.parametrize("flag", ["dropout", "word_dropout"])
+def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
+    model, figures = random_model(), []
+    for rate in (0.0, 0.5):
+        config = configured(rl_training=True, **{flag: rate})
+        policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
+        objective = Objective(model, config, TeacherForcing(model), policy)
+        figures.append(objective.loss(objective.inputs([PAGE], 0)[0])[1])
+    plain, dropped = ({name: float(x) for name, x in found.items()} for found in figures)
+    assert dropped["policy_loss"] == pytest.approx(plain["policy_loss"], rel=1e-5)
+    assert plain["policy_loss"] != 0
+    assert dropped["loss"] != pytest.approx(plain["loss"], rel=1e-3)
+
+
 def sampled_loss(model, step=2, **flags):
     config = configured(scheduled_sampling=True, **flags)
     objective = Objective(model, config, ScheduledSampling(model, config.objective))

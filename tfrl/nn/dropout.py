@@ -14,6 +14,10 @@ class Dropout(NamedTuple):
     word_rate: float = 0.0
     seeds: Seeds | None = None
 
+    @property
+    def is_active(self) -> bool:
+        return bool((self.unit_rate or self.word_rate) and self.seeds)
+
     def units(self, sequences: tf.Tensor, stream: int, time_axis: int = 1) -> tf.Tensor:
         """Gal and Ghahramani 2016: a sequence loses the same units throughout.
 

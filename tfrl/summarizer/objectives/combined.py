@@ -77,8 +77,11 @@ class Objective:
         training = self._config.training
         dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
         memory = model.encode(inputs.batches[0], dropout)
+        # Samples are drawn without dropout, so they must be scored without it. When nothing is
+        # dropped, one pass serves both the reference and the first corpus's samples.
+        shares_pass = bool(samples) and not dropout.is_active
         on_reference, *on_samples = self._teacher.follow(
-            memory, target, samples[0] if samples else [], inputs.feeding
+            memory, target, samples[0] if shares_pass else [], inputs.feeding
         )
         losses = reference_losses(model, memory, target, on_reference.thinned(dropout))
         figures = {"loss": tf.reduce_mean(losses.likelihood)}
@@ -87,8 +90,8 @@ class Objective:
             figures["coverage_loss"] = tf.reduce_mean(losses.coverage)
             total += inputs.weights[1] * figures["coverage_loss"]
         for corpus, experience in enumerate(inputs.experiences):
-            if corpus:
-                memory = model.encode(inputs.batches[corpus], dropout)
+            if corpus or not shares_pass:
+                memory = model.encode(inputs.batches[corpus])
                 on_samples = model.follow(memory, samples[corpus])
             loss = self._policy_loss(memory, on_samples, experience)
             figures[f"{_PREFIXES[corpus]}policy_loss"] = loss
