@@ -20,6 +20,7 @@ _NO_SPACE_BEFORE = rf"[.,;:!?%/\p{{Pe}}\p{{Pf}}]|\.+|['’]\pL+|{_WIDE_PUNCTUATI
 _NO_SPACE_AFTER = rf"[#/\p{{Sc}}\p{{Ps}}\p{{Pi}}]|{_WIDE_PUNCTUATION}"
 _QUOTES = ('"', "'", "`", "``")
 _UNSEEN = -1
+_GUESSED, _LEARNT, _COPIED = range(3)  # Where a gap's spacing comes from, least certain first.
 _IDS = tf.TensorSpec([None, None], tf.int32)
 
 _matches = tf.strings.regex_full_match
@@ -66,7 +67,12 @@ class Detokenizer(tf.Module):
         # The capital that opens one of the article's sentences says nothing about the word.
         trusted = copied & ((usual == "") | ~tf.gather(opens, place, batch_dims=1))
         written = tf.where(trusted, token, tf.where(usual == "", word, usual))
-        joined = tf.where(continues, piece == token, self._joins(tokenizer.words(written)))
+        words = tokenizer.words(written)
+        learnt = self._joined.lookup(_shifted(words, "") + " " + words)
+        joined = tf.where(learnt == _UNSEEN, _joined_by_rule(words), learnt == 1)
+        joined = tf.where(continues, piece == token, joined)
+        certainty = tf.where(continues, _COPIED, tf.where(learnt == _UNSEEN, _GUESSED, _LEARNT))
+        joined = _with_even_hyphens(words, joined, certainty, copied & (piece != token))
         if self._capitalize:
             # If the corpus had no case to learn from, the article decides.
             has_capitals = tf.reduce_any(_matches(tokens, r".*\p{Lu}.*"), 1, keepdims=True)
@@ -77,17 +83,34 @@ class Detokenizer(tf.Module):
             written = tf.where(cased & starts, _capitalized(written), written)
         return _join(written, joined, real)
 
-    def _joins(self, words: tf.Tensor) -> tf.Tensor:
-        """Whether each word follows the one before without a space. [B, T] -> [B, T]."""
-        before = _shifted(words, "")
-        unspaced = _matches(words, UNSPACED_CHARACTER)
-        rule = _matches(words, _NO_SPACE_BEFORE) | _matches(before, _NO_SPACE_AFTER)
-        rule |= unspaced & _shifted(unspaced, False)
-        for quote in _QUOTES:
-            is_open = tf.cumsum(tf.cast(words == quote, tf.int32), 1) % 2 == 1
-            rule |= ((words == quote) & ~is_open) | _shifted((words == quote) & is_open, False)
-        learnt = self._joined.lookup(before + " " + words)
-        return tf.where(learnt == _UNSEEN, rule, learnt == 1)
+
+def _joined_by_rule(words: tf.Tensor) -> tf.Tensor:
+    """Whether punctuation has each word follow the one before without a space. [B, T]."""
+    unspaced = _matches(words, UNSPACED_CHARACTER)
+    rule = _matches(words, _NO_SPACE_BEFORE) | _matches(_shifted(words, ""), _NO_SPACE_AFTER)
+    rule |= unspaced & _shifted(unspaced, False)
+    for quote in _QUOTES:
+        is_open = tf.cumsum(tf.cast(words == quote, tf.int32), 1) % 2 == 1
+        rule |= ((words == quote) & ~is_open) | _shifted((words == quote) & is_open, False)
+    return rule
+
+
+def _with_even_hyphens(
+    words: tf.Tensor, joined: tf.Tensor, certainty: tf.Tensor, spaced_in_article: tf.Tensor
+) -> tf.Tensor:
+    """Space a hyphen between two words alike on both sides, as its more certain side is.
+
+    The article's own uneven hyphens, as in "gcc -O2" or "pre- and", stay. All shapes are [B, T].
+    """
+    is_word = _matches(words, r"[\pL\pN].*")
+    is_hyphen = (words == "-") & _shifted(is_word, False) & _following(is_word, False)
+    left, right = certainty, _following(certainty, _GUESSED)
+    even = tf.where(left >= right, joined, _following(joined, False))
+    even = tf.where(tf.maximum(left, right) == _GUESSED, ~spaced_in_article, even)
+    is_copied_whole = (right == _COPIED) & ((left == _COPIED) | spaced_in_article)
+    joined = tf.where(is_hyphen & is_copied_whole, ~spaced_in_article, joined)
+    evened = is_hyphen & ~is_copied_whole
+    return tf.where(_shifted(evened, False), _shifted(even, False), tf.where(evened, even, joined))
 
 
 def _align(
@@ -105,6 +128,10 @@ def _align(
 
 def _shifted(values: tf.Tensor, first: str | bool) -> tf.Tensor:
     return tf.concat([tf.fill(tf.shape(values[:, :1]), first), values[:, :-1]], 1)
+
+
+def _following(values: tf.Tensor, last: str | bool | int) -> tf.Tensor:
+    return tf.concat([values[:, 1:], tf.fill(tf.shape(values[:, :1]), last)], 1)
 
 
 def _opens_sentence(tokens: tf.Tensor) -> tf.Tensor:
