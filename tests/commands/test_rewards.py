@@ -12,6 +12,8 @@ from tfrl.run.checkpoints import Keeper
 from tfrl.summarizer.evaluation.best import BestModels
 
 MODULE = """
+import os, signal, time
+
 seen = []
 
 def boats(articles, summaries, references):
@@ -26,6 +28,18 @@ def fragile(articles, summaries, references):
 
 def undefined(articles, summaries, references):
     return [float("nan") if "boats" in reference else 1 for reference in references]
+
+def hanging(articles, summaries, references):
+    seen.append(None)
+    if len(seen) == 3:
+        os.kill(os.getpid(), signal.SIGTERM)
+        for _ in range(60):
+            try:
+                time.sleep(1)
+            except Exception:
+                pass
+        seen.append("was not interrupted")
+    return [0] * len(summaries)
 
 def lazy(articles, summaries, references):
     return 1.0
@@ -80,3 +94,11 @@ def test_a_failure_saves_and_shows_the_example(tfrl, model, eager):
     outcome.refused("nan", "has boats", status=1)
     outcome = tfrl("train", reward_function="mine:lazy", exp_name="lazy", **flags)
     outcome.refused("one number per summary")
+
+
+def test_sigterm_gets_past_a_hanging_reward_and_saves(tfrl, model, eager):
+    flags = {"log_root": model.parent, "rl_training": True, "max_iter": 200}
+    outcome = tfrl("train", reward_function="mine:hanging", **flags)
+    outcome.refused("mine:hanging was still running", "Step 152 is saved", status=1)
+    assert "was not interrupted" not in sys.modules["mine"].seen
+    assert Keeper(model / "train").steps()[-1] == 152

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfrl.errors import Error, InputError
 from tfrl.nn.parallel import compiled
 from tfrl.run.imports import users_module
+from tfrl.run.signals import interruptible
 from tfrl.summarizer.objectives.config import RewardConfig
 from tfrl.summarizer.pages import Page
 from tfrl.summarizer.rewards import overlap
@@ -61,7 +62,8 @@ class _UsersReward:
             for summaries in written
         ]
         totals = np.zeros(words.shape[:2])
-        totals[: page.real] = self._checked(examples).reshape(page.real, -1)
+        with interruptible(f"the reward {self.name}"):
+            totals[: page.real] = self._checked(examples).reshape(page.real, -1)
         last = np.maximum((words != PAD).sum(2, keepdims=True) - 1, 0)
         return np.where(np.arange(words.shape[2]) == last, totals[..., None], 0.0)
 
