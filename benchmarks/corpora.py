@@ -8,6 +8,7 @@ from pathlib import Path
 
 from commands import decoded, trained
 from tfrl.bin.tables import comparison_table
+from tfrl.files.objects import own_rows
 from tfrl.run.devices import start_tensorflow
 
 
@@ -20,7 +21,10 @@ def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) 
     from tfrl.text.rouge import Rouge
 
     dataset = Dataset(data_path, DataOptions().reading)
-    examples, lead = dataset.examples(split), best_lead(dataset.examples("valid"))[0]
+    # `decode` leaves out the articles that training had too.
+    scored = {row["id"] for row in own_rows(Path(groups["MLE"][0], "decoded.jsonl"))}
+    examples = [example for example in dataset.examples(split) if example.id in scored]
+    lead = best_lead(dataset.examples("valid"))[0]
     rouge = Rouge([[example.abstract] for example in examples])
     models = {name: [texts(Path(x), "decoded") for x in group] for name, group in groups.items()}
     leads = {f"Lead ({lead})": [[lead(example.article) for example in examples]]}

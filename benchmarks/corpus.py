@@ -39,7 +39,9 @@ def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
 
 def prepare_and_start(label: str, corpus: str, data: Path) -> None:
     account = measured("prepare", f"--input={corpus}", f"--output_dir={data}")
-    start = measured("train", f"--data_path={data}", f"--log_root={data}_runs", "--max_iter=20")
+    start = measured(
+        "train", f"--data_path={data}", f"--log_root={data}_runs", "--config=small", "--max_iter=20"
+    )
     print(
         f"{label}: {account['examples']:,} examples. `prepare` takes {account['seconds']:.0f} s"
         f" ({account['examples'] / account['seconds']:,.0f} a second) and {account['gib']:.2f} GiB."

@@ -48,7 +48,8 @@ def training_step(**flags: Any) -> float:
     from tfrl.summarizer.jobs import TrainingJob
     from tfrl.summarizer.training.job import train
 
-    return train(TrainingJob.from_flat(flags), flags, Cluster(), threading.Event()).seconds_per_step
+    job = TrainingJob.from_flat(flags)
+    return train(job, flags, True, Cluster(), threading.Event()).seconds_per_step
 
 
 def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
@@ -137,7 +138,7 @@ def baseline_step(folder: Path, steps: int) -> float:
 
 def start_and_memory(name: str, folder: Path, flags: dict[str, Any]) -> None:
     """Before this process grows, since a child's peak starts at its parent's."""
-    command = "train", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=5"
+    command = "train", "--config=small", *(f"--{k}={v}" for k, v in flags.items()), "--max_iter=5"
     start, whole = time.time(), measured(*command)
     log = folder / "default" / "metrics.jsonl"
     later = sum(json.loads(line)["seconds"] for line in log.read_text().splitlines()[1:])

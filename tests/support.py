@@ -18,6 +18,7 @@ import tensorflow as tf
 from tfrl.bin.main import main
 
 TINY = {
+    "auto_size": False,  # The settings' own defaults, and no eval job.
     "hidden_dim": 16,
     "emb_dim": 12,
     "max_enc_steps": 12,

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,17 @@ assert tfrl.rouge(["a b"], [["c", "a b"]])["rougeL"] == 100
 assert "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_summarize_returns_strings_and_warns_of_what_it_truncated(model, eager):
+    short, summarizer = "Later, we saw Zork buy eggs.", package.Summarizer(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*truncated")
+        assert summarizer.summarize([short]) == ["Zork has eggs"]
+    with pytest.warns(UserWarning, match=r"1 of 2 articles were truncated .* 12 tokens.*: 1\.$"):
+        assert summarizer.summarize([short, f"{short} {short}"])[0] == "Zork has eggs"
+    with pytest.warns(UserWarning, match="1 of 1 summaries were truncated at 2 tokens"):
+        package.Summarizer(model, max_dec_steps=2, beam_size=1).summarize(["We saw Zork buy eggs."])
 
 
 def test_misuse_raises_an_input_error(model, eager):

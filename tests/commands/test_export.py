@@ -24,7 +24,7 @@ serve = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
 texts = [text.encode().replace("\\ufffd".encode(), b"\\xff") for text in json.load(sys.stdin)]
 for batch in (texts, texts[:1], []):
     found = serve(tf.constant(batch, tf.string))
-    print(json.dumps([[x.decode() for x in found["summaries"].numpy()], found["scores"].numpy().tolist()]))
+    print(json.dumps([[x.decode() for x in found["summaries"].numpy()], *(found[x].numpy().tolist() for x in ("scores", "truncated"))]))
 """  # noqa: E501
 
 
@@ -40,14 +40,15 @@ def test_a_process_without_tfrl_gets_what_summarize_gives(tfrl, model, tmp_path)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["7", "8"]
     command = [sys.executable, "-c", CLIENT, exported]
     output = subprocess.check_output(command, input=json.dumps(ARTICLES), text=True)
-    (summaries, scores), alone, nothing = map(json.loads, output.splitlines())
+    (summaries, scores, truncated), alone, nothing = map(json.loads, output.splitlines())
 
     expected = summarized(tfrl, model, **flags)
     assert summaries == expected["summaries"]
     np.testing.assert_allclose(scores, expected["scores"], atol=1e-5)
     assert (summaries[5], summaries[7], scores[5]) == ("", "", 0)
+    assert truncated == [number == 8 for number in range(len(ARTICLES))]
     assert summaries[6].startswith("ERR_0x5F has ")
-    assert (alone[0], nothing) == (summaries[:1], [[], []])
+    assert (alone[0], nothing) == (summaries[:1], [[], [], []])
     tfrl("export", model=model, output_dir=model / "vocab").refused("is a file")
 
 

@@ -3,7 +3,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from tests.support import TINY, Process, logged, read_jsonl, record, toy_pairs, write_jsonl
 from tfrl.run.checkpoints import Keeper
@@ -52,7 +51,7 @@ def test_another_architecture_or_vocabulary_is_refused(tfrl, model, data):
 def test_init_from_carries_the_shared_words_over(tfrl, model, eager):
     rows = [{k: text.replace("boats", "yachts") for k, text in x.items()} for x in toy_pairs(50)]
     flags = {"data_path": write_jsonl(model.parent / "new.jsonl", rows), "init_from": model}
-    flags |= {"log_root": model.parent, "max_iter": 1, "lr": 1e-12}
+    flags |= {"log_root": model.parent, "max_iter": 1, "lr": 1e-12, "config": "small_finetune"}
     outcome = tfrl("train", exp_name="moved", **flags)
     old, new = Run(model), Run(model.parent / "moved")
     words = len(new.vocabulary.counts)
@@ -99,7 +98,6 @@ def test_other_scripts_go_through_training_summarizing_and_rouge(tfrl, tmp_path)
     ]
     flags = {"data_path": write_jsonl(tmp_path / "a.jsonl", rows[9:]), "log_root": tmp_path}
     folder = tfrl("train", max_iter=150, **flags, **TINY).json["run_dir"]
-    assert "was trained on" in tfrl("decode", model=folder, decode_after=10**6).err
     held_out = write_jsonl(tmp_path / "b.jsonl", rows[:9])
     result = tfrl("decode", model=folder, data_path=held_out).json
     assert result["rouge2"] == 100 > result["lead"]["rouge2"]
@@ -116,9 +114,9 @@ def test_a_diverging_run_exits_1_and_saves_only_finite_weights(tfrl, model):
 
 
 def test_the_papers_recipe_runs_on_bin_files_and_gains_coverage_midway(tfrl, tmp_path):
-    texts = [(row["article"].lower()[:-1] + " .", row["abstract"].lower()) for row in toy_pairs(40)]
-    for name in ("train_000.bin", "test_000.bin"):
-        (tmp_path / name).write_bytes(b"".join(record(a, f"<s> {b} . </s>") for a, b in texts))
+    texts = [(row["article"].lower()[:-1] + " .", row["abstract"].lower()) for row in toy_pairs(80)]
+    for name, part in (("train_000.bin", texts[:40]), ("test_000.bin", texts[40:])):
+        (tmp_path / name).write_bytes(b"".join(record(a, f"<s> {b} . </s>") for a, b in part))
     (vocab := tmp_path / "words").write_text("has 9\n. 8\nwe 7\nhas 1\n")
     flags = {"config": "paper", "data_path": tmp_path / "train_*", "log_root": tmp_path, **TINY}
     tfrl("train", max_iter=3, **flags).refused("--vocab_path")
@@ -145,9 +143,27 @@ def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
     tfrl("train", log_root=model.parent).refused("a new run would spoil them")
 
 
-def test_eval_on_other_data_scores_its_best_again(tfrl, model, data):
-    first = tfrl("eval", "--once", log_root=model.parent).json
-    other = tfrl("eval", "--once", log_root=model.parent, data_path=data / "test.jsonl").json
-    assert other["step"] == 150
-    assert other["loss"] != pytest.approx(first["loss"], rel=1e-3)
-    assert Keeper(model / "eval", "bestmodel").steps() == [100, 125, 150]
+def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model, data, eager):
+    place, best = (
+        {"log_root": model.parent, "eval_examples": 8},
+        Keeper(model / "eval", "bestmodel"),
+    )
+    first = tfrl("eval", "--once", **place).json
+    assert (
+        tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1, lr=0.5).status == 0
+    )
+    assert tfrl("eval", "--once", **place).json["best_step"] == first["best_step"]
+
+    # The model is sure of summaries that these rows do not have, so the spoiled steps lose least.
+    rows = [row | {"abstract": "we saw we saw"} for row in toy_pairs(8, seed=3)]
+    place["data_path"] = write_jsonl(model.parent / "other.jsonl", rows)
+    before = {path: path.read_bytes() for path in (model / "eval").iterdir()}
+    other = tfrl("eval", "--once", **place).json
+    assert {path: path.read_bytes() for path in (model / "eval").iterdir()} == before
+    assert list(other["scores"]) == ["100", "125", "150", "151", "152", "153"]
+    assert other["best_step"] == first["best_step"]
+
+    losses = {int(step): figures["loss"] for step, figures in other["scores"].items()}
+    assert tfrl("eval", "--once", "--rerank", **place).status == 0
+    assert best.steps() == sorted(sorted(losses, key=losses.get)[:3])
+    assert Keeper(model / "eval" / "earlier", "bestmodel").steps() == [100, 125, 150]

@@ -28,8 +28,7 @@ def decoded(folder, summary, reference="a b c d"):
 def test_groups_get_their_means_and_differences(tfrl, tmp_path):
     for name, summary in {"old_1": "a x y z", "old_2": "a b c z", "new": "a b c d"}.items():
         decoded(tmp_path / name / "decode_test_x", summary)
-        (tmp_path / name / "settings.json").touch()
-    old, new = f"--runs=Old:{tmp_path}/old_*", f"--runs=New:{tmp_path}/new/decode_*"
+    old, new = f"--runs=Old:{tmp_path}/old_*/decode_*", f"--runs=New:{tmp_path}/new/decode_*"
     outcome = tfrl("compare", old, new)
     groups = outcome.json["groups"]
     assert (groups["Old"]["rouge1"], groups["Old"]["runs"], groups["New"]["rougeL"]) == (50, 2, 100)

@@ -152,6 +152,30 @@ def test_a_model_that_loops_is_stopped_only_by_trigram_blocking():
     assert not repeats_trigram(words)
 
 
+def stutters(words, source):
+    """Whether it has "a a" or "a b a b" where the article does not."""
+    article = " ".join(map(str, source))
+    phrases = (words[at : at + 2 * n] for n in (1, 2) for at in range(len(words) - 2 * n + 1))
+    doubled = (x for x in phrases if x[: len(x) // 2] == x[len(x) // 2 :])
+    return any(" ".join(map(str, phrase)) not in article for phrase in doubled)
+
+
+def test_nothing_is_written_twice_in_a_row_unless_the_article_has_it_so():
+    model, sources = biased({4: 3.0, 5: 2.0}), np.int32([*SOURCES[[0, 1, 3, 4]], [4, 5, 4, 5]])
+    model.switch.bias.assign([2.0])
+    flags = {"beam_size": 300, "min_dec_steps": 4, "max_dec_steps": 5, "avoid_trigrams": False}
+    found, _ = search(model, sources, avoid_repeats=True, **flags)
+    oracle = Oracle(model)
+    for source, words in zip(sources, found, strict=True):
+        summaries = map(list, itertools.product(writable(source), repeat=4))
+        allowed = [summary for summary in summaries if not stutters(summary, source)]
+        assert words == max(
+            allowed, key=lambda x: sum(oracle.log_probabilities(source, [*x, STOP]))
+        )
+    assert stutters(search(model, sources, **flags)[0][0], sources[0])
+    assert stutters(found[2], []) and stutters(found[4], [])
+
+
 def test_the_minimum_length_is_kept_below_the_maximum():
     found, _ = search(biased({STOP: 12.0}), SOURCES, min_dec_steps=35, max_dec_steps=4)
     assert [len(words) for words in found] == [3] * len(SOURCES)

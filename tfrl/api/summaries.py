@@ -1,6 +1,7 @@
 """Loading a summarizer, and scoring summaries."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -8,6 +9,8 @@ from typing import Literal
 from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example, cleaned
+
+_PLACES_SHOWN = 20
 
 
 class Summarizer:
@@ -33,11 +36,23 @@ class Summarizer:
         self._summarizer = inference.Summarizer(Path(run), True, overrides, is_reused=True)
 
     def summarize(self, articles: Sequence[str]) -> list[str]:
-        """A summary for each, in order. An empty article's is empty."""
+        """Return a summary for each, in order. An empty article's is empty.
+
+        A `UserWarning` says which articles or summaries were truncated, if any were.
+        """
+        from tfrl.summarizer.decoding.inference import truncation_notice
+
         examples = [Example("", cleaned(text)) for text in _texts("articles", articles)]
-        return (
-            [summary.text for summary in self._summarizer(examples).summaries] if examples else []
-        )
+        if not examples:
+            return []
+        decoded = self._summarizer(examples)
+        long, unfinished = decoded.truncated_articles, decoded.truncated_summaries
+        counts = sum(long), sum(unfinished), len(examples)
+        if notice := truncation_notice(*counts, self._summarizer.lengths):
+            places = [str(n) for n in range(len(examples)) if long[n] or unfinished[n]]
+            shown = ", ".join(places[:_PLACES_SHOWN]) + ", ..." * (len(places) > _PLACES_SHOWN)
+            warnings.warn(f"{notice} Their indices: {shown}.", stacklevel=2)
+        return [summary.text for summary in decoded.summaries]
 
 
 def rouge(

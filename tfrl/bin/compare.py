@@ -2,8 +2,9 @@
 
   tfrl compare --runs='MLE:runs/mle_*' --runs='Actor-critic:runs/tuned_*'
 
-A glob names runs or `decode`'s output folders. A run stands for its newest decoding of --split, and
-is decoded if it has none. Differences are from the first group."""
+A glob names runs or `decode`'s output folders. A run stands for its best checkpoint's summaries
+of its own --split, with its own decoding settings, and is decoded if need be. Differences are from
+the first group."""
 
 import dataclasses
 import glob
@@ -13,9 +14,11 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import comparison_table
-from tfrl.errors import InputError
-from tfrl.run.children import child, failure
+from tfrl.errors import InputError, explained
+from tfrl.run.config import gpu_setting
+from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
+from tfrl.summarizer.jobs import DecodeJob, ModelChoice
 from tfrl.summarizer.originals import RESULTS, decode_prefix
 
 _log = logging.getLogger(__name__)
@@ -25,6 +28,7 @@ _log = logging.getLogger(__name__)
 class Options(Settings):
     runs: tuple[str, ...] = setting((), "A group, as LABEL:GLOB. Give it once per group.")
     split: str = setting("test", "What is compared.", choices=("train", "valid", "test"))
+    gpu_num: int = gpu_setting()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
@@ -36,6 +40,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         if not label or not pattern:
             raise InputError(f"--runs={group} is not LABEL:GLOB, like 'MLE:runs/mle_*'.")
         matches[label] = sorted({*matches.get(label, []), *_folders(pattern)})
+    if not all((path / RESULTS).is_file() for paths in matches.values() for path in paths):
+        start_tensorflow(options.gpu_num)
     groups = {name: [_decoded(p, options.split) for p in paths] for name, paths in matches.items()}
     from tfrl.summarizer.evaluation.comparison import compare
 
@@ -58,13 +64,21 @@ def _folders(pattern: str) -> list[Path]:
 def _decoded(folder: Path, split: str) -> Path:
     if (folder / RESULTS).is_file():
         return folder
-    pattern = f"{decode_prefix(split)}*/{RESULTS}"
-    if not any(folder.glob(pattern)):
-        with child("decode", {"model": folder, "split": split}) as process:
-            if status := process.wait():
-                raise failure(status, f"{folder} could not be decoded")
-    if not (results := list(folder.glob(pattern))):
-        raise InputError(f"{folder}: its data has no {split} split. Run `tfrl decode` on one.")
-    newest = max(results, key=lambda path: path.stat().st_mtime).parent
-    _log.info("Using %s.", newest)
-    return newest
+    from tfrl.summarizer.decoding.job import Decoder, current_decoding
+    from tfrl.summarizer.runs import Run
+
+    try:
+        found = current_decoding(Decoder(DecodeJob(ModelChoice(str(folder)), split=split), {}))
+    except InputError as error:  # Its own data is gone, or has no such split.
+        step = Run(folder).choose().checkpoint.step
+        names = (f"{decode_prefix(split)}*-ckpt-{step}{end}/{RESULTS}" for end in ("", "_*"))
+        results = [result for name in names for result in folder.glob(name)]
+        if len(results) != 1:
+            remedy = (
+                f"Step {step} of {folder} has {len(results)} decodings of other data. Name the"
+                " output folder of `tfrl decode` that is to be compared."
+            )
+            raise explained(error, remedy) from error
+        found = results[0].parent
+    _log.info("Using %s.", found)
+    return found

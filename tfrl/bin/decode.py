@@ -29,15 +29,21 @@ class Options(Settings):
 @memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
+    from tfrl.summarizer.decoding.inference import truncation_notice
     from tfrl.summarizer.decoding.job import Decoder, decode
     from tfrl.summarizer.decoding.watching import watch
 
-    decoder = Decoder(options.job, given.values)
+    is_guided = options.job.guided or bool(options.job.critic.critic_address)
+    decoder = Decoder(dataclasses.replace(options.job, guided=is_guided), given.values)
     if options.continuous:
         with stop_requests() as stop:
             return watch(decoder, stop)
     report = decode(decoder)
-    print(f"{report.examples:,} {decoder.split} examples; {report.scoring}.")
+    search = " The critic guided the search." * is_guided
+    print(f"{report.examples:,} {decoder.split} examples; {report.scoring}.{search}")
+    counts = report.truncated_articles, report.truncated_summaries, report.examples
+    if notice := truncation_notice(*counts, decoder.config.lengths):
+        print(notice)
     print(rouge_table({f"Lead ({report.lead_rule})": report.lead, "Model": report.model}))
     if "reward" in report.model:
         print(f"Mean of {options.reward.reward_function}: {report.model['reward']:.4f}")
@@ -45,6 +51,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return report.model | {
         "lead": report.lead | {"rule": report.lead_rule},
         "examples": report.examples,
+        "split": decoder.split,
+        "truncated_articles": report.truncated_articles,
+        "truncated_summaries": report.truncated_summaries,
         "step": report.step,
         "seconds_per_article": report.seconds_per_article,
         "output_dir": str(report.output_dir),

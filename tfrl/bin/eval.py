@@ -1,6 +1,7 @@
 """Score each of a run's checkpoints on validation data as it appears, and keep the best three.
 
-It exits when training has ended, and goes on where it was when started again."""
+It exits when training has ended, and goes on where it was when started again. Given other data
+or lengths than chose the best checkpoints, it only prints scores, unless --rerank is given."""
 
 import dataclasses
 from typing import Any

@@ -31,5 +31,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     folder = Run(options.choice.path)
     config = folder.config_with(given.values).decoding
     version = export(folder, options.choice.prefers_best, config, Path(options.output_dir))
-    print(f"Wrote {version}. serving_default takes `articles`, and gives `summaries` and `scores`.")
+    print(
+        f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores` and"
+        " `truncated`."
+    )
     return {"output_dir": str(version), "version": int(version.name)}

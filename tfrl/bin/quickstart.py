@@ -110,7 +110,8 @@ def _stage(command: str, **flags: Any) -> dict[str, Any]:
 
 
 def _show_examples(examples: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
-    pairs = list(zip(examples, summaries, strict=True))
+    by_id = {example["id"]: example for example in examples}
+    pairs = [(by_id[summary["id"]], summary) for summary in summaries]
     for example, summary in pairs[:: -(-len(pairs) // _EXAMPLES_SHOWN)]:
         print()
         texts = example["article"], example["abstract"], summary["text"]

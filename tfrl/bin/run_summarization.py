@@ -83,7 +83,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     harmless = {"mode", "single_pass", *Actions().flat(), *Jobless().flat()}
     if idle := sorted(given.values.keys() - used - harmless):
         _log.info("--mode=%s has no use for --%s.", options.mode, ", --".join(idle))
-    return dict(command.run(command.Options.from_flat(values), given._replace(values=values)))
+    given = given._replace(values=values, recipe=given.recipe or DEFAULT_RECIPE)
+    return dict(command.run(command.Options.from_flat(values), given))
 
 
 def translated(options: Options, given: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
@@ -102,6 +103,8 @@ def translated(options: Options, given: dict[str, Any]) -> tuple[dict[str, Any],
             "eval_examples", options.eval_interval * values["batch_size"]
         )
         used |= {"eval_interval", "batch_size"}
+    if options.mode == "eval":  # The originals' eval job always keeps the best.
+        values.setdefault("rerank", not values.get("once"))
     if options.mode == "decode":
         values |= _decoding(options, values)
         used |= {"ac_training", "partial_data_path", "partial_decoding"}

@@ -1,8 +1,12 @@
 """Train a pointer-generator summarizer. Ctrl-C saves, and the same command resumes.
 
-A resumed run keeps its settings where none is given. With --init_from, the model's sizes, lengths
-and decoding come from that run. With --ac_training and no --critic_address, it uses the server that
-is running in its folder, or else starts and stops one, with the dqn_* flags."""
+With no --config, a new run sizes its lengths, vocabulary and steps to the corpus, runs the eval
+job, stops early and keeps the best checkpoint. It prints the flags that it chose, and given flags
+win. The defaults below are for the flags that it does not choose, and that no recipe sets.
+
+A resumed run keeps its settings where none is given. With --init_from, the model's sizes and
+decoding come from that run. With --ac_training and no --critic_address, it uses the server that is
+running in its folder, or else starts and stops one, with the dqn_* flags."""
 
 import dataclasses
 import logging
@@ -19,7 +23,7 @@ from tfrl.settings import Settings
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.jobs import TrainingJob
 
-DEFAULT_RECIPE = "small"  # The settings' own defaults.
+DEFAULT_RECIPE = "sized to the corpus"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +51,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     cluster = join(placement)
     from tfrl.summarizer.training.job import train
 
+    has_recipe = bool(given.recipe) or "auto_size" in given.values
     with stop_requests() as stop:
-        result = train(options.job, given.values, cluster, stop)
+        result = train(options.job, given.values, has_recipe, cluster, stop)
     folder = options.job.location.path
     if options.job.dqn_pretrain or result.loss is None:
         print(f"{folder}: step {result.step}, {result.critic_updates:,} updates of the critic.")

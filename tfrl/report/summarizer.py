@@ -1,19 +1,17 @@
 """A summarizer's page: curves, scores beside Lead, and examples word by word."""
 
+import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
 from tfrl.report.charts import Chart, charts, series
 from tfrl.report.page import render
 from tfrl.run.metrics import read_metrics
 from tfrl.summarizer.decoding.explaining import explain
-from tfrl.summarizer.decoding.job import Decoder, decode
+from tfrl.summarizer.decoding.job import Decoder, current_decoding
 from tfrl.summarizer.evaluation.comparison import compare_summaries, texts
 from tfrl.summarizer.jobs import DecodeJob
-from tfrl.summarizer.originals import RESULTS
 from tfrl.summarizer.runs import Chosen, Run
-from tfrl.text.examples import Example
 from tfrl.text.habits import habits
 from tfrl.text.rouge import Rouge
 
@@ -33,10 +31,20 @@ def page(job: DecodeJob, shown: int) -> str:
         "results": None,
     }
     if job.data.data_path or run.has_data:
-        content["results"] = _results(Decoder(job, {}), chosen, shown)
+        content["results"] = _results(_decoder(job), chosen, shown)
     else:
         _log.warning("The run's data is not there, so the page has only curves. Give --data_path.")
     return render("summarizer.html", **content)
+
+
+def _decoder(job: DecodeJob) -> Decoder:
+    """A run whose own data is one file has no held-out split, so its page shows training rows."""
+    decoder = Decoder(job, {})
+    has_splits = decoder.dataset.path.is_dir() or decoder.dataset.has("train")
+    if job.data.data_path or has_splits:
+        return decoder
+    _log.warning("The page scores what the run was trained on. Give other data as --data_path.")
+    return Decoder(dataclasses.replace(job, split="train"), {})
 
 
 def _curves(run: Run) -> list[Chart]:
@@ -61,9 +69,7 @@ def _curves(run: Run) -> list[Chart]:
 
 
 def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
-    examples, folder = decoder.examples(), decoder.folder(chosen)
-    if not _is_current(folder, examples):
-        folder = decode(decoder).output_dir
+    examples, folder = decoder.examples(), current_decoding(decoder)
     lead, articles = decoder.lead(examples), [example.article for example in examples]
     references = [example.abstract for example in examples]
     systems = {"Lead": [lead(text) for text in articles], "Model": texts(folder, "decoded")}
@@ -71,7 +77,6 @@ def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
     some = examples[:: -(-len(examples) // shown)]
     return {
         "split": decoder.split,
-        "is_seen": decoder.is_seen,
         "count": len(examples),
         "scoring": str(rouge),
         "lead": str(lead),
@@ -82,9 +87,3 @@ def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
         },
         "examples": explain(decoder, chosen.checkpoint, some),
     }
-
-
-def _is_current(folder: Path, examples: list[Example]) -> bool:
-    if not (folder / RESULTS).is_file():
-        return False
-    return texts(folder, "reference") == [example.abstract for example in examples]

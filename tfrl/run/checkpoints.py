@@ -118,15 +118,26 @@ class Keeper:
     def steps(self) -> list[int]:
         return self._numbers(_INDEX)
 
+    def saved_at(self, step: int) -> float:
+        """When that checkpoint was written, or 0 if it has been removed."""
+        try:
+            return Path(f"{self.path(step)}{_INDEX}").stat().st_mtime
+        except FileNotFoundError:
+            return 0.0
+
     def _numbers(self, ending: str) -> list[int]:
         name = re.compile(rf"{re.escape(self.prefix)}-([0-9]+){re.escape(ending)}")
         matches = (name.fullmatch(file.name) for file in self.folder.glob(f"*{ending}"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Write it, and keep only the newest few. Later steps were unreadable, and go too."""
+    def save(self, checkpoint: Checkpoint, keep: int | None = None) -> None:
+        """Write it, and keep only the newest few and the step `keep`.
+
+        Later steps were unreadable, and go too.
+        """
         self.write(checkpoint)
-        self.retain([step for step in self.steps() if step <= checkpoint.step][-_KEPT:])
+        steps = [step for step in self.steps() if step <= checkpoint.step]
+        self.retain([step for step in steps if step in steps[-_KEPT:] or step == keep])
 
     def write(self, checkpoint: Checkpoint) -> None:
         path = self.path(checkpoint.step)

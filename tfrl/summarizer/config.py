@@ -52,8 +52,8 @@ class ModelConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Lengths(Settings):
-    max_enc_steps: int = setting(56, "Articles are cut to this many tokens.", at_least=1)
-    max_dec_steps: int = setting(14, "Summaries are cut to this many tokens.", at_least=1)
+    max_enc_steps: int = setting(56, "Articles are truncated to this many tokens.", at_least=1)
+    max_dec_steps: int = setting(14, "Summaries are truncated to this many tokens.", at_least=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,13 @@ class DecodingConfig(Settings):
         1.0, "Summaries rank by log P over their length to this power.", at_least=0, at_most=10
     )
     avoid_trigrams: bool = setting(True, "Never write the same three tokens twice.")
+    avoid_repeats: bool = setting(
+        False, "Never write a token or a pair of tokens twice in a row, unless the article does."
+    )
+
+    def in_use(self) -> dict[str, Any]:
+        """The settings as stored digests take them. Those of the first release lack the newest."""
+        return {k: v for k, v in self.flat().items() if k != "avoid_repeats" or v}
 
 
 @dataclasses.dataclass(frozen=True)

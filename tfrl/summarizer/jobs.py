@@ -27,7 +27,7 @@ class TrainingJob(Settings):
     critic: CriticAddress = CriticAddress()
     dqn_pretrain: bool = setting(False, "Train only the critic, on the frozen actor's samples.")
     dqn_pretrain_steps: int = setting(10_000, "The critic's update at which that ends.", at_least=1)
-    eval: bool = setting(False, "Run the eval job beside training.")
+    eval: bool = setting(False, "Run the eval job beside training; on without --config.")
     eval_data_path: str = setting("", "That job's data, if it is not --data_path.")
     placement: Placement = Placement()
     dqn_gpu_num: int = critic_gpu_setting()
@@ -39,6 +39,9 @@ class EvalJob(Settings):
     data: DataOptions = DataOptions()
     critic: CriticAddress = CriticAddress()
     once: bool = setting(False, "Score the checkpoints that are there now, and exit.")
+    rerank: bool = setting(
+        False, "Choose the best checkpoints anew by the given data or lengths; else only score."
+    )
     wait_seconds: float = setting(
         60.0, "How long to wait for a trainer that has not started or was killed.", at_least=0
     )
@@ -81,7 +84,3 @@ class DecodeJob(Settings):
         super().__post_init__()
         if "/" in self.decode_name:
             raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")
-
-    @property
-    def is_guided(self) -> bool:
-        return self.guided or bool(self.critic.critic_address)

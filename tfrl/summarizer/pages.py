@@ -35,7 +35,7 @@ class Texts:
     def __init__(self, run: Run, tokens: Tokenized, lengths: Lengths) -> None:
         self.tokens = tokens
         self.run = run
-        self._lengths = lengths
+        self.lengths = lengths
         self._widths = tokens.article_lengths.clip(1, lengths.max_enc_steps)
         self._encode = Encoder(run.vocabulary, tokens.pretokenized)
 
@@ -44,7 +44,7 @@ class Texts:
 
     def page(self, rows: Rows, real: int | None = None, first: int = 0) -> "Page":
         pieces = self.tokens.articles(*rows)
-        abstracts = self.tokens.abstracts(rows.indices, self._lengths.max_dec_steps)
+        abstracts = self.tokens.abstracts(rows.indices, self.lengths.max_dec_steps)
         batch = self._encode(pieces, abstracts)
         return Page(self, rows.indices, real or len(rows.indices), pieces, batch, first)
 
@@ -56,7 +56,7 @@ class Texts:
         self, config: TrainingConfig, worker: int = 0, workers: int = 1
     ) -> Callable[[int], "Page"]:
         """This worker's part of each step's batch."""
-        steps = sorting_lengths(self.tokens, self._lengths.max_dec_steps)
+        steps = sorting_lengths(self.tokens, self.lengths.max_dec_steps)
         sizes = config.batch_size, config.length_buckets
         shuffler = Shuffler(self._widths, steps, *sizes, config.seed, config.bucketing_cache_size)
         size = config.batch_size // workers
@@ -86,6 +86,12 @@ class Page:
     def has_text(self) -> Any:
         """bool [real]"""
         return self.texts.tokens.article_lengths[self.rows[: self.real]] > 0
+
+    @property
+    def is_truncated(self) -> Any:
+        """Whether each real row's article is longer than what the model reads. bool [real]"""
+        lengths = self.texts.tokens.article_lengths[self.rows[: self.real]]
+        return lengths > self.texts.lengths.max_enc_steps
 
     def names(self, row: int) -> dict[int, str]:
         """The word of each extended id that a row's summary can have."""

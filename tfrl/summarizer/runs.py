@@ -1,18 +1,23 @@
 """A summarizer's run folder. docs/data.md lists what it holds."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
+from tfrl.files.atomic import replacing, write_text
 from tfrl.files.documents import Format
 from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable, by_path
+from tfrl.run.folder import check_kind, check_links, run_flags
 from tfrl.settings import differences
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.evaluation.best import BestModels
@@ -20,16 +25,36 @@ from tfrl.summarizer.model.pointer_generator import NAME, PointerGenerator
 from tfrl.text import tokenizer
 from tfrl.text.config import DataOptions
 from tfrl.text.dataset import Dataset
+from tfrl.text.fingerprints import Hashes
 from tfrl.text.orthography import Orthography
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
+
+class Provenance(msgspec.Struct, frozen=True):
+    """How a run came about. Runs of the first release have the defaults, which mean unknown."""
+
+    # For --init_from and --embedding: the path as it was typed and as it resolved, or nothing.
+    starts: dict[str, list[str]] = {}
+    data_digest: str = ""  # Of the training pairs that it was last given.
+    automatic: list[str] = []  # The flags that `train` chose, because there was no --config.
+    eval_data_path: str = ""
+
+
 _FORMAT = Format(
     "tfrl summarizer run",
     1,
-    {"tokenizer": int, "data_path": str, "flags": dict[str, Any], "data_vocabulary": str | None},
+    {
+        "tokenizer": int,
+        "data_path": str,
+        "flags": dict[str, Any],
+        "data_vocabulary": str | None,
+        "provenance": Provenance | None,
+    },
 )
+_ARTICLES = Format("tfrl training articles", 1)
+_ARTICLES_FILE = "training_articles.npz"
 _TOKENIZER = Format("tfrl tokenizer", tokenizer.VERSION)
 WEIGHTS = (f"{NAME}/",)  # The model's part of a checkpoint.
 
@@ -68,6 +93,26 @@ class Run:
         return self._settings.get("data_vocabulary")
 
     @property
+    def provenance(self) -> Provenance:
+        return self._settings["provenance"] or Provenance()
+
+    def training_articles(self) -> Hashes | None:
+        """The hashes of every article that these weights were trained on, if they were recorded."""
+        if not (file := self.path / _ARTICLES_FILE).exists():
+            return None
+        hashes = _ARTICLES.read_arrays(file)[1].get("hashes")
+        if hashes is None or (hashes.dtype, hashes.ndim) != (np.uint64, 1):
+            raise _ARTICLES.damaged(file)
+        return np.asarray(hashes)
+
+    def write_training_articles(self, hashes: Hashes) -> None:
+        _ARTICLES.write_arrays(self.path / _ARTICLES_FILE, {}, {"hashes": np.unique(hashes)})
+
+    def check_writable(self) -> None:
+        check_links(self.path)
+        check_kind(self.path, _FORMAT.name)
+
+    @property
     def has_data(self) -> bool:
         path = self.data_path
         return bool(path and (os.path.exists(path) or glob.glob(path)))  # noqa: PTH110, PTH207
@@ -99,7 +144,10 @@ class Run:
         cause = (
             "has no checkpoint" if self.path.is_dir() else "does not exist, so has no checkpoint"
         )
-        return InputError(f"The run {self.path} {cause}. Check the path, or run `tfrl train`.")
+        return InputError(
+            f"The run {self.path} {cause}. Check the path, or run `tfrl train"
+            f" {run_flags(self.path)}`."
+        )
 
     def config_with(self, overrides: Mapping[str, Any], free: Collection[str] = ()) -> RunConfig:
         """The run's settings with some changed. Of its architecture, only the `free` can be."""
@@ -120,12 +168,38 @@ class Run:
         write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
         self.vocabulary, self.orthography = vocabulary, orthography
 
-    def write_settings(self, config: RunConfig, data_path: str, data_vocabulary: str = "") -> None:
+    def write_settings(
+        self,
+        config: RunConfig,
+        data_path: str,
+        data_vocabulary: str = "",
+        provenance: Provenance = Provenance(),  # noqa: B008
+    ) -> None:
         flags = config.flat()
-        self._settings = {"tokenizer": tokenizer.VERSION, "data_path": data_path, "flags": flags}
-        self._settings["data_vocabulary"] = data_vocabulary
-        _FORMAT.write(self.path / "settings.json", self._settings)
+        self._settings = {
+            "tokenizer": tokenizer.VERSION,
+            "data_path": data_path,
+            "flags": flags,
+            "data_vocabulary": data_vocabulary,
+            "provenance": provenance,
+        }
+        _FORMAT.write(self.path / "settings.json", msgspec.to_builtins(self._settings))
         write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
+
+    @contextlib.contextmanager
+    def settings_on_trial(self) -> Iterator[None]:
+        """Put a resumed run's settings back if the block fails before it saves a checkpoint."""
+        steps = self.checkpoints.steps()
+        files = [self.path / name for name in ("settings.json", "config.txt", _ARTICLES_FILE)]
+        before = {file: file.read_bytes() for file in files if file.exists()}
+        try:
+            yield
+        except BaseException:
+            if steps and self.checkpoints.steps() == steps:
+                with contextlib.suppress(OSError):  # The first failure is the one to report.
+                    for file in files:
+                        _put_back(file, before.get(file))
+            raise
 
     def choose(self, prefer_best: bool = True) -> Chosen:
         """The best checkpoint under the run's present objective, else its latest."""
@@ -139,7 +213,8 @@ class Run:
                     continue
                 _log.info("Using %s, the best by %s.", best.keeper.path(step), best.metric)
                 if (newest := max(self.checkpoints.steps(), default=0)) > best.last_step:
-                    _log.warning("Step %d has not been evaluated. Run `tfrl eval --once`.", newest)
+                    command = f"tfrl eval --once {run_flags(self.path)}"
+                    _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
                 return Chosen(checkpoint, "eval")
         if (latest := self.checkpoints.latest(WEIGHTS)) is None:
             raise self.no_checkpoint()
@@ -155,3 +230,11 @@ class Run:
 
 def config_of(checkpoint: Checkpoint) -> RunConfig:
     return RunConfig.from_flat(checkpoint.note["flags"])
+
+
+def _put_back(file: Path, content: bytes | None) -> None:
+    if content is None:
+        file.unlink(missing_ok=True)
+        return
+    with replacing(file) as output:
+        output.write(content)

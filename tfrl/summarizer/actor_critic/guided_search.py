@@ -60,7 +60,7 @@ class GuidedSearch:
     def _proposal(self, memory: Memory, beam: search.Beam) -> Any:
         state, emission, everything = search.look_ahead(self._model, memory, beam)
         probabilities, words = likeliest(everything, self._count)
-        allowed = search.without_forbidden(everything, beam, self._config)
+        allowed = search.without_forbidden(everything, beam, memory.source, self._config)
         log_policy = tf.nn.log_softmax(safe_log(probabilities))
         choices = critic_inputs.Choices(beam.length, beam.words, emission.output, words, log_policy)
         fields = critic_inputs.blind(self._schema, memory.source, choices).present()

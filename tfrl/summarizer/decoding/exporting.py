@@ -43,6 +43,7 @@ class _Served(tf.Module):
             return {
                 "summaries": tf.where(has_text, summaries, ""),
                 "scores": tf.where(has_text, found.score, 0.0),
+                "truncated": split.row_lengths() > config.lengths.max_enc_steps,
             }
 
         self.summarize = summarize

@@ -3,12 +3,15 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from tfrl.files import journal
 from tfrl.files.atomic import write_text
+from tfrl.files.documents import Damaged, Format
 from tfrl.files.tables import json_lines
+from tfrl.summarizer.decoding.inference import Decoded
 from tfrl.summarizer.originals import RESULTS
 from tfrl.text.examples import Example
 from tfrl.text.rouge import MEASURES, Scores
@@ -16,6 +19,7 @@ from tfrl.text.rouge import MEASURES, Scores
 _log = logging.getLogger(__name__)
 
 _KINDS = ("reference", "decoded")
+_NOTE, _NOTE_FILE = Format("tfrl decoding", 1, {"task": str, "first": int}), "task.json"
 
 
 class _Page(msgspec.Struct):
@@ -24,6 +28,37 @@ class _Page(msgspec.Struct):
     summaries: list[str]
     rewards: list[float]
     seconds: float
+    first: int = 0
+    truncated_articles: int = 0
+    truncated_summaries: int = 0
+
+
+def folder_for(usual: Path, task: str, first: int) -> Path:
+    """Return the folder with the usual name if it is free or this task's, and otherwise another.
+
+    `task` is a digest of the model, the data and the settings, and `first` the first example.
+    """
+    other = usual.with_name(f"{usual.name}_{task[:8]}" + (f"_from{first}" if first else ""))
+    if other.exists():
+        return other
+    is_finished, note = (usual / RESULTS).is_file(), _note(usual)
+    if note is None:  # It is new, or of the first release, which did not say what it decoded.
+        return other if is_finished else usual
+    # As in the originals, --decode_after continues an unfinished folder.
+    is_own = note["task"] == task and (note["first"] == first or not is_finished)
+    return usual if is_own else other
+
+
+def holds_result(folder: Path, task: str) -> bool:
+    """Whether the folder has this task's summaries of all the examples."""
+    return (folder / RESULTS).is_file() and _note(folder) == {"task": task, "first": 0}
+
+
+def _note(folder: Path) -> dict[str, Any] | None:
+    try:
+        return _NOTE.read(folder / _NOTE_FILE) if (folder / _NOTE_FILE).is_file() else None
+    except Damaged:
+        return None
 
 
 class DecodedFolder:
@@ -41,7 +76,7 @@ class DecodedFolder:
                 page = msgspec.convert(row, _Page)
             except msgspec.ValidationError:
                 break
-            if (page.task, page.start) == (task, len(self.summaries)):
+            if (page.task, page.first, page.start) == (task, first, len(self.summaries)):
                 self._pages.append(page)
                 self.summaries += page.summaries
         if self.summaries:
@@ -56,9 +91,20 @@ class DecodedFolder:
         """Of each page."""
         return [page.seconds for page in self._pages]
 
-    def add(self, summaries: list[str], rewards: list[float], seconds: float) -> None:
+    @property
+    def truncated(self) -> tuple[int, int]:
+        """How many articles, and how many summaries."""
+        articles = sum(page.truncated_articles for page in self._pages)
+        return articles, sum(page.truncated_summaries for page in self._pages)
+
+    def add(self, decoded: Decoded, seconds: float) -> None:
         self._start()
-        page = _Page(self._task, len(self.summaries), summaries, rewards, seconds)
+        summaries = [summary.lines for summary in decoded.summaries]
+        truncated = sum(decoded.truncated_articles), sum(decoded.truncated_summaries)
+        start = len(self.summaries)
+        page = _Page(
+            self._task, start, summaries, decoded.rewards, seconds, self._first, *truncated
+        )
         self._write_texts(page)
         journal.add(self._journal, msgspec.to_builtins(page))
         self._pages.append(page)
@@ -79,6 +125,7 @@ class DecodedFolder:
             return
         for name in (RESULTS, *(f"{kind}.jsonl" for kind in _KINDS)):
             (self._path / name).unlink(missing_ok=True)
+        _NOTE.write(self._path / _NOTE_FILE, {"task": self._task, "first": self._first})
         journal.start(self._journal, msgspec.to_builtins(self._pages))
         for kind in _KINDS:
             if not self._first and not self._pages:  # Otherwise this goes on from what is there.

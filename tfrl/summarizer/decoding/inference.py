@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfrl.nn.parallel import compiled
 from tfrl.run.progress import progress_bar
-from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.decoding.search import Found, beam_search
 from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.pages import PAGE_SIZE, Page, Summary, Texts
@@ -31,6 +31,8 @@ class Decoded(NamedTuple):
     summaries: list[Summary]
     scores: list[float]  # Log-probability per token, or 0 for an empty article.
     rewards: list[float]  # If a reward was given.
+    truncated_articles: list[bool]  # Whether each has more than `max_enc_steps` tokens.
+    truncated_summaries: list[bool]  # Whether each reached `max_dec_steps` without ending.
 
 
 class Summarizer:
@@ -43,17 +45,13 @@ class Summarizer:
         self._run = Run(path)
         model = self._run.load_model(self._run.choose(prefer_best).checkpoint)
         config = self._run.config_with(overrides).decoding
-        self._lengths, self._search = config.lengths, plain_search(model, config)
+        self.lengths, self._search = config.lengths, plain_search(model, config)
         if is_reused:
             self._search = _padded(self._search, config.lengths.max_enc_steps)
 
     def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
-        tokens, limit = Tokenized.from_examples(examples, pretokenized), self._lengths.max_enc_steps
-        if cut := (tokens.article_lengths > limit).sum():
-            _log.info(
-                "%d of %d articles are cut to their first %d tokens.", cut, len(tokens), limit
-            )
-        decoded = summarize(self._search, Texts(self._run, tokens, self._lengths))
+        tokens = Tokenized.from_examples(examples, pretokenized)
+        decoded = summarize(self._search, Texts(self._run, tokens, self.lengths))
         articles = len({example.article for example in examples} - {""})
         if 0 < _ALIKE * (distinct := len({s.text for s in decoded.summaries} - {""})) < articles:
             _log.warning(
@@ -63,6 +61,22 @@ class Summarizer:
                 articles,
             )
         return decoded
+
+
+def truncation_notice(articles: int, summaries: int, total: int, lengths: Lengths) -> str:
+    """Say how many of `total` articles and summaries were truncated, or nothing if none were."""
+    notices = []
+    if articles:
+        notices.append(
+            f"{articles:,} of {total:,} articles were truncated to their first"
+            f" {lengths.max_enc_steps} tokens (max_enc_steps)."
+        )
+    if summaries:
+        notices.append(
+            f"{summaries:,} of {total:,} summaries were truncated at {lengths.max_dec_steps}"
+            " tokens (max_dec_steps)."
+        )
+    return " ".join(notices)
 
 
 def plain_search(model: PointerGenerator, config: DecodingConfig) -> Search:
@@ -81,10 +95,13 @@ def _padded(search: Search, width: int) -> Search:
 
 
 def summarize(search: Search, texts: Texts) -> Decoded:
-    pages = list(by_page(search, texts))
-    return Decoded(
-        [x for p in pages for x in p.summaries], [x for p in pages for x in p.scores], []
-    )
+    whole = Decoded([], [], [], [], [])
+    for page in by_page(search, texts):
+        whole.summaries.extend(page.summaries)
+        whole.scores.extend(page.scores)
+        whole.truncated_articles.extend(page.truncated_articles)
+        whole.truncated_summaries.extend(page.truncated_summaries)
+    return whole
 
 
 def by_page(
@@ -95,9 +112,10 @@ def by_page(
         for page in texts.in_order(done):
             words, score = search(page.batch)
             scores = np.where(page.has_text, score[: page.real], 0).tolist()
-            yield Decoded(
-                page.written(words), scores, rewards_of(reward, page, words) if reward else []
-            )
+            rewards = rewards_of(reward, page, words) if reward else []
+            is_unfinished = page.has_text & (words.numpy()[: page.real, -1] != PAD)
+            truncated = page.is_truncated.tolist(), is_unfinished.tolist()
+            yield Decoded(page.written(words), scores, rewards, *truncated)
             bar.update(page.real)
 
 

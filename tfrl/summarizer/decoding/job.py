@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -19,8 +20,9 @@ from tfrl.run.progress import StepTimer, warm_median
 from tfrl.run.signals import stop_requests
 from tfrl.summarizer.actor_critic import critic_inputs
 from tfrl.summarizer.actor_critic.guided_search import GuidedSearch
-from tfrl.summarizer.decoding.folder import DecodedFolder
+from tfrl.summarizer.decoding.folder import DecodedFolder, folder_for, holds_result
 from tfrl.summarizer.decoding.inference import Search, by_page, plain_search
+from tfrl.summarizer.held_out import check_same_data, unseen_examples
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives.config import RewardConfig
@@ -44,6 +46,8 @@ class Report:
     lead_rule: str
     scoring: str
     examples: int
+    truncated_articles: int
+    truncated_summaries: int
     step: int
     seconds_per_article: float
     output_dir: Path
@@ -60,23 +64,25 @@ class Decoder:
             self.dataset = Dataset(objective.transfer.target.partial_data_path, job.data.reading)
         else:
             self.dataset = self.run.dataset(job.data)
-        self.split = self.dataset.name_of(job.split)
-        # A file that is no set of splits stands for them all.
-        self.is_seen = not job.data.data_path and not self.dataset.has(job.split)
-        self.is_seen &= not self.dataset.path.is_dir()
-        if self.is_seen:
-            _log.warning(
-                "%s is what the run was trained on. Give other data as --data_path.",
-                self.dataset.path,
-            )
+        self.split = "train" if job.split == "train" else self.dataset.name_of(job.split)
         self.reward = None
         if "reward_function" in overrides:
             self.reward = allowed_reward(RewardConfig.from_flat(overrides), overrides)
-        if "critic_weight" in overrides and not job.is_guided:
+        if "critic_weight" in overrides and not job.guided:
             raise InputError("--critic_weight needs --guided. Add that, or leave this out.")
 
-    def examples(self) -> list[Example]:
+    @functools.cached_property
+    def _whole_split(self) -> list[Example]:
+        """A held-out split is without the articles that the run was trained on."""
         examples = self.dataset.examples(self.job.split)
+        if self.split == "train":
+            return examples
+        if not self.job.data.data_path and not self.run.config.objective.transfers:
+            check_same_data(self.run, self.dataset)
+        return unseen_examples(self.run, self.dataset, examples, self.job.data.reading)
+
+    def examples(self) -> list[Example]:
+        examples = self._whole_split
         if self.job.decode_after >= len(examples):
             raise InputError(f"--decode_after skips all {len(examples):,} examples. Lower it.")
         return examples[self.job.decode_after :]
@@ -91,7 +97,7 @@ class Decoder:
     def loaded(self) -> Iterator[tuple[Chosen, PointerGenerator, Search]]:
         job, chosen = self.job, self.run.choose(self.job.choice.prefers_best)
         model = self.run.load_model(chosen.checkpoint)
-        if not job.is_guided:
+        if not job.guided:
             yield chosen, model, plain_search(model, self.config)
             return
         schema = critic_inputs.schema(model, self.run.config)
@@ -100,24 +106,39 @@ class Decoder:
             yield chosen, model, search
 
     def folder(self, chosen: Chosen) -> Path:
-        """As RLSeq2Seq names it. A label stands where it first says `train` or `eval`."""
+        """As RLSeq2Seq names it. A label stands where it first says `train` or `eval`.
+
+        If another decoding has that name, part of this one's digest is added.
+        """
         config, lengths = self.config, self.config.lengths
         sizes = (
             f"{lengths.max_enc_steps}maxenc_{config.beam_size}beam"
             f"_{config.min_dec_steps}mindec_{lengths.max_dec_steps}maxdec"
         )
-        label = self.job.decode_name or ("guided" if self.job.is_guided else chosen.folder)
+        label = self.job.decode_name or ("guided" if self.job.guided else chosen.folder)
         name = f"{label}_{sizes}_{chosen.folder}-ckpt-{chosen.checkpoint.step}"
-        return self.run.path / (decode_prefix(self.split) + name)
+        usual = self.run.path / (decode_prefix(self.split) + name)
+        return folder_for(usual, self.task(chosen.checkpoint), self.job.decode_after)
 
-    def task(self, checkpoint: Checkpoint, examples: list[Example]) -> str:
-        """A digest of all that decides the summaries and their rewards."""
-        settings = self.config.flat(), self.job.is_guided and self.job.critic_weight
-        asked = settings, self.reward and self.reward.name, self.dataset.pretokenized, examples
+    def task(self, checkpoint: Checkpoint) -> str:
+        """A digest of all that decides the summaries and their scores."""
+        settings = self.config.in_use(), self.job.guided and self.job.critic_weight
+        reward = self.reward and self.reward.name
+        asked = [settings, reward, self.dataset.pretokenized, self._whole_split]
+        if self.job.all_references:
+            asked.append("all references")
         digest = hashlib.sha256(json.dumps(asked).encode())
         for _, array in sorted(checkpoint.arrays.items()):
             digest.update(array.tobytes())
         return digest.hexdigest()
+
+
+def current_decoding(decoder: Decoder) -> Path:
+    """Return the folder of this model's summaries of this data, decoding it first if need be."""
+    chosen = decoder.run.choose(decoder.job.choice.prefers_best)
+    if holds_result(folder := decoder.folder(chosen), decoder.task(chosen.checkpoint)):
+        return folder
+    return decode(decoder).output_dir
 
 
 def decode(decoder: Decoder) -> Report:
@@ -127,7 +148,7 @@ def decode(decoder: Decoder) -> Report:
     rouge = Rouge([(e.abstract, *(e.references if job.all_references else ())) for e in examples])
     lead_figures = rouge.score(leads).f1() | {"words": count_words(leads)}
     with decoder.loaded() as (chosen, _, search):
-        path, task = decoder.folder(chosen), decoder.task(chosen.checkpoint, examples)
+        path, task = decoder.folder(chosen), decoder.task(chosen.checkpoint)
         with locked(path, "`tfrl decode`", "--decode_name"):
             folder = DecodedFolder(path, examples, job.decode_after, task)
             try:
@@ -147,6 +168,8 @@ def decode(decoder: Decoder) -> Report:
         lead_rule=str(lead),
         scoring=str(rouge),
         examples=len(examples),
+        truncated_articles=folder.truncated[0],
+        truncated_summaries=folder.truncated[1],
         step=chosen.checkpoint.step,
         seconds_per_article=warm_median(folder.seconds) / min(PAGE_SIZE, len(examples)),
         output_dir=path,
@@ -163,6 +186,6 @@ def _fill(
     tokens = Tokenized.from_examples(examples, decoder.dataset.pretokenized)
     texts, timer = Texts(decoder.run, tokens, decoder.config.lengths), StepTimer()
     for page in by_page(search, texts, decoder.reward, len(folder.summaries)):
-        folder.add([summary.lines for summary in page.summaries], page.rewards, timer.lap())
+        folder.add(page, timer.lap())
         if stop.is_set():
             raise Interrupted("Stopped.")

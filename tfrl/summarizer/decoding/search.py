@@ -40,7 +40,7 @@ def beam_search(model: PointerGenerator, memory: Memory, config: DecodingConfig)
         state, _, probabilities = look_ahead(model, memory, beam)
         # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
         each = min(2 * config.beam_size, model.vocab_size + (memory.source.shape[1] or 1))
-        best, words = top_k(without_forbidden(probabilities, beam, config), each)
+        best, words = top_k(without_forbidden(probabilities, beam, memory.source, config), each)
         return (extend(beam, state, words, log_or_dead(best), config.length_penalty),)
 
     (beam,) = tf.while_loop(lambda b: goes_on(b, config), advance, (start(model, memory, config),))
@@ -129,19 +129,49 @@ def start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Be
     )
 
 
-def without_forbidden(probabilities: tf.Tensor, beam: Beam, config: DecodingConfig) -> tf.Tensor:
-    """Zero for special tokens, for an early STOP and for words that would repeat a trigram."""
+def without_forbidden(
+    probabilities: tf.Tensor, beam: Beam, source: tf.Tensor, config: DecodingConfig
+) -> tf.Tensor:
+    """Zero for special tokens, for an early STOP and for the repeats that `config` avoids."""
     size = tf.shape(probabilities)[-1]
     shortest = min(config.min_dec_steps, config.lengths.max_dec_steps - 1)
     allowed = is_writable(size) & ((tf.range(size) != STOP) | (beam.length >= shortest))
     probabilities = tf.where(allowed, probabilities, 0.0)
-    if not config.avoid_trigrams or config.lengths.max_dec_steps < 4:
+    blocked = []
+    if config.avoid_trigrams and config.lengths.max_dec_steps >= 4:
+        blocked.append(_trigram_repeats(beam))
+    if config.avoid_repeats:
+        blocked.append(_immediate_repeats(beam, source))
+    if not blocked:
         return probabilities
+    words = tf.concat(blocked, -1)
+    zeros = tf.zeros_like(words, tf.float32)
+    return tf.tensor_scatter_nd_update(probabilities, along_last_axis(words), zeros)
+
+
+def _trigram_repeats(beam: Beam) -> tf.Tensor:
+    """The words that would repeat a trigram, and PAD elsewhere. [B, N, T - 2]."""
     first, second, third = beam.words[..., :-2], beam.words[..., 1:-1], beam.words[..., 2:]
     repeats = (first == _recent(beam, 2)[..., None]) & (second == _recent(beam, 1)[..., None])
-    blocked = tf.where(repeats, third, PAD)
-    zeros = tf.zeros_like(blocked, tf.float32)
-    return tf.tensor_scatter_nd_update(probabilities, along_last_axis(blocked), zeros)
+    return tf.where(repeats, third, PAD)
+
+
+def _immediate_repeats(beam: Beam, source: tf.Tensor) -> tf.Tensor:
+    """The words that would complete "a a" and "a b a b", or PAD for each. [B, N, 2]."""
+    last, second, third = (_recent(beam, back) for back in (1, 2, 3))
+    doubles = ~_article_has(source, [last, last])
+    doubles_pair = (third == last) & ~_article_has(source, [last, second, last, second])
+    return tf.stack([tf.where(doubles, last, PAD), tf.where(doubles_pair, second, PAD)], -1)
+
+
+def _article_has(source: tf.Tensor, phrase: list[tf.Tensor]) -> tf.Tensor:
+    """Whether each article [B, S] has its hypotheses' phrases, given as words [B, N] in turn."""
+    padded = tf.pad(source, [[0, 0], [0, len(phrase)]], constant_values=PAD)[:, None]
+    matches = [
+        padded[..., place : place - len(phrase)] == word[..., None]
+        for place, word in enumerate(phrase)
+    ]
+    return tf.reduce_any(tf.reduce_all(tf.stack(matches), 0), -1)
 
 
 def _recent(beam: Beam, back: int) -> tf.Tensor:

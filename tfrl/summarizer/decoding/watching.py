@@ -27,7 +27,8 @@ _RELOAD_SECONDS, _PAUSE_SECONDS = 60, 1
 
 def watch(decoder: Decoder, stop: threading.Event) -> dict[str, Any]:
     """Until it is stopped. It takes up a newer checkpoint once a minute."""
-    run, lengths, examples = decoder.run, decoder.config.lengths, decoder.examples()
+    run, lengths = decoder.run, decoder.config.lengths
+    examples = decoder.dataset.examples(decoder.job.split)  # Nothing is scored, so any will do.
     texts = Texts(run, Tokenized.from_examples(examples, decoder.dataset.pretokenized), lengths)
     rows = itertools.cycle(np.random.default_rng(run.config.training.seed).permutation(len(texts)))
     output, count = run.path / "decode" / "attn_vis_data.json", 0

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tfrl.files.documents import Damaged, Format
 from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable
+from tfrl.run.folder import run_flags
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _FORMAT = Format(
         "yardstick": str,
         "since_best": int,
         "last_step": int,
+        "passed_over": int | None,
         "last_figures": Figures,
         "metrics": list[Literal["reward", "rougeL", "loss"]],
         "scores": dict[int, Figures],
@@ -39,6 +41,7 @@ class BestModels:
         self.yardstick: str = state.get("yardstick", "")  # What the scores were taken on.
         self.since_best: int = state.get("since_best", 0)  # Checkpoints scored after the best.
         self.last_step: int = state.get("last_step", -1)
+        self._passed_over: int | None = state.get("passed_over")  # The last that had no score.
         self.last_figures: Figures = state.get("last_figures", {})
         self._metrics: list[str] = state.get("metrics", [])
         self._scores: dict[int, Figures] = state.get("scores", {})
@@ -56,6 +59,14 @@ class BestModels:
         metric = metric or self.metric
         return sorted(self.steps, key=lambda s: _SIGNS[metric] * self._scores[s][metric])[:_KEPT]
 
+    def has_tried(self, step: int) -> bool:
+        return max(self.last_step, self._passed_over or -1) >= step
+
+    def pass_over(self, step: int) -> None:
+        """Record that a checkpoint cannot be scored, for a trainer that waits for its score."""
+        self._passed_over = step
+        self._commit()
+
     def keep_by(self, metric: str) -> None:
         self._metrics += [metric] * (metric not in self._metrics)
         self._commit()
@@ -68,6 +79,7 @@ class BestModels:
     def take_up(self, yardstick: str, objective: str, scores: dict[int, Figures]) -> None:
         """Scores of `unscored` ones. On other data, the latest step must be scored again."""
         if yardstick != self.yardstick:
+            self._set_aside(self.keeper.steps() if self.yardstick else [])
             self.yardstick, self._scores, self.last_step, self.since_best = yardstick, {}, -1, 0
         self.objective = objective
         self._scores |= scores
@@ -78,14 +90,9 @@ class BestModels:
         self._commit()
 
     def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:
-        """A new objective starts the list afresh; the old one's best moves to `earlier/`."""
+        """A new objective starts the list afresh; the old one's best move to `earlier/`."""
         if objective != self.objective:
-            for step in self.ranking():
-                with contextlib.suppress(Unreadable):
-                    Keeper(self.keeper.folder / "earlier", "bestmodel").write(
-                        self.keeper.read(step)
-                    )
-                    break
+            self._set_aside(self.steps)
             self.objective, self._scores = objective, {}
         is_kept = self._scores.get(checkpoint.step, {}).get("loss") == figures["loss"]
         self._scores[checkpoint.step] = figures
@@ -94,6 +101,12 @@ class BestModels:
         if checkpoint.step in self._wanted() and not is_kept:
             self.keeper.write(checkpoint)
         self._commit()
+
+    def _set_aside(self, steps: list[int]) -> None:
+        """Copy kept checkpoints to `earlier/`, before a new ranking may remove them."""
+        for step in steps:
+            with contextlib.suppress(Unreadable):
+                Keeper(self.keeper.folder / "earlier", "bestmodel").write(self.keeper.read(step))
 
     def _wanted(self) -> set[int]:
         return {step for metric in self._metrics for step in self.ranking(metric)}
@@ -106,6 +119,7 @@ class BestModels:
             "yardstick": self.yardstick,
             "since_best": self.since_best,
             "last_step": self.last_step,
+            "passed_over": self._passed_over,
             "last_figures": self.last_figures,
             "metrics": self._metrics,
             "scores": self._scores,
@@ -128,5 +142,6 @@ def _state(file: Path) -> dict[str, Any]:
     with contextlib.suppress(Damaged):
         if _is_consistent(state := _FORMAT.read(file)):
             return state
-    _log.warning("%s is damaged. `tfrl eval` ranks the best checkpoints again.", file)
+    command = f"tfrl eval --once {run_flags(file.parent.parent)}"
+    _log.warning("%s is damaged. `%s` ranks the best checkpoints again.", file, command)
     return {}

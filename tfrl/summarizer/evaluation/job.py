@@ -1,6 +1,7 @@
 """The eval job: follow a run's checkpoints, score each, and keep the best."""
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
@@ -38,27 +39,93 @@ def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) 
         trainer.pause()
 
     validation = Validation(run, job, overrides)
-    metric = validation.config.evaluation.metric
-    with contextlib.closing(validation), locked(run.eval_folder, "eval job"):
+    with contextlib.closing(validation), contextlib.ExitStack() as stack:
+        if _take_charge(stack, run, job, validation, trainer):
+            return _keep_best(run, job, validation, trainer)
+        return _only_score(run, validation, trainer)
+
+
+def _take_charge(
+    stack: contextlib.ExitStack,
+    run: Run,
+    job: EvalJob,
+    validation: Validation,
+    trainer: "_TrainerWatch",
+) -> bool:
+    """Lock the best checkpoints for this job, unless it must leave them as they are."""
+    may_rerank, has_waited = job.rerank or validation.is_runs_own, False
+    while True:
         best = BestModels(run.eval_folder)
-        if "reward" in (metric, best.metric) and not validation.reward:
-            raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
-        scored = best.last_step if best.last_step >= 0 else None
-        metrics = MetricsWriter(run.eval_folder, run.eval_folder, scored)
-        _score_kept(best, validation)
-        best.keep_by(metric)
-        for checkpoint in _follow(run.checkpoints, best.last_step, trainer):
-            figures = validation.score(checkpoint)
-            if not math.isfinite(figures["loss"]):
-                _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
-                continue
-            metrics.write(checkpoint.step, figures)
-            best.offer(checkpoint, config_of(checkpoint).aim, figures)
-            shown = checkpoint.step, described(figures), metric, best.ranking(metric)[0]
-            _log.info("Step %d: %s. Best by %s: step %d.", *shown)
+        is_other = bool(best.steps) and best.yardstick != validation.yardstick
+        if has_waited and not is_locked(run.checkpoints.folder):
+            may_rerank = False  # Training is over, and the other job's choice stands.
+        if is_other and not may_rerank:
+            _log.info(
+                "The best checkpoints were chosen on other data or settings, and stay as they are."
+                " Add --rerank to choose them by these scores."
+            )
+            return False
+        with contextlib.suppress(InputError):
+            stack.enter_context(locked(run.eval_folder, "eval job"))
+            return True
+        if job.once:
+            _log.info("Another eval job is keeping the best checkpoints, so this one only scores.")
+            return False
+        if not has_waited:
+            _log.info("Another eval job is keeping the best checkpoints. This one waits for it.")
+        has_waited = True
+        trainer.pause()
+
+
+def _keep_best(
+    run: Run, job: EvalJob, validation: Validation, trainer: "_TrainerWatch"
+) -> dict[str, Any]:
+    best, metric = BestModels(run.eval_folder), validation.config.evaluation.metric
+    if "reward" in (metric, best.metric) and not validation.reward:
+        raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
+    scored = best.last_step if best.last_step >= 0 else None
+    metrics = MetricsWriter(run.eval_folder, run.eval_folder, scored)
+    _score_kept(best, validation)
+    best.keep_by(metric)
+    for step, checkpoint in _follow(run.checkpoints, best.last_step, trainer):
+        if checkpoint and "follows" in checkpoint.note and not job.once:
+            continue  # An interrupted trainer saved it off its schedule.
+        if not checkpoint or not (figures := _finite_score(validation, checkpoint)):
+            best.pass_over(step)
+            continue
+        metrics.write(step, figures)
+        best.offer(checkpoint, config_of(checkpoint).aim, figures)
+        shown = step, described(figures), metric, best.ranking(metric)[0]
+        _log.info("Step %d: %s. Best by %s: step %d.", *shown)
     if best.last_step < 0:
-        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
+        raise _nothing_scored(run)
     return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
+
+
+def _only_score(run: Run, validation: Validation, trainer: "_TrainerWatch") -> dict[str, Any]:
+    """Score the best checkpoints and the trainer's, and write nothing."""
+    best, scores = BestModels(run.eval_folder), {}
+    latest = (checkpoint for _, checkpoint in _follow(run.checkpoints, -1, trainer) if checkpoint)
+    for checkpoint in itertools.chain(_readable(best.keeper, best.steps), latest):
+        if checkpoint.step not in scores and (figures := _finite_score(validation, checkpoint)):
+            scores[checkpoint.step] = figures
+            _log.info("Step %d: %s.", checkpoint.step, described(figures))
+    if not scores:
+        raise _nothing_scored(run)
+    step, best_step = max(scores), next(iter(best.ranking()), max(scores))
+    return {"step": step, **scores[step], "best_step": best_step, "scores": scores}
+
+
+def _finite_score(validation: Validation, checkpoint: Checkpoint) -> dict[str, float] | None:
+    figures = validation.score(checkpoint)
+    if math.isfinite(figures["loss"]):
+        return figures
+    _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
+    return None
+
+
+def _nothing_scored(run: Run) -> Error:
+    return Error(f"No checkpoint of {run.path} could be scored; any warnings above say why.")
 
 
 def _score_kept(best: BestModels, validation: Validation) -> None:
@@ -101,24 +168,28 @@ class _TrainerWatch:
             raise Interrupted("The eval job stopped. Started again, it goes on where it was.")
 
 
-def _follow(keeper: Keeper, after: int, trainer: _TrainerWatch) -> Iterator[Checkpoint]:
-    """Each checkpoint beyond step `after`, in order, until the trainer is over."""
+def _follow(
+    keeper: Keeper, after: int, trainer: _TrainerWatch
+) -> Iterator[tuple[int, Checkpoint | None]]:
+    """Each step beyond `after` in order, until the trainer is over. None cannot be read."""
     newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
     said_last = newest is not None and newest.note["last"]
-    tried = after  # One that could not be read may be written again, so it gets a last try.
+    unreadable: dict[int, float] = {}  # One that is written again gets another try.
     while True:
         # Asked before listing, so that a checkpoint saved in between is not missed.
         over = trainer.is_over(said_last)
-        pending = [step for step in keeper.steps() if step > (after if over else tried)]
-        for checkpoint in _readable(keeper, pending if over else pending[:1]):
+        times = {step: keeper.saved_at(step) for step in keeper.steps() if step > after}
+        pending = [step for step, saved in times.items() if unreadable.get(step) != saved]
+        for step in pending if over else pending[:1]:
             trainer.pause(0)
-            after, said_last = checkpoint.step, checkpoint.note["last"]
-            yield checkpoint
+            if checkpoint := next(_readable(keeper, [step]), None):
+                after, said_last = step, checkpoint.note["last"]
+            else:
+                unreadable[step] = times[step]
+            yield step, checkpoint
         if over:
             return
-        if pending:
-            tried = pending[0]
-        else:
+        if not pending:
             trainer.pause()
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,19 @@ class Validation:
         self._main = self._corpora[config.objective.transfers]
         self._compiled = functools.lru_cache(1)(self._compile)
         self._policy: tuple[RunConfig, PolicyValidation] | None = None
-        scored = [self._main.pairs, self._greedy.flat(), self.reward and self.reward.name]
+        scored = [self._main.pairs, self._greedy.in_use(), self.reward and self.reward.name]
         self.yardstick = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
+
+    @property
+    def is_runs_own(self) -> bool:
+        """Whether it scores what the run's own settings say, and not what other flags ask for."""
+        run, given = self._run, self._job.data.data_path
+        own_data = run.provenance.eval_data_path or run.data_path
+        if given and Path(given).resolve() != Path(own_data).resolve():
+            return False
+        names = [*self.config.decoding.flat(), "eval_examples", "partial_data_path"]
+        own, asked = run.config.flat(), self.config.flat()
+        return all(own[name] == asked[name] for name in [*names, "reward_function"])
 
     def score(self, checkpoint: Checkpoint) -> dict[str, float]:
         config = config_of(checkpoint)
@@ -74,7 +86,10 @@ class Validation:
         policy = self._policy_for(model, config)
         figures: dict[str, float] = {}
         for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
-            found = self._score(corpus, evaluate) | policy.score(corpus.texts, checkpoint.step)
+            found = self._score(corpus, evaluate)
+            # The critic takes only episodes of the lengths that the checkpoint was trained with.
+            as_trained = Texts(self._run, corpus.texts.tokens, config.decoding.lengths)
+            found |= policy.score(as_trained, checkpoint.step)
             if corpus is self._main:
                 figures |= found
             if len(self._corpora) > 1:
@@ -87,9 +102,11 @@ class Validation:
 
     def _datasets(self) -> list[Dataset]:
         data, target = self._job.data, self.config.objective.transfer.target.partial_data_path
+        data = data.overridden({"data_path": data.data_path or self._run.provenance.eval_data_path})
+        given = {**self._overrides, "data_path": data.data_path}
         datasets = [self._run.dataset(data), *([Dataset(target, data.reading)] if target else [])]
         for flag, dataset in zip(("data_path", "partial_data_path"), datasets, strict=False):
-            if not self._overrides.get(flag) and not dataset.has("valid"):
+            if not given.get(flag) and not dataset.has("valid"):
                 raise InputError(
                     f"{dataset.path}, the run's data, has no valid split. Give --{flag}."
                 )

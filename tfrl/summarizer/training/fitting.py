@@ -18,11 +18,12 @@ from tfrl.nn.parallel import Shares
 from tfrl.rpc.security import is_loopback
 from tfrl.run.checkpoints import Checkpoint, by_path
 from tfrl.run.cluster import Cluster
+from tfrl.run.folder import run_flags
 from tfrl.summarizer.actor_critic import critic_inputs
 from tfrl.summarizer.actor_critic.actor import Actor
 from tfrl.summarizer.actor_critic.step import ActorCritic
 from tfrl.summarizer.actor_critic.warmup import warm_up
-from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.config import Lengths, RunConfig
 from tfrl.summarizer.jobs import TrainingJob
 from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives.combined import Objective, Policy
@@ -32,6 +33,7 @@ from tfrl.summarizer.objectives.self_critic import SelfCritic
 from tfrl.summarizer.pages import Page, Texts
 from tfrl.summarizer.rewards.paying import Reward
 from tfrl.summarizer.runs import Run
+from tfrl.summarizer.training.evaluator import Evaluator
 from tfrl.summarizer.training.trainer import Result, Trainer
 from tfrl.text.tokenized import Tokenized
 
@@ -48,7 +50,12 @@ class Materials:
 
 
 def fit(
-    run: Run, job: TrainingJob, materials: Materials, cluster: Cluster, stop: threading.Event
+    run: Run,
+    job: TrainingJob,
+    materials: Materials,
+    cluster: Cluster,
+    stop: threading.Event,
+    evaluator: Evaluator | None = None,
 ) -> Result:
     config, objective, reward = run.config, run.config.objective, materials.reward
     model, pages = _model(run, materials), _pages(run, materials.corpora, cluster)
@@ -58,6 +65,7 @@ def fit(
     _log.info(
         "Training %s parameters on %s examples, by %s.", *(f"{n:,}" for n in sizes), config.aim
     )
+    truncated = _count_truncated(materials.corpora, config.decoding.lengths)
     teacher = TeacherForcing(model)
     if objective.sampling.scheduled_sampling:
         teacher = ScheduledSampling(model, objective)
@@ -72,9 +80,10 @@ def fit(
             status = warm_up(actor, critic, pages, config, updates, stop)
         elif reward:
             policy = SelfCritic(model, config, reward, shares.joined)
-        trainer = Trainer(run, model, Objective(model, config, teacher, policy), shares)
+        trainer = Trainer(run, model, Objective(model, config, teacher, policy), shares, evaluator)
         if materials.start and materials.is_resumed:
             trainer.resume(materials.start)
+        trainer.result.truncated_articles, trainer.result.truncated_summaries = truncated
         if job.dqn_pretrain:
             if not materials.is_resumed:  # So that the next command finds the actor.
                 trainer.save(last=True)
@@ -83,6 +92,20 @@ def fit(
             result = trainer.train(pages, stop)
         cluster.meet()  # The chief's server must outlast the others' calls.
         return result
+
+
+def _count_truncated(corpora: list[Tokenized], lengths: Lengths) -> tuple[int, int]:
+    """Return how many articles and summaries training does not see whole, and say so."""
+    articles = sum(int((x.article_lengths > lengths.max_enc_steps).sum()) for x in corpora)
+    summaries = sum(int((x.abstract_lengths > lengths.max_dec_steps).sum()) for x in corpora)
+    total = sum(map(len, corpora))
+    if articles or summaries:
+        _log.info(
+            f"Of {total:,} pairs, {articles:,} articles ({articles / total:.0%}) are truncated to"
+            f" --max_enc_steps={lengths.max_enc_steps} tokens, and {summaries:,} summaries"
+            f" ({summaries / total:.0%}) to --max_dec_steps={lengths.max_dec_steps}."
+        )
+    return articles, summaries
 
 
 def _model(run: Run, materials: Materials) -> PointerGenerator:
@@ -131,7 +154,7 @@ def _critic(
         if len(set(cluster.roster.hosts)) > 1 and not all(map(is_loopback, cluster.roster.hosts)):
             raise InputError(
                 "Workers on several hosts need a server that all can reach. Start `tfrl"
-                " critic-server` with this --log_root and --exp_name and a --host first."
+                f" critic-server {run_flags(run.path)}` with a --host first."
             )
         if job.critic.credentials.tls_ca:
             raise InputError("--tls_ca is for a server that you start. Give its --critic_address.")

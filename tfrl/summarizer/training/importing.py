@@ -8,7 +8,7 @@ from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import Arrays, Checkpoint, by_path, read_tensors, values
-from tfrl.run.folder import check_links, locked
+from tfrl.run.folder import locked
 from tfrl.summarizer import originals
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.model.pointer_generator import NAME, PointerGenerator
@@ -89,7 +89,7 @@ def import_checkpoint(path: Path, vocab: Vocabulary, run: Run, flags: Mapping[st
         if name in accumulators:
             slot.assign(_fitted(accumulators, name, variable.shape, path))
     arrays = values(by_path([*network.variables, *optimizer.variables]))
-    check_links(run.path)
+    run.check_writable()
     with locked(run.checkpoints.folder, "trainer"):
         run.write_text_files(vocab, Orthography({}, {}, capitalize=True))
         run.write_settings(config, "")

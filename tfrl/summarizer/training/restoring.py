@@ -5,7 +5,7 @@ import logging
 
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import Keeper
-from tfrl.run.folder import check_links, locked
+from tfrl.run.folder import check_links, locked, run_flags
 from tfrl.summarizer.evaluation.best import BestModels
 from tfrl.summarizer.runs import Run
 
@@ -15,7 +15,10 @@ _log = logging.getLogger(__name__)
 def restore_best(run: Run) -> int:
     """Returns its step. The optimizer starts afresh, and the latest checkpoint is set aside."""
     if not (steps := BestModels(run.eval_folder).ranking()):
-        raise InputError(f"The run {run.path} has no best checkpoint. Run the eval job first.")
+        raise InputError(
+            f"The run {run.path} has no best checkpoint. Run `tfrl eval --once"
+            f" {run_flags(run.path)}` first."
+        )
     check_links(run.path)
     with locked(run.checkpoints.folder, "trainer"), locked(run.eval_folder, "eval job"):
         best = BestModels(run.eval_folder)

@@ -7,21 +7,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from tfrl.errors import InputError
 from tfrl.run.checkpoints import Checkpoint
 from tfrl.run.config import CPU
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.held_out import trained_articles
 from tfrl.summarizer.jobs import TrainingJob
 from tfrl.summarizer.objectives.checks import check
 from tfrl.summarizer.rewards.paying import Reward, allowed_reward
 from tfrl.summarizer.runs import Run, config_of
-from tfrl.summarizer.training import resuming, sizing
+from tfrl.summarizer.training import defaults, resuming, sizing
 from tfrl.summarizer.training.carrying import carried_over
 from tfrl.summarizer.training.fitting import Materials
 from tfrl.summarizer.training.trainer import Result
 from tfrl.text.dataset import Dataset
 from tfrl.text.embeddings import read_embeddings
+from tfrl.text.fingerprints import article_hashes, corpus_digest
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -31,22 +36,36 @@ _SIZED_MODEL = {"hidden_dim": 96}
 
 
 class Setup:
-    def __init__(self, job: TrainingJob, overrides: Mapping[str, Any]) -> None:
-        """`overrides` are `RunConfig` settings. The rest come from the run, if it is resumed."""
+    def __init__(self, job: TrainingJob, overrides: Mapping[str, Any], has_recipe: bool) -> None:
+        """`overrides` are the given flags. The rest come from the run, if it is resumed.
+
+        A new run that has no recipe takes the rest from its corpus.
+        """
         self.job, self.run = job, Run(job.location.path)
         self._origin = _origin(self.run, job)
         self._is_resumed = self._origin is self.run
+        self.provenance = resuming.provenance(self.run if self._is_resumed else None, job)
+        if "early_stopping_patience" in overrides:  # From now on it is the user's choice.
+            automatic = [x for x in self.provenance.automatic if x != "early_stopping_patience"]
+            self.provenance = msgspec.structs.replace(self.provenance, automatic=automatic)
         self.config = self._config(overrides)
         _check_job(job, self.config, self._origin, self._is_resumed)
         self._reward = _reward(self.config, overrides)
         self.datasets: list[Dataset] = []  # A finished run needs none.
-        if job.data.data_path or job.eval or not self.finished:
+        if job.data.data_path or job.eval or not self.finished or self._owes_evaluation():
             self.datasets = self._datasets()
         if self._own:
+            dataset = next(iter(self.datasets), None)
             resuming.check_reward(self.run, config_of(self._own), self.config)
-            resuming.check_vocabulary(self.run, job, next(iter(self.datasets), None))
+            resuming.check_vocabulary(self.run, job, dataset)
+            if self.finished:
+                resuming.check_unchanged(self.run, job, self.config, dataset, self.finished)
         elif job.auto_size:
             self.config = self._sized(overrides)
+        elif not has_recipe:
+            self._take_defaults(overrides)
+        # Whether this command starts the eval job.
+        self.evaluates = job.eval if "eval" in overrides else self._evaluates_by_default()
 
     def _datasets(self) -> list[Dataset]:
         data, target = self.job.data, self.config.objective.transfer.target.partial_data_path
@@ -60,13 +79,23 @@ class Setup:
             return None
         result, training = Result(**self._own.note["result"]), self.config.training
         patience = config_of(self._own).training.early_stopping_patience
-        if result.stopped_early and patience == training.early_stopping_patience:
-            _log.info("The run stopped early. Raise --early_stopping_patience to go on.")
-        elif result.step >= training.max_iter:
-            _log.info("The run is at step %d. Raise --max_iter to go on.", result.step)
-        else:
-            return None
-        return result
+        has_stopped = result.stopped_early and patience == training.early_stopping_patience
+        return result if has_stopped or result.step >= training.max_iter else None
+
+    def _owes_evaluation(self) -> bool:
+        """Whether a default run was stopped between its last checkpoint and that one's score."""
+        if not self._own or "eval" not in self.provenance.automatic:
+            return False
+        return self.run.has_data and BestModels(self.run.eval_folder).last_step < self._own.step
+
+    def _has_validation(self) -> bool:
+        own, *targets = (dataset.has("valid") for dataset in self.datasets)
+        return bool(own or self.provenance.eval_data_path) and all(targets)
+
+    def _evaluates_by_default(self) -> bool:
+        if "eval" not in self.provenance.automatic or self.job.dqn_pretrain:
+            return False
+        return (not self.finished or self._owes_evaluation()) and self._has_validation()
 
     def write_folder(self) -> Materials:
         """A fault in the data shows before anything is written."""
@@ -75,8 +104,13 @@ class Setup:
             vocabulary = self._vocabulary()
             self.run.write_text_files(vocabulary, dataset.orthography(vocabulary))
         materials, size = self._materials(corpora), self.config.model.architecture.vocab_size
+        hashes = [article_hashes(corpus) for corpus in corpora]
+        if self._origin:
+            hashes.append(trained_articles(self._origin, self.job.data.reading))
+        self.run.write_training_articles(np.concatenate(hashes))
         words = resuming.offered_words(dataset, size)
-        self.run.write_settings(self.config, str(dataset.path.absolute()), words)
+        provenance = msgspec.structs.replace(self.provenance, data_digest=corpus_digest(corpora[0]))
+        self.run.write_settings(self.config, str(dataset.path.absolute()), words, provenance)
         return materials
 
     def read_folder(self) -> Materials:
@@ -106,6 +140,8 @@ class Setup:
         """What describes another run's model carries over, but not what describes its training."""
         if self._is_resumed:
             config = self.run.config_with(overrides)
+            if "max_iter" in overrides and "early_stopping_patience" in self.provenance.automatic:
+                config = config.overridden({"early_stopping_patience": 0})  # Train it in full.
         elif self._origin:
             inherited = self._origin.config_with(overrides, free=["vocab_size"])
             config = RunConfig.from_flat(overrides)
@@ -127,6 +163,43 @@ class Setup:
         sizes = {name: value for name, value in sizes.items() if name not in overrides}
         _log.info("Sized to the corpus: %s", " ".join(f"--{k}={v}" for k, v in sizes.items()))
         return self.config.overridden(sizes)
+
+    def _take_defaults(self, given: Mapping[str, Any]) -> None:
+        """Choose every flag that is not given, and remember which those were."""
+        tokens, is_rl = self.datasets[0].training_tokens, bool(self.config.objective.policy)
+        is_same = self._origin is not None and self._is_corpus_of(self._origin)
+        if self._origin:
+            chosen = defaults.fine_tuning_defaults(tokens, is_same, is_rl)
+        else:
+            chosen = defaults.model_defaults(tokens, self._offered_vocabulary())
+        is_continuation = is_same or bool(self._origin and is_rl)
+        chosen |= defaults.training_defaults(len(tokens), given, is_continuation)
+        if not self._has_validation():
+            _log.info(
+                "There is no validation split, so no best checkpoint is chosen and training does"
+                " not stop early. `tfrl prepare` makes one."
+            )
+        elif given.get("eval", True):
+            config = self.config.overridden({**chosen, **given})
+            examples = self._validation_size()
+            chosen |= {"eval": True} | defaults.eval_defaults(config, examples, given)
+        chosen = {name: value for name, value in chosen.items() if name not in given}
+        _log.info("Sized to the corpus: %s", " ".join(f"--{k}={v}" for k, v in chosen.items()))
+        self.config = self.config.overridden(chosen)
+        check(self.config, {})
+        automatic = [*chosen, *(["eval"] if given.get("eval") else [])]
+        self.provenance = msgspec.structs.replace(self.provenance, automatic=automatic)
+
+    def _is_corpus_of(self, origin: Run) -> bool:
+        dataset = self.datasets[0]
+        if digest := origin.provenance.data_digest:
+            return digest == corpus_digest(dataset.training_tokens)
+        return dataset.path.resolve() == Path(origin.data_path).resolve()
+
+    def _validation_size(self) -> int:
+        path = self.provenance.eval_data_path
+        dataset = Dataset(path, self.job.data.reading) if path else self.datasets[0]
+        return len(dataset.examples("valid"))
 
     def _vocabulary(self) -> Vocabulary:
         """Another run's words stay on its own data, or where the data brings none."""

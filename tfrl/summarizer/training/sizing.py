@@ -1,4 +1,4 @@
-"""A vocabulary, lengths and steps that suit a corpus and a few minutes on a laptop."""
+"""`--config=auto`: a vocabulary, lengths and steps for a corpus and a few minutes on a laptop."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from tfrl.text.vocabulary import Vocabulary
 _USUAL = Lengths(56, 16)
 _MLE_STEPS, _ACTOR_CRITIC_STEPS, _WARM_UP_BATCHES = 720, 150, 60
 _BATCH_SIZE, _EVAL_EXAMPLES = 32, 1000
-_LONGEST_ARTICLE, _LONGEST_SUMMARY = 160, 64
+_LONGEST = Lengths(160, 64)
 _MOST_EPOCHS = 12
 _FEWEST_STEPS = 20
 _SIGHTINGS = 40  # A word that training meets less often is copied, not learnt.
@@ -22,15 +22,29 @@ _FEWEST_WORDS, _MOST_WORDS = 200, 5000
 
 def model_sizes(tokens: Tokenized, vocabulary: Vocabulary) -> dict[str, Any]:
     """As `train`'s flags."""
-    shortest, longest = map(round, np.percentile(tokens.abstract_lengths, [5, 95]).tolist())
-    summary = min(longest + 1, _LONGEST_SUMMARY)
-    limit = min(max(_USUAL.max_enc_steps, 3 * summary), _LONGEST_ARTICLE)
-    lengths = Lengths(min(round(float(np.percentile(tokens.article_lengths, 95))), limit), summary)
+    sizes = covering_lengths(tokens, _LONGEST)
+    lengths = Lengths.from_flat(sizes)
     steps = schedule(len(tokens), lengths, is_tuning=False)
     epochs = steps["max_iter"] * steps["batch_size"] / len(tokens)
-    learnt = sum(count * epochs >= _SIGHTINGS for count in vocabulary.counts.values())
-    words = min(max(learnt, _FEWEST_WORDS) + len(SPECIAL_WORDS), _MOST_WORDS, len(vocabulary))
-    return lengths.flat() | {"min_dec_steps": shortest, "vocab_size": words}
+    return sizes | {"vocab_size": vocabulary_size(vocabulary, _SIGHTINGS / epochs, _MOST_WORDS)}
+
+
+def covering_lengths(tokens: Tokenized, longest: Lengths) -> dict[str, int]:
+    """Return the shortest lengths, up to `longest`, that leave 95% of the texts whole."""
+    article = int(np.percentile(tokens.article_lengths, 95, method="inverted_cdf"))
+    short, long = np.percentile(tokens.abstract_lengths, [5, 95], method="inverted_cdf").tolist()
+    summary = min(long + 1, longest.max_dec_steps)  # STOP takes a step too.
+    return {
+        "max_enc_steps": max(1, min(article, longest.max_enc_steps)),
+        "max_dec_steps": summary,
+        "min_dec_steps": min(short, summary - 1),
+    }
+
+
+def vocabulary_size(vocabulary: Vocabulary, least_count: float, most: int) -> int:
+    """Return a size that holds the words that the corpus has at least `least_count` times."""
+    learnt = sum(count >= least_count for count in vocabulary.counts.values())
+    return min(max(learnt, _FEWEST_WORDS) + len(SPECIAL_WORDS), most, len(vocabulary))
 
 
 def schedule(examples: int, lengths: Lengths, is_tuning: bool) -> dict[str, Any]:

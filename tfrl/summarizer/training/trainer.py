@@ -25,6 +25,7 @@ from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives.combined import Objective
 from tfrl.summarizer.pages import Page
 from tfrl.summarizer.runs import Run, config_of
+from tfrl.summarizer.training.evaluator import Evaluator
 
 _log = logging.getLogger(__name__)
 _SHOWN = ["loss", "reward"]
@@ -38,11 +39,18 @@ class Result:
     critic_updates: int = 0
     skipped_steps: int = 0
     stopped_early: bool = False
+    truncated_articles: int | None = None  # Of the training pairs. None if they were not counted.
+    truncated_summaries: int | None = None
 
 
 class Trainer:
     def __init__(
-        self, run: Run, model: PointerGenerator, objective: Objective, shares: Shares
+        self,
+        run: Run,
+        model: PointerGenerator,
+        objective: Objective,
+        shares: Shares,
+        evaluator: Evaluator | None = None,
     ) -> None:
         self._run = run
         self._config = run.config
@@ -54,6 +62,13 @@ class Trainer:
         self._update = compiled_descent(objective.loss, shares, self._optimizer, limit)
         self._streak = Streak("--lr")
         self._saved: int | None = None
+        self._last_scheduled: int | None = None  # The newest checkpoint that is to be scored.
+        self._evaluator = evaluator
+        training = self._config.training
+        # In lockstep, the eval job scores every scheduled checkpoint and no other. The best one,
+        # and the step at which training stops, then depend on neither timing nor interruptions.
+        must_repeat = training.early_stopping_patience or "eval" in run.provenance.automatic
+        self._in_lockstep = bool(evaluator and training.checkpoint_steps and must_repeat)
         self.result = Result()
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -67,6 +82,7 @@ class Trainer:
             checkpoint.restore(state)
         self.result = Result(**checkpoint.note["result"])
         self._saved = checkpoint.step
+        self._last_scheduled = checkpoint.note.get("follows", checkpoint.step)
         _log.info("Resuming from step %d.", checkpoint.step)
 
     def train(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> Result:
@@ -86,7 +102,7 @@ class Trainer:
         schedule = SaveSchedule(self._config.training.checkpoint_steps)
         with self._report() as report:
             while result.step < final and not result.stopped_early:
-                has_stalled = self._has_stalled()
+                has_stalled = self._has_stalled(stop)
                 with trimmed_if_grown():
                     figures = self._step(pages, stop)
                 self._count(figures)
@@ -110,12 +126,18 @@ class Trainer:
             return f"{cause}The run has no checkpoint yet."
         return f"{cause}Step {self._saved} is saved, and the same command resumes from there."
 
-    def _has_stalled(self) -> bool:
-        patience = self._config.training.early_stopping_patience
-        if not patience:
+    def _has_stalled(self, stop: threading.Event) -> bool:
+        """Ask the eval job before each step that ends in a checkpoint."""
+        training = self._config.training
+        if training.checkpoint_steps and (self.result.step + 1) % training.checkpoint_steps:
+            return False
+        if self._evaluator and self._in_lockstep and self._last_scheduled is not None:
+            self._evaluator.wait_for_score(self._last_scheduled, stop)
+        if not (patience := training.early_stopping_patience):
             return False
         best = BestModels(self._run.eval_folder)
-        if stalled := best.objective == self._config.aim and best.since_best >= patience:
+        stalled = best.objective == self._config.aim and best.since_best >= patience
+        if stalled := stalled and self._cluster.is_chief:
             _log.info("Stopping early: %s was best at step %d.", best.metric, best.ranking()[0])
         return self._cluster.anyone(stalled)
 
@@ -126,6 +148,8 @@ class Trainer:
         try:
             if stop.is_set():
                 raise Interrupted("Stopped.")
+            if self._evaluator:
+                self._evaluator.check()
             with contextlib.suppress(NotFinite):
                 inputs, seen = self._objective.inputs(pages(step), step)
         except Error:
@@ -176,8 +200,11 @@ class Trainer:
             return
         arrays = values(by_path([*self._model.variables, *self._optimizer.variables]))
         note = checkpoint_note(self._config, self.result, last)
-        self._run.checkpoints.save(Checkpoint(self.result.step, arrays, note))
-        self._saved = self.result.step
+        step, training = self.result.step, self._config.training
+        if self._in_lockstep and step % training.checkpoint_steps and step < training.max_iter:
+            note["follows"] = self._last_scheduled  # It is saved only to be resumed from.
+        self._run.checkpoints.save(Checkpoint(step, arrays, note), keep=note.get("follows"))
+        self._saved, self._last_scheduled = step, note.get("follows", step)
 
 
 def checkpoint_note(config: RunConfig, result: Result, last: bool) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""Keeping the articles that a run was trained on out of its test scores."""
+
+import logging
+
+import numpy as np
+
+from tfrl.errors import InputError
+from tfrl.summarizer.runs import Run
+from tfrl.text.config import CorpusOptions
+from tfrl.text.dataset import Dataset
+from tfrl.text.examples import Example
+from tfrl.text.fingerprints import Hashes, article_hashes
+from tfrl.text.tokenized import Tokenized
+
+_log = logging.getLogger(__name__)
+
+
+def trained_articles(run: Run, options: CorpusOptions) -> Hashes:
+    """Return the hashes of the articles that the run's weights have seen, as far as is known.
+
+    A run of the first release recorded none, so its data is read again if it is still there.
+    """
+    if (recorded := run.training_articles()) is not None:
+        return recorded
+    if run.has_data:
+        try:
+            return article_hashes(Dataset(run.data_path, options).training_tokens)
+        except InputError as error:
+            _log.warning("The articles that %s was trained on are unknown. %s", run.path, error)
+    return np.zeros(0, np.uint64)
+
+
+def unseen_examples(
+    run: Run, dataset: Dataset, examples: list[Example], options: CorpusOptions
+) -> list[Example]:
+    """Return the examples that the run was not trained on, or refuse if none are left."""
+    hashes = article_hashes(Tokenized.from_examples(examples, dataset.pretokenized))
+    is_seen = np.isin(hashes, trained_articles(run, options))
+    if is_seen.all():
+        raise InputError(
+            f"{run.path} was trained on all {len(examples):,} of these articles of {dataset.path},"
+            " so they cannot test it. Give held-out data as --data_path, or score them as"
+            " training data with --split=train."
+        )
+    if is_seen.any():
+        counts = int(is_seen.sum()), len(examples)
+        _log.warning("The run was trained on %d of the %d articles. They are left out.", *counts)
+    return [example for example, seen in zip(examples, is_seen, strict=True) if not seen]
+
+
+def check_same_data(run: Run, dataset: Dataset) -> None:
+    """Refuse a run's own data if it was split again and the run did not record its articles."""
+    if run.training_articles() is not None or not run.data_vocabulary or not dataset.has_vocabulary:
+        return
+    size = run.config.model.architecture.vocab_size
+    if dataset.vocabulary.cut(size).fingerprint() != run.data_vocabulary:
+        raise InputError(
+            f"{dataset.path} has changed since {run.path} was trained, so its held-out splits may"
+            " hold training articles. Give data that you know to be held out as --data_path."
+        )
