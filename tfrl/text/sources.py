@@ -197,11 +197,13 @@ def _gathered(named: Sequence[Path], options: CorpusOptions, with_prepared: bool
             file
             for file in visible_files(folder, deep)
             if not is_prepared(file)
-            and not any(map(holds_run, file.parents[: len(file.parts) - len(folder.parts)]))
+            and not any(map(holds_run, file.parents[: len(file.parts) - len(folder.parts) - 1]))
         ]
 
     files = []
     for one in named:
+        if len(named) > 1 and holds_run(one):
+            continue
         if not one.is_dir():
             files += [] if is_prepared(one) else [one]
         elif own := _of_corpus(inputs(one, False), options):

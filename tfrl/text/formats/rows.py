@@ -183,7 +183,7 @@ def _named(path: Path, names: list[str], number: int, cells: list[str]) -> tuple
     if not is_workbook and any(cell.strip() for cell in cells[len(names) :]):
         raise InputError(
             f"{path}, line {number}: {len(cells)} cells, but the header has {len(names)}."
-            " Put cells that hold the separator in quotes."
+            " Put cells that hold the separator in quotes, or name another with --delimiter."
         )
     blank = dict.fromkeys(names, "") if is_workbook or not cells else {}
     return f"line {number}", blank | dict(zip(names, cells, strict=False))
