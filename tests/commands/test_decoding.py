@@ -19,7 +19,7 @@ def test_decode_beats_lead_and_writes_the_originals_files(tfrl, model, data):
 
     references = [row["abstract"] for row in read_jsonl(data / "test.jsonl")]
     assert [path.read_text() for path in sorted((folder / "reference").iterdir())] == references
-    assert len(list((folder / "decoded").iterdir())) == result["examples"] == 40
+    assert len(list((folder / "decoded").iterdir())) == result["examples"] == len(references)
     line = re.search(
         r"rouge_l_f_score: (\S+) with conf", (folder / "ROUGE_results.txt").read_text()
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import Process, logged, record, serving, toy_pairs
+from tests.support import Process, logged, read_jsonl, record, serving, toy_pairs
 from tfrl.bin import flags, run_summarization
 from tfrl.run.checkpoints import Keeper
 from tfrl.summarizer.config import RunConfig
@@ -136,7 +136,7 @@ def test_transfer_trains_on_both_corpora_and_reports_both(original, tmp_path, da
     assert {"full_policy_loss", "partial_rougeL"} <= result.keys()
     result = original("decode", single_pass=1, decode_name="x", beam_size=1, **given).json
     assert (result["examples"], Path(result["output_dir"]).name[:22]) == (
-        40,
+        len(read_jsonl(data / "test.jsonl")),
         "decode_test_partial_x_",
     )
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.support import TINY, logged
+from tests.support import TINY, logged, read_jsonl
 
 SWITCHES = (
     "coverage",
@@ -79,4 +79,4 @@ def test_it_trains_and_decodes(tfrl, tmp_path, monkeypatch, data, case):
     assert all(0 < row["gradient_norm"] < math.inf for row in rows)
     assert ("policy_loss" in rows[-1]) == ("rl_training" in flags or "ac_training" in flags)
     decoded = tfrl("decode", guided="ac_training" in flags).json
-    assert decoded["examples"] == 40
+    assert decoded["examples"] == len(read_jsonl(data / "test.jsonl"))
