@@ -17,6 +17,7 @@ from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig, DataConfig
 from tfrl.rules.data import dataset
 from tfrl.rules.data.graph import Questions
+from tfrl.rules.learning.provenance import load_for
 from tfrl.rules.learning.runs import Run
 
 _EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.01)
@@ -46,7 +47,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, help="A `neural-lp` run's folder.")
     folder = parser.parse_args().model
-    data = dataset.load(DataConfig.from_flat(Run(folder).stored_flags()))
+    run = Run(folder)
+    data = load_for(DataConfig.from_flat(run.stored_flags()), run.checkpoints.latest(only=()))
     # The run's own graph may hold the test triples, if they were cut from one file.
     model = Reasoner.read(folder)
     model = dataclasses.replace(model, triples=data.test_edges)

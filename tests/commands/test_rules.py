@@ -5,11 +5,13 @@ import json
 import pickle
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from tests.rules.graphs import QUICK, planted, write, write_folder
+from tests.rules.graphs import QUICK, planted, scored_triples, write, write_folder
 from tests.support import Process, run
 from tfrl.bin import flags, neural_lp
 from tfrl.rules.asking.reasoner import Reasoner
@@ -37,6 +39,16 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
+def copied(trained, tmp_path):
+    """A copy of that run, which `learn` resumes."""
+    return shutil.copytree(trained[0], tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
 def learn(tfrl, tmp_path):
     return lambda name="run", **given: tfrl(
         "neural-lp", exps_dir=tmp_path, exp_name=name, **QUICK | given
@@ -48,15 +60,17 @@ def learn(tfrl, tmp_path):
     [{}, {"architecture": "drum", "loss": "contrastive", "resplit": True, "type_check": True}],
     ids=["neural_lp", "drum"],
 )
-def test_a_planted_rule_comes_first_with_precision_1(learn, tmp_path, given):
+def test_a_planted_rule_comes_first_and_is_measured_on_the_training_triples(learn, tmp_path, given):
     graph = write(tmp_path / "graph.tsv", ROWS)
     result = learn(datadir=graph, relations="lives in", v=True, **given).json
     first = table(tmp_path / "run" / "rules.csv")[0]
-    assert (first["rule"], first["precision"], first["support"]) == (PLANTED, "1.0000", "120")
+    support = 120 - result["valid"] - result["test"]
+    assert (first["rule"], first["support"], first["pairs"]) == (PLANTED, str(support), "120")
     assert result["mrr"] == result["per_relation"]["lives in"]["mrr"] == 1
     assert result["unreachable_share"] == 0
     exported = (tmp_path / "run" / "rules.anyburl").read_text()
-    assert exported.startswith("120\t120\t1.000000\tlives%20in(X,Y) <= works%20at(X,A), hosts(Y,A)")
+    figures = f"120\t{support}\t{support / 120:.6f}"
+    assert exported.startswith(f"{figures}\tlives%20in(X,Y) <= works%20at(X,A), hosts(Y,A)")
 
 
 def test_the_originals_outputs_describe_the_best_epoch(trained):
@@ -81,14 +95,104 @@ def test_the_originals_outputs_describe_the_best_epoch(trained):
     assert [row.sum() for row in memories[1]] == pytest.approx([1, 1, 1])
 
 
-@pytest.mark.parametrize("given", [{"adv_rank": True}, {"adv_rank": True, "raw": True}], ids=str)
-def test_the_predictions_file_scores_as_its_run_did(tfrl, learn, trained, tmp_path, given):
-    shutil.copytree(trained[0], tmp_path / "run")
-    result = learn(no_train=True, **given).json
-    predictions, truths = tmp_path / "run" / "test_predictions.txt", trained[0].parent / "graph.tsv"
-    scored = tfrl("neural-lp", preds=predictions, truths=truths, **given).json
-    assert scored["mrr"] == pytest.approx(result["mrr"])
-    assert scored["mrr"] < trained[1]["mrr"]
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"max_preds": 1}, {"raw": True}, {"adv_rank": True}, {"rand_break": True, "max_preds": 9}],
+    ids=str,
+)
+def test_the_predictions_file_scores_as_its_run_did(tfrl, learn, trained, copied, given):
+    result = learn(no_train=True, no_rules=True, **given).json
+    predictions = shutil.copy(copied / "test_predictions.txt", copied.parent / "copy.txt")
+    truths = {"raw": True} if "raw" in given else {"truths": trained[0].parent / "graph.tsv"}
+    scored = tfrl("neural-lp", preds=predictions, **truths).json
+    assert result["mrr"] < result["optimistic_mrr"]
+    for name in ("mrr", "hits@1", "hits@10"):
+        assert scored[name] == pytest.approx(result[name], abs=1e-12)
+    assert not scored["optimistic"]
+
+
+def test_a_file_that_lists_no_ties_is_labelled_optimistic(tfrl, tmp_path):
+    (tmp_path / "p.txt").write_text("r,a,b,a\nr,a,c,x,y,z,a\n")
+    outcome = tfrl("neural-lp", preds=tmp_path / "p.txt", raw=True)
+    assert "\noptimistic   0.6250" in outcome.out
+    assert outcome.json["optimistic"] is True
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"preds": "p.txt", "raw": True, "max_epoch": 3}, "would ignore --max_epoch"),
+        ({"preds": "p.txt", "raw": True, "config": "small"}, "would ignore --config"),
+        ({"datadir": "a.tsv", "truths": "b.tsv"}, "give --datadir"),
+        ({"datadir": "a.tsv", "rank": 8}, "--rank needs --architecture=drum"),
+        ({"datadir": "a.tsv", "get_phead": True, "no_preds": True}, "exclude each other"),
+    ],
+)
+def test_a_flag_that_would_be_ignored_exits_2(tfrl, tmp_path, monkeypatch, given, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "p.txt").write_text("r,a,b,a\n")
+    write(tmp_path / "a.tsv", ROWS)
+    tfrl("neural-lp", **given).refused(cause)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"learning_rate": 0.5},
+        {"seed": 1},
+        {"irreflexive": True},
+        {"max_epoch": 1},
+        {"dropout": 0.5, "no_train": True},
+        {"seed": 1, "max_epoch": 99, "min_epoch": 99},
+        {"from_model_ckpt": "elsewhere", "max_epoch": 12, "min_epoch": 12},
+    ],
+    ids=str,
+)
+def test_a_change_that_a_run_cannot_use_is_refused_and_not_recorded(learn, copied, given):
+    before = contents(copied)
+    learn(**given).refused(f"--{next(iter(given))}=")
+    assert contents(copied) == before
+
+
+def test_a_change_is_recorded_only_if_training_uses_it(learn, trained, copied):
+    def stored():
+        return json.loads((copied / "settings.json").read_text())["flags"]
+
+    assert learn(no_train=True, no_norm=True, no_rules=True).status == 0
+    assert not stored()["no_norm"]
+    last = trained[1]["epochs"] + 1
+    assert learn(learning_rate=0.5, max_epoch=last, min_epoch=last).json["epochs"] == last
+    assert stored()["learning_rate"] == 0.5
+
+
+def test_another_kind_of_run_is_left_alone(learn, trained, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "settings.json").write_text('{"format": "tfrl solo run", "version": 1}')
+    learn(datadir=trained[0].parent / "graph.tsv").refused("tfrl solo run", "--exp_name")
+    assert list(contents(folder)) == [folder / "settings.json"]
+
+
+def test_a_model_is_never_tested_on_its_training_triples(learn, trained, tmp_path):
+    tested = scored_triples(trained[0])
+    given = {"from_model_ckpt": trained[0], "no_train": True, "no_rules": True}
+    others = [row for row in GRAPH if row[1] == "works at"][:20]
+    folder = write_folder(tmp_path / "graph", train=GRAPH, test=[*tested, *others])
+    assert learn(datadir=folder, **given).json["test"] == len(tested)
+    assert scored_triples(tmp_path / "run") == tested
+    write_folder(folder, test=others)
+    learn(datadir=folder, **given).refused("trained on every test triple")
+
+
+def test_no_file_lists_a_tautology(learn, trained, copied):
+    assert learn(no_train=True, rule_thr=1e-30).status == 0
+    assert "lives in(X, Y) <- visits(X, Y)" in {r["rule"] for r in table(copied / "rules.csv")}
+    for name, rule in {
+        "rules.csv": "visits(X, Y) <- visits(X, Y)",
+        "rules.txt": "\tvisits(B, A) <-- visits(B, A)\n",
+        "rules.anyburl": "visits(X,Y) <= visits(X,Y)\n",
+        "rules.pl": "1.0000) :- fact(X, 'visits', Y).",
+    }.items():
+        assert rule not in (copied / name).read_text()
 
 
 def test_an_interrupted_run_ends_as_an_undisturbed_one(learn, tmp_path):
@@ -98,7 +202,8 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(learn, tmp_path):
         tmp_path, "neural-lp", exps_dir=tmp_path, exp_name="run", **QUICK | given
     ) as first:
         first.until((tmp_path / "run" / "log.txt").exists)
-        first.finish(signal.SIGINT).refused("is saved", status=1)
+        place = f"--log_root={tmp_path} --exp_name=run"
+        first.finish(signal.SIGINT).refused("is saved", place, status=1)
     last = len(list((tmp_path / "run" / "epochs").iterdir())) + 2
     assert "Resuming" in learn(max_epoch=last).err
     assert learn("whole", **given | {"max_epoch": last}).json["epochs"] == last
@@ -145,6 +250,82 @@ def test_an_answer_comes_with_the_graphs_own_triples_as_proof(tfrl, trained):
     assert {name for name, answer in heads.items() if answer["known"]} == stated
 
 
+def test_a_stated_fact_is_judged_as_if_the_graph_lacked_it(tfrl, trained, tmp_path):
+    true = "person20", "lives in", HOMES["person20"]
+    false = "person3", "lives in", min(set(HOMES.values()) - {HOMES["person3"]})
+    unsupported = "person4", "lives in", "nowhere"
+    rows = [*GRAPH, false, unsupported, ("nowhere", "hosts", "nothing")]
+
+    def answers(kept, **question):
+        graph = write(tmp_path / "graph.tsv", kept)
+        given = {"model": trained[0], "graph": graph, "top_k": 0, "max_proofs": 0}
+        return tfrl("ask", relation="lives in", **given, **question).json["answers"]
+
+    for fact in (true, false, unsupported):
+        head, _, tail = fact
+        [stated] = answers(rows, head=head, tail=tail)
+        missing = answers([row for row in rows if row != fact], head=head, tail=tail)
+        assert stated["known"]
+        assert (stated["confidence"] > 0.5) == (fact == true)
+        assert not any(list(fact) in proof["path"] for proof in stated["proofs"])
+        for name in ("score", "confidence", "paths"):
+            assert stated[name] == pytest.approx(sum(answer[name] for answer in missing), rel=1e-9)
+        for asked, entity in (({"head": head}, tail), ({"tail": tail}, head)):
+            [listed] = [answer for answer in answers(rows, **asked) if answer["entity"] == entity]
+            assert listed["confidence"] == pytest.approx(stated["confidence"])
+            assert listed["paths"] == stated["paths"]
+
+
+def test_a_bad_row_gets_an_error_and_the_others_their_answers(tfrl, trained, tmp_path):
+    rows = ["person1,lives in,?", "start,visits,end", "person2,livs in,?", "person3,lives in,?"]
+    (tmp_path / "q.csv").write_text("\n".join(rows))
+    given = {"queries": tmp_path / "q.csv", "output": tmp_path / "a.csv", "top_k": 1}
+    assert tfrl("ask", model=trained[0], **given).json["errors"] == 2
+    found = table(tmp_path / "a.csv")
+    assert [(row["question"], row["head"], row["tail"]) for row in found] == [
+        ("1", "person1", HOMES["person1"]),
+        ("2", "start", "end"),
+        ("3", "person2", ""),
+        ("4", "person3", HOMES["person3"]),
+    ]
+    assert "line 2: no entity is named 'start'" in found[1]["error"]
+    assert "Did you mean 'lives in'" in found[2]["error"]
+    assert found[0]["error"] == found[3]["error"] == ""
+
+
+@pytest.mark.parametrize(
+    ("datadir", "output"),
+    [
+        ("data/train.tsv", "link.tsv"),
+        ("data", "data/train.tsv"),
+        ("data", "data/test.csv"),
+        ("data", "run/rules.csv"),
+        ("data", "other/train.tsv"),
+    ],
+)
+def test_answers_replace_no_graph_and_no_file_of_the_run(tfrl, copied, tmp_path, datadir, output):
+    (tmp_path / "link.tsv").symlink_to(write(tmp_path / "data" / "train.tsv", GRAPH))
+    settings = json.loads((copied / "settings.json").read_text())
+    settings["flags"]["datadir"] = str(tmp_path / datadir)
+    (copied / "settings.json").write_text(json.dumps(settings))
+    given = {"model": copied, "graph": write(tmp_path / "other" / "train.tsv", GRAPH).parent}
+    before = contents(tmp_path)
+    tfrl("ask", all=True, output=tmp_path / output, **given).refused("Change --output")
+    assert contents(tmp_path) == before
+    for harmless in ("data/answers.csv", "run/answers.csv"):
+        asked = {"relation": "visits", "head": "person1", "output": tmp_path / harmless}
+        assert tfrl("ask", **given, **asked).status == 0
+
+
+def test_answers_do_not_replace_the_standard_input(trained, tmp_path):
+    (path := tmp_path / "q.csv").write_text("person1,lives in,?\n")
+    command = [sys.executable, "-m", "tfrl", "ask", f"--model={trained[0]}", f"--output={path}"]
+    with path.open() as stdin:
+        done = subprocess.run([*command, "--all"], stdin=stdin, capture_output=True, text=True)
+    assert (done.returncode, path.read_text()) == (2, "person1,lives in,?\n")
+    assert "standard input" in done.stderr
+
+
 def test_all_lists_just_the_missing_links(tfrl, trained, tmp_path):
     tfrl("ask", model=trained[0], relation="lives in", all=True, output=tmp_path / "new.csv")
     links = {(row["head"], row["tail"]) for row in table(tmp_path / "new.csv")}
@@ -180,12 +361,13 @@ def test_a_file_of_questions_about_another_graph(tfrl, trained, tmp_path):
         ({"relation": "hosts", "head": "town1"}, "learnt no rules for 'hosts'"),
         ({"relation": "lives in"}, "Give one of"),
         ({"queries": "q.csv", "output": "q.csv"}, "would be lost"),
-        ({"queries": "q.csv"}, "q.csv, line 2: no entity is named 'nobody'"),
+        ({"queries": "q.csv"}, "q.csv, line 1: no entity is named 'nobody'"),
+        ({"queries": "q.csv", "head_field": "2"}, "--head_field says how to read --graph"),
     ],
 )
 def test_a_bad_question_exits_2(tfrl, trained, tmp_path, monkeypatch, given, cause):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "q.csv").write_text("person1,lives in,?\nnobody,lives in,?\n")
+    (tmp_path / "q.csv").write_text("nobody,lives in,?\n")
     tfrl("ask", model=trained[0], **given).refused(cause)
 
 

@@ -1,7 +1,7 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
-applications', and `formats-*` the rest.
+applications', `rules-*` a rule run, and `formats-*` that and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -30,6 +30,12 @@ def store(folder, logs):
     tfrl("train", ac_training=True, max_iter=152, lr=1e-4, **critic, **place)
     tfrl("eval", once=True, **place)
     tfrl("export", model="summarizer", output_dir="export")
+    store_rules(folder, logs)
+
+
+def store_rules(folder, logs):
+    def tfrl(command, **flags):
+        return run(logs, command, **flags).json
 
     rows = [(f"p{n}", "works at", f"firm{n % 8}") for n in range(64)]
     rows += [(f"p{n}", "lives in", f"town{n % 4}") for n in range(1, 64)]
@@ -80,6 +86,7 @@ if __name__ == "__main__":
         contextlib.chdir(folder),
     ):
         kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
+        kinds["rules"] = store_rules
         kinds[Path(sys.argv[1]).name.partition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

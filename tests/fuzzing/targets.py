@@ -71,6 +71,7 @@ HEADED = b"My graph\n\nHead;Relation;Tail\n" + TRIPLES.replace(b"\t", b";").repl
 N_TRIPLES = b'<a:a> <a:r> "x\\n"@en .\n_:b <a:r> <<( <a:a> <a:r> "1"^^<a:i> )>> .\n' + b"".join(
     b"<a:%s> <a:%s> <a:%s> .\n" % tuple(line.split()) for line in TRIPLES.splitlines()
 )
+TURTLE = b"@prefix : <a:> .\n:a :r [ :s 1, (:b 'c') ] ; a :d .  # Note\n" + N_TRIPLES
 BENCHMARK = b"seeds: [1, 2]\ninstances:\n  a: &x\n    - {env: A-v0, head: 3}\n    - B-v1\n  b: *x\n"
 SPACES = Spaces(observations=2, actions=2)
 SHEET = "xl/worksheets/sheet1.xml"
@@ -147,7 +148,7 @@ def rule_model(path):
 def asked(path):
     model = Reasoner.read(path.parent / "rules")
     found = questions.read_questions(path, model, "", FileOptions())
-    assert found.starts.max() < len(model.entities)
+    assert found.questions.starts.max() < len(model.entities)
 
 
 def eval_state(path):
@@ -320,13 +321,16 @@ TARGETS = {
     "vectors": Target("a.vec", vectors, lambda: [b"2 2\ncat 0.1 -2e3\nDog 1 2\n"]),
     "triples": Target("a.txt", graph, lambda: [TRIPLES, HEADED]),
     "n_triples": Target("a.nt", graph, lambda: [N_TRIPLES]),
+    "turtle": Target("a.ttl", graph, lambda: [TURTLE]),
     "zip": Target("a.zip", graph, _zip),
     "tar": Target("a.tar", graph, _tar),
     "questions": Target(
         "asked.csv", asked, lambda: [b"head,relation,tail\np1,lives in,?\n,hosts,firm1\n"]
     ),
     "predictions": Target(
-        "rules/test_predictions.txt", lambda p: predictions.read_predictions(p, None)
+        "rules/test_predictions.txt",
+        lambda p: predictions.read_predictions(p, None),
+        lambda: [b'r,a,b,"x,y",a\ninv_r,b,a,x,b,y,0 more ahead; 12 more tied,b\n' * 3],
     ),
     "recipe": Target(
         "a.cfg", recipe, lambda: [b"# Note\n--lr=0.1\n--nocoverage\n--dqn_layers=8,8\n"]

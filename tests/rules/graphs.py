@@ -1,5 +1,7 @@
 """Small graphs, and the files that hold them."""
 
+import csv
+
 import numpy as np
 
 QUICK = {"rnn_state_size": 16, "query_embed_size": 16, "learning_rate": 0.05, "batch_size": 16}
@@ -39,3 +41,9 @@ def write_folder(folder, **files):
 def named(dataset, triples):
     entities, relations = dataset.entities, dataset.relations
     return {(entities[head], relations[r], entities[tail]) for head, r, tail in triples}
+
+
+def scored_triples(folder):
+    """The run's test triples, from the lines of its predictions that ask for a head."""
+    lines = csv.reader((folder / "test_predictions.txt").read_text().splitlines())
+    return {(head, query, tail) for query, head, tail, *_ in lines if not query.startswith("inv_")}

@@ -1,9 +1,14 @@
 import csv
 import gzip
 import io
+import itertools
+import logging
+import random
+import re
 import shutil
 
 import numpy as np
+import openpyxl
 import pytest
 
 from tests.rules.graphs import named, planted, tsv, write, write_folder
@@ -25,6 +30,14 @@ HEADER = ("head", "relation", "tail")
 def table(rows, delimiter=","):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
     return text.getvalue()
+
+
+def workbook(rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(data := io.BytesIO())
+    return data.getvalue()
 
 
 def loaded(path, **flags):
@@ -53,8 +66,17 @@ def task(path, **flags):
             table(("id", *row) for row in [("x", "y", "z"), *ROWS]),
             {"head_field": "X", "relation_field": "y", "tail_field": "4"},
         ),
+        ("a.csv", table([(":START_ID", ":END_ID", ":TYPE"), *((h, t, r) for h, r, t in ROWS)]), {}),
+        (
+            "a.csv",
+            table([("source_id", "target_id", "edge_type"), *((h, t, r) for h, r, t in ROWS)]),
+            {},
+        ),
+        ("a.tsv", tsv(ROWS).replace("\n", " .\n"), {}),
+        ("a.tsv", tsv([HEADER, *((*row, ".") for row in ROWS)]), {}),
+        ("a.xlsx", workbook([["My graph"], HEADER, *ROWS]), {}),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_a_table_as_people_save_it_gives_the_clean_files_splits(tmp_path, name, content, flags):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -82,7 +104,9 @@ def test_n_triples_keep_literals_apart(tmp_path):
         ("a.csv", "a,b\nc,d\n", "needs a head, a relation and a tail"),
         ("a.tsv", "a\tr\tb\n", "too few triples"),
         ("a.nt", "<u:a> <u:r> <u:b> .\n<u:a> <u:r> .\n", "line 2: not N-Triples"),
-        ("a.ttl", "@prefix", "Save it as TSV"),
+        ("a.ttl", "<u:a> <u:r> <u:b> ;\n  <u:r> .\n", "line 2: not Turtle"),
+        ("a.ttl", "<u:a> <u:r>\n" + "<<( <u:a> <u:r> # )>>\n" * 200, "line 102: nested too deeply"),
+        ("a.owl", "<rdf:RDF/>", "Save it as TSV"),
         ("a.zip", "a\tr\tb\n", "not a readable archive"),
     ],
 )
@@ -109,7 +133,8 @@ def test_made_splits_lose_nothing_and_leak_nothing(tmp_path, relations):
     assert sorted([*edges, *valid, *test]) == sorted(planted())
     assert train < edges
     asked = 240 if relations else 390
-    assert (len(train), len(valid), len(test)) == (asked / 5, asked / 10, asked / 10)
+    assert (len(valid), len(test)) == pytest.approx((asked / 10, asked / 10), rel=0.3)
+    assert len(train) == pytest.approx((asked - len(valid) - len(test)) / 4, abs=1)
     assert len({relation for _, relation, _ in train | valid | test}) == (2 if relations else 4)
 
 
@@ -169,7 +194,7 @@ def test_domains_take_the_listed_relations_first(tmp_path):
 
 def test_a_hub_that_outgrows_the_memory_is_refused_until_its_edges_are_sampled(tmp_path):
     path = write(tmp_path / "a.tsv", [(f"leaf{n}", "in", "hub") for n in range(20_000)])
-    with pytest.raises(InputError, match=r"'hub' has 16,000 edges.*--max_degree"):
+    with pytest.raises(InputError, match=r"'hub' has 1[56],\d{3} edges.*--max_degree"):
         task(path, step_memory=1)
     assert np.diff(task(path, step_memory=1, max_degree=100).graph.offsets).max() == 100
 
@@ -179,3 +204,137 @@ def test_a_graph_in_windows_1252_keeps_its_accents(tmp_path):
     (tmp_path / "a.csv").write_bytes(table([HEADER, *rows], ";").encode("cp1252"))
     dataset = loaded(tmp_path / "a.csv", encoding="cp1252")
     assert named(dataset, dataset.answers) == set(rows)
+
+
+def test_neo4js_export_gives_its_edges_and_counts_its_nodes(tmp_path, caplog):
+    nodes = sorted({name for head, _, tail in ROWS for name in (head, tail)})
+    ids = {name: str(number) for number, name in enumerate(nodes)}
+    edges = {(ids[head], relation, ids[tail]) for head, relation, tail in ROWS}
+    rows = [("_id", "_labels", "type", "_start", "_end", "_type")]
+    rows += [(ids[name], ":Thing", name, "", "", "") for name in nodes]
+    rows += [("", "", "", head, tail, relation) for head, relation, tail in edges]
+    (tmp_path / "a.csv").write_text(table(rows))
+    with caplog.at_level(logging.INFO, "tfrl"):
+        dataset = loaded(tmp_path / "a.csv")
+    assert named(dataset, dataset.answers) == edges
+    assert f"{len(nodes)} node rows" in caplog.text
+
+
+def test_neo4js_id_spaces_keep_equal_ids_apart(tmp_path):
+    rows = [(":START_ID(Person)", "role", ":END_ID(Film)", ":TYPE")]
+    rows += [(str(n), "lead", str(n % 7), "ACTED_IN") for n in range(30)]
+    (tmp_path / "a.csv").write_text(table(rows))
+    entities = loaded(tmp_path / "a.csv").entities
+    assert len(entities) == 37
+    assert {"Person:3", "Film:3"} <= set(entities)
+
+
+def test_turtle_gives_the_same_names_on_every_read(tmp_path):
+    rows = [(h, r.replace(" ", "_"), t) for h, r, t in planted(people=12)]
+    lines = ["@prefix : <u:> .", *(f":{h} :{r} :{t} ." for h, r, t in rows)]
+    lines += [":a :r :b , [ :r _:kept ] ;", '  :s "text" .']
+    (tmp_path / "a.ttl").write_text("\n".join(lines))
+    dataset = loaded(tmp_path / "a.ttl")
+    expected = {tuple(f"u:{name}" for name in row) for row in rows}
+    expected |= {("u:a", "u:r", "u:b"), ("u:a", "u:r", "_:a#1"), ("_:a#1", "u:r", "_:kept")}
+    assert named(dataset, dataset.answers) == expected | {("u:a", "u:s", "text")}
+
+
+@pytest.mark.parametrize("place", [0, 7])
+@pytest.mark.parametrize(
+    "fact",
+    [
+        ("start", "antonym", "end"),
+        ("end", "visits", "start"),
+        ("head", "visits", "tail"),
+        ("verb", "visits", "predicate"),
+    ],
+    ids=" ".join,
+)
+def test_a_fact_about_words_that_name_columns_is_no_header(tmp_path, fact, place):
+    rows = [*ROWS[:place], fact, *ROWS[place:]]
+    dataset = loaded(write(tmp_path / "a.tsv", rows))
+    assert named(dataset, dataset.answers) == set(rows)
+
+
+def as_ids(rows):
+    columns = {h for h, _, _ in rows} | {t for _, _, t in rows}, {r for _, r, _ in rows}
+    entity, relation = ({name: str(n) for n, name in enumerate(sorted(c))} for c in columns)
+    return [(entity[h], relation[r], entity[t]) for h, r, t in rows]
+
+
+GRAPHS = {
+    "names": planted(),
+    "ids": as_ids(planted()),
+    "two kinds": [(f"user{n}", f"r{n % 2}", f"film{n % 23}") for n in range(99)],
+    "more relations than entities": [(f"e{n % 7}", f"r{n % 30}", f"e{n % 6}") for n in range(200)],
+}
+
+
+@pytest.mark.parametrize("rows", GRAPHS.values(), ids=GRAPHS)
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2)], ids=str)
+def test_columns_in_another_order_are_refused_with_the_flags_that_read_them(tmp_path, rows, order):
+    dataset = loaded(write(tmp_path / "right.tsv", rows))
+    path = write(tmp_path / "a.tsv", [[row[column] for column in order] for row in rows])
+    with pytest.raises(InputError, match="do not look like head, relation and tail") as refusal:
+        loaded(path)
+    flags = dict(re.findall(r"--(\w+)=(\d)", str(refusal.value))[:3])
+    assert loaded(path, **flags).fingerprint() == dataset.fingerprint()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("source", "target", "weight"), *((h, t, str(len(r))) for h, r, t in GRAPHS["ids"])],
+        [(h, t, f"0.{len(r)}") for h, r, t in planted()],
+        [(h, f"0,{len(r)}", t) for h, r, t in planted()],
+        [(h, str(len(r)), t) for h, r, t in planted()],
+    ],
+    ids=range(4),
+)
+def test_weights_are_relations_only_if_a_flag_says_so(tmp_path, rows):
+    path = write(tmp_path / "a.tsv", rows)
+    with pytest.raises(InputError, match="numbers") as refusal:
+        loaded(path)
+    assert loaded(path, relation_field=str(refusal.value)[-2]).relations
+
+
+def test_a_folders_files_are_read_or_named(tmp_path, caplog):
+    write_folder(tmp_path, train=ROWS[8:], test_data=ROWS[:4], more=ROWS[4:8], entities=[["x"]])
+    (tmp_path / "valid.xlsx").write_bytes(workbook(ROWS[4:6]))
+    dataset = loaded(tmp_path)
+    assert named(dataset, dataset.splits["test"]) == set(ROWS[:4])
+    assert named(dataset, dataset.splits["valid"]) == set(ROWS[4:6])
+    assert "Not read: entities.txt, more.txt." in caplog.text
+
+
+def test_a_split_in_another_format_is_not_passed_over(tmp_path):
+    (write_folder(tmp_path, train=ROWS) / "test.jsonl").write_text("{}")
+    with pytest.raises(InputError, match=r"test\.jsonl: this format is not read"):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize("graphs", [[], ["facts"], ["train_facts", "test_facts"]], ids=str)
+def test_held_out_triples_are_dropped_from_training(tmp_path, graphs):
+    files = dict.fromkeys(["train", *graphs], ROWS)
+    dataset = loaded(write_folder(tmp_path, valid=ROWS[:4], test=ROWS[4:8], **files))
+    assert named(dataset, dataset.splits["test"]) == set(ROWS[4:8])
+    assert named(dataset, [*dataset.edges, *dataset.splits["train"]]) == set(ROWS[8:])
+    assert named(dataset, [*dataset.test_edges, *dataset.given_edges]).isdisjoint(ROWS[4:8])
+
+
+def test_editing_a_file_moves_no_other_triple_between_the_splits(tmp_path):
+    generator = random.Random(0)
+
+    def held_out(rows, seed):
+        dataset = loaded(write(tmp_path / "a.tsv", rows), seed=seed)
+        return [named(dataset, dataset.splits[split]) for split in ("valid", "test")]
+
+    for seed in range(8):
+        rows = planted(people=40, seed=seed)
+        kept = generator.sample(rows, len(rows) - generator.choice([1, 10]))
+        added = planted("new ", people=8)[: generator.choice([0, 20])]
+        for before, after in zip(held_out(rows, seed), held_out(kept + added, seed), strict=True):
+            assert before & set(kept) == after - set(added)
+    assert held_out(rows, 0) != held_out(rows, 1)
+    assert all(itertools.chain(*(held_out(ROWS[-8:], seed) for seed in range(8))))

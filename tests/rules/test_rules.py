@@ -74,6 +74,25 @@ def test_support_and_precision_count_distinct_pairs(irreflexive):
         assert measure(graph, graph, 1, body, None, irreflexive) == expected
 
 
+@pytest.mark.parametrize("irreflexive", [False, True])
+def test_a_fact_supports_a_rule_only_by_a_path_that_does_without_it(irreflexive):
+    triples = oracle.random_triples(np.random.default_rng(0), 9, 2, 30)
+    graph = Graph(triples, 9, 2)
+
+    def joins(kept, body):
+        stack = oracle.matrices(kept, 9, 2)
+        joined = np.linalg.multi_dot([np.eye(9), *stack[list(body[::-1])]]) > 0
+        return joined & ~(np.eye(9, dtype=bool) & irreflexive)
+
+    facts = [(row, h, t) for row, (h, relation, t) in enumerate(triples) if relation == 1]
+    for body in itertools.chain(*(itertools.product(range(4), repeat=n) for n in (1, 2, 3))):
+        support = sum(joins(np.delete(triples, row, 0), body)[h, t] for row, h, t in facts)
+        wrong = (joins(triples, body) > oracle.matrices(triples, 9, 2)[1]).sum()
+        counted = measure(graph, graph, 1, body, None, irreflexive)
+        found = measures.without_circular(graph, 1, body, counted, not irreflexive)
+        assert found == (wrong + support, support, False)
+
+
 def test_a_body_that_joins_too_many_pairs_is_estimated(monkeypatch):
     graph = Graph(oracle.random_triples(np.random.default_rng(0), 200, 1, 4000), 200, 1)
     exact = measure(graph, graph, 0, (0, 0), None, False)

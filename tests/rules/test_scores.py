@@ -62,6 +62,23 @@ def test_the_paths_are_all_there_and_add_up_to_the_score(is_drum, hops, monkeypa
 
 
 @models
+@pytest.mark.parametrize("flags", [{}, {"no_norm": True}], ids=str)
+def test_a_stated_link_is_scored_and_proved_as_on_a_graph_without_it(is_drum, hops, flags):
+    triples, scorer = random_scorer(is_drum, hops, **flags)
+    links = Questions.of(triples, RELATIONS)
+    expected = []
+    for row, (query, start, answer) in enumerate(zip(*links, strict=True)):
+        stack = oracle.matrices(np.delete(triples, row // 2, 0), ENTITIES, RELATIONS)
+        heed = (a[query] for a in scorer.attention)
+        expected.append(oracle.scores(stack, *heed, start, scorer.config)[answer])
+    scores, normalisers = scorer.judge(links)
+    np.testing.assert_allclose(scores, expected, rtol=1e-10)
+    paths, _ = proofs.trace(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
+    totals = np.bincount(paths.links, paths.contributions, len(expected))
+    np.testing.assert_allclose(totals, expected, rtol=1e-10)
+
+
+@models
 def test_mirrored_attention_scores_a_link_as_its_other_end_does(is_drum, hops):
     _, scorer = random_scorer(is_drum, hops, no_norm=True)
     mirror = Scorer(scorer.graph, scorer.attention.mirrored(), scorer.config)

@@ -6,9 +6,10 @@
 
 The last two write CSV, to --output or to standard output."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,17 +18,23 @@ from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.files.tables import TABLES, table
 from tfrl.rules.config import AnswerConfig, TripleOptions
+from tfrl.rules.run_settings import read_flags
+from tfrl.run.folder import check_output
 from tfrl.run.progress import progress_bar
 from tfrl.settings import Settings, setting
 
 if TYPE_CHECKING:
     from tfrl.rules.asking.answering import Answer, Answerer, Proof
+    from tfrl.rules.asking.questions import QuestionFile
     from tfrl.rules.data.graph import Questions
 
 _log = logging.getLogger(__name__)
 
 _FOR_ALL = {"top_k": 0, "min_confidence": 0.5, "known": False}
 _COLUMNS = ("head", "relation", "tail", "score", "confidence", "known", "rule", "proofs")
+_QUESTION_COLUMNS = (*_COLUMNS, "question", "rank")
+_NO_FIGURES = ("",) * (len(_COLUMNS) - 3)
+_ERRORS_LOGGED = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,67 +52,112 @@ class Options(Settings):
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
-    _check(options)
+    _check(options, given)
     from tfrl.rules.asking.answering import Answerer
     from tfrl.rules.asking.questions import every_question, question, read_questions
     from tfrl.rules.asking.reasoner import Reasoner
 
-    model, config = Reasoner.read(Path(options.model)), options.answers
+    model = Reasoner.read(Path(options.model))
     _log.info("Using epoch %d of %s.", model.epoch, options.model)
     if options.graph:
         model = model.on_graph(Path(options.graph), options.triples)
     if options.all:
-        model, questions = model.sweeping(), every_question(model, options.relation)
-        config = AnswerConfig.from_flat(_FOR_ALL | given.values)
-    elif options.queries:
-        files = options.triples.files
-        questions = read_questions(Path(options.queries), model, options.relation, files)
-    else:
-        questions = question(model, options.head, options.relation, options.tail)
-    answerer = Answerer(model, config)
-    if options.all or options.queries:
-        return _in_bulk(answerer, questions, options)
+        answerer = Answerer(model.sweeping(), AnswerConfig.from_flat(_FOR_ALL | given.values))
+        return _sweep(answerer, every_question(model, options.relation), options)
+    answerer = Answerer(model, options.answers)
+    if options.queries:
+        file = read_questions(Path(options.queries), model, options.relation, options.triples.files)
+        return _answer_file(answerer, file, options)
+    questions = question(model, options.head, options.relation, options.tail)
     [(_, answers)] = answerer.answer(questions)
     if options.output:
-        _write(options, list(_rows(answerer, questions, 0, answers)))
+        _write(options, [_QUESTION_COLUMNS, *_ranked(_rows(answerer, questions, 0, answers), 1)])
     print("\n".join(_lines(answers)) or "No rule reaches an answer.")
     listed = [a._asdict() | {"proofs": [proof._asdict() for proof in a.proofs]} for a in answers]
     return {"answers": listed}
 
 
-def _check(options: Options) -> None:
+def _check(options: Options, given: Given) -> None:
     require(model=options.model)
     if options.all + bool(options.queries) + bool(options.head or options.tail) != 1:
         raise InputError("Give one of --head or --tail, --queries and --all.")
     if options.head or options.tail:
         require(relation=options.relation)
-    output = Path(options.output)
-    if options.output and output.suffix.lower() not in TABLES:
+    unused = TripleOptions().flat().keys() & given.values.keys()
+    if options.queries:
+        unused -= options.triples.files.flat().keys()
+    if unused and not options.graph:
+        raise InputError(
+            f"--{min(unused)} says how to read --graph, which is not given. Give --graph, or leave"
+            f" --{min(unused)} out."
+        )
+    if options.output:
+        _check_output(Path(options.output), options)
+
+
+def _check_output(output: Path, options: Options) -> None:
+    """Refuse an output that would replace or change the questions, a graph or the run."""
+    from tfrl.rules.data.sources import would_be_read
+
+    if output.suffix.lower() not in TABLES:
         raise InputError(f"--output must end in one of {', '.join(TABLES)}.")
-    inputs = (Path(name).resolve() for name in (options.queries, options.graph) if name)
-    if options.output and output.resolve() in inputs:
-        raise InputError(f"{output} is an input, and would be lost. Change --output.")
+    if output.is_dir():
+        raise InputError(f"--output={output} is a folder. Give a file's name.")
+    model = Path(options.model)
+    run = model.parent if model.is_file() else model
+    graphs = [options.graph]
+    with contextlib.suppress(InputError):  # A model that was copied has no settings beside it.
+        graphs.append(str(read_flags(run).get("datadir", "")))
+    inputs = [Path(name) for name in (options.queries, *graphs) if name]
+    for path in inputs:
+        is_same = output.resolve() == path.resolve()
+        if is_same or would_be_read(path, output):
+            fate = "an input, and would be lost" if is_same else f"among the triples in {path}"
+            raise InputError(f"{output} is {fate}. Change --output.")
+    check_output(output, filter(Path.is_file, [*inputs, model, run / "rules.csv"]))
 
 
-def _in_bulk(answerer: "Answerer", questions: "Questions", options: Options) -> dict[str, Any]:
-    count, links, rows = len(questions.starts), 0, {}
-    with progress_bar("asking", count, "question") as bar:
-        for number, answers in answerer.answer(questions):
-            if answers or not options.all:
-                rows[number] = list(_rows(answerer, questions, number, answers))
-            links += len(answers)
+def _answered(answerer: "Answerer", questions: "Questions") -> Iterator[tuple[int, list["Answer"]]]:
+    with progress_bar("asking", len(questions.starts), "question") as bar:
+        for index, answers in answerer.answer(questions):
+            yield index, answers
             bar.update()
-    ordered = [row for number in sorted(rows) for row in rows[number]]
-    if options.all:
-        ordered.sort(key=lambda row: -float(row[_COLUMNS.index("confidence")]))
-    _write(options, ordered)
-    _log.info("%d answers to %d questions.", links, count)
-    return {"questions": count, "links": links, "output": options.output}
 
 
-def _write(options: Options, rows: list[list[str]]) -> None:
-    width = len(_COLUMNS) if options.all else None
-    rows = [row[:width] for row in ([*_COLUMNS, "question", "rank"], *rows)]
+def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> dict[str, Any]:
+    """Write the links that answer any of the questions, the surest first."""
+    found = {
+        index: _rows(answerer, questions, index, answers)
+        for index, answers in _answered(answerer, questions)
+        if answers
+    }
+    rows = [row for index in sorted(found) for row in found[index]]
+    rows.sort(key=lambda row: -float(row[_COLUMNS.index("confidence")]))
+    _write(options, [_COLUMNS, *rows])
+    _log.info("%d answers to %d questions.", len(rows), len(questions.starts))
+    return {"questions": len(questions.starts), "links": len(rows), "output": options.output}
+
+
+def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -> dict[str, Any]:
+    """Write at least one row for each row of the file, in its order."""
+    links, found = 0, {}
+    for index, answers in _answered(answerer, file.questions):
+        rows = _ranked(_rows(answerer, file.questions, index, answers), file.numbers[index])
+        found[file.numbers[index]] = [[*row, ""] for row in rows]
+        links += len(answers)
+    for number, (names, error) in file.bad_rows.items():
+        found[number] = [[*names, *_NO_FIGURES, str(number), "", error]]
+    rows = [row for number in sorted(found) for row in found[number]]
+    _write(options, [[*_QUESTION_COLUMNS, "error"], *rows])
+    _log.info("%d answers to %d questions.", links, len(found))
+    if errors := [row.error for row in file.bad_rows.values()]:
+        shown = "\n".join(errors[:_ERRORS_LOGGED])
+        _log.warning("%d questions have an error instead of an answer:\n%s", len(errors), shown)
+    counts = {"questions": len(found), "links": links, "errors": len(errors)}
+    return counts | {"output": options.output}
+
+
+def _write(options: Options, rows: Sequence[Sequence[str]]) -> None:
     text = table(rows, "\t" if options.output.lower().endswith(".tsv") else ",")
     if options.output:
         write_text(Path(options.output), text)
@@ -114,28 +166,28 @@ def _write(options: Options, rows: list[list[str]]) -> None:
 
 
 def _rows(
-    answerer: "Answerer", questions: "Questions", number: int, answers: list["Answer"]
-) -> Iterator[list[str]]:
-    """A question without answers keeps a row, with no figures."""
-    model, (query, start, wanted) = answerer.model, (column[number] for column in questions)
+    answerer: "Answerer", questions: "Questions", index: int, answers: list["Answer"]
+) -> list[list[str]]:
+    """Return a row for each answer. A question without answers keeps a row, with no figures."""
+    model, (query, start, wanted) = answerer.model, (column[index] for column in questions)
     asks_tail, topic = divmod(query, len(model.topics))
 
     def link(answer: str) -> list[str]:
         return [answer, model.topics[topic], model.entities[start]][:: -1 if asks_tail else 1]
 
-    for rank, answer in enumerate(answers, 1):
+    rows = []
+    for answer in answers:
         figures = f"{answer.score:.6g}", f"{answer.confidence:.4f}", str(answer.known).lower()
+        rule = answer.proofs[0].rule if answer.proofs else ""
         proofs = " | ".join(f"{p.contribution:.4g}: {_path(p)}" for p in answer.proofs)
-        yield [
-            *link(answer.entity),
-            *figures,
-            answer.proofs[0].rule,
-            proofs,
-            str(number + 1),
-            str(rank),
-        ]
-    if not answers:
-        yield [*link(model.entities[wanted] if wanted >= 0 else ""), *[""] * 5, str(number + 1), ""]
+        rows.append([*link(answer.entity), *figures, rule, proofs])
+    return rows or [[*link(model.entities[wanted] if wanted >= 0 else ""), *_NO_FIGURES]]
+
+
+def _ranked(rows: list[list[str]], question: int) -> list[list[str]]:
+    """Add the question's number to its rows, and their rank to those that hold an answer."""
+    score = _COLUMNS.index("score")
+    return [[*row, str(question), str(n) if row[score] else ""] for n, row in enumerate(rows, 1)]
 
 
 def _lines(answers: list["Answer"]) -> Iterator[str]:
@@ -144,6 +196,8 @@ def _lines(answers: list["Answer"]) -> Iterator[str]:
         yield f"{rank}. {answer.entity}: {figures}{' (known)' * answer.known}"
         for proof in answer.proofs:
             yield f"  {proof.contribution:8.3g}  {proof.rule}\n{'':12}{_path(proof)}"
+        if not answer.paths:
+            yield f"{'':12}No rule derives it from the other facts."
         if unlisted := answer.paths - len(answer.proofs):
             yield f"  {answer.rest:8.3g}  from {unlisted:,} more"
 

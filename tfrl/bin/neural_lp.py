@@ -12,12 +12,14 @@ from typing import Any
 from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import rank_table
 from tfrl.errors import InputError
-from tfrl.rules.config import Job, RunConfig
+from tfrl.rules.config import Job, RankingConfig, RunConfig, TripleOptions
 from tfrl.run.devices import start_tensorflow
 from tfrl.run.memory import memory_advice
 from tfrl.settings import Settings, setting
 
 DEFAULT_RECIPE = "original"  # The settings' own defaults.
+_FOR_PREDS = {"preds", "truths", "datadir", "query_is_language", "raw", "v", "seed"}
+_FOR_PREDS |= TripleOptions().flat().keys() | RankingConfig().flat().keys() - {"accuracy"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +37,12 @@ class Options(Settings):
 
 @memory_advice("Lower --batch_size or --num_step, or set --max_degree.")
 def run(options: Options, given: Given) -> dict[str, Any]:
+    _refuse_ignored_flags(options, given)
     figures, per_relation = _score(options) if options.preds else _learn(options, given)
-    print(
-        rank_table(
-            (per_relation if options.v else {}) | {"": figures}, options.config.ranking.top_k
-        )
-    )
+    total = {"optimistic" if figures.get("optimistic") else "": figures}
+    print(rank_table((per_relation if options.v else {}) | total, options.config.ranking.top_k))
+    if figures.get("optimistic"):
+        print(f"{options.preds} lists no ties, so each answer counts as the first of any it has.")
     if "accuracy" in figures:
         print(f"Accuracy: {figures['accuracy']:.4f}")
     if "run_dir" in figures:
@@ -49,6 +51,25 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             f" {figures['seconds_per_epoch']:.2f} s per epoch."
         )
     return figures | ({"per_relation": per_relation} if options.v else {})
+
+
+def _refuse_ignored_flags(options: Options, given: Given) -> None:
+    """Refuse a flag that only another mode would use."""
+    if options.preds:
+        if ignored := sorted(given.values.keys() - _FOR_PREDS):
+            flag = "config" if given.recipe else ignored[0]
+            raise InputError(
+                f"--preds only scores a file, and would ignore --{flag}. Leave out --{flag} to"
+                " score, or --preds to train."
+            )
+        if options.truths and options.config.data.datadir not in ("", options.truths):
+            raise InputError("With --preds, --truths and --datadir are one flag. Give one of them.")
+    elif options.truths:
+        raise InputError(
+            "--truths is for scoring a file with --preds. To train on that graph, give --datadir."
+        )
+    if options.job.get_phead and options.job.no_preds:
+        raise InputError("--get_phead and --no_preds exclude each other. Give one.")
 
 
 def _learn(options: Options, given: Given) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -62,7 +83,7 @@ def _learn(options: Options, given: Given) -> tuple[dict[str, Any], dict[str, An
     start_tensorflow(gpu=0, threads=1)
     from tfrl.rules.learning.job import learn
 
-    figures, per_relation = learn(folder, options.job, given.values)
+    figures, per_relation = learn(folder, options.job, given.values, bool(given.recipe))
     return figures | {"run_dir": str(folder)}, per_relation
 
 
@@ -72,7 +93,10 @@ def _score(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     truths, data = None, options.config.data
     if not options.job.raw:
         require(truths=options.truths or data.datadir)
-        truths = read_truths(Path(options.truths or data.datadir), data.triples)
-    queries, ranks = read_predictions(Path(options.preds), truths)
+        truths = read_truths(
+            Path(options.truths or data.datadir), data.triples, data.query_is_language
+        )
+    queries, ranks, lists_ties = read_predictions(Path(options.preds), truths)
     config = options.config.ranking
-    return ranks.figures(config, data.seed), ranks.figures_by(queries, config, data.seed)
+    figures = ranks.figures(config, data.seed) | {"optimistic": not lists_ties}
+    return figures, ranks.figures_by(queries, config, data.seed)

@@ -17,6 +17,7 @@ from tfrl.rules.asking.questions import every_question
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig
 from tfrl.rules.outputs.results import Result
+from tfrl.run.folder import run_flags
 from tfrl.run.metrics import read_metrics
 
 _RULES_EACH, _QUESTIONS_EACH = 5, 30
@@ -52,8 +53,8 @@ def _rules(path: Path) -> dict[str, list[dict[str, str]]]:
         row = dict(zip(header, cells, strict=False))
         if missing := [name for name in _SHOWN if name not in row]:
             raise InputError(
-                f"{path}, line {number}: no {missing[0]!r}. Repeat the run's `tfrl neural-lp`"
-                " command, which writes the file again."
+                f"{path}, line {number}: no {missing[0]!r}. Write the file again with"
+                f" `tfrl neural-lp {run_flags(path.parent)} --no_train`."
             )
         groups.setdefault(row["relation"], []).append(row)
     return {relation: some[:_RULES_EACH] for relation, some in groups.items()}
@@ -66,7 +67,7 @@ def _links(model: Reasoner) -> Iterator[dict[str, Any]]:
         every = every_question(model, model.topics[topic])
         asked = every.take(random.permutation(len(every.starts))[:_QUESTIONS_EACH])
         found = [(n, answer) for n, answers in answerer.answer(asked) for answer in answers]
-        if found:
+        if found := [pair for pair in found if pair[1].proofs]:
             number, answer = min(found, key=lambda pair: (pair[1].known, -pair[1].confidence))
             ends = model.entities[asked.starts[number]], answer.entity
             head, tail = ends[::-1] if model.is_language else ends

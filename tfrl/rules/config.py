@@ -18,7 +18,7 @@ class TripleOptions(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
-    datadir: str = setting("", "A folder or archive of splits, or one TSV, CSV or N-Triples file.")
+    datadir: str = setting("", "A folder or archive of splits, or one table or RDF file.")
     triples: TripleOptions = TripleOptions()
     relations: str = setting(
         "", "Learn and score only these, separated by commas. Rules' bodies still use them all."
@@ -146,7 +146,7 @@ class Job(Settings):
     no_rules: bool = setting(False, "Write no rules.")
     rule_thr: float = setting(0.01, "The least weight of a listed rule.", above=0)
     no_preds: bool = setting(False, "Write no test_predictions.txt.")
-    max_preds: int = setting(5000, "The most wrong entities in one of its lines.", at_least=1)
+    max_preds: int = setting(5000, "The most wrong entities that a line names.", at_least=1)
     get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")
     get_vocab_embed: bool = setting(False, "Write vocab_embed.pckl.")
     raw: bool = setting(False, "Report ranks without filtering other known answers.")

@@ -1,4 +1,8 @@
-"""Ranked answers with their confidences and proofs."""
+"""Ranked answers with their confidences and proofs.
+
+A fact is no evidence for itself. An answer that the graph states is scored, given a confidence and
+proved with that triple hidden in both directions, exactly as on a graph that lacks it.
+"""
 
 import dataclasses
 import functools
@@ -10,11 +14,10 @@ import numpy as np
 from tfrl.rules.asking.proofs import trace
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig
-from tfrl.rules.data.graph import Floats, Questions
+from tfrl.rules.data.graph import Flags, Floats, Ints, Questions
 from tfrl.rules.outputs.notation import Notation
 from tfrl.rules.outputs.weights import Body
 from tfrl.rules.scoring.candidates import Candidates
-from tfrl.rules.scoring.scorer import Scores
 
 OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
 
@@ -47,10 +50,14 @@ class Answerer:
 
     def _chunk(self, questions: Questions) -> list[list[Answer]]:
         model = self.model
-        scores = model.scorer.score(questions.queries, questions.starts)
-        found, confidences = self._choose(questions, scores)
-        normalisers = scores.normalisers[found.rows]
-        paths, counts = trace(model.scorer, found.links, normalisers, self.config.max_proofs)
+        found, places, normalisers = self._candidates(questions)
+        chosen, confidences = self._choose(questions, found)
+        found, normalisers = found.take(chosen), normalisers[places[chosen]]
+        known, hidden = model.known.states(found.links), model.scorer.graph.own_edges(found.links)
+        hidden[~known] = -1  # A question in words has no edge, though its id is also a relation's.
+        paths, counts = trace(
+            model.scorer, found.links, normalisers, self.config.max_proofs, hidden
+        )
         proofs: list[list[Proof]] = [[] for _ in found.rows]
         for link, edges, contribution in zip(*(column.tolist() for column in paths), strict=True):
             proofs[link].append(self._proof(int(found.links.queries[link]), edges, contribution))
@@ -58,28 +65,56 @@ class Answerer:
         shown = np.bincount(paths.links, paths.contributions, len(proofs))
         rests = np.maximum(found.scores - shown, 0) * (counts > [len(some) for some in proofs])
         names = [model.entities[entity] for entity in found.links.answers]
-        figures = (a.tolist() for a in (found.scores, confidences, model.known.states(found.links)))
+        figures = (a.tolist() for a in (found.scores, confidences, known))
         answers: list[list[Answer]] = [[] for _ in questions.starts]
         listed = map(Answer, names, *figures, proofs, counts.tolist(), rests.tolist())
         for row, answer in zip(found.rows, listed, strict=True):
             answers[row].append(answer)
         return answers
 
-    def _choose(self, questions: Questions, scores: Scores) -> tuple[Candidates, Floats]:
-        """The answers to list, in order, and their confidences."""
-        model, config, (queries, starts, wanted) = self.model, self.config, questions
-        found = Candidates.of(scores.values, queries, starts)
-        wanted = wanted[found.rows]
-        found = found.where((wanted == OPEN) | (wanted == found.links.answers))
-        if not config.known:
-            found = found.where(~found.stated_in(model.known, queries, starts))
-        if not config.min_confidence:
-            found = found.take(found.order(config.top_k))
-        inputs = model.witness.features(queries, starts, found)
+    def _candidates(self, questions: Questions) -> tuple[Candidates, Ints, Floats]:
+        """Return the new links that some rule reaches, and the stated ones whether or not one does.
+
+        Also returns each candidate's row in a table of normalisers, and that table.
+        """
+        model, (queries, starts, wanted) = self.model, questions
+
+        def is_wanted(rows: Ints, answers: Ints) -> Flags:
+            return np.asarray((wanted[rows] == OPEN) | (wanted[rows] == answers))
+
+        scores = model.scorer.score(queries, starts)
+        new = Candidates.of(scores.values, queries, starts)
+        new = new.where(is_wanted(new.rows, new.links.answers))
+        new = new.where(~new.stated_in(model.known, queries, starts))
+
+        rows, edges = model.known.following(starts, queries)
+        listed = is_wanted(rows, model.known.targets[edges]) & self.config.known
+        rows, answers = rows[listed], model.known.targets[edges[listed]]
+        facts = Questions(queries[rows], starts[rows], answers)
+        fact_scores, fact_normalisers = model.scorer.judge(facts)
+
+        both = Candidates(
+            np.concatenate([new.rows, rows]),
+            Questions(*map(np.concatenate, zip(new.links, facts, strict=True))),
+            np.concatenate([new.scores, fact_scores]),
+        )
+        places = np.concatenate([new.rows, len(starts) + np.arange(len(rows))])
+        order = np.argsort(both.rows, kind="stable")
+        table = np.concatenate([scores.normalisers, fact_normalisers])
+        return both.take(order), places[order], table
+
+    def _choose(self, questions: Questions, found: Candidates) -> tuple[Ints, Floats]:
+        """Return the places of the candidates to list, in order, and their confidences."""
+        model, config = self.model, self.config
+        places = np.arange(len(found.rows)) if config.min_confidence else found.order(config.top_k)
+        found = found.take(places)
+        stated = model.known.states(found.links)
+        inputs = model.witness.features(questions.queries, questions.starts, found, stated)
         confidences = model.calibration.confidences(found.links.queries % len(model.topics), inputs)
+        confidences[found.scores == 0] = 0  # The regression saw only links that have a proof.
         sure = np.flatnonzero(confidences >= config.min_confidence)
         chosen = sure[found.take(sure).order(config.top_k)]
-        return found.take(chosen), confidences[chosen]
+        return places[chosen], confidences[chosen]
 
     def _proof(self, query: int, edges: list[int], contribution: float) -> Proof:
         graph, entities = self.model.scorer.graph, self.model.entities

@@ -5,6 +5,9 @@ own answer: asked whose uncle a woman is, the rules name her nephews. So a logis
 the link's *evidence*, its paths' weights without normalising, under the rules of both directions.
 A link has one confidence, whichever end is asked for.
 
+The regression is fitted on links that the graph lacks. So a link that the graph states is described
+with its own edge hidden, and gets the confidence that it would get if it were missing.
+
 That someone asks is evidence too: most questions that could be asked have no missing answer. So a
 second regression serves sweeps over all of them.
 """
@@ -44,9 +47,17 @@ class Witness:
     scorer: Scorer
     topics: int
 
-    def features(self, queries: Ints, starts: Ints, found: Candidates) -> Floats:
-        """For candidates of these questions: [candidates, features]."""
+    def features(
+        self, queries: Ints, starts: Ints, found: Candidates, stated: Flags | None = None
+    ) -> Floats:
+        """Describe candidates of these questions: [candidates, features].
+
+        The `stated` ones are described without their own edges.
+        """
         own, opposite = (found.values_in(s.score(queries, starts).values) for s in self._scorers)
+        if stated is not None:
+            facts = found.where(stated).links
+            own[stated], opposite[stated] = (s.judge(facts)[0] for s in self._scorers)
         ends = np.where(found.links.queries < self.topics, [own, opposite], [opposite, own])
         logs = np.log(np.maximum(ends, _LEAST_EVIDENCE) / _KNEE) / _LOG_SCALE
         is_loop = found.links.answers == found.links.starts

@@ -21,10 +21,13 @@ class Paths(NamedTuple):
         return Paths(self.links[index], self.edges[index], self.contributions[index])
 
 
-def trace(scorer: Scorer, links: Questions, normalisers: Floats, most: int) -> tuple[Paths, Ints]:
+def trace(
+    scorer: Scorer, links: Questions, normalisers: Floats, most: int, hidden: Ints | None = None
+) -> tuple[Paths, Ints]:
     """Each link's `most` heaviest paths (0 for all) in order, and how many it has.
 
     normalisers: [links, L, H], those of each link's question.
+    hidden: [links, n], the edges that each link's paths may not use, padded with -1.
     """
     graph, attention, count = scorer.graph, scorer.attention, len(links.starts)
     kept = [Paths(np.zeros(0, np.int64), np.zeros((0, attention.hops), np.int64), np.zeros(0))]
@@ -32,6 +35,8 @@ def trace(scorer: Scorer, links: Questions, normalisers: Floats, most: int) -> t
     for owners, edges in _paths(graph, links, attention.hops):
         bodies = graph.operators[edges]
         weights = attention.weigh(links.queries[owners], bodies, normalisers[owners])
+        if hidden is not None:
+            weights[(edges[:, :, None] == hidden[owners, None]).any((1, 2))] = 0
         padding = (0, 0), (0, attention.hops - edges.shape[1])
         paths = Paths(owners, np.pad(edges, padding, constant_values=-1), weights)
         paths = paths.take(np.flatnonzero(weights > 0))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,33 @@ from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.data import columns
 from tfrl.rules.data.graph import Questions
 
+_ERRORS_WITH_SUGGESTIONS = 20
 
-def question(model: Reasoner, head: str, relation: str, tail: str, place: str = "") -> Questions:
+
+class BadRow(NamedTuple):
+    """A row of a file of questions that cannot be answered."""
+
+    names: list[str]  # Head, relation and tail, as it gives them.
+    error: str
+
+
+class QuestionFile(NamedTuple):
+    """A file's questions. Its rows are numbered from 1, without any title or header."""
+
+    questions: Questions
+    numbers: list[int]  # Each question's row.
+    bad_rows: dict[int, BadRow]
+
+
+def question(
+    model: Reasoner, head: str, relation: str, tail: str, place: str = "", suggest: bool = True
+) -> Questions:
     """An empty head or tail is asked for. Without a `place`, errors name the flags."""
     topic = _topic(model, relation, place or "--relation")
     if not (head or tail):
         raise InputError(f"{place}: neither a head nor a tail. Give one of them.")
     ends = [
-        model.entities.find(name, place or flag) if name else OPEN
+        model.entities.find(name, place or flag, suggest) if name else OPEN
         for flag, name in (("--head", head), ("--tail", tail))
     ]
     if tail and (model.is_language or not head):
@@ -39,15 +59,21 @@ def every_question(model: Reasoner, relation: str) -> Questions:
     return Questions(queries, np.tile(starts, len(topics)), np.full(len(queries), OPEN))
 
 
-def read_questions(path: Path, model: Reasoner, relation: str, options: FileOptions) -> Questions:
-    """Rows of head, relation and tail, with one end empty or `?`. `relation` fills in for none."""
-    rows = list(columns.rows(path, read_bytes(path), options))
-    layout, skipped = _header(rows[: columns.HEADER_SEARCH_ROWS])
-    asked = []
-    for number, cells in rows[skipped:]:
-        place = f"{path}, line {number}"
-        if not layout and len(cells) > 3:
-            raise InputError(f"{place}: {len(cells)} columns. Add a header: head, relation, tail.")
+def read_questions(
+    path: Path, model: Reasoner, relation: str, options: FileOptions
+) -> QuestionFile:
+    """Read rows of head, relation and tail, with one end empty or `?`.
+
+    `relation` stands in where a row has none. A row that cannot be answered is set aside with its
+    error, and the file is refused only if no row can be.
+    """
+    if relation:
+        _topic(model, relation, "--relation")
+    rows = list(columns.rows(path, read_bytes(path, columns.record_unit(path)), options))
+    layout, skipped = _header(rows[: columns.HEADER_SEARCH_ROWS], model)
+    asked, bad_rows = {}, dict[int, BadRow]()
+    for number, (line, cells) in enumerate(rows[skipped:], 1):
+        place = f"{path}, line {line}"
         # Without a header, two cells are a head and a relation, or a relation and a tail.
         shifted = (
             len(cells) == 2 and cells[0] in model.topics.ids and cells[1] not in model.topics.ids
@@ -55,19 +81,35 @@ def read_questions(path: Path, model: Reasoner, relation: str, options: FileOpti
         picked = layout or ([None, 0, 1] if shifted else [0, 1, 2])
         names = [cells[c] if c is not None and c < len(cells) else "" for c in picked]
         head, named, tail = ("" if name == "?" else name for name in names)
-        if not (named or relation):
-            raise InputError(
-                f"{place}: no relation. Write head, relation, tail, or give --relation."
-            )
-        asked.append(question(model, head, named or relation, tail, place))
+        named = named or relation
+        try:
+            if not layout and len(cells) > 3:
+                raise InputError(
+                    f"{place}: {len(cells)} columns. Add a header: head, relation, tail."
+                )
+            if not named:
+                raise InputError(
+                    f"{place}: no relation. Write head, relation, tail, or give --relation."
+                )
+            suggest = len(bad_rows) < _ERRORS_WITH_SUGGESTIONS
+            asked[number] = question(model, head, named, tail, place, suggest)
+        except InputError as error:
+            bad_rows[number] = BadRow([head, named, tail], str(error))
+    if bad_rows and not asked:
+        raise InputError(f"{bad_rows[1].error} No row of the file can be answered.")
     if not asked:
         raise InputError(f"{path}: no questions. Write a row like `alice,uncle,?` for each.")
-    return Questions(*map(np.concatenate, zip(*asked, strict=True)))
+    questions = Questions(*map(np.concatenate, zip(*asked.values(), strict=True)))
+    return QuestionFile(questions, list(asked), bad_rows)
 
 
-def _header(top: Sequence[columns.Row]) -> tuple[list[int | None], int]:
+def _header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[int | None], int]:
+    """Return the columns that a header names, and how many rows precede the questions."""
     for index, (_, cells) in enumerate(top):
         usual = columns.usual_columns(cells)
+        # A column may be called `type`, and so may a relation. `start,antonym,end` is a question.
+        if "?" in cells or (usual[1] is None and not model.topics.ids.keys().isdisjoint(cells)):
+            break
         exact = {cell.casefold() for cell in cells} & set(columns.ROLES)
         if usual.count(None) < 2 or (index == 0 and exact):
             return usual, index + 1

@@ -134,7 +134,7 @@ class Reasoner:
 
     def on_graph(self, path: Path, options: TripleOptions) -> "Reasoner":
         """The same rules over other entities. Files of valid and test triples stay held out."""
-        source = read_source(path, options)
+        source = read_source(path, options, self.is_language)
         files = source.triples
         entities, relations = dataset.name(source, self.is_language, self.relations)
         roles = ["test_facts"] if "test_facts" in files else ["facts", "train"]

@@ -1,15 +1,17 @@
 """A table of triples: its rows, its header, and which columns are head, relation and tail."""
 
+import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
-from tfrl.files.reading import decode, suffix
-from tfrl.files.tables import csv_rows, separator
+from tfrl.files.reading import Unit, decode, suffix
+from tfrl.files.tables import csv_rows, separator, table_rows
+from tfrl.files.workbooks import WORKBOOK
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.names import clean
 
@@ -23,6 +25,9 @@ _USUAL_NAMES = (
     {"relation", "predicate", "relationship", "rel", "edge", "type", "label", "property"},
     {"tail", "object", "target", "to", "dst", "end", "entity2", "node2", "tailentity"},
 )
+# Neo4j's own columns, in its exports and its imports. A node may have a property `type` too.
+_NEO4J_NAMES = (r"_start|.*:START_ID(\(.*\))?", r"_type|.*:TYPE", r"_end|.*:END_ID(\(.*\))?")
+_QUALIFIER = re.compile(r"(?<=.)(id|name|node|type)$")  # As in `source_id` and `edge_type`.
 _INITIALS = (["h", "r", "t"], ["s", "p", "o"])
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
@@ -32,13 +37,40 @@ class Layout(NamedTuple):
     width: int
     header: list[str]  # Empty if none was recognised.
     skipped: int  # Rows before the first triple.
+    is_guessed: bool  # Whether neither a flag nor the header names the relation's column.
+
+
+def record_unit(path: Path) -> Unit:
+    """Return what the limit on a record's size applies to in this file. A workbook has no lines."""
+    return "" if suffix(path) == WORKBOOK else "line"
 
 
 def rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]:
-    text = decode(data, str(path), options.encoding)
-    tabbed = suffix(path) != ".csv" and "\t" in text and not options.delimiter
-    delimiter = "\t" if tabbed else separator(text, path, options)
-    for number, cells in _tab_rows(text) if delimiter == "\t" else csv_rows(text, delimiter, path):
+    """Yield a table's filled rows. If most end in a full stop, as N-Triples do, it is left off."""
+    found = _filled_rows(path, data, options)
+    top = list(itertools.islice(found, HEADER_SEARCH_ROWS))
+    ends = [cells[-1] for _, cells in top if len(cells) > 2]
+    is_dotted = 2 * sum(map(_is_full_stop, ends)) > len(ends)
+    for number, cells in itertools.chain(top, found):
+        if is_dotted and len(cells) > 2 and _is_full_stop(cells[-1]):
+            last = cells.pop()[:-1].rstrip()
+            cells += [_unquoted(last)] if last else []
+        yield number, cells
+
+
+def _is_full_stop(cell: str) -> bool:
+    return cell == "." or cell.endswith((" .", ">."))
+
+
+def _filled_rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]:
+    if suffix(path) == WORKBOOK:
+        found = table_rows(path, options, data)
+    else:
+        text = decode(data, str(path), options.encoding)
+        tabbed = suffix(path) != ".csv" and "\t" in text and not options.delimiter
+        delimiter = "\t" if tabbed else separator(text, path, options)
+        found = _tab_rows(text) if delimiter == "\t" else csv_rows(text, delimiter, path)
+    for number, cells in found:
         cells = [clean(cell) for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
@@ -50,30 +82,46 @@ def _tab_rows(text: str) -> Iterator[Row]:
     """Graphs leave quotes bare, as in `"Weird Al" Yankovic`. Spreadsheets quote whole cells."""
     for number, line in enumerate(text.split("\n"), 1):
         cells = line.split("\t")
-        if '"' in line:
-            cells = [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(c)) else c for c in cells]
-        yield number, cells
+        yield number, [_unquoted(cell) for cell in cells] if '"' in line else cells
+
+
+def _unquoted(cell: str) -> str:
+    return match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell
 
 
 def usual_columns(cells: Sequence[str]) -> list[int | None]:
-    """For each role, the only column that has one of its usual names."""
+    """Return, for each role, the only column that has one of its usual names."""
     names = [re.sub(r"[\s_:-]", "", cell.casefold()) for cell in cells]
     if names in _INITIALS:
         return [0, 1, 2]
-    found = [[i for i, name in enumerate(names) if name == role] for role in ROLES]
+    stems = [_QUALIFIER.sub("", name) for name in names]
     found = [
-        exact or [i for i, name in enumerate(names) if name in usual]
-        for exact, usual in zip(found, _USUAL_NAMES, strict=True)
+        [i for i, cell in enumerate(cells) if re.fullmatch(neo4j, cell)]
+        or [i for i, name in enumerate(names) if name == role]
+        or [i for i, name in enumerate(names) if name in usual]
+        or [i for i, stem in enumerate(stems) if stem in usual]
+        for role, usual, neo4j in zip(ROLES, _USUAL_NAMES, _NEO4J_NAMES, strict=True)
     ]
     return [columns[0] if len(columns) == 1 else None for columns in found]
+
+
+def is_everyday_fact(cells: Sequence[str]) -> bool:
+    """Tell whether a row is like `start antonym end`, whose ends are just two common words."""
+    ends = [cell.casefold() for cell in cells[::2]]
+    return len(cells) == 3 and ends == ["start", "end"] and usual_columns(cells)[1] is None
 
 
 def filled(cells: Sequence[str]) -> list[int]:
     return [column for column, cell in enumerate(cells) if cell]
 
 
-def layout(path: Path, top: Sequence[Row], options: TripleOptions) -> Layout:
-    """From a table's first rows. Leading rows of one cell are titles."""
+def layout(
+    path: Path, top: Sequence[Row], options: TripleOptions, recurring: Callable[[], set[str]]
+) -> Layout:
+    """Find the header and the columns in a table's first rows. Leading rows of one cell are titles.
+
+    `recurring` returns the names that are second in several rows of the graph. It reads them all.
+    """
     fields = [options.head_field, options.relation_field, options.tail_field]
     wide = [index for index, (_, cells) in enumerate(top) if len(filled(cells)) > 1]
     if not wide:
@@ -82,9 +130,11 @@ def layout(path: Path, top: Sequence[Row], options: TripleOptions) -> Layout:
             f"{path}{cause}. Each row must hold a head, a relation and a tail, separated by tabs,"
             " commas, semicolons or --delimiter."
         )
-    headers = [index for index in wide if _is_header(top[index][1], fields, index == wide[0])]
-    if options.header != "auto":
-        headers = (headers or wide) if options.header == "yes" else []
+    headers = []
+    if options.header != "no":
+        candidates = [top[index][1] for index in wide]
+        found = _find_header(candidates, fields, recurring)
+        headers = [wide[found]] if found is not None else wide[:1] * (options.header == "yes")
     first = (headers or wide)[0]
     (number, cells), place = top[first], f"{path}, line {top[first][0]}"
     if first:
@@ -110,15 +160,30 @@ def layout(path: Path, top: Sequence[Row], options: TripleOptions) -> Layout:
     columns = [spare.pop(0) if column is None else column for column in chosen]
     if len(set(columns)) < 3:
         raise InputError("--head_field, --relation_field and --tail_field must all differ.")
-    return Layout(columns, len(cells), cells if headers else [], first + bool(headers))
+    header = cells if headers else []
+    return Layout(columns, len(cells), header, first + bool(headers), chosen[1] is None)
 
 
-def _is_header(cells: list[str], fields: list[str], is_first: bool) -> bool:
+def _find_header(
+    wide: Sequence[list[str]], fields: list[str], recurring: Callable[[], set[str]]
+) -> int | None:
+    """Return the place of the header among a table's first rows of several cells, if it has one.
+
+    A row whose second cell is second in other rows too is a fact, unless it names all three
+    columns. No header stands below a fact.
+    """
     if named := [field for field in fields if field and not field.isdecimal()]:
-        return all(_column(field, cells) is not None for field in named)
-    head, _, tail = usual_columns(cells)
-    telling = {"relation", "predicate"} & {cell.casefold() for cell in cells}
-    return (head is not None and tail is not None) or (is_first and bool(telling))
+        matches = (all(_column(field, cells) is not None for field in named) for cells in wide)
+        return next((index for index, match in enumerate(matches) if match), None)
+    for index, cells in enumerate(wide):
+        head, relation, tail = usual_columns(cells)
+        telling = index == 0 and {"relation", "predicate"} & {cell.casefold() for cell in cells}
+        if not (telling or None not in (head, tail)) or is_everyday_fact(cells):
+            continue
+        doubtful = [*wide[:index], *[cells] * (None in (head, relation, tail))]
+        if not any(len(row) > 2 and row[1] in recurring() for row in doubtful):
+            return index
+    return None
 
 
 def _column(field: str, cells: list[str]) -> int | None:

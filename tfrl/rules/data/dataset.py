@@ -17,12 +17,12 @@ from tfrl.rules.config import DataConfig
 from tfrl.rules.data import splits
 from tfrl.rules.data.graph import Graph, Ints, Questions
 from tfrl.rules.data.names import Names, clean
-from tfrl.rules.data.sources import Source, read_source
+from tfrl.rules.data.sources import SPLITS, Source, read_source
 from tfrl.rules.data.triples import Triples
+from tfrl.text.splitting import split_by_hash
 
 _log = logging.getLogger(__name__)
 
-SPLITS = ("train", "valid", "test")
 _TRAIN_SHARE = 0.25  # Of a plain training set; the rest are facts.
 
 
@@ -41,6 +41,7 @@ class Dataset:
     answers: Ints  # Every triple about the topics that is known to hold.
     hides: bool  # Whether a batch's triples must be taken out of `edges`.
     domain_lists: dict[int, list[int]]
+    shuffled: bool  # Whether it is split as by tfrl 0.1.
 
     @property
     def query_count(self) -> int:
@@ -63,6 +64,10 @@ class Dataset:
         rows = [self.vocabulary.encode(_words(topic)) for topic in self.topics]
         return np.array(list(itertools.zip_longest(*rows, fillvalue=-1))).T
 
+    def hashes(self, triples: Ints, are_edges: bool = False) -> Ints:
+        """Return `triple_hashes` of a split's triples, or of edges."""
+        return triple_hashes(triples, self.entities, self.relations if are_edges else self.topics)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.entities, self.relations, self.topics]).encode())
         for triples in (*self.splits.values(), self.edges, self.test_edges):
@@ -71,10 +76,29 @@ class Dataset:
 
 
 def load(config: DataConfig, relations: Sequence[str] = (), words: Sequence[str] = ()) -> Dataset:
-    """`relations` and `words`, a trained model's, keep their ids."""
-    source = read_source(Path(config.datadir), config.triples)
-    files = source.triples
+    """Read and split a graph. `relations` and `words`, a trained model's, keep their ids."""
+    return build(read(config), config, relations, words)
+
+
+def read(config: DataConfig) -> Source:
+    source = read_source(Path(config.datadir), config.triples, config.query_is_language)
     _check_layout(source, config)
+    return source
+
+
+def build(
+    source: Source,
+    config: DataConfig,
+    relations: Sequence[str] = (),
+    words: Sequence[str] = (),
+    shuffled: bool = False,
+) -> Dataset:
+    """Number a graph's names, and make the splits that it lacks.
+
+    With `shuffled`, the splits are those of tfrl 0.1, which its runs must keep: it held triples out
+    by a shuffle, and left held-out triples in the training files.
+    """
+    files = source.triples
     entities, relation_names = name(source, config.query_is_language, relations)
     topics, vocabulary = relation_names, None
     if config.query_is_language:
@@ -87,13 +111,15 @@ def load(config: DataConfig, relations: Sequence[str] = (), words: Sequence[str]
         role: encode(triples, entities, topics if role in SPLITS else relation_names)
         for role, triples in files.items()
     }
-    if repeats := sum(len(files[role].heads) - len(part) for role, part in parts.items()):
-        _log.info("%d repeated triples count once.", repeats)
+    if not shuffled:
+        if repeats := sum(len(files[role].heads) - len(part) for role, part in parts.items()):
+            _log.info("%d repeated triples count once.", repeats)
+        parts = _without_held_out(parts, config.query_is_language)
 
     fixed = config.query_is_language or "train_facts" in parts
     facts = parts.get("facts", parts.get("train_facts", splits.NONE))
     given = facts if fixed else splits.unique(facts, parts["train"])
-    held, others = _hold_out(parts, _targets(config.relations, topics), config)
+    held, others = _hold_out(parts, entities, topics, config, shuffled)
     if not fixed:
         made = [held[split] for split in SPLITS if split == "train" or split not in parts]
         facts = splits.without(np.concatenate([facts, others]), np.concatenate(made))
@@ -112,6 +138,7 @@ def load(config: DataConfig, relations: Sequence[str] = (), words: Sequence[str]
         splits.unique(*asked),
         hides,
         _domain_lists(source, relation_names),
+        shuffled,
     )
 
 
@@ -131,6 +158,13 @@ def encode(triples: Triples, entities: Names, relations: Names) -> Ints:
     return splits.unique(np.stack([names.encode(column) for names, column in columns], 1))
 
 
+def triple_hashes(triples: Ints, entities: Names, relations: Names) -> Ints:
+    """Return a number for each triple that depends on its names alone, and not on their ids."""
+    heads, middles, tails = triples.T
+    ends = entities.hashes(0)[heads] ^ entities.hashes(2)[tails]
+    return np.asarray(ends ^ relations.hashes(1)[middles])
+
+
 def _words(question: str) -> list[str]:
     return [word.strip() for word in question.split(",")]
 
@@ -138,12 +172,9 @@ def _words(question: str) -> list[str]:
 def _check_layout(source: Source, config: DataConfig) -> None:
     roles = source.triples.keys()
     pair = roles & {"train_facts", "test_facts"}
-    if "facts" in roles:
-        for role in pair:
-            del source.triples[role]
-    elif len(pair) == 1:
+    if len(pair) == 1:
         raise InputError(f"{config.datadir}: needs both train_facts and test_facts, or facts.")
-    elif config.query_is_language and not pair:
+    if config.query_is_language and not pair and "facts" not in roles:
         raise InputError(f"{config.datadir}: --query_is_language needs the graph as facts.txt.")
     if "query_vocabs" in source.lists and not config.query_is_language:
         raise InputError(f"{source.paths['query_vocabs']} lists words. Give --query_is_language.")
@@ -162,18 +193,41 @@ def _split(line: str) -> list[str]:
     ]
 
 
+def _without_held_out(parts: dict[str, Ints], is_language: bool) -> dict[str, Ints]:
+    """Take the validation and test files' triples out of the files that training reads."""
+    valid, test = (parts.get(split, splits.NONE) for split in SPLITS[1:])
+    held_out = dict.fromkeys(("train", "facts", "train_facts"), np.concatenate([valid, test]))
+    held_out["test_facts"] = test
+    kept = {
+        role: splits.without(parts[role], triples)
+        for role, triples in held_out.items()
+        # Questions in words are no edges, so only their own file can repeat them.
+        if role in parts and len(triples) and (role == "train" or not is_language)
+    }
+    if dropped := sum(len(parts[role]) - len(part) for role, part in kept.items()):
+        _log.warning("%d training triples are also held out, and are dropped.", dropped)
+    return parts | kept
+
+
 def _hold_out(
-    parts: dict[str, Ints], targets: list[int], config: DataConfig
+    parts: dict[str, Ints], entities: Names, topics: Names, config: DataConfig, shuffled: bool
 ) -> tuple[dict[str, Ints], Ints]:
-    """The three splits, and the training triples that become facts."""
-    random = np.random.default_rng(config.seed)
+    """Return the three splits, and the training triples that become facts."""
+    random, targets = np.random.default_rng(config.seed), _targets(config.relations, topics)
     held = {s: parts[s][np.isin(parts[s][:, 1], targets)] for s in SPLITS if s in parts}
     others = parts["train"][~np.isin(parts["train"][:, 1], targets)]
-    left = 1.0
-    for split, share in (("test", config.test_fraction), ("valid", config.valid_fraction)):
-        if split not in held:
+    fractions = {"test": config.test_fraction, "valid": config.valid_fraction}
+    fractions = {split: share for split, share in fractions.items() if split not in held}
+    if shuffled:
+        left = 1.0
+        for split, share in fractions.items():
             held["train"], held[split] = splits.hold_out(held["train"], share / left, random)
             left -= share
+    elif fractions:
+        pool = held["train"][np.lexsort(held["train"].T)]  # So that the rows' order plays no part.
+        keys = [f"{entities[h]}\t{topics[r]}\t{entities[t]}" for h, r, t in pool.tolist()]
+        chosen = np.array(split_by_hash(keys, fractions, config.seed), object)
+        held |= {split: pool[chosen == split] for split in ("train", *fractions)}
     if not parts.keys() & {"facts", "train_facts"}:
         facts, held["train"] = splits.hold_out(held["train"], _TRAIN_SHARE, random)
         others = np.concatenate([others, facts])
@@ -181,7 +235,8 @@ def _hold_out(
         if not len(held[split]):
             limit = " of the chosen --relations" if config.relations else ""
             raise InputError(
-                f"{config.datadir}: too few triples{limit} for a {split} set. Add more."
+                f"{config.datadir}: too few triples{limit} for a {split} set. Add more. A triple"
+                " that is held out does not count for training."
             )
     return {split: held[split] for split in SPLITS}, others
 

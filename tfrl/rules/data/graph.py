@@ -148,6 +148,15 @@ class Graph:
         stated[self.matching(questions)[0]] = True
         return stated
 
+    def own_edges(self, links: Questions) -> Ints:
+        """Return the edge that states each link and that edge's inverse: [B, 2], -1 if absent."""
+        opposite = (links.queries + self.relation_count) % self.operator_count
+        own = np.full((len(opposite), 2), -1)
+        for column, way in enumerate((links, Questions(opposite, links.answers, links.starts))):
+            rows, edges = self.matching(way)
+            own[rows, column] = edges
+        return own
+
     def degrees(self, sources: Ints, hidden: Ints) -> Degrees:
         """Of each of `sources`, not counting the `hidden` edges."""
         index = self._by_operator

@@ -1,6 +1,7 @@
 """Names of entities and relations, and their ids."""
 
 import difflib
+import hashlib
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -29,9 +30,17 @@ class Names(list[str]):
     def encode(self, names: Sequence[str]) -> Ints:
         return np.fromiter(map(self.ids.__getitem__, names), np.int64, len(names))
 
-    def find(self, name: str, place: str) -> int:
+    def hashes(self, salt: int) -> Ints:
+        """Return 64 bits for each name, which are the same on every machine."""
+        digests = (hashlib.blake2b(f"{salt} {name}".encode(), digest_size=8) for name in self)
+        return np.frombuffer(b"".join(digest.digest() for digest in digests), "<i8")
+
+    def find(self, name: str, place: str, suggest: bool = True) -> int:
+        """Return a name's id. The error for an unknown one may suggest others, which is slow."""
         if (name := clean(name)) in self.ids:
             return self.ids[name]
+        if not suggest:
+            raise InputError(f"{place}: no {self._kind} is named {name!r}.")
         folded, wanted = {known.casefold(): known for known in self}, name.casefold()
         endings = [known for known in folded if known.endswith(wanted)]  # Of an IRI, say.
         near = difflib.get_close_matches(wanted, folded, _SUGGESTIONS) + sorted(endings, key=len)

@@ -30,7 +30,7 @@ def without(triples: Ints, others: Ints) -> Ints:
 
 
 def hold_out(triples: Ints, share: float, random: np.random.Generator) -> tuple[Ints, Ints]:
-    """The rest, and that share of each relation. The order of the rows plays no part."""
+    """Return the rest, and a random share of each relation. The rows' order plays no part."""
     triples = random.permutation(triples[np.argsort(_keys(triples))])
     triples = triples[np.argsort(triples[:, 1], kind="stable")]
     held = np.diff(np.floor(np.arange(len(triples) + 1) * share + 0.5)) > 0

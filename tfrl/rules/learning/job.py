@@ -1,6 +1,7 @@
 """`neural-lp` from start to end: settle the configuration, train, and write the outputs."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,45 @@ import numpy as np
 
 from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
+from tfrl.rules import run_settings
 from tfrl.rules.asking import reasoner
-from tfrl.rules.config import Job, ModelConfig, RunConfig
-from tfrl.rules.data.dataset import SPLITS, Dataset, load
+from tfrl.rules.config import Job, ModelConfig, RankingConfig, RunConfig, ScoreConfig, TripleOptions
+from tfrl.rules.data.dataset import Dataset
 from tfrl.rules.data.graph import Ints
+from tfrl.rules.data.sources import SPLITS
+from tfrl.rules.learning import provenance
 from tfrl.rules.learning.domains import choose_domains
 from tfrl.rules.learning.model import Controller
-from tfrl.rules.learning.runs import History, Run, history, named_checkpoint
+from tfrl.rules.learning.runs import History, Run, history, named_checkpoint, run_of
 from tfrl.rules.learning.task import Task
-from tfrl.rules.learning.training import train
+from tfrl.rules.learning.training import Identity, train
 from tfrl.rules.outputs import pickles, predictions, rule_files
 from tfrl.rules.outputs.results import Result
 from tfrl.rules.scoring.attention import Attention
+from tfrl.rules.scoring.ranking import Ranks
 from tfrl.run.checkpoints import Checkpoint, by_path
-from tfrl.run.folder import check_free, check_links, locked
+from tfrl.run.folder import check_free, check_kind, check_links, locked, refuse_unused_changes
 from tfrl.run.signals import stop_requests
 from tfrl.settings import differences
 
 _log = logging.getLogger(__name__)
 
 _OUTPUTS = (*rule_files.FILES, *predictions.FILES, "vocab_embed.pckl")
+# These say how to read the data or how to report, and so apply to a finished run too.
+_NOT_TRAINING = {"datadir", "print_per_batch", *TripleOptions().flat(), *RankingConfig().flat()}
+# These are training flags, but --no_train can also score a trained model with other values.
+_SCORING = {"max_degree", *ScoreConfig().flat()}
+_SPLITTING = ("seed", "valid_fraction", "test_fraction", "relations", "no_extra_facts")
 
 
-def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
-    """`flags` override the settings of a resumed run, and the defaults of a new one."""
+def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = False) -> Result:
+    """Train, resume or evaluate the run in `folder`, and write its outputs.
+
+    `flags` override the settings of a resumed run, and the defaults of a new one. Whatever is
+    refused is refused before anything is written.
+    """
     check_links(folder)
+    check_kind(folder, run_settings.FORMAT.name)
     check_free(folder, "rule learner")
     run = Run(folder)
     stored, resumed = run.stored_flags(), run.checkpoints.latest()
@@ -42,33 +57,36 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any]) -> Result:
     config = _settle(stored, origin, flags)
     if job.get_vocab_embed and not config.data.query_is_language:
         raise InputError("--get_vocab_embed needs --query_is_language.")
-    dataset = _load(config, origin)
-    if resumed and resumed.note["data"] != dataset.fingerprint():
-        raise InputError(
-            f"The run {folder} was trained on other triples or splits. Change --exp_name, and give"
-            f" --from_model_ckpt={folder} to start from its weights."
-        )
+    if not has_recipe:  # One flag may override a recipe's choice, and leave others of it unused.
+        _refuse_idle_flags(config, flags, stored)
+    start = _start(run, job, resumed)
+    kept = _check_changes(run, job, config, stored, history(resumed)) if resumed else {}
+    dataset = _load(folder, config, stored, origin, resumed)
+    domains = _domains(dataset, config.model, origin)
+    origin_run = run_of(job.from_model_ckpt) if foreign else folder
+    trained = provenance.trained_triples(dataset, origin, origin_run)
+    identity = Identity(_note(config, dataset, domains) | {"from_model_ckpt": start}, trained)
+    dataset = provenance.without_trained(dataset, trained, config.data.datadir)
     task = Task(dataset, config)
     counts = task.survey()
-    domains = _domains(dataset, config.model, origin)
     model = _controller(dataset, config, domains)
     if origin:
         origin.restore(by_path(model.variables))
 
     with locked(folder, "rule learner"):
-        run.write_settings(config, job)
+        run.write_settings(config, job, kept)
         past = history(resumed)
         if not job.no_train:
             with stop_requests() as stop:
-                past = train(run, task, model, resumed, _identity(config, dataset, domains), stop)
+                past = train(run, task, model, resumed, identity, stop)
         if not (foreign and job.no_train) and (best := run.best(past)):
             origin = best
             origin.restore(by_path(model.variables))
         epoch = origin.step if origin else 0
         _log.info("Results come from %s.", f"epoch {epoch}" if epoch else "untrained weights")
         attention = model.attention()
-        result = _test(task, attention, job.raw)
-        _write_outputs(run, job, task, model, attention, epoch)
+        result, ranks = _test(task, attention, job.raw)
+        _write_outputs(run, job, task, model, attention, epoch, ranks)
         _write_logs(run, past, epoch, result)
     timing = {"seconds_per_epoch": past.seconds_per_epoch(), "epochs": len(past.epochs)}
     counts |= {"skipped_steps": past.skipped_steps()}
@@ -91,15 +109,86 @@ def _settle(
     return config
 
 
-def _load(config: RunConfig, origin: Checkpoint | None) -> Dataset:
-    if not origin:
-        return load(config.data)
-    relations, words = origin.note["relations"], origin.note["words"]
-    dataset = load(config.data, relations, words)
-    if new := dataset.relations[len(relations) :] or (dataset.vocabulary or [])[len(words) :]:
+def _refuse_idle_flags(
+    config: RunConfig, flags: Mapping[str, Any], stored: Mapping[str, Any]
+) -> None:
+    """Refuse a new value for a flag that only another architecture or loss would read."""
+    settings, before = config.flat(), RunConfig.from_flat(stored).flat()
+    for name, switch, value in (
+        ("rank", "architecture", "drum"),
+        ("sharpness", "loss", "contrastive"),
+    ):
+        if flags.get(name, before[name]) != before[name] and settings[switch] != value:
+            raise InputError(f"--{name} needs --{switch}={value}. Give both, or neither.")
+
+
+def _start(run: Run, job: Job, resumed: Checkpoint | None) -> str | None:
+    """Return the checkpoint that the run started from: "" for none, and None if that is not known.
+
+    A resumed run is refused another one, which it would ignore.
+    """
+    given = job.from_model_ckpt and str(Path(job.from_model_ckpt).resolve()).removesuffix(".index")
+    if not resumed:
+        return given
+    recorded: str | None = resumed.note.get("from_model_ckpt")
+    home = Run(run.path.resolve())
+    own = (home.path, home.checkpoints.folder, home.checkpoints.path(resumed.step))
+    if job.no_train or not given or Path(given) in own:
+        return recorded
+    if recorded not in (None, given):
         raise InputError(
-            f"{config.data.datadir}: the trained model lacks {', '.join(map(repr, new[:5]))}. Train"
-            " a new run under another --exp_name."
+            f"The run {run.path} started from {recorded or 'random weights'}, and would resume"
+            f" without --from_model_ckpt={job.from_model_ckpt}. Leave that flag out to resume, or"
+            " change --exp_name to start from that checkpoint."
+        )
+    return given
+
+
+def _check_changes(
+    run: Run, job: Job, config: RunConfig, stored: Mapping[str, Any], past: History
+) -> dict[str, Any]:
+    """Refuse changed training flags if no epoch would be trained with them.
+
+    Returns the stored settings that this command may differ from, but must not replace.
+    """
+    training, epochs = config.training, len(past.epochs)
+    if not (job.no_train or past.is_finished(training)):
+        return {}
+    scoring = _SCORING & stored.keys() if job.no_train else set()
+    allowed = _NOT_TRAINING | scoring
+    if training.max_epoch == epochs:  # That ends a run where it stands.
+        allowed |= {"max_epoch"}
+    limits = ["--max_epoch"] * (epochs >= training.max_epoch)
+    limits += ["--min_epoch"] * past.has_stalled(training)
+    steps = [f"raise {' and '.join(limits)} above {epochs}"] * bool(limits)
+    remedy = " and ".join(["leave out --no_train"] * job.no_train + steps).capitalize()
+    asked = {name: value for name, value in config.flat().items() if name not in allowed}
+    refuse_unused_changes(run.path, stored, asked, remedy)
+    return {name: stored[name] for name in scoring}
+
+
+def _load(
+    folder: Path,
+    config: RunConfig,
+    stored: Mapping[str, Any],
+    origin: Checkpoint | None,
+    resumed: Checkpoint | None,
+) -> Dataset:
+    """Load the graph, and refuse one that the weights or the resumed run do not fit."""
+    dataset = provenance.load_for(config.data, origin)
+    if origin:
+        relations, words = origin.note["relations"], origin.note["words"]
+        if new := dataset.relations[len(relations) :] or (dataset.vocabulary or [])[len(words) :]:
+            raise InputError(
+                f"{config.data.datadir}: the trained model lacks {', '.join(map(repr, new[:5]))}."
+                " Train a new run under another --exp_name."
+            )
+    if resumed and resumed.note["data"] != dataset.fingerprint():
+        changed = [name for name in _SPLITTING if config.flat()[name] != stored.get(name)]
+        cause = "".join(f", with --{name}={stored.get(name)}" for name in changed if stored)
+        raise InputError(
+            f"The run {folder} was trained on other triples or splits{cause}. Change --exp_name,"
+            f" and give --from_model_ckpt={shlex.quote(str(folder))} to start from its weights."
         )
     return dataset
 
@@ -121,7 +210,7 @@ def _controller(dataset: Dataset, config: RunConfig, domains: Ints | None) -> Co
     )
 
 
-def _identity(config: RunConfig, dataset: Dataset, domains: Ints | None) -> dict[str, Any]:
+def _note(config: RunConfig, dataset: Dataset, domains: Ints | None) -> dict[str, Any]:
     """What a checkpoint's weights mean, and what they were trained on."""
     return {
         "model": config.model.flat() | {"query_is_language": config.data.query_is_language},
@@ -129,10 +218,12 @@ def _identity(config: RunConfig, dataset: Dataset, domains: Ints | None) -> dict
         "words": dataset.vocabulary or [],
         "domains": None if domains is None else domains.tolist(),
         "data": dataset.fingerprint(),
+        "shuffled": dataset.shuffled,
     }
 
 
-def _test(task: Task, attention: Attention, raw: bool) -> Result:
+def _test(task: Task, attention: Attention, raw: bool) -> tuple[Result, Ranks]:
+    """Return the test figures, and the ranks behind them."""
     config, dataset = task.config, task.dataset
     standings = task.evaluate("test", attention)
     ranks = standings.raw if raw else standings.filtered
@@ -142,11 +233,18 @@ def _test(task: Task, attention: Attention, raw: bool) -> Result:
     if dataset.vocabulary:
         figures["accuracy"] = standings.filtered.figures(config.ranking, config.data.seed)["hits@1"]
     topics = [dataset.topics[q % len(dataset.topics)] for q in task.questions("test").queries]
-    return Result(figures, ranks.figures_by(topics, config.ranking, config.data.seed))
+    result = Result(figures, ranks.figures_by(topics, config.ranking, config.data.seed))
+    return result, ranks.settled(config.ranking, config.data.seed)
 
 
 def _write_outputs(
-    run: Run, job: Job, task: Task, model: Controller, attention: Attention, epoch: int
+    run: Run,
+    job: Job,
+    task: Task,
+    model: Controller,
+    attention: Attention,
+    epoch: int,
+    ranks: Ranks,
 ) -> None:
     dataset, config = task.dataset, task.config
     validator = task.scorer("valid", attention)
@@ -157,7 +255,7 @@ def _write_outputs(
     if not job.no_rules:
         rule_files.write_rules(run.path, dataset, validator, job.rule_thr)
     if not job.no_preds:
-        predictions.write_predictions(run.path, task, attention, job.max_preds, job.get_phead)
+        predictions.write_predictions(run.path, task, attention, job, ranks)
     if job.get_vocab_embed:
         pickles.write_vocabulary(run.path, model.embedding.numpy(), dataset.vocabulary or [])
 

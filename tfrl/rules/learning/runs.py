@@ -10,13 +10,14 @@ from tfrl.errors import InputError
 from tfrl.files.atomic import write_text
 from tfrl.files.documents import Format
 from tfrl.rules.config import Job, RunConfig, TrainingConfig
-from tfrl.rules.data.dataset import SPLITS
 from tfrl.rules.data.graph import Floats
+from tfrl.rules.data.sources import SPLITS
+from tfrl.rules.run_settings import read_flags, write_flags
 from tfrl.run.checkpoints import Checkpoint, Keeper
 from tfrl.run.progress import warm_median
 
-_SETTINGS = Format("tfrl rule run", 1, {"flags": dict[str, Any]})
 _EXAMPLES = Format("tfrl rule epoch", 1)
+_CHECKPOINT = re.compile(r"model-([0-9]+)(\.index)?")
 _KEPT = 5
 
 
@@ -35,8 +36,10 @@ class History:
         return next(iter(self.ranking()), 0)
 
     def is_finished(self, config: TrainingConfig) -> bool:
-        if len(self.epochs) >= config.max_epoch:
-            return True
+        return len(self.epochs) >= config.max_epoch or self.has_stalled(config)
+
+    def has_stalled(self, config: TrainingConfig) -> bool:
+        """Tell whether training stops early, because the last epoch validated worse."""
         if len(self.epochs) < max(config.min_epoch, 1):
             return False
         last = self.epochs[-1]
@@ -70,14 +73,13 @@ class Run:
 
     def stored_flags(self) -> dict[str, Any]:
         """Nothing for a new run, or one that never finished an epoch."""
-        if not (self.path / "settings.json").is_file():
-            return {}
-        flags = dict(_SETTINGS.read(self.path / "settings.json")["flags"])
+        flags = read_flags(self.path)
         return flags if self.checkpoints.steps() else {}
 
-    def write_settings(self, config: RunConfig, job: Job) -> None:
-        flags = config.flat() | {"datadir": str(Path(config.data.datadir).absolute())}
-        _SETTINGS.write(self.path / "settings.json", {"flags": flags})
+    def write_settings(self, config: RunConfig, job: Job, kept: Mapping[str, Any]) -> None:
+        """Store the settings, except that those in `kept` stay the run's own."""
+        datadir = str(Path(config.data.datadir).absolute())
+        write_flags(self.path, config.flat() | {"datadir": datadir, **kept})
         options = sorted((config.flat() | job.flat()).items())
         write_text(self.path / "option.txt", "".join(f"{k}, {value}\n" for k, value in options))
 
@@ -106,11 +108,18 @@ def history(checkpoint: Checkpoint | None) -> History:
     return History(list(checkpoint.note["history"]) if checkpoint else [])
 
 
+def run_of(name: str) -> Path:
+    """Return the run folder that a value of --from_model_ckpt points into."""
+    path = Path(name)
+    if _CHECKPOINT.fullmatch(path.name):
+        return path.absolute().parent.parent
+    return path.parent if path.name == "ckpt" else path
+
+
 def named_checkpoint(name: str) -> Checkpoint:
     """`RUN/ckpt/model-7`, or the best of `RUN`."""
-    path = Path(name)
-    run = Run(path.parent if path.name == "ckpt" else path)
-    if match := re.fullmatch(r"model-([0-9]+)(\.index)?", path.name):
+    path, run = Path(name), Run(run_of(name))
+    if match := _CHECKPOINT.fullmatch(path.name):
         keeper = Keeper(path.parent, "model")
         if int(match[1]) in keeper.steps():
             return keeper.read(int(match[1]))

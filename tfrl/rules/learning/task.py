@@ -8,8 +8,9 @@ import numpy as np
 from tfrl.errors import InputError
 from tfrl.rules.config import RunConfig, ScoreConfig
 from tfrl.rules.data import splits
-from tfrl.rules.data.dataset import SPLITS, Dataset
+from tfrl.rules.data.dataset import Dataset
 from tfrl.rules.data.graph import Floats, Graph, Ints, Questions
+from tfrl.rules.data.sources import SPLITS
 from tfrl.rules.learning.plan import Planner
 from tfrl.rules.scoring.attention import Attention
 from tfrl.rules.scoring.ranking import Standings, rank

@@ -3,21 +3,23 @@
 import logging
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfrl.errors import Error, Interrupted, explained
 from tfrl.files.atomic import write_text
-from tfrl.rules.data.dataset import SPLITS
-from tfrl.rules.data.graph import Floats
+from tfrl.rules.data.graph import Floats, Ints
+from tfrl.rules.data.sources import SPLITS
 from tfrl.rules.learning.epoch import Epoch
 from tfrl.rules.learning.model import Controller
+from tfrl.rules.learning.provenance import TRAINED
 from tfrl.rules.learning.runs import History, Run, history
 from tfrl.rules.learning.task import Task
 from tfrl.rules.learning.trainer import Trainer
 from tfrl.run.checkpoints import Checkpoint, by_path, values
 from tfrl.run.divergence import LONGEST_STREAK, Streak
+from tfrl.run.folder import run_flags
 from tfrl.run.metrics import MetricsWriter
 from tfrl.run.progress import SaveSchedule, progress_bar
 
@@ -26,15 +28,22 @@ _log = logging.getLogger(__name__)
 _FEW_STEPS = 100
 
 
+class Identity(NamedTuple):
+    """What each checkpoint says about its weights' meaning, and about what they were trained on."""
+
+    note: dict[str, Any]
+    trained: Ints  # Hashes of triples.
+
+
 def train(
     run: Run,
     task: Task,
     model: Controller,
     resumed: Checkpoint | None,
-    identity: dict[str, Any],
+    identity: Identity,
     stop: threading.Event,
 ) -> History:
-    """`identity` goes into each checkpoint's note."""
+    """Train until the run is finished, and return all its epochs."""
     past = history(resumed)
     if not past.is_finished(task.config.training):
         _Training(run, task, model, resumed, past, identity).finish(stop)
@@ -51,7 +60,7 @@ class _Training:
         model: Controller,
         resumed: Checkpoint | None,
         past: History,
-        identity: dict[str, Any],
+        identity: Identity,
     ) -> None:
         self._run, self._task, self._model = run, task, model
         self._past, self._identity, self._config = past, identity, task.config.training
@@ -83,7 +92,7 @@ class _Training:
 
     def _next_epoch(self) -> Epoch:
         step = int(self._past.epochs[-1]["step"]) if self._past.epochs else 0
-        data = self._identity["data"]
+        data = self._identity.note["data"]
         return Epoch(self._run.unfinished, self._variables, step, self._task.config, data)
 
     def _steps(self, stop: threading.Event) -> Iterator[int]:
@@ -109,8 +118,9 @@ class _Training:
         figures = {"epoch": number, "step": tally.step, "seconds": tally.seconds}
         figures |= {"skipped_steps": tally.skipped_steps} | measured
         self._metrics.write(tally.step, figures)
-        note = self._identity | {"history": [*self._past.epochs, figures]}
-        self._run.save(Checkpoint(number, values(self._variables), note), examples)
+        note = self._identity.note | {"history": [*self._past.epochs, figures]}
+        arrays = values(self._variables) | {TRAINED: self._identity.trained}
+        self._run.save(Checkpoint(number, arrays, note), examples)
         self._past.epochs.append(figures)
         self._epoch = self._next_epoch()
         write_text(self._run.path / "log.txt", self._past.log())
@@ -125,7 +135,7 @@ class _Training:
         if not epochs and not batches:
             return "The run has no checkpoint yet."
         kept = f"Batch {batches} of epoch {epochs + 1}" if batches else f"Epoch {epochs}"
-        return f"{kept} is saved; the same command and --exp_name go on from there."
+        return f"{kept} is saved; the same command with {run_flags(self._run.path)} goes on."
 
 
 def _evaluate(

@@ -30,11 +30,50 @@ def measure(
     graph: Graph, known: Graph, query: int, body: Body, starts: Ints | None, irreflexive: bool
 ) -> Measure:
     """From `starts`, or from every entity."""
-    size = graph.entity_count
     if starts is None:
-        starts = graph.sources_of(body[0]) if body else np.arange(size)
-    # Pairs stay sorted by their start's place in this order, so a prefix is a random sample.
-    starts = np.random.default_rng(0).permutation(starts)
+        starts = graph.sources_of(body[0]) if body else np.arange(graph.entity_count)
+    starts = np.random.default_rng(0).permutation(starts)  # So a prefix is a random sample.
+    places, ends, sampled = _walk(graph, starts, body)
+    pairs = Questions(np.full(len(ends), query), starts[places], ends)
+    pairs = pairs.take(np.flatnonzero((pairs.starts != ends) | (not irreflexive)))
+    scale = len(starts) / max(sampled, 1)
+    counts = len(pairs.starts), int(known.states(pairs).sum())
+    return Measure(round(counts[0] * scale), round(counts[1] * scale), scale > 1)
+
+
+def without_circular(graph: Graph, query: int, body: Body, found: Measure, loops: bool) -> Measure:
+    """Take out of a measure the facts that the body joins only by way of themselves.
+
+    `r(X, Y) <- r(X, A), s(A, B), s(Y, B)` reaches every fact with A = Y, which shows nothing.
+    `loops` tells whether the measure counts pairs of an entity with itself.
+    """
+    if not {query, *inverted((query,), graph.relation_count)} & set(body):
+        return found
+    starts = graph.sources_of(query)
+    rows, edges = graph.following(starts, query)
+    facts = Questions(np.full(len(rows), query), starts[rows], graph.targets[edges])
+    counted = np.flatnonzero((facts.starts != facts.answers) | loops)
+    facts = facts.take(np.random.default_rng(0).permutation(counted))
+    own = graph.own_edges(facts)
+    # The last atom is looked up and not followed, since only one of its ends matters.
+    places, ends, sampled = _walk(graph, facts.starts, body[:-1], own)
+    last_atoms = Questions(np.full(len(ends), body[-1]), ends, facts.answers[places])
+    rows, edges = graph.matching(last_atoms)
+    proved = distinct(places[rows][(edges[:, None] != own[places[rows]]).all(1)])
+    scale = len(facts.starts) / max(sampled, 1)
+    support = min(round(len(proved) * scale), found.support)
+    return Measure(found.pairs - found.support + support, support, found.estimated or scale > 1)
+
+
+def _walk(
+    graph: Graph, starts: Ints, body: Body, hidden: Ints | None = None
+) -> tuple[Ints, Ints, int]:
+    """Follow the body from each start, avoiding that start's row of `hidden` edges.
+
+    Returns the distinct pairs of a place in `starts` and an end, and how many starts were followed:
+    where there would be too many pairs, only the first are.
+    """
+    size = graph.entity_count
     places, ends, sampled = np.arange(len(starts)), starts, len(starts)
     for operator in body:
         coming = np.cumsum(graph.count_following(ends, operator))
@@ -42,12 +81,11 @@ def measure(
             sampled = int(places[np.searchsorted(coming, _MOST_PAIRS)]) + 1
             places, ends = places[places < sampled], ends[places < sampled]
         rows, edges = graph.following(ends, operator)
+        if hidden is not None:
+            visible = (edges[:, None] != hidden[places[rows]]).all(1)
+            rows, edges = rows[visible], edges[visible]
         places, ends = np.divmod(distinct(places[rows] * size + graph.targets[edges]), size)
-    pairs = Questions(np.full(len(ends), query), starts[places], ends)
-    pairs = pairs.take(np.flatnonzero((pairs.starts != ends) | (not irreflexive)))
-    scale = len(starts) / max(sampled, 1)
-    counts = len(pairs.starts), int(known.states(pairs).sum())
-    return Measure(round(counts[0] * scale), round(counts[1] * scale), sampled < len(starts))
+    return places, ends, sampled
 
 
 @dataclasses.dataclass(frozen=True)

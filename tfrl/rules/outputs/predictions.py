@@ -1,8 +1,15 @@
-"""`test_predictions.txt`: query, answer, start, the entities ahead of it, and the answer."""
+"""`test_predictions.txt`: a line per test question, from which its rank can be worked out again.
+
+A line holds the query, the answer, the start, the entities ahead of the answer, and the answer.
+That is the original's format, which cannot tell ties. So the line of an answer that has ties goes
+on with the tied entities, and ends in the answer once more. Wrong entities that are too many to
+list are counted in a cell before that, like `0 more ahead; 40912 more tied`.
+"""
 
 import contextlib
 import csv
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +20,7 @@ from tfrl.errors import InputError
 from tfrl.files.atomic import replacing
 from tfrl.files.reading import read_text, suffix
 from tfrl.files.tables import csv_rows
-from tfrl.rules.config import TripleOptions
+from tfrl.rules.config import Job, TripleOptions
 from tfrl.rules.data import dataset, splits
 from tfrl.rules.data.graph import Floats, Graph, Ints
 from tfrl.rules.data.names import Names
@@ -25,65 +32,92 @@ from tfrl.rules.scoring.ranking import TIE, Ranks, known_answers
 
 FILES = ("test_predictions.txt", "test_preds_and_probs.txt")
 _LINES_AT_ONCE = 2048
+_UNLISTED = re.compile(r"([0-9]{1,12}) more ahead; ([0-9]{1,12}) more tied")
+
+
+class _Line(NamedTuple):
+    ahead: Ints  # Best first.
+    tied: Ints
+    unlisted: tuple[int, int]  # How many more wrong entities are ahead, and how many are tied.
+    is_marked: bool  # Whether it has a part for ties, which is empty if they were broken.
+    score: float
 
 
 def write_predictions(
-    folder: Path, task: Task, attention: Attention, most: int, with_scores: bool
+    folder: Path, task: Task, attention: Attention, job: Job, settled: Ranks
 ) -> None:
-    """In the test set's order. A line ends after `most` wrong entities."""
+    """Write the lines in the test set's order. `settled` are the ranks that the run reports."""
     data, questions = task.dataset, task.questions("test")
     notation, names = Notation(data.topics, data.relations), np.array(data.entities, object)
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(replacing(folder / name)) for name in FILES[: 1 + with_scores]]
-        lines = zip(*questions, _ahead(task, attention, most), strict=True)
-        for query, start, answer, (ahead, score) in lines:
-            line = io.StringIO()
-            cells = [
-                notation.query_name(query),
-                *names[[answer, start]],
-                *names[ahead],
-                names[answer],
-            ]
-            csv.writer(line).writerow(cells)
-            for file, ending in zip(files, ("\n", f",{score!r}\n"), strict=False):
-                file.write((line.getvalue().removesuffix("\r\n") + ending).encode())
+        files = [stack.enter_context(replacing(folder / x)) for x in FILES[: 1 + job.get_phead]]
+        lines = zip(*questions, _lines(task, attention, job, settled), strict=True)
+        for query, start, answer, line in lines:
+            cells = [notation.query_name(query), *names[[answer, start, *line.ahead, answer]]]
+            if line.is_marked or any(line.unlisted):
+                counts = ["{} more ahead; {} more tied".format(*line.unlisted)] * any(line.unlisted)
+                cells += [*names[line.tied], *counts, names[answer]]
+            csv.writer(text := io.StringIO()).writerow(cells)
+            for file, ending in zip(files, ("\n", f",{line.score!r}\n"), strict=False):
+                file.write((text.getvalue().removesuffix("\r\n") + ending).encode())
 
 
-def _ahead(task: Task, attention: Attention, most: int) -> Iterator[tuple[Ints, float]]:
+def _lines(task: Task, attention: Attention, job: Job, settled: Ranks) -> Iterator[_Line]:
     questions, scorer = task.questions("test"), task.scorer("test", attention)
-    config, random = task.config.ranking, np.random.default_rng(task.config.data.seed)
+    config, size = task.config.ranking, scorer.graph.entity_count
 
-    def listed(entities: Ints, scores: Floats, answer: int, right: Ints) -> tuple[Ints, float]:
+    def line(number: int, entities: Ints, scores: Floats, right: Ints) -> _Line:
+        answer = questions.answers[number]
         score = float(scores[entities == answer].sum())
         above = np.flatnonzero(scores > score * (1 + TIE))
         ahead = entities[above[np.lexsort((entities[above], -scores[above]))]]
-        if config.adv_rank or config.rand_break:
-            level = (
-                entities[scores >= score * (1 - TIE)]
-                if score
-                else np.arange(scorer.graph.entity_count)
-            )
-            tied = np.setdiff1d(level, [*ahead, answer], assume_unique=True)
-            if config.rand_break:
-                tied = random.permutation(tied)[: random.integers(len(tied) + 1)]
-            ahead = np.concatenate([ahead, tied])
-        if len(ahead) > most:
-            ahead = ahead[np.cumsum(~np.isin(ahead, right)) <= most]
-        return ahead, score
+        breaks_ties, unreached = config.adv_rank or config.rand_break, 0
+        if score:
+            level = entities[scores >= score * (1 - TIE)]
+        else:  # It ties with all that no rule reaches, which may be millions.
+            level = np.arange(size) if breaks_ties else right
+        tied = np.setdiff1d(level, [*ahead, answer], assume_unique=True)
+        if not score:
+            unreached = size - len(ahead) - len(tied) - 1
+        # The first line is always marked, so that a file without any tie is known to be exact.
+        is_marked = bool(len(tied) or unreached or not number)
+        if breaks_ties:
+            ahead, tied = np.concatenate([ahead, tied]), tied[:0]
+        if config.rand_break:
+            rivals = np.cumsum(job.raw | ~np.isin(ahead, right))
+            ahead = ahead[rivals <= settled.above[number]]
+        ahead, more_ahead = _shortened(ahead, right, job.max_preds)
+        tied, more_tied = _shortened(tied, right, job.max_preds)
+        return _Line(ahead, tied, (more_ahead, more_tied + unreached), is_marked, score)
 
     for begin in range(0, len(questions.starts), _LINES_AT_ONCE):
-        block = questions.take(np.arange(begin, min(begin + _LINES_AT_ONCE, len(questions.starts))))
+        block = np.arange(begin, min(begin + _LINES_AT_ONCE, len(questions.starts)))
         found = {}
-        for chunk in scorer.chunks(block.queries, block.starts):
-            queries, starts, answers = block.take(chunk)
+        for chunk in scorer.chunks(questions.queries[block], questions.starts[block]):
+            queries, starts, _ = questions.take(block[chunk])
             values = scorer.score(queries, starts).values
             right = known_answers(task.dataset.known, queries, starts)
-            for row, line in enumerate(chunk):
+            for row, number in enumerate(block[chunk]):
                 span, known = (slice(*m.indptr[row : row + 2]) for m in (values, right))
-                found[line] = listed(
-                    values.indices[span], values.data[span], answers[row], right.indices[known]
+                found[number] = line(
+                    number, values.indices[span], values.data[span], right.indices[known]
                 )
-        yield from (found[line] for line in sorted(found))
+        yield from (found[number] for number in block)
+
+
+def _shortened(entities: Ints, right: Ints, most: int) -> tuple[Ints, int]:
+    """Keep the first `most` wrong entities and every right one, and count the others."""
+    if len(entities) <= most:
+        return entities, 0
+    is_right = np.isin(entities, right)
+    kept = entities[is_right | (np.cumsum(~is_right) <= most)]
+    return kept, len(entities) - len(kept)
+
+
+class Predictions(NamedTuple):
+    queries: list[str]
+    ranks: Ranks
+    lists_ties: bool  # If not, each answer may have had ties that count as behind it.
 
 
 class Truths(NamedTuple):
@@ -92,10 +126,10 @@ class Truths(NamedTuple):
     known: Graph
 
 
-def read_truths(path: Path, options: TripleOptions) -> Truths:
+def read_truths(path: Path, options: TripleOptions, is_language: bool = False) -> Truths:
     if suffix(path) in (".pckl", ".pkl", ".pickle"):
         raise InputError(f"{path}: loading a pickle can run code. Give the graph's folder instead.")
-    source = read_source(path, options)
+    source = read_source(path, options, is_language)
     entities, relations = dataset.name(source, is_language=False)
     parts = (dataset.encode(triples, entities, relations) for triples in source.triples.values())
     known = Graph(splits.unique(*parts), len(entities), len(relations))
@@ -103,21 +137,26 @@ def read_truths(path: Path, options: TripleOptions) -> Truths:
     return Truths(entities, Names("query", queries), known)
 
 
-def read_predictions(path: Path, truths: Truths | None) -> tuple[list[str], Ranks]:
-    """Each line's query and rank. With `truths`, other known answers are filtered out."""
-    queries, above = [], []
+def read_predictions(path: Path, truths: Truths | None) -> Predictions:
+    """Read each line's query and rank. With `truths`, other known answers are filtered out."""
+    queries, counts, lists_ties = [], [], False
     for number, cells in csv_rows(read_text(path), ",", path):
         place = f"{path}, line {number}"
         if len(cells) < 4 or cells[1] != cells[-1]:
             raise InputError(f"{place}: not query, answer, start, ..., answer. Give a {FILES[0]}.")
-        rivals = set(cells[3:-1])
+        right = {cells[1]}
         if truths:
             query = truths.queries.find(cells[0], place)
             start = np.array([truths.entities.find(cells[2], place)])
-            right = truths.known.targets[truths.known.following(start, query)[1]]
-            rivals -= {truths.entities[entity] for entity in right}
+            known = truths.known.targets[truths.known.following(start, query)[1]]
+            right |= {truths.entities[entity] for entity in known}
+        middle = cells.index(cells[1], 3)
+        ahead, tied, more = cells[3:middle], cells[middle + 1 : -1], [0, 0]
+        if tied and (match := _UNLISTED.fullmatch(tied[-1])):
+            tied, more = tied[:-1], [int(count) for count in match.groups()]
+        lists_ties |= middle < len(cells) - 1
         queries.append(cells[0])
-        above.append(len(rivals))
+        counts.append([len(set(ahead) - right) + more[0], len(set(tied) - right) + more[1]])
     if not queries:
         raise InputError(f"{path}: no predictions. Give a {FILES[0]}.")
-    return queries, Ranks(np.array(above), np.zeros(len(above), np.int64))
+    return Predictions(queries, Ranks(*np.array(counts).T), lists_ties)

@@ -8,8 +8,9 @@ from tfrl.files.atomic import write_text
 from tfrl.files.tables import table
 from tfrl.rules.data import splits
 from tfrl.rules.data.dataset import Dataset
+from tfrl.rules.data.graph import Graph
 from tfrl.rules.outputs import pickles
-from tfrl.rules.outputs.measures import Rule, inverted, measure
+from tfrl.rules.outputs.measures import Rule, inverted, measure, without_circular
 from tfrl.rules.outputs.notation import Notation
 from tfrl.rules.outputs.weights import Body, shares
 from tfrl.rules.scoring.scorer import Scorer
@@ -61,7 +62,10 @@ def write_rules(folder: Path, dataset: Dataset, scorer: Scorer, threshold: float
 
 
 def _weigh(dataset: Dataset, scorer: Scorer) -> Weights:
-    """On a sample of each query's training questions, or failing those its test questions."""
+    """Weigh rules on a sample of each query's training questions, or failing those its test ones.
+
+    The tautology `r(X, Y) <- r(X, Y)` is left out. It only returns what the graph already states.
+    """
     random = np.random.default_rng(0)
     train, test = (dataset.questions(dataset.splits[split]) for split in ("train", "test"))
     queries, weights = np.union1d(train.queries, test.queries).tolist(), {}
@@ -70,6 +74,8 @@ def _weigh(dataset: Dataset, scorer: Scorer) -> Weights:
             pool = train if query in train.queries else test
             sample = random.permutation(np.flatnonzero(pool.queries == query))[:_QUESTIONS]
             weights[query] = shares(scorer, pool.take(sample), dataset.hides)
+            if not dataset.vocabulary:
+                weights[query].pop((query,), None)
             bar.update()
     return weights
 
@@ -77,10 +83,12 @@ def _weigh(dataset: Dataset, scorer: Scorer) -> Weights:
 def _measured(
     dataset: Dataset, found: list[tuple[int, Body]], weights: Weights, irreflexive: bool
 ) -> list[Rule]:
-    """One rule per topic and body from X to Y, measured on every known triple."""
-    graph = dataset.known
+    """Return one rule per topic and body from X to Y, measured without the held-out triples."""
     if dataset.vocabulary:
-        graph = dataset.graph(splits.unique(dataset.edges, dataset.test_edges))
+        graph = dataset.graph(dataset.edges)
+        known = Graph(dataset.splits["train"], len(dataset.entities), len(dataset.topics))
+    else:
+        graph = known = dataset.graph(splits.unique(dataset.edges, dataset.splits["train"]))
     rules = []
     with progress_bar("measuring rules", len(found), "rule") as bar:
         for topic, body in found:
@@ -88,8 +96,10 @@ def _measured(
             ways = [(topic, backward), (len(dataset.topics) + topic, body)]
             both = tuple(weights[query].get(way, 0.0) for query, way in ways if query in weights)
             # A question's answers are known only for the entities that it was asked about.
-            starts = dataset.known.sources_of(topic) if dataset.vocabulary else None
-            measured = measure(graph, dataset.known, topic, backward, starts, irreflexive)
+            starts = known.sources_of(topic) if dataset.vocabulary else None
+            measured = measure(graph, known, topic, backward, starts, irreflexive)
+            if not dataset.vocabulary:
+                measured = without_circular(graph, topic, backward, measured, not irreflexive)
             rules.append(Rule(topic, body, both, measured))
             bar.update()
     return sorted(rules, key=lambda rule: (rule.topic, -rule.weight))

@@ -33,7 +33,7 @@ def shares(scorer: Scorer, asked: Questions, hide: bool) -> dict[Body, float]:
     """Heaviest first. `asked` are of one query; with `hide`, none may use its own triple."""
     graph, attention, random = scorer.graph, scorer.attention, np.random.default_rng(0)
     starts = np.repeat(asked.starts, attention.components)
-    own = _own_edges(graph, asked) if hide else np.zeros((len(asked.starts), 0), np.int64)
+    own = graph.own_edges(asked) if hide else np.zeros((len(asked.starts), 0), np.int64)
     own = np.repeat(own, attention.components, 0)
     bodies = np.full((len(starts), attention.hops), graph.operator_count)
     held = [_Walkers(np.arange(len(starts)), starts, bodies, np.ones(len(starts)))]
@@ -56,16 +56,6 @@ def shares(scorer: Scorer, asked: Questions, hide: bool) -> dict[Body, float]:
     if scorer.config.irreflexive:
         last = last.take(np.flatnonzero(last.ends != starts[last.rows]))
     return _by_body(last, graph.operator_count)
-
-
-def _own_edges(graph: Graph, asked: Questions) -> Ints:
-    """[B, 2]: the edge that states each question's answer, and its inverse; -1 if absent."""
-    opposite = (asked.queries + graph.relation_count) % graph.operator_count
-    own = np.full((len(opposite), 2), -1)
-    for column, questions in enumerate((asked, Questions(opposite, asked.answers, asked.starts))):
-        rows, edges = graph.matching(questions)
-        own[rows, column] = edges
-    return own
 
 
 def _advance(

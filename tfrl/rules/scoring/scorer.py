@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.data.graph import Floats, Graph, Ints, renumber
+from tfrl.rules.data.graph import Floats, Graph, Ints, Questions, renumber
 from tfrl.rules.scoring.attention import Attention
 from tfrl.rules.scoring.reach import cut, edges_followed
 
@@ -40,7 +40,11 @@ class Scorer:
         order = np.lexsort((starts, queries))
         return cut(order, self._costs[starts[order]], _EDGES_AT_ONCE, most)
 
-    def score(self, queries: Ints, starts: Ints) -> Scores:
+    def score(self, queries: Ints, starts: Ints, hidden: Ints | None = None) -> Scores:
+        """Score every entity as the answer to each question.
+
+        hidden: [B, n], the edges that each question must do without, padded with -1.
+        """
         count, components, hops = len(starts), self.attention.components, self.attention.hops
         questions = np.repeat(np.arange(count), components)  # A row per question and component.
         distinct, groups = np.unique(queries, return_inverse=True)
@@ -59,7 +63,10 @@ class Scorer:
 
         for hop in range(hops):
             before = read(hop)
-            after = self._advance(before, groups, tables[:, hop])
+            if hidden is None:
+                after = self._advance(before, groups, tables[:, hop])
+            else:
+                after = self._advance_without(hidden[questions], before, groups, tables[:, hop])
             if tables[:, hop, -1].any():
                 after += _scaled(before, tables[groups, hop, -1])
             if not self.config.no_norm:
@@ -72,6 +79,43 @@ class Scorer:
             values.data[values.indices == starts[entry_rows(values)]] = 0
         values.eliminate_zeros()
         return Scores(values, normalisers.reshape(count, components, hops))
+
+    def judge(self, links: Questions) -> tuple[Floats, Floats]:
+        """Score each link as if the graph did not state it.
+
+        Returns the scores [B], and the normalisers [B, L, H] that they were computed with.
+        """
+        count, attention = len(links.starts), self.attention
+        scores = np.zeros(count)
+        normalisers = np.ones((count, attention.components, attention.hops))
+        for chunk in self.chunks(links.queries, links.starts):
+            queries, starts, answers = part = links.take(chunk)
+            values, normalisers[chunk] = self.score(queries, starts, self.graph.own_edges(part))
+            rows = entry_rows(values)
+            own = values.indices == answers[rows]
+            scores[chunk[rows[own]]] = values.data[own]
+        return scores, normalisers
+
+    def _advance_without(
+        self, hidden: Ints, before: sparse.csr_array, groups: Ints, table: Floats
+    ) -> sparse.csr_array:
+        """Take one hop in which each row avoids its own `hidden` edges.
+
+        Entities that such an edge leaves are followed edge by edge. Subtracting the edge's flow
+        afterwards would leave rounding errors larger than the scores of light rules.
+        """
+        graph, rows = self.graph, entry_rows(before)
+        sources = np.where(hidden >= 0, graph.sources[hidden], -1)
+        affected = (before.indices[:, None] == sources[rows]).any(1)
+        entries, edges = graph.leaving(before.indices[affected])
+        owners = rows[affected][entries]
+        flows = before.data[affected][entries] * table[groups[owners], graph.operators[edges]]
+        flows[(edges[:, None] == hidden[owners]).any(1)] = 0
+        direct = sparse.csr_array((flows, (owners, graph.targets[edges])), before.shape)
+        rest = before.copy()
+        rest.data[affected] = 0
+        rest.eliminate_zeros()
+        return self._advance(rest, groups, table) + direct
 
     def _advance(self, before: sparse.csr_array, groups: Ints, table: Floats) -> sparse.csr_array:
         """One hop for all rows, each weighting the operators by its group's row of `table`."""
