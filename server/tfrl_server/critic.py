@@ -1,10 +1,10 @@
 """Everything that the server knows, and the pace between adding episodes and learning from them."""
 
-import base64
 import collections
 import dataclasses
 import threading
 import time
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -14,12 +14,13 @@ from tfrl.critic.config import CriticConfig
 from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.critic.learner import Learner
 from tfrl.critic.validation import Invalid, check_schema, check_top_k, checked, checked_for_replay
-from tfrl.errors import Error
-from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.errors import Error, explained
 from tfrl.rl.replay import Replay
 from tfrl.rpc.server import THREADS
 from tfrl.run.checkpoints import Checkpoint, values
 from tfrl.settings import differences
+from tfrl_server.journal import Insert
+from tfrl_server.storage import Storage
 
 _REPLAY = "replay/"
 _REMEMBERED_CLIENTS = 4096
@@ -45,6 +46,10 @@ class LearnerDown(Error):
     """The learner keeps dying, and is no longer restarted."""
 
 
+class NotStored(Error):
+    """An insert could not be written to disk, and so was not taken."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Opened:
     schema: Schema
@@ -52,14 +57,15 @@ class _Opened:
 
 
 class Critic:
-    """Thread-safe, given that only one thread at a time calls `learn` or `checkpoint`.
+    """Thread-safe, given that only one thread at a time calls `learn` or `save`.
 
     Each added episode makes the learner owe a share of an update. It makes no update that it does
     not owe, so it cannot starve an actor; and `add` waits while it owes too many, so it cannot fall
-    behind.
+    behind. With a `storage`, `add` returns only once the episodes are on disk.
     """
 
-    def __init__(self, config: CriticConfig, seed: int) -> None:
+    def __init__(self, config: CriticConfig, seed: int, storage: Storage | None = None) -> None:
+        self._storage = storage
         self._config = config
         self._seed = seed
         self._changed = threading.Condition()
@@ -108,7 +114,7 @@ class Critic:
             )
         if self._is_frozen:
             raise SchemaClash("This critic is frozen. Train against one without --frozen_from.")
-        episodes = checked_for_replay(episodes, self._require_open().schema)
+        padded = checked_for_replay(episodes, self._require_open().schema)
         config = self._config
 
         def is_repeat() -> bool:
@@ -133,13 +139,8 @@ class Critic:
                 return
             if self._failure:
                 raise LearnerDown(f"The learner keeps dying: {self._failure}")
-            self._replay.add(episodes.present())
-            held = min(len(episodes.lengths), config.dqn_replay_buffer_size)
-            self._owed += held * config.dqn_replay_ratio / config.dqn_batch_size
-            self._sequences.pop(client, None)
-            self._sequences[client] = sequence
-            if len(self._sequences) > _REMEMBERED_CLIENTS:
-                del self._sequences[next(iter(self._sequences))]
+            self._write_ahead(Insert(episodes, client, sequence))
+            self._apply(Insert(padded, client, sequence))
 
     def learn(self, patience: float) -> dict[str, float] | None:
         """Make one update and return its figures, if one is owed within `patience` seconds."""
@@ -170,27 +171,30 @@ class Critic:
             replay = self._replay
             return Status(self._updates, replay.added, len(replay), int(self._owed), self._loss)
 
-    def checkpoint(self) -> Checkpoint | None:
-        """None until a client has fixed the schema."""
+    def save(self) -> None:
+        """Write a checkpoint. Inserts wait only while the state is copied."""
         with self._changed:
-            if self._opened is None:
-                return None
-            arrays = values(self._opened.learner.variables)
+            # Until the first update, the journal has all that the first checkpoint lacks. Writing
+            # over that checkpoint would leave a moment without any.
+            if not self._storage or (not self._updates and self._replay.added):
+                return
+            opened = self._require_open()
+            arrays = values(opened.learner.variables)
             arrays |= {_REPLAY + name: array for name, array in self._replay.state().items()}
-            schema = wire.pack_schema(self._opened.schema).SerializeToString()
             note = {
                 "settings": self._config.flat(),
-                "schema": base64.b64encode(schema).decode(),
+                "schema": wire.schema_as_text(opened.schema),
                 "sequences": dict(self._sequences),
                 "owed": self._owed,
                 "loss": self._loss,
             }
-            return Checkpoint(self._updates, arrays, note)
+            checkpoint = Checkpoint(self._updates, arrays, note | self._storage.mark())
+        self._storage.save(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Only before the first call."""
         note, arrays = checkpoint.note, checkpoint.arrays
-        self.open(wire.unpack_schema(pb.Schema.FromString(base64.b64decode(note["schema"]))))
+        self.open(wire.schema_from_text(note["schema"]))
         self._require_open().learner.restore(checkpoint)
         self._replay.restore(
             {
@@ -201,6 +205,33 @@ class Critic:
         )
         self._sequences = note["sequences"]
         self._updates, self._owed, self._loss = checkpoint.step, note["owed"], note["loss"]
+
+    def recover(self, inserts: Iterable[Insert]) -> None:
+        """Repeat the inserts that followed the restored checkpoint, and owe their updates again."""
+        schema = self._require_open().schema
+        for episodes, client, sequence in inserts:
+            if sequence > self._sequences.get(client, 0):
+                self._apply(Insert(checked_for_replay(episodes, schema), client, sequence))
+
+    def _write_ahead(self, insert: Insert) -> None:
+        if not self._storage:
+            return
+        try:
+            if not self._replay.added:
+                self.save()  # The journal needs a checkpoint to start from. The learner is idle.
+            self._storage.journal.append(insert)
+        except OSError as error:
+            raise NotStored(f"The server cannot store episodes. {explained(error)}") from error
+
+    def _apply(self, insert: Insert) -> None:
+        config = self._config
+        self._replay.add(insert.episodes.present())
+        held = min(len(insert.episodes.lengths), config.dqn_replay_buffer_size)
+        self._owed += held * config.dqn_replay_ratio / config.dqn_batch_size
+        self._sequences.pop(insert.client, None)
+        self._sequences[insert.client] = insert.sequence
+        if len(self._sequences) > _REMEMBERED_CLIENTS:
+            del self._sequences[next(iter(self._sequences))]
 
     def _require_open(self) -> _Opened:
         if self._opened is None:

@@ -12,7 +12,7 @@ from tfrl.critic.validation import Invalid
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer
 from tfrl.rpc.limits import BUSY
-from tfrl_server.critic import Behind, Critic, LearnerDown, SchemaClash, Stuck
+from tfrl_server.critic import Behind, Critic, LearnerDown, NotStored, SchemaClash, Stuck
 
 _log = logging.getLogger(__name__)
 
@@ -23,17 +23,23 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     Behind: grpc.StatusCode.UNAVAILABLE,
     Stuck: grpc.StatusCode.UNAVAILABLE,
     LearnerDown: grpc.StatusCode.INTERNAL,
+    NotStored: grpc.StatusCode.INTERNAL,
 }
 _LONGEST_DETAILS = 600  # Characters. gRPC replaces a status whose trailers pass 8 KiB.
 _PATIENCE_SECONDS = 2.0  # How long an insert may hold one of the server's threads.
 
 
 class Service(CriticServicer):
-    def __init__(self, critic: Critic) -> None:
+    def __init__(self, critic: Critic, critic_id: str = "") -> None:
         self._critic = critic
+        self._critic_id = critic_id
         self._instance_id = uuid.uuid4().hex
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenResponse:
+        if request.critic_id not in ("", self._critic_id):
+            context.abort(
+                grpc.StatusCode.ABORTED, f"This server holds another critic, {self._critic_id}."
+            )
         with _status_codes(context):
             self._critic.open(wire.unpack_schema(request.schema))
         return pb.OpenResponse(instance_id=self._instance_id)
@@ -59,10 +65,13 @@ class Service(CriticServicer):
         with _status_codes(context):
             episodes = wire.unpack_episodes(request.episodes)
             self._critic.add(episodes, request.client_id, request.sequence, _PATIENCE_SECONDS)
-        return pb.AddEpisodesResponse(status=wire.pack_status(self._critic.status()))
+        return pb.AddEpisodesResponse(status=self._status())
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
-        return wire.pack_status(self._critic.status())
+        return self._status()
+
+    def _status(self) -> pb.Status:
+        return wire.pack_status(self._critic.status(), self._critic_id)
 
     def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
         if instance_id != self._instance_id:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.episodes import Status
+from tfrl.critic.identity import establish_id, own_critic_id
 from tfrl.critic.local import address_file, critic_folder
 from tfrl.errors import Error, InputError, explained
 from tfrl.files.atomic import write_text
@@ -23,6 +24,7 @@ from tfrl.settings import differences
 from tfrl_server import service
 from tfrl_server.config import ServerConfig
 from tfrl_server.critic import Critic
+from tfrl_server.storage import Storage
 from tfrl_server.watcher import watch
 
 _log = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ _log = logging.getLogger(__name__)
 _SETTINGS = Format("tfrl critic settings", 1)
 _IDLE_SECONDS = 0.2
 _LOG_EVERY = 20  # updates
-_FIRST_SAVE_SECONDS = 0.5  # A young critic that is killed should not come back blank.
+_FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
 
 
 def serve(
@@ -39,7 +41,6 @@ def serve(
     """`overrides` are critic settings; the rest come from the checkpoint, if there is one."""
     check_links(run)
     folder = critic_folder(run)
-    keeper = Keeper(folder / "train")
     check_free(folder, "critic server")
     server = Server(service.NAME, config.listening)
     with locked(folder, "critic server"), contextlib.ExitStack() as stack:
@@ -47,28 +48,35 @@ def serve(
         if (folder / "settings.json").is_file():
             with contextlib.suppress(Damaged):  # Only its version matters, as it is written anew.
                 _SETTINGS.read(folder / "settings.json")
-        checkpoint = _frozen(Path(config.frozen_from)) if config.frozen_from else keeper.latest()
+        storage, source = Storage(folder), Path(config.frozen_from)
+        checkpoint = _frozen(source) if config.frozen_from else storage.checkpoints.latest()
         settings = _settings(checkpoint, overrides, folder)
-        _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
-        critic = Critic(settings, config.seed)
+        critic = Critic(settings, config.seed, None if config.frozen_from else storage)
+        saved = Status()
         if checkpoint:
             critic.restore(checkpoint)
+            saved = critic.status()
+            if not config.frozen_from:
+                critic.recover(storage.inserts_after(checkpoint))
             _log.info("Restored %d updates and %d episodes of experience.", *critic.status()[:2])
             del checkpoint
         if config.frozen_from:
             critic.freeze()
-        metrics = MetricsWriter(folder, keeper.folder, critic.status().updates)
+        # Only now is anything written, so settings that the saved critic refuses leave no trace.
+        critic_id = own_critic_id(source) if config.frozen_from else establish_id(run)
+        _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
+        metrics = MetricsWriter(folder, storage.checkpoints.folder, critic.status().updates)
         schedule = SaveSchedule(config.checkpoint_steps, _FIRST_SAVE_SECONDS)
-        learning = _Learning(critic, keeper, metrics, schedule)
+        learning = _Learning(critic, storage, metrics, schedule, saved)
         if stop.is_set():  # Nobody should be given its address now.
             return critic.status()
 
-        add_CriticServicer_to_server(service.Service(critic), server.grpc_server)
+        add_CriticServicer_to_server(service.Service(critic, critic_id), server.grpc_server)
         server.start()
         stack.callback(server.stop)
         write_text(address_file(run), server.address + "\n")
         stack.callback(address_file(run).unlink, missing_ok=True)
-        _log.info("Serving on %s.", server.address)
+        _log.info("Serving on %s. The critic's id is %s.", server.address, critic_id)
 
         if error := watch(learning.step, stop):
             _log.error("The learner keeps dying, so no more episodes are taken: %r", error)
@@ -101,20 +109,28 @@ class _Learning:
     """The learner thread's work: update, log and save."""
 
     def __init__(
-        self, critic: Critic, keeper: Keeper, metrics: MetricsWriter, schedule: SaveSchedule
+        self,
+        critic: Critic,
+        storage: Storage,
+        metrics: MetricsWriter,
+        schedule: SaveSchedule,
+        saved: Status,
     ) -> None:
+        """`saved` is the status of the last checkpoint."""
         self._critic = critic
-        self._keeper = keeper
+        self._storage = storage
         self._metrics = metrics
         self._schedule = schedule
         self._warnings = SaveSchedule(first_seconds=_FIRST_SAVE_SECONDS)
-        self._saved = critic.status()
+        self._saved = saved
 
     def step(self) -> bool:
         figures = self._critic.learn(_IDLE_SECONDS)
         status = self._critic.status()
         try:
-            if status != self._saved and self._schedule.is_due(status.updates):
+            if status != self._saved and (
+                self._schedule.is_due(status.updates) or self._storage.needs_checkpoint
+            ):
                 self.save()
             if figures and status.updates % _LOG_EVERY == 0:
                 self._metrics.write(status.updates, {**figures, "episodes": status.episodes})
@@ -126,6 +142,6 @@ class _Learning:
 
     def save(self) -> None:
         status = self._critic.status()
-        if status != self._saved and (checkpoint := self._critic.checkpoint()):
-            self._keeper.save(checkpoint)
+        if status != self._saved:
+            self._critic.save()
             self._saved = status

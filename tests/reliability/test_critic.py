@@ -50,7 +50,8 @@ def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path
     (keeper.folder / "model.ckpt-8.index").write_text("torn")
 
     with serving(tmp_path) as (second, address):
-        assert (add(address, 1).episodes, add(address, 2).episodes) == (32, 64)
+        # The journal has the second insert, so both of these are retries.
+        assert (add(address, 1).episodes, add(address, 2).episodes) == (64, 64)
         with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
             wait_until(lambda: client.status().updates == 8)
         assert "model.ckpt-4 stands in" in second.finish(signal.SIGTERM).err

@@ -1,7 +1,8 @@
 """Serve Q-values over gRPC while a background thread trains the Double DQN critic.
 
-It keeps its networks and replay in LOG_ROOT/EXP_NAME/dqn, writes its address to the file `address`
-there, and saves when it is stopped. Started again, it keeps its settings where none is given."""
+It keeps its networks, its replay and a journal of new episodes in LOG_ROOT/EXP_NAME/dqn, and writes
+its address to the file `address` there. Started again, also after a kill, it has every episode that
+it acknowledged, and keeps its settings where none is given."""
 
 import dataclasses
 from typing import Any

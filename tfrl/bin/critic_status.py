@@ -1,13 +1,14 @@
-"""Show a critic server's health, updates, loss, replay size and lag.
+"""Show a critic server's health, id, updates, loss, replay size and lag.
 
 It asks --critic_address, else the server of LOG_ROOT/EXP_NAME. The exit status is 1 if the server
-is absent or its learner keeps dying."""
+is absent, holds another critic than --critic_id, or has a learner that keeps dying."""
 
 import dataclasses
 from typing import Any
 
 from tfrl.bin.flags import Given
-from tfrl.critic.config import CriticAddress
+from tfrl.critic.config import OWN_CRITIC, CriticAddress
+from tfrl.critic.identity import own_critic_id
 from tfrl.critic.local import located
 from tfrl.errors import Error
 from tfrl.run.folder import RunLocation
@@ -26,14 +27,20 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.critic.client import inspect
 
     server = located(options.server, options.location.path)
-    status, is_serving = inspect(server)
+    status, critic_id, is_serving = inspect(server)
     print(
         f"{server.critic_address}: {'SERVING' if is_serving else 'NOT_SERVING'}\n"
+        f"critic id    {critic_id}\n"
         f"updates      {status.updates:,}\n"
         f"loss         {status.loss:.4g}\n"
         f"replay size  {status.replay_size:,} of {status.episodes:,} episodes added\n"
         f"lag          {status.lag:,} updates"
     )
+    expected = server.critic_id
+    if expected == OWN_CRITIC:
+        expected = own_critic_id(options.location.path) or expected
+    if expected and critic_id != expected:
+        raise Error(f"The server holds another critic than --critic_id={server.critic_id}.")
     if not is_serving:
         raise Error("The server takes no more episodes. Its log says why.")
-    return status._asdict() | {"address": server.critic_address}
+    return status._asdict() | {"address": server.critic_address, "critic_id": critic_id}

@@ -8,6 +8,8 @@ from tfrl.rpc.config import Credentials
 from tfrl.run.config import CPU
 from tfrl.settings import Settings, setting
 
+OWN_CRITIC = "own"  # As --critic_id: the critic in the run's folder.
+
 
 def sampling_probability_setting() -> Any:
     """One flag serves the actor and the critic, as in RLSeq2Seq."""
@@ -88,6 +90,11 @@ class CriticConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class CriticAddress(Settings):
     critic_address: str = setting("", "HOST:PORT of a running `tfrl critic-server`.")
+    critic_id: str = setting(
+        "",
+        "Accept only the critic with this id, which `critic-status` shows, instead of the one that"
+        f" the run was trained with. `{OWN_CRITIC}` is the critic in the run's folder.",
+    )
     critic_wait_seconds: float = setting(60.0, "How long to wait for an absent server.", at_least=0)
     credentials: Credentials = Credentials()
 

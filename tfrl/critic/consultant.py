@@ -1,21 +1,22 @@
 """Q-values from a run's critic for a job that does not train it."""
 
 import contextlib
+import dataclasses
 import tempfile
 from pathlib import Path
 
-from tfrl.critic.client import CriticClient, connect
+from tfrl.critic.client import CriticClient
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import Episodes, Estimates, Schema
-from tfrl.critic.local import critic_folder, local_server, running_server
+from tfrl.critic.local import critic_folder, local_server, running_server, saved_checkpoints
+from tfrl.critic.pairing import NoCritic, check_uses_own_critic, connect
 from tfrl.errors import Error, InputError
-from tfrl.run.folder import is_locked, wait_until_unlocked
+from tfrl.rpc.config import Credentials
+from tfrl.run.folder import is_locked, run_flags, wait_until_unlocked
+
+__all__ = ["Consultant", "NoCritic"]
 
 _PATIENCE_SECONDS = 1  # For a server that was found by its file, and may be stopping.
-
-
-class NoCritic(InputError):
-    """The run has none, or none that has learnt anything."""
 
 
 class Consultant:
@@ -42,7 +43,7 @@ class Consultant:
 
     def catch_up(self) -> None:
         """Later answers come from the critic as it is now."""
-        if self._frozen_at != self._saved() or is_locked(critic_folder(self._run)):
+        if self._frozen_at != saved_checkpoints(self._run) or is_locked(critic_folder(self._run)):
             self.close()
 
     def close(self) -> None:
@@ -53,24 +54,31 @@ class Consultant:
         if self._client is None:
             server, patience = self._server, self._server.critic_wait_seconds
             if not server.critic_address:
+                check_uses_own_critic(self._run, server)
                 if address := running_server(self._run, patience):
-                    server = CriticAddress(address, _PATIENCE_SECONDS, server.credentials)
+                    server = dataclasses.replace(
+                        server, critic_address=address, critic_wait_seconds=_PATIENCE_SECONDS
+                    )
                 else:
-                    server = CriticAddress(self._freeze(), patience)
-            client = connect(server, self._schema)
+                    server = dataclasses.replace(
+                        server, critic_address=self._freeze(), credentials=Credentials()
+                    )
+            client = connect(self._run, server, self._schema)
             self._open.callback(client.close)
             if not client.status().updates:
-                raise NoCritic("The critic has learnt nothing yet. Train with --ac_training.")
+                raise NoCritic(f"The critic has learnt nothing yet. Run {self._training_command}.")
             self._client = client
         return self._client
 
     def _freeze(self) -> str:
-        if not (saved := self._saved()):
+        if not (saved := saved_checkpoints(self._run)):
             raise NoCritic(
-                f"{self._run} has no critic. Train it with --ac_training, or give --critic_address."
+                f"{self._run} has no critic. Run {self._training_command}, or give"
+                " --critic_address."
             )
         self._frozen_at, scratch = saved, self._open.enter_context(tempfile.TemporaryDirectory())
         return self._open.enter_context(local_server(Path(scratch), {"frozen_from": self._run}))
 
-    def _saved(self) -> list[Path]:
-        return sorted((critic_folder(self._run) / "train").glob("*.index"))
+    @property
+    def _training_command(self) -> str:
+        return f"`tfrl train {run_flags(self._run)} --ac_training` with a higher --max_iter"

@@ -9,7 +9,7 @@ from typing import Any
 from tfrl.critic.config import CriticAddress
 from tfrl.errors import InputError
 from tfrl.run.children import Process, child, failure, kept_alive
-from tfrl.run.folder import RunLocation, is_locked, wait_until_unlocked
+from tfrl.run.folder import RunLocation, is_locked, run_flags, wait_until_unlocked
 
 _POLL_SECONDS = 0.05
 
@@ -21,6 +21,11 @@ def critic_folder(run: Path) -> Path:
 def address_file(run: Path) -> Path:
     """Holds the address of the run's server while that is serving."""
     return critic_folder(run) / "address"
+
+
+def saved_checkpoints(run: Path) -> list[Path]:
+    """Return the index file of each checkpoint of the critic in the run's folder."""
+    return sorted((critic_folder(run) / "train").glob("*.index"))
 
 
 def running_server(run: Path, seconds: float) -> str:
@@ -37,8 +42,8 @@ def located(server: CriticAddress, run: Path) -> CriticAddress:
     if address := server.critic_address or running_server(run, server.critic_wait_seconds):
         return server.at(address)
     raise InputError(
-        f"No server is running on {run}. Start `tfrl critic-server` with that run's --log_root and"
-        " --exp_name, or give --critic_address."
+        f"No server is running on {run}. Start `tfrl critic-server {run_flags(run)}`, or give"
+        " --critic_address."
     )
 
 

@@ -1,5 +1,6 @@
 """Arrays and schemas as protocol buffers, and back."""
 
+import base64
 import math
 from typing import Any
 
@@ -73,8 +74,17 @@ def unpack_schema(message: pb.Schema) -> Schema:
     return Schema(**fields)
 
 
-def pack_status(status: Status) -> pb.Status:
-    return pb.Status(**status._asdict())
+def schema_as_text(schema: Schema) -> str:
+    """Return the form in which a checkpoint's JSON metadata holds a schema."""
+    return base64.b64encode(pack_schema(schema).SerializeToString()).decode()
+
+
+def schema_from_text(text: str) -> Schema:
+    return unpack_schema(pb.Schema.FromString(base64.b64decode(text)))
+
+
+def pack_status(status: Status, critic_id: str) -> pb.Status:
+    return pb.Status(**status._asdict(), critic_id=critic_id)
 
 
 def unpack_status(message: pb.Status) -> Status:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.critic.client import connect
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.episodes import Episodes
+from tfrl.critic.pairing import connect
 from tfrl.errors import InputError
 from tfrl.summarizer.actor_critic import critic_inputs
 from tfrl.summarizer.decoding.sampling import roll_out
@@ -64,7 +64,7 @@ def next_words(
         whole = whole._replace(candidate_rewards=None)
     state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in whole.present().items()})
 
-    with contextlib.closing(connect(server, schema)) as client:
+    with contextlib.closing(connect(run.path, server, schema)) as client:
         if not client.status().updates:
             raise InputError(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"

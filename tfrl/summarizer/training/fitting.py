@@ -11,8 +11,9 @@ from typing import Any
 import keras
 from numpy.typing import ArrayLike
 
-from tfrl.critic.client import CriticClient, connect
+from tfrl.critic.client import CriticClient
 from tfrl.critic.local import address_file, local_server, running_server
+from tfrl.critic.pairing import check_own_critic, connect
 from tfrl.errors import InputError
 from tfrl.nn.parallel import Shares
 from tfrl.rpc.security import is_loopback
@@ -150,7 +151,9 @@ def _critic(
     stop: threading.Event,
 ) -> CriticClient:
     given, patience = job.critic.critic_address, job.critic.critic_wait_seconds
+    schema = critic_inputs.schema(model, run.config)
     if cluster.is_chief and not given and not running_server(run.path, patience):
+        check_own_critic(run.path, job.critic, schema)
         if len(set(cluster.roster.hosts)) > 1 and not all(map(is_loopback, cluster.roster.hosts)):
             raise InputError(
                 "Workers on several hosts need a server that all can reach. Start `tfrl"
@@ -163,5 +166,5 @@ def _critic(
         stack.enter_context(local_server(run.path, run.config.critic.flat() | flags))
     cluster.meet()
     address = given or address_file(run.path).read_text().strip()
-    client = connect(job.critic.at(address), critic_inputs.schema(model, run.config), stop)
+    client = connect(run.path, job.critic.at(address), schema, stop)
     return stack.enter_context(contextlib.closing(client))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tfrl/protos/critic/v1/critic.proto\x12\x0etfrl.critic.v1\"\x90\x01\n\x06Tensor\x12)\n\x04type\x18\x01 \x01(\x0e\x32\x1b.tfrl.critic.v1.Tensor.Type\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\">\n\x04Type\x12\x14\n\x10TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05INT32\x10\x02\x12\x08\n\x04\x42OOL\x10\x03\"+\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nprivileged\x18\x02 \x01(\x08\"\xe7\x01\n\x06Schema\x12\x0e\n\x06reward\x18\x01 \x01(\t\x12\x13\n\x0bstate_width\x18\x02 \x01(\r\x12\x11\n\tmax_steps\x18\x03 \x01(\r\x12\x12\n\ncandidates\x18\x04 \x01(\r\x12\x14\n\x0c\x61\x63tion_count\x18\x05 \x01(\r\x12/\n\x0estate_features\x18\x06 \x03(\x0b\x32\x17.tfrl.critic.v1.Feature\x12\x33\n\x12\x63\x61ndidate_features\x18\x07 \x03(\x0b\x32\x17.tfrl.critic.v1.Feature\x12\x15\n\rrewards_known\x18\x08 \x01(\x08\"\xc4\x03\n\x08\x45pisodes\x12&\n\x06states\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12.\n\x0estate_features\x18\x03 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x32\n\x12\x63\x61ndidate_features\x18\x04 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x31\n\x11log_probabilities\x18\x05 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12$\n\x04\x65nds\x18\x06 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x31\n\x11\x63\x61ndidate_rewards\x18\x07 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07lengths\x18\x08 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12%\n\x05taken\x18\t \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07rewards\x18\n \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\"5\n\x0bOpenRequest\x12&\n\x06schema\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Schema\"#\n\x0cOpenResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"a\n\x0f\x45stimateRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12*\n\x08\x65pisodes\x18\x02 \x01(\x0b\x32\x18.tfrl.critic.v1.Episodes\x12\r\n\x05top_k\x18\x03 \x01(\r\"\xb4\x01\n\x10\x45stimateResponse\x12!\n\x01q\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07returns\x18\x02 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12,\n\x0c\x62\x65st_actions\x18\x03 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12&\n\x06\x62\x65st_q\x18\x04 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\"z\n\x12\x41\x64\x64\x45pisodesRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12*\n\x08\x65pisodes\x18\x04 \x01(\x0b\x32\x18.tfrl.critic.v1.Episodes\"=\n\x13\x41\x64\x64\x45pisodesResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Status\"\x12\n\x10GetStatusRequest\"[\n\x06Status\x12\x0f\n\x07updates\x18\x01 \x01(\x04\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\x04\x12\x13\n\x0breplay_size\x18\x03 \x01(\x04\x12\x0b\n\x03lag\x18\x04 \x01(\x04\x12\x0c\n\x04loss\x18\x05 \x01(\x02\x32\xb9\x02\n\x06\x43ritic\x12\x41\n\x04Open\x12\x1b.tfrl.critic.v1.OpenRequest\x1a\x1c.tfrl.critic.v1.OpenResponse\x12M\n\x08\x45stimate\x12\x1f.tfrl.critic.v1.EstimateRequest\x1a .tfrl.critic.v1.EstimateResponse\x12V\n\x0b\x41\x64\x64\x45pisodes\x12\".tfrl.critic.v1.AddEpisodesRequest\x1a#.tfrl.critic.v1.AddEpisodesResponse\x12\x45\n\tGetStatus\x12 .tfrl.critic.v1.GetStatusRequest\x1a\x16.tfrl.critic.v1.Statusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tfrl/protos/critic/v1/critic.proto\x12\x0etfrl.critic.v1\"\x90\x01\n\x06Tensor\x12)\n\x04type\x18\x01 \x01(\x0e\x32\x1b.tfrl.critic.v1.Tensor.Type\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\">\n\x04Type\x12\x14\n\x10TYPE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46LOAT32\x10\x01\x12\t\n\x05INT32\x10\x02\x12\x08\n\x04\x42OOL\x10\x03\"+\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nprivileged\x18\x02 \x01(\x08\"\xe7\x01\n\x06Schema\x12\x0e\n\x06reward\x18\x01 \x01(\t\x12\x13\n\x0bstate_width\x18\x02 \x01(\r\x12\x11\n\tmax_steps\x18\x03 \x01(\r\x12\x12\n\ncandidates\x18\x04 \x01(\r\x12\x14\n\x0c\x61\x63tion_count\x18\x05 \x01(\r\x12/\n\x0estate_features\x18\x06 \x03(\x0b\x32\x17.tfrl.critic.v1.Feature\x12\x33\n\x12\x63\x61ndidate_features\x18\x07 \x03(\x0b\x32\x17.tfrl.critic.v1.Feature\x12\x15\n\rrewards_known\x18\x08 \x01(\x08\"\xc4\x03\n\x08\x45pisodes\x12&\n\x06states\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12.\n\x0estate_features\x18\x03 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x32\n\x12\x63\x61ndidate_features\x18\x04 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x31\n\x11log_probabilities\x18\x05 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12$\n\x04\x65nds\x18\x06 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\x31\n\x11\x63\x61ndidate_rewards\x18\x07 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07lengths\x18\x08 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12%\n\x05taken\x18\t \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07rewards\x18\n \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\"H\n\x0bOpenRequest\x12&\n\x06schema\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Schema\x12\x11\n\tcritic_id\x18\x02 \x01(\t\"#\n\x0cOpenResponse\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\"a\n\x0f\x45stimateRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12*\n\x08\x65pisodes\x18\x02 \x01(\x0b\x32\x18.tfrl.critic.v1.Episodes\x12\r\n\x05top_k\x18\x03 \x01(\r\"\xb4\x01\n\x10\x45stimateResponse\x12!\n\x01q\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12\'\n\x07returns\x18\x02 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12,\n\x0c\x62\x65st_actions\x18\x03 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\x12&\n\x06\x62\x65st_q\x18\x04 \x01(\x0b\x32\x16.tfrl.critic.v1.Tensor\"z\n\x12\x41\x64\x64\x45pisodesRequest\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12*\n\x08\x65pisodes\x18\x04 \x01(\x0b\x32\x18.tfrl.critic.v1.Episodes\"=\n\x13\x41\x64\x64\x45pisodesResponse\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.tfrl.critic.v1.Status\"\x12\n\x10GetStatusRequest\"n\n\x06Status\x12\x0f\n\x07updates\x18\x01 \x01(\x04\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\x04\x12\x13\n\x0breplay_size\x18\x03 \x01(\x04\x12\x0b\n\x03lag\x18\x04 \x01(\x04\x12\x0c\n\x04loss\x18\x05 \x01(\x02\x12\x11\n\tcritic_id\x18\x06 \x01(\t2\xb9\x02\n\x06\x43ritic\x12\x41\n\x04Open\x12\x1b.tfrl.critic.v1.OpenRequest\x1a\x1c.tfrl.critic.v1.OpenResponse\x12M\n\x08\x45stimate\x12\x1f.tfrl.critic.v1.EstimateRequest\x1a .tfrl.critic.v1.EstimateResponse\x12V\n\x0b\x41\x64\x64\x45pisodes\x12\".tfrl.critic.v1.AddEpisodesRequest\x1a#.tfrl.critic.v1.AddEpisodesResponse\x12\x45\n\tGetStatus\x12 .tfrl.critic.v1.GetStatusRequest\x1a\x16.tfrl.critic.v1.Statusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,21 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EPISODES']._serialized_start=481
   _globals['_EPISODES']._serialized_end=933
   _globals['_OPENREQUEST']._serialized_start=935
-  _globals['_OPENREQUEST']._serialized_end=988
-  _globals['_OPENRESPONSE']._serialized_start=990
-  _globals['_OPENRESPONSE']._serialized_end=1025
-  _globals['_ESTIMATEREQUEST']._serialized_start=1027
-  _globals['_ESTIMATEREQUEST']._serialized_end=1124
-  _globals['_ESTIMATERESPONSE']._serialized_start=1127
-  _globals['_ESTIMATERESPONSE']._serialized_end=1307
-  _globals['_ADDEPISODESREQUEST']._serialized_start=1309
-  _globals['_ADDEPISODESREQUEST']._serialized_end=1431
-  _globals['_ADDEPISODESRESPONSE']._serialized_start=1433
-  _globals['_ADDEPISODESRESPONSE']._serialized_end=1494
-  _globals['_GETSTATUSREQUEST']._serialized_start=1496
-  _globals['_GETSTATUSREQUEST']._serialized_end=1514
-  _globals['_STATUS']._serialized_start=1516
-  _globals['_STATUS']._serialized_end=1607
-  _globals['_CRITIC']._serialized_start=1610
-  _globals['_CRITIC']._serialized_end=1923
+  _globals['_OPENREQUEST']._serialized_end=1007
+  _globals['_OPENRESPONSE']._serialized_start=1009
+  _globals['_OPENRESPONSE']._serialized_end=1044
+  _globals['_ESTIMATEREQUEST']._serialized_start=1046
+  _globals['_ESTIMATEREQUEST']._serialized_end=1143
+  _globals['_ESTIMATERESPONSE']._serialized_start=1146
+  _globals['_ESTIMATERESPONSE']._serialized_end=1326
+  _globals['_ADDEPISODESREQUEST']._serialized_start=1328
+  _globals['_ADDEPISODESREQUEST']._serialized_end=1450
+  _globals['_ADDEPISODESRESPONSE']._serialized_start=1452
+  _globals['_ADDEPISODESRESPONSE']._serialized_end=1513
+  _globals['_GETSTATUSREQUEST']._serialized_start=1515
+  _globals['_GETSTATUSREQUEST']._serialized_end=1533
+  _globals['_STATUS']._serialized_start=1535
+  _globals['_STATUS']._serialized_end=1645
+  _globals['_CRITIC']._serialized_start=1648
+  _globals['_CRITIC']._serialized_end=1961
 # @@protoc_insertion_point(module_scope)

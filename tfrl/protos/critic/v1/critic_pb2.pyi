@@ -222,16 +222,20 @@ class OpenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SCHEMA_FIELD_NUMBER: _builtins.int
+    CRITIC_ID_FIELD_NUMBER: _builtins.int
+    critic_id: _builtins.str
+    """If given, a server that holds another critic refuses the call. See Status.critic_id."""
     @_builtins.property
     def schema(self) -> Global___Schema: ...
     def __init__(
         self,
         *,
         schema: Global___Schema | None = ...,
+        critic_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["critic_id", b"critic_id", "schema", b"schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +402,7 @@ class Status(_message.Message):
     REPLAY_SIZE_FIELD_NUMBER: _builtins.int
     LAG_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
+    CRITIC_ID_FIELD_NUMBER: _builtins.int
     updates: _builtins.int
     episodes: _builtins.int
     """Episodes ever added, and those that replay still holds."""
@@ -406,6 +411,8 @@ class Status(_message.Message):
     """Updates that the learner owes."""
     loss: _builtins.float
     """The last update's mean squared error."""
+    critic_id: _builtins.str
+    """Identifies the critic. Unlike instance_id, it stays the same when the server restarts."""
     def __init__(
         self,
         *,
@@ -414,10 +421,11 @@ class Status(_message.Message):
         replay_size: _builtins.int = ...,
         lag: _builtins.int = ...,
         loss: _builtins.float = ...,
+        critic_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "lag", b"lag", "loss", b"loss", "replay_size", b"replay_size", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["critic_id", b"critic_id", "episodes", b"episodes", "lag", b"lag", "loss", b"loss", "replay_size", b"replay_size", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

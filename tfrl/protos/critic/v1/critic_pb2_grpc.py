@@ -74,7 +74,7 @@ class CriticServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AddEpisodes(self, request, context):
-        """Adds whole episodes to replay. A repeated call counts once.
+        """Adds whole episodes to replay, and answers once they are on disk. A repeated call counts once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,7 @@ class CriticStub:
     Estimate: _grpc.UnaryUnaryMultiCallable[_critic_pb2.EstimateRequest, _critic_pb2.EstimateResponse]
     """Returns Q for every candidate, and for whole episodes their returns."""
     AddEpisodes: _grpc.UnaryUnaryMultiCallable[_critic_pb2.AddEpisodesRequest, _critic_pb2.AddEpisodesResponse]
-    """Adds whole episodes to replay. A repeated call counts once."""
+    """Adds whole episodes to replay, and answers once they are on disk. A repeated call counts once."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_critic_pb2.GetStatusRequest, _critic_pb2.Status]
 
 @_typing.type_check_only
@@ -50,7 +50,7 @@ class CriticAsyncStub(CriticStub):
     Estimate: _aio.UnaryUnaryMultiCallable[_critic_pb2.EstimateRequest, _critic_pb2.EstimateResponse]  # type: ignore[assignment]
     """Returns Q for every candidate, and for whole episodes their returns."""
     AddEpisodes: _aio.UnaryUnaryMultiCallable[_critic_pb2.AddEpisodesRequest, _critic_pb2.AddEpisodesResponse]  # type: ignore[assignment]
-    """Adds whole episodes to replay. A repeated call counts once."""
+    """Adds whole episodes to replay, and answers once they are on disk. A repeated call counts once."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_critic_pb2.GetStatusRequest, _critic_pb2.Status]  # type: ignore[assignment]
 
 class CriticServicer(metaclass=_abc_1.ABCMeta):
@@ -76,7 +76,7 @@ class CriticServicer(metaclass=_abc_1.ABCMeta):
         request: _critic_pb2.AddEpisodesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_critic_pb2.AddEpisodesResponse, _abc.Awaitable[_critic_pb2.AddEpisodesResponse]]:
-        """Adds whole episodes to replay. A repeated call counts once."""
+        """Adds whole episodes to replay, and answers once they are on disk. A repeated call counts once."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -1,0 +1,29 @@
+"""The real server on a loopback port, in a thread: it starts far sooner than a process."""
+
+import concurrent.futures
+import contextlib
+import threading
+
+from tests.support import wait_until
+from tfrl_server.config import ServerConfig
+from tfrl_server.serving import serve
+
+
+@contextlib.contextmanager
+def served(run, address=":0", **flags):
+    """Serves the critic of the folder `run` on the port of `address`, and gives its address."""
+    file, stop = run / "dqn" / "address", threading.Event()
+    file.unlink(missing_ok=True)
+    config = ServerConfig.from_flat(flags | {"port": int(address.rpartition(":")[2])})
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        serving = thread.submit(serve, run, config, flags, stop)
+        try:
+            wait_until(lambda: file.exists() or serving.done())
+            yield file.read_text().strip() if file.exists() else serving.result()
+        finally:
+            stop.set()
+        serving.result()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
