@@ -1,0 +1,126 @@
+"""`summarize` destroys nothing, and loses nothing when it is stopped."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+
+from tests.support import Process, read_jsonl, toy_pairs, write_jsonl
+from tfrl.summarizer.pages import Page
+from tfrl.summarizer.runs import Run
+
+ROWS = list(toy_pairs(70, seed=5))
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    monkeypatch.setattr(Run, "choose", lambda *_: pytest.fail("The model was loaded first."))
+
+
+@pytest.fixture
+def interrupted(tfrl, monkeypatch):
+    """Runs `summarize` with a Ctrl-C in its second batch."""
+    written = Page.written
+
+    def first_only(page, words):
+        if page.rows[0]:
+            raise KeyboardInterrupt
+        return written(page, words)
+
+    def run(*arguments, **flags):
+        with monkeypatch.context() as patch:
+            patch.setattr(Page, "written", first_only)
+            outcome = tfrl("summarize", *arguments, **flags)
+        outcome.refused("Interrupted", status=1)
+        return outcome
+
+    return run
+
+
+@pytest.mark.parametrize("data_path", ["data", "data/*.jsonl", "data/train.jsonl"])
+def test_the_output_replaces_no_input_and_nothing_of_the_run(
+    tfrl, tmp_path, model, no_model, data_path
+):
+    source, data = (write_jsonl(tmp_path / name, ROWS) for name in ("a.jsonl", "data/train.jsonl"))
+    settings = json.loads((model / "settings.json").read_text())
+    settings["data_path"] = str(tmp_path / data_path)
+    (model / "settings.json").write_text(json.dumps(settings))
+    (tmp_path / "link.jsonl").symlink_to(data)
+    (tmp_path / "hard.jsonl").hardlink_to(source)
+    own = ["metrics.jsonl", "config.txt", "train/vocab_metadata.tsv"]
+    others = [source, data, tmp_path / "link.jsonl", tmp_path / "hard.jsonl"]
+    for output in [*(model / name for name in own), *others]:
+        before = output.read_bytes()
+        tfrl("summarize", source, model=model, output=output).refused(output, "Change --output")
+        assert output.read_bytes() == before
+    assert not list(tmp_path.rglob("*.unfinished"))
+
+
+def test_the_output_is_not_the_standard_input(tfrl, tmp_path, model, no_model):
+    (text := tmp_path / "a.txt").write_text(ROWS[0]["article"])
+    before = os.dup(0)
+    try:
+        with text.open() as file:
+            os.dup2(file.fileno(), 0)
+        outcome = tfrl("summarize", model=model, output=text, stdin=text.read_text())
+    finally:
+        os.dup2(before, 0)
+        os.close(before)
+    outcome.refused("standard input")
+
+
+def test_an_output_that_cannot_be_written_is_refused_first(tfrl, tmp_path, model, no_model):
+    (tmp_path / "folder.csv").mkdir()
+    (tmp_path / "file").touch()
+    for output in (tmp_path / "folder.csv", tmp_path / "file" / "out.csv"):
+        tfrl("summarize", model=model, output=output, stdin="We saw eggs.").refused(output)
+
+
+def test_a_killed_job_resumes_and_writes_what_an_undisturbed_one_does(tfrl, tmp_path, model):
+    rows = [row | {"article": row["article"] + " And on." * (n == 3)} for n, row in enumerate(ROWS)]
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", rows * 30)
+    whole = tfrl("summarize", source.parent, model=model, output=tmp_path / "whole.csv").json
+    output = source.with_name("out.csv")  # Among the inputs, where it must not be read as one.
+    with Process(tmp_path, "summarize", source.parent, model=model, output=output) as process:
+        process.until(lambda: output.exists() and output.read_text().count("\n") > 64)
+        process.popen.send_signal(signal.SIGSTOP)
+        assert output.read_text().count("\n") < len(rows) * 30
+        tfrl("summarize", source, model=model, output=output).refused("Another command")
+        process.finish(signal.SIGKILL)
+    for file in (output, output.with_name(".out.csv.unfinished")):
+        with file.open("a") as torn:
+            torn.write('{"half a r')
+
+    outcome = tfrl("summarize", source.parent, model=model, output=output)
+    assert int(re.search(r"Resuming after (\d+)", outcome.err)[1]) >= 64
+    assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+    assert outcome.json["truncated_articles"] == whole["truncated_articles"] >= 30
+    assert f"{whole['truncated_articles']} of 2,100 articles were truncated" in outcome.err
+    assert sorted(path.name for path in source.parent.iterdir()) == ["a.jsonl", "out.csv"]
+
+
+def test_only_the_same_job_resumes(tfrl, tmp_path, model, interrupted, eager):
+    source, output = write_jsonl(tmp_path / "a.jsonl", ROWS[:33]), tmp_path / "out.jsonl"
+    flags = {"model": model, "output": output, "beam_size": 1}
+    interrupted(source, **flags)
+    assert [row["summary"] for row in read_jsonl(output)] == [x["abstract"] for x in ROWS[:32]]
+
+    earlier = shutil.copytree(model, tmp_path / "earlier")
+    (earlier / "train" / "model.ckpt-150.index").unlink()
+    for changes in ({"model": earlier}, {"length_penalty": 0.5}):
+        assert "starts again" in interrupted(source, **flags | changes).err
+    write_jsonl(source, ROWS[33:66])
+    assert "starts again" in interrupted(source, **flags).err
+    assert [row["summary"] for row in read_jsonl(output)] == [x["abstract"] for x in ROWS[33:65]]
+
+    write_jsonl(source, ROWS[:33])
+    assert "Resuming after 32" in tfrl("summarize", source, **flags).err
+    assert read_jsonl(output) == [{"id": x["id"], "summary": x["abstract"]} for x in ROWS[:33]]
+
+
+def test_finished_summaries_are_printed_before_an_interruption(tmp_path, model, interrupted, eager):
+    outcome = interrupted(write_jsonl(tmp_path / "a.jsonl", ROWS[:33]), model=model, beam_size=1)
+    assert outcome.out.splitlines() == [row["abstract"] for row in ROWS[:32]]
