@@ -1,20 +1,26 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
-applications', `rules-*` a rule run, and `formats-*` that and the rest.
+applications', `rules-*` a rule run, `journals-*` a killed critic and an unfinished output, and
+`formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
 import contextlib
 import json
 import shutil
+import signal
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
 from tests.applications.tiny import FLAGS, tagged_text
-from tests.support import TINY, run, toy_pairs, write_jsonl
+from tests.critic import toy
+from tests.support import TINY, run, serving, toy_pairs, write_jsonl
+from tfrl.critic.config import CriticAddress
+from tfrl.critic.pairing import connect
+from tfrl.files.resumable import ResumableOutput
 
 ARTICLE = "Later again, we saw Zork buy eggs."
 
@@ -67,6 +73,22 @@ def store_applications(folder, logs):
     shutil.rmtree(folder / "text-games" / "games")  # They are TextWorld's, and are made again.
 
 
+def store_journals(folder, logs):
+    """The critic of `run` has 12 episodes that are only in its journal, and `trainer` uses it."""
+    with serving(logs, dqn_layers="2", dqn_state_units=2, dqn_replay_ratio=0.01) as (server, at):
+        with contextlib.closing(
+            connect(folder / "trainer", CriticAddress(at), toy.SCHEMA)
+        ) as client:
+            for seed in range(3):
+                client.add(toy.episodes(4, seed))
+        server.finish(signal.SIGKILL)
+    identity = shutil.copytree(logs / "run", folder / "run") / "dqn" / "identity.json"
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"folder": "", "inode": 0}))
+    result = {"summary": "Zork has eggs", "score": -0.5}
+    result |= {"is_article_truncated": True, "is_summary_truncated": False}
+    ResumableOutput(folder / "out.csv").record("digest", 0, [result])
+
+
 def forget_this_machine(folder):
     for settings in folder.glob("*/settings.json"):
         settings.write_text(settings.read_text().replace(f"{folder}/", ""))
@@ -86,7 +108,7 @@ if __name__ == "__main__":
         contextlib.chdir(folder),
     ):
         kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
-        kinds["rules"] = store_rules
+        kinds |= {"rules": store_rules, "journals": store_journals}
         kinds[Path(sys.argv[1]).name.partition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

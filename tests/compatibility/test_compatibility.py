@@ -12,9 +12,13 @@ import tensorflow as tf
 from tests.applications.tiny import LENGTH
 from tests.compatibility import surface
 from tests.compatibility.store import ARTICLE
+from tests.critic.serving import served
 from tests.support import serving
+from tfrl.critic.pairing import remote_critic
 from tfrl.files.documents import Format
+from tfrl.files.resumable import ResumableOutput
 from tfrl.run import checkpoints
+from tfrl.summarizer.decoding.streaming import Result
 
 
 def unpacked(kind):
@@ -31,6 +35,7 @@ def unpacked(kind):
 
 
 stored, solo, applications = map(unpacked, ("formats", "solo", "applications"))
+journals = unpacked("journals")
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -59,6 +64,32 @@ def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):
         status = server.finish(signal.SIGTERM).json
     assert (best["token"], best["q"]) == ("eggs", pytest.approx(0.2, abs=0.1))
     assert (status["updates"], status["episodes"], status["replay_size"]) == (8, 64, 16)
+
+
+def test_a_critic_that_was_stored_without_an_id_gets_a_lasting_one(tfrl, stored):
+    def status(run, **flags):
+        with served(stored / run, **flags) as address:
+            return tfrl("critic-status", critic_address=address).json
+
+    frozen = status("frozen", frozen_from="summarizer")
+    assert not (stored / "summarizer" / "dqn" / "identity.json").exists()
+    with served(stored / "other") as address:
+        question = {"model": "summarizer", "article": ARTICLE, "critic_address": address}
+        tfrl("critic-query", **question).refused("another critic", frozen["critic_id"])
+    first = status("summarizer")
+    (stored / "summarizer").rename(stored / "renamed")
+    assert frozen["critic_id"] == first["critic_id"] == status("renamed")["critic_id"]
+
+
+def test_stored_journals_and_ids_are_read(tfrl, journals):
+    identity, pairing = journals / "run" / "dqn" / "identity.json", remote_critic(Path("trainer"))
+    place = {"folder": str(identity.parent)}  # As if it were restored to where it was made.
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | place))
+    with served(journals / "run") as address:
+        status = tfrl("critic-status", critic_address=address).json
+    assert (status["episodes"], status["critic_id"]) == (12, pairing.critic_id)
+    saved = ResumableOutput(Path("out.csv")).saved("digest", Result)
+    assert saved == [Result("Zork has eggs", -0.5, True, False)]
 
 
 def test_a_stored_export_loads(stored):

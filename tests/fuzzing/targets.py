@@ -38,8 +38,11 @@ from tfrl.applications.text_games import games
 from tfrl.bin import flags, train
 from tfrl.critic import validation, wire
 from tfrl.critic.config import CriticConfig
+from tfrl.critic.identity import own_critic_id
+from tfrl.critic.pairing import remote_critic
 from tfrl.errors import InputError
 from tfrl.files.config import FileOptions
+from tfrl.files.resumable import saved_results
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.rules import page as rule_page
@@ -51,6 +54,7 @@ from tfrl.rules.data import dataset
 from tfrl.rules.outputs import predictions
 from tfrl.run.checkpoints import Keeper
 from tfrl.run.metrics import read_metrics
+from tfrl.summarizer.decoding.streaming import Result
 from tfrl.summarizer.evaluation.best import BestModels
 from tfrl.summarizer.runs import Run
 from tfrl.text.config import CorpusOptions
@@ -61,6 +65,7 @@ from tfrl.text.orthography import Orthography
 from tfrl.text.sources import find_sources
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
+from tfrl_server.journal import read_segment
 
 ROWS = [
     {"id": 1, "article": 'The "café", <br> is shut.\nAgain.', "summary": "Shut; again"},
@@ -86,7 +91,7 @@ class Target(NamedTuple):
 
 
 def unpack_examples(folder):
-    for name in ("formats-1.tar.xz", "solo-1.tar.xz", "applications-1.tar.xz"):
+    for name in ("formats-1.tar.xz", "solo-1.tar.xz", "applications-1.tar.xz", "journals-1.tar.xz"):
         with tarfile.open(Path(__file__).parents[1] / "compatibility" / name) as archive:
             archive.extractall(folder, filter="data")
     (folder / "lines.src").write_text("One text.\nAnother.\n")
@@ -187,6 +192,19 @@ def schema(path):
     read = wire.unpack_schema(message(pb.Schema, path))
     validation.check_schema(read, CriticConfig())
     assert wire.unpack_schema(wire.pack_schema(read)) == read
+
+
+def critic_journal(path):
+    inserts = list(read_segment(path))
+    for insert in inserts:
+        np.testing.assert_equal(insert.episodes, toy.episodes(4, insert.sequence - 1))
+    if len(inserts) < 3:
+        raise InputError("The server skips damaged records, with a warning.")
+
+
+def unfinished_output(path):
+    if not saved_results(path, "digest", Result):
+        raise InputError("`summarize` makes a damaged batch again.")
 
 
 def sentences(path):
@@ -349,6 +367,10 @@ TARGETS = {
     "episodes": Target(
         "a.pb", episodes, lambda: [wire.pack_episodes(toy.episodes(2)).SerializeToString()]
     ),
+    "critic_journal": Target("run/dqn/journal/inserts-0.log", critic_journal),
+    "critic_identity": Target("run/dqn/identity.json", lambda path: own_critic_id(path.parents[1])),
+    "critic_pairing": Target("trainer/critic.json", lambda path: remote_critic(path.parent)),
+    "unfinished_output": Target(".out.csv.unfinished", unfinished_output),
     "sentences": Target("a.txt", sentences, lambda: [3 * "It's a café, 好.\n\nA café.\n".encode()]),
     "solo_settings": Target("dqn/settings.json", lambda path: solo_page(path.parent)),
     "solo_result": Target("dqn/result.json", lambda path: solo_page(path.parent)),
