@@ -67,7 +67,7 @@ def test_a_folder_gives_its_files_and_their_rows_in_order(tfrl, model, tmp_path,
     expected = [*names[:2], "", *names[2:4], "", *names[4:]]
     assert [row["summary"] for row in rows] == [name and f"{name} has eggs" for name in expected]
     assert [Path(row["id"]).name for row in rows[2::2]] == ["b.src:2", "c.csv:2", "c.csv:4"]
-    assert "1 of 8 articles are cut" in outcome.err
+    assert "1 of 8 articles were truncated" in outcome.err
     assert "alike" not in outcome.err
 
 
@@ -78,6 +78,6 @@ def test_summaries_that_are_all_alike_get_a_warning(tfrl, model, eager):
 
 def test_summarize_refuses_what_would_lose_work(tfrl, model):
     source = write_jsonl(model / "in.jsonl", NEW)
-    tfrl("summarize", source, model=model, output=source).refused("would be lost")
+    tfrl("summarize", source, model=model, output=source).refused("would destroy it")
     tfrl("summarize", model / "absent.txt", model=model).refused("absent.txt: No such file")
     tfrl("summarize", model=model, stdin=" \n").refused("no text to summarize")

@@ -52,15 +52,19 @@ class Summarizer:
     def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
         tokens = Tokenized.from_examples(examples, pretokenized)
         decoded = summarize(self._search, Texts(self._run, tokens, self.lengths))
-        articles = len({example.article for example in examples} - {""})
-        if 0 < _ALIKE * (distinct := len({s.text for s in decoded.summaries} - {""})) < articles:
-            _log.warning(
-                "The summaries are nearly all alike: %d distinct ones for %d articles. Check the"
-                " column that is read, or train for longer on text like this.",
-                distinct,
-                articles,
-            )
+        warn_if_alike(examples, [summary.text for summary in decoded.summaries])
         return decoded
+
+
+def warn_if_alike(examples: Sequence[Example], summaries: Sequence[str]) -> None:
+    articles = len({example.article for example in examples} - {""})
+    if 0 < _ALIKE * (distinct := len(set(summaries) - {""})) < articles:
+        _log.warning(
+            "The summaries are nearly all alike: %d distinct ones for %d articles. Check the"
+            " column that is read, or train for longer on text like this.",
+            distinct,
+            articles,
+        )
 
 
 def truncation_notice(articles: int, summaries: int, total: int, lengths: Lengths) -> str:
