@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -39,7 +40,9 @@ _SCHEMA = Schema(  # The sizes of `--config=small_finetune`.
 def random_episodes() -> Episodes:
     generator = np.random.default_rng(0)
     fields = layout(_SCHEMA, _BATCH, _SCHEMA.max_steps, _SCHEMA.candidates)
-    arrays = {name: (generator.random(x.shape) / 10).astype(x.dtype) for name, x in fields.items()}
+    arrays: dict[str, Any] = {
+        name: (generator.random(x.shape) / 10).astype(x.dtype) for name, x in fields.items()
+    }
     arrays["log_probabilities"] -= 1
     arrays["ends"][:] = False
     arrays["lengths"] += _SCHEMA.max_steps

@@ -71,10 +71,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         check_output(path, protected_paths(folder))
     output = ResumableOutput(path) if path else None
     with output.locked() if output else contextlib.nullcontext():
+        checkpoint = folder.choose(options.choice.prefers_best).checkpoint
         examples = _read_examples(files, options, given)
         pretokenized = all(single(file).is_tokenized for file in files)
-        prefer_best = options.choice.prefers_best
-        stream = SummaryStream(folder, prefer_best, given.values, examples, pretokenized)
+        stream = SummaryStream(folder, checkpoint, given.values, examples, pretokenized)
         results = _write(stream, examples, output) if output else _print(stream)
 
     summaries = [result.summary for result in results]

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tfrl.errors import InputError
+from tfrl.run.checkpoints import Checkpoint
 from tfrl.summarizer.decoding.inference import by_page, plain_search
 from tfrl.summarizer.pages import PAGE_SIZE, Texts
 from tfrl.summarizer.runs import WEIGHTS, Run, config_of
@@ -34,13 +35,13 @@ class SummaryStream:
     def __init__(
         self,
         run: Run,
-        prefer_best: bool,
+        checkpoint: Checkpoint,
         overrides: Mapping[str, Any],
         examples: Sequence[Example],
         pretokenized: bool,
     ) -> None:
         self._run, self._examples, self._pretokenized = run, examples, pretokenized
-        self._checkpoint = run.choose(prefer_best).checkpoint
+        self._checkpoint = checkpoint
         self.config = run.config_with(overrides).decoding
 
     def task(self) -> str:
