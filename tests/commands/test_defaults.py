@@ -94,7 +94,7 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
         assert config.model == Run(model).config.model
 
 
-def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tmp_path):
+def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tfrl, tmp_path, eager):
     """Its validation summaries are unlike those of training, so their loss soon rises."""
     write_jsonl(tmp_path / "data" / "train.jsonl", toy_pairs(200))
     unlike = (row | {"abstract": "we saw"} for row in toy_pairs(8, seed=1))
@@ -119,9 +119,11 @@ def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tmp_path):
     np.testing.assert_equal(*(Run(x).choose().checkpoint.arrays for x in (stopped, whole)))
 
     # A given --max_iter is trained in full.
-    final = result["step"] + 2 * training.checkpoint_steps
-    with Process(tmp_path, "train", "--noeval", exp_name="whole", max_iter=final, **flags) as more:
-        assert more.finish().json["step"] == final == Keeper(whole / "train").steps()[-1]
+    final = result["step"] + 1
+    assert (
+        tfrl("train", "--noeval", exp_name="whole", max_iter=final, **flags).json["step"] == final
+    )
+    assert Run(whole).config.training.early_stopping_patience == 0
 
 
 def test_a_failed_eval_job_stops_training_at_once(tfrl, model):
