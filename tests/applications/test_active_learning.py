@@ -167,7 +167,7 @@ def test_q_depends_on_neither_the_batch_nor_padding(network):
 
 
 def test_rewards_add_up_and_the_loss_is_the_squared_error_to_the_target_networks_best(transitions):
-    parts = Parts(workers=1, network="parameter_rnn", seed=1, branch_weight=1)
+    parts = Parts(workers=1, network="parameter_rnn", seed=2, branch_weight=1)
     rows = parts.scheme().advance(0).rows
     assert [float(x.goes_on) for x in transitions] == [1, 1, 0]
     assert [float(x.context.left) for x in transitions] == pytest.approx([0.6, 0.4, 0.2])

@@ -201,8 +201,9 @@ def test_a_users_file_is_split_by_length_and_longer_expressions_only_test():
     lines = ["# Mine", "", *(f"{n} + 1 = {(n + 1) % 10}" for n in range(10)), "1+1=2", "2×3−1=5"]
     Path("sums.txt").write_text("\r\n".join(lines), "utf-16")
     splits = corpus(RunConfig.from_flat({"data_path": "sums.txt", "maxterms": 2}))
-    sizes = {k: {terms: len(rows) for terms, rows in split.items()} for k, split in splits.items()}
-    assert sizes == {"train": {2: 6}, "valid": {2: 2}, "test": {2: 2, 3: 1}}
+    lengths = {name: list(split) for name, split in splits.items()}
+    assert lengths == {"train": [2], "valid": [2], "test": [2, 3]}
+    assert sorted(row[0] for split in splits.values() for row in split[2]) == list(range(10))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 import threading
 from pathlib import Path
 
@@ -217,8 +218,30 @@ def test_games_are_split_by_their_folder_or_their_json_or_else_held_out(folder, 
     for path in Path().glob("*.*"):
         path.rename("train" / path)
     splits = games.found_in(Path(), 0)
-    assert [len(some) for some in splits.values()] == [2, 1, 1]
-    assert len({path for some in splits.values() for path in some}) == 4
+    assert all(splits.values())
+    assert sorted(path for some in splits.values() for path in some) == sorted(Path().rglob("*.z8"))
+
+
+def test_a_game_that_is_also_held_out_is_not_trained_on(folder, pair, caplog):
+    shutil.copytree(folder, "games")
+    Path("games/valid").rename("games/eval")
+    shutil.copytree("games/test", "games/train", dirs_exist_ok=True)
+    Path("games/train/old.ulx").touch()
+    splits = games.found_in(Path("games"), 0)
+    assert [path.name for path in splits["train"]] == [path.name for path in pair]
+    assert [path.parent.name for path in splits["valid"] + splits["test"]] == ["eval", "test"]
+    assert "old.ulx" in caplog.text
+
+
+def test_deleting_a_training_game_moves_no_other():
+    Path("games").mkdir()
+    for number in range(1, 41):
+        story = struct.pack(">B25xHH34x", 8, 9, 8 * number) + bytes([number] * 8)
+        Path(f"games/{number}.z8").write_bytes(story)
+        Path(f"games/{number}.json").write_text('{"metadata": {"recipe": 1}}')
+    before = games.found_in(Path("games"), 0)
+    before["train"].pop(0).unlink()
+    assert games.found_in(Path("games"), 0) == before
 
 
 @pytest.mark.parametrize(

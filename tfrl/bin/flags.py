@@ -38,7 +38,7 @@ class Given(NamedTuple):
     only_in_recipe: frozenset[str] = frozenset()  # The names in `values` that only it sets.
 
 
-class _RecordingFlag(flags.Flag):  # type: ignore[type-arg]
+class _RecordingFlag(flags.Flag):
     """An absl flag that keeps every value that it is given, and not only the last."""
 
     def __init__(self, declaration: Declaration) -> None:

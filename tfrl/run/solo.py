@@ -11,7 +11,7 @@ from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.run.checkpoints import Checkpoint, Keeper
 from tfrl.run.folder import check_kind, check_links, locked
-from tfrl.run.solo_settings import SETTINGS, RunKind, check_changes
+from tfrl.run.solo_settings import SETTINGS, SPLIT_VERSION, RunKind, check_changes
 from tfrl.settings import Settings
 
 _RESULT = Format("tfrl solo result", 1, {"figures": dict[str, float]})
@@ -49,10 +49,16 @@ class SoloRun:
         flags = self.flags(command) if self._settings.exists() else {}
         return flags if self.checkpoints.steps() else {}
 
-    def data_note(self, command: str, data: object, origin: str) -> dict[str, str]:
+    def split_version(self, command: str) -> int:
+        """Returns the version of the rules that split this run's data, which a resume keeps."""
+        resumed = self._resumed(command)
+        return int(resumed.note.get("split_version", 1)) if resumed else SPLIT_VERSION
+
+    def data_note(self, command: str, data: object, origin: str) -> dict[str, Any]:
         """A fingerprint for checkpoints' notes. A resumed run refuses data with another."""
-        note = {"data": hashlib.sha256(json.dumps(data).encode()).hexdigest()}
-        resumed = self.checkpoints.latest(only=()) if self.earlier_flags(command) else None
+        fingerprint = hashlib.sha256(json.dumps(data).encode()).hexdigest()
+        note = {"data": fingerprint, "split_version": self.split_version(command)}
+        resumed = self._resumed(command)
         if resumed and resumed.note["data"] != note["data"]:
             raise InputError(
                 f"{self.path} was trained on other data than {origin} now gives. Change --exp_name."
@@ -108,6 +114,9 @@ class SoloRun:
     def result(self) -> dict[str, float]:
         """Nothing until the run is finished."""
         return dict(_RESULT.read(self._result)["figures"]) if self._result.exists() else {}
+
+    def _resumed(self, command: str) -> Checkpoint | None:
+        return self.checkpoints.latest(only=()) if self.earlier_flags(command) else None
 
     def _read(self) -> dict[str, Any]:
         if not self._settings.exists():

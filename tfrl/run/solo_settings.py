@@ -10,6 +10,8 @@ from tfrl.run.folder import refuse_unused_changes
 from tfrl.settings import differences
 
 SETTINGS = Format("tfrl solo run", 1, {"command": str, "flags": dict[str, Any]})
+# Version 1 shuffled the data, and knew fewer names of splits. Checkpoints note their run's version.
+SPLIT_VERSION = 2
 # These only say where the data is and how it was saved. Its fingerprint guards what it holds.
 _SOURCE_FLAGS = ("data_path", "games_dir", "benchmark", "encoding", "delimiter")
 

@@ -42,13 +42,15 @@ def train(
     (
         config := RunConfig.from_flat(absolute(flags, "data_path", "target_path", "embedding"))
     ).check()
-    every, in_corpus = corpus.read_corpus(config)
+    every, in_corpus = corpus.read_corpus(config, run.split_version(COMMAND))
     places, counter = [place for share in in_corpus for place in share], itertools.count()
     sentences = [every[place] for place in places]
     shares = Shares(*([next(counter) for _ in share] for share in in_corpus))
     sheet = Sheet(sentences, labels := ranked_labels(sentences))
     setting = Setting(sheet, config.spending, _weigher(config, sentences, shares), mapped)
     setting.check(shares.train)
+    if len(shares.deployment) < len(shares.train):
+        setting.check(shares.deployment)
     with run.owned(RUN_KIND):
         is_new = not run.earlier_flags(COMMAND)
         vocabulary = _vocabulary(run, [sentences[n] for n in shares.train], is_new)

@@ -73,7 +73,7 @@ def _finish(
     config: RunConfig,
     tasks: Mapping[str, Sequence[Task]],
     trials: Sequence[tuple[str, int]],
-    note: dict[str, str],
+    note: dict[str, Any],
     mapped: Map,
     stop: threading.Event,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import sys
 import unicodedata
 from collections.abc import Iterable
@@ -12,11 +13,16 @@ import regex
 from tfrl.applications.language_model.config import Preparation, RunConfig, Tokens
 from tfrl.errors import InputError
 from tfrl.files.reading import decode, read_lines, suffix, unzipped
+from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
-from tfrl.text.sources import SPLITS, format_of, matches, split_of, visible_files
+from tfrl.text.sources import SPLITS, format_of, marked_splits, matches, split_of, visible_files
+from tfrl.text.split_files import files_by_split, input_files, listed, version_1_split_of
 from tfrl.text.vocabulary import Vocabulary
 
+_log = logging.getLogger(__name__)
+
 Sentence = list[str]
+_LONG_LINE = 10  # Tokens. A shorter line, like "Thank you.", may recur without being a copy.
 _PASSAGES = 10  # Of validation. One would take from training whatever only that part is about.
 _UNKNOWN = "<unk>"  # Penn Treebank and WikiText mark their rare words so.
 _WORD = regex.compile(rf"{_UNKNOWN}|(?:{SPACED_CHARACTER}|')+|{UNSPACED_CHARACTER}|[^\s\p{{Cc}}]")
@@ -37,23 +43,31 @@ def join(sentence: Sentence, config: Tokens) -> str:
     return line if config.tokenizer == "whitespace" else str(_NEEDLESS_SPACE.sub("", line))
 
 
-def files_by_split(pattern: str) -> dict[str, list[Path]]:
-    """Names only count if one says `train`, so a lone `test.txt` is just text."""
-    files = [f for one in matches(pattern) for f in (_texts(one) if one.is_dir() else [one])]
+def _text_files(pattern: str) -> list[Path]:
+    files = input_files(pattern, _is_text)
+    if not files:
+        raise InputError(f"{pattern}: no .txt file is here. Give a file, or a glob in quotes.")
     for file in files:
         if format_of(file):
             raise InputError(f"{file}: not plain text. Give a file with a sentence on each line.")
-    named = {name: [file for file in files if split_of(file.name) == name] for name in SPLITS}
+    return files
+
+
+def _is_text(file: Path) -> bool:
+    return suffix(file) == ".txt" or bool(split_of(file.name) and not format_of(file))
+
+
+def _version_1_files(pattern: str) -> dict[str, list[Path]]:
+    """Returns the files of a run of split version 1, where names only count beside `train`."""
+    files = []
+    for match in matches(pattern):
+        inside = visible_files(match, False) if match.is_dir() else [match]
+        for file in inside:
+            is_named = version_1_split_of(file.name) and not format_of(file)
+            if file == match or suffix(file) == ".txt" or is_named:
+                files.append(file)
+    named = {name: [f for f in files if version_1_split_of(f.name) == name] for name in SPLITS}
     return {k: some for k, some in named.items() if some} if named["train"] else {"train": files}
-
-
-def _texts(folder: Path) -> list[Path]:
-    files = visible_files(folder, False)
-    if texts := [
-        f for f in files if suffix(f) == ".txt" or (split_of(f.name) and not format_of(f))
-    ]:
-        return texts
-    raise InputError(f"{folder}: no .txt file is here. Give a file, or a glob in quotes.")
 
 
 def _sentences(files: Iterable[Path], config: RunConfig) -> list[Sentence]:
@@ -64,8 +78,9 @@ def _sentences(files: Iterable[Path], config: RunConfig) -> list[Sentence]:
 def lines_to_score(pattern: str, encoding: str) -> list[str]:
     """Of a corpus with named splits, its test files. Without a pattern, standard input."""
     if pattern:
-        splits = files_by_split(pattern)
-        files = splits.get("test") or [file for some in splits.values() for file in some]
+        marks = marked_splits(files := _text_files(pattern))
+        files = [file for file in files if marks[file] == "test"] or files
+        _log.info("Scoring %s.", listed(files))
         lines = [line for file in files for line in read_lines(file, encoding)]
     else:
         data = unzipped(sys.stdin.buffer, Path("stdin"), "line")
@@ -75,21 +90,45 @@ def lines_to_score(pattern: str, encoding: str) -> list[str]:
     return lines
 
 
-def read_splits(config: RunConfig) -> tuple[dict[str, list[Sentence]], list[Sentence]]:
-    """The splits, and what a vocabulary may count: the training files' lines but the test's."""
-    files, shares = files_by_split(config.data_path), config.preparation
+def read_splits(
+    config: RunConfig, split_version: int = SPLIT_VERSION
+) -> tuple[dict[str, list[Sentence]], list[Sentence]]:
+    """Returns the splits, and the lines from which a new vocabulary is counted."""
+    pattern, shares = config.data_path, config.preparation
+    files = files_by_split(_text_files(pattern)) if split_version > 1 else _version_1_files(pattern)
     splits = {name: _sentences(some, config) for name, some in files.items()}
     if "test" not in splits:
         splits["train"], splits["test"] = _hold_out(splits["train"], shares.test_fraction, 1)
     counted = splits["train"]
+    if split_version > 1:
+        splits["train"] = _without_copies(splits, "test", is_named="test" in files)
     if "valid" not in splits:
-        splits["train"], splits["valid"] = _hold_out(counted, shares.valid_fraction, _PASSAGES)
+        splits["train"], splits["valid"] = _hold_out(
+            splits["train"], shares.valid_fraction, _PASSAGES
+        )
+    if split_version > 1:
+        splits["train"] = _without_copies(splits, "valid", is_named="valid" in files)
     if empty := [name for name in SPLITS if not splits[name]]:
         raise InputError(
-            f"{config.data_path}: too few lines, so the {empty[0]} split is empty. Give more text,"
-            " with a sentence on each line."
+            f"{config.data_path}: too few lines that differ, so the {empty[0]} split is empty."
+            " Give more text, with a sentence on each line."
         )
     return {name: splits[name] for name in SPLITS}, counted
+
+
+def _without_copies(splits: dict[str, list[Sentence]], held: str, is_named: bool) -> list[Sentence]:
+    """Returns the training lines that are no copies of lines in the split `held`.
+
+    An equal line that is long is always a copy. A short one is taken for a copy only if the split
+    came from named files, and the line is no stock phrase: training has it just once.
+    """
+    counts = collections.Counter(map(tuple, splits["train"]))
+    lines = map(tuple, splits[held])
+    copies = {x for x in lines if len(x) >= _LONG_LINE or (is_named and counts[x] == 1)}
+    kept = [sentence for sentence in splits["train"] if tuple(sentence) not in copies]
+    if dropped := len(splits["train"]) - len(kept):
+        _log.warning("Dropped %d training lines that are also in the %s split.", dropped, held)
+    return kept
 
 
 def _hold_out(

@@ -38,7 +38,7 @@ def train(
     """Returns the best checkpoint's figures on the test split."""
     run = SoloRun(folder)
     config = _config(run, overrides, vocab_path)
-    splits, counted = corpus.read_splits(config)
+    splits, counted = corpus.read_splits(config, run.split_version(COMMAND))
     training = config.training
     with run.owned(RUN_KIND):
         resumed = bool(run.earlier_flags(COMMAND))

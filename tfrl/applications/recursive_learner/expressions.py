@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,10 @@ from tfrl.applications.recursive_learner.config import MOST_TERMS, RunConfig
 from tfrl.applications.recursive_learner.languages import MINUS, PLUS, SYMBOLS, TIMES, parse
 from tfrl.errors import InputError
 from tfrl.files.reading import read_lines
+from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.text.sources import SPLITS, matches, visible_files
+from tfrl.text.split_files import files_by_split, input_files
+from tfrl.text.splitting import split_by_hash
 
 _log = logging.getLogger(__name__)
 
@@ -32,12 +35,50 @@ def value(symbols: Sequence[int]) -> int:
     return (total + product) % 10
 
 
-def corpus(config: RunConfig) -> Corpus:
+def corpus(config: RunConfig, split_version: int = SPLIT_VERSION) -> Corpus:
     """Lengths beyond `maxterms` are only tested: all that a file has, or a generated test split."""
+    encoding = config.files.encoding
+    if not config.data_path:
+        splits = _shuffled(_drawn(config), config)
+    elif split_version == 1:
+        found = matches(config.data_path)
+        files = [f for x in found for f in (visible_files(x, False) if x.is_dir() else [x])]
+        splits = _shuffled(_read(files, encoding), config)
+    else:
+        named = files_by_split(input_files(config.data_path))
+        splits = _hashed({name: _read(some, encoding) for name, some in named.items()}, config)
+    if empty := [name for name in SPLITS if not splits[name]]:
+        raise InputError(
+            f"{config.data_path}: the {empty[0]} split is empty. Some length up to"
+            f" {config.task.maxterms} terms needs {_FEWEST} distinct expressions. Give more, or"
+            " raise --maxterms."
+        )
+    return splits
+
+
+def _hashed(named: Mapping[str, Mapping[int, Answers]], config: RunConfig) -> Corpus:
+    """Splits a user's expressions by their files, and by a hash for a split that has none."""
+    splits, dropped = Corpus({name: {} for name in SPLITS}), 0
+    fractions = {name: _HELD_OUT_SHARE for name in ("valid", "test") if name not in named}
+    for terms in sorted({terms for by_terms in named.values() for terms in by_terms}):
+        given = {name: named.get(name, {}).get(terms, {}) for name in SPLITS}
+        own = sorted(given["train"].keys() - given["valid"].keys() - given["test"].keys())
+        dropped += len(given["train"]) - len(own)
+        held = fractions if len(own) >= _FEWEST else {}
+        names = split_by_hash([str(symbols) for symbols in own], held, config.seed)
+        split_of = dict(zip(own, names, strict=True))
+        split_of |= dict.fromkeys(given["valid"], "valid") | dict.fromkeys(given["test"], "test")
+        for symbols, answer in sorted((given["train"] | given["valid"] | given["test"]).items()):
+            name = "test" if terms > config.task.maxterms else split_of[symbols]
+            splits[name].setdefault(terms, []).append([*symbols, answer])
+    if dropped:
+        _log.warning("Dropped %d training expressions that are also held out.", dropped)
+    return splits
+
+
+def _shuffled(by_terms: Mapping[int, Answers], config: RunConfig) -> Corpus:
+    """Splits each length at random: generated expressions, or a run's of split version 1."""
     task, splits = config.task, Corpus({name: {} for name in SPLITS})
-    by_terms = (
-        _read(config.data_path, config.files.encoding) if config.data_path else _drawn(config)
-    )
     for terms, answers in sorted(by_terms.items()):
         rows = [[*symbols, answer] for symbols, answer in sorted(answers.items())]
         np.random.default_rng([config.seed, terms, 1]).shuffle(rows)
@@ -50,11 +91,6 @@ def corpus(config: RunConfig) -> Corpus:
             parts = rows[2 * held :], rows[held : 2 * held], rows[:held]
             for name, part in zip(SPLITS, parts, strict=True):
                 splits[name][terms] = part
-    if not splits["valid"]:
-        raise InputError(
-            f"{config.data_path}: no length up to {task.maxterms} terms has {_FEWEST} distinct"
-            " expressions. Give more, or raise --maxterms."
-        )
     return splits
 
 
@@ -69,11 +105,10 @@ def _drawn(config: RunConfig) -> dict[int, Answers]:
     return by_terms
 
 
-def _read(pattern: str, encoding: str) -> dict[int, Answers]:
+def _read(files: Iterable[Path], encoding: str) -> dict[int, Answers]:
     by_terms: dict[int, Answers] = collections.defaultdict(dict)
-    for match in matches(pattern):
-        for path in visible_files(match, False) if match.is_dir() else [match]:
-            read_into(by_terms, path, encoding)
+    for path in files:
+        read_into(by_terms, path, encoding)
     return by_terms
 
 

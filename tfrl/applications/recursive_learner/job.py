@@ -25,7 +25,8 @@ def train(folder: Path, overrides: Mapping[str, Any], stop: threading.Event) -> 
     """Returns the best checkpoint's figures on the test expressions."""
     run = SoloRun(folder)
     config = RunConfig.from_flat(absolute({**run.earlier_flags(COMMAND), **overrides}, "data_path"))
-    splits, training, pairs = corpus(config), config.training, pairs_by_split(config.task.nlang)
+    splits = corpus(config, run.split_version(COMMAND))
+    training, pairs = config.training, pairs_by_split(config.task.nlang)
     with run.owned(RUN_KIND):
         note = run.data_note(COMMAND, splits["train"], config.data_path or "the generator")
         run.settle(RUN_KIND, config, training.max_episodes)

@@ -1,6 +1,8 @@
 """Game files: checking them, splitting a folder of them, and generating new ones."""
 
+import hashlib
 import json
+import logging
 import struct
 import threading
 from collections.abc import Sequence
@@ -15,8 +17,13 @@ from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.atomic import move_together, remove_leftovers, scratch_beside
 from tfrl.files.reading import read_bytes
 from tfrl.run.progress import progress_bar
+from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.run.workers import Map
 from tfrl.text.sources import SPLITS, split_of, visible_files
+from tfrl.text.split_files import listed, version_1_split_of
+from tfrl.text.splitting import split_by_hash
+
+_log = logging.getLogger(__name__)
 
 Splits = dict[str, list[Path]]
 _HELD_OUT = {"test": 0.2, "valid": 0.15}
@@ -56,26 +63,57 @@ def metadata(path: Path) -> dict[str, Any]:
     return found | {"split": split if split in SPLITS else ""}
 
 
-def found_in(folder: Path, seed: int) -> Splits:
+def found_in(folder: Path, seed: int, split_version: int = SPLIT_VERSION) -> Splits:
     """A game's split is named by its folder, or else by its JSON. A missing split is held out."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder. Leave --games_dir out to generate games.")
-    paths = [path for path in visible_files(folder, True) if path.suffix.lower() == ".z8"]
+    files = visible_files(folder, True)
+    paths = [path for path in files if path.suffix.lower() == ".z8"]
+    stems = {path.with_suffix("") for path in paths}  # tw-make writes other files beside a game.
+    if others := [path for path in files if path.with_suffix("") not in stems]:
+        _log.warning("Not read, since only .z8 games are: %s.", listed(others))
     own = {path: metadata(path)["split"] for path in paths}
-    names = {p: split_of(str(p.parent.relative_to(folder))) or own[p] or "train" for p in paths}
+    named = split_of if split_version > 1 else version_1_split_of
+    names = {p: named(str(p.parent.relative_to(folder))) or own[p] or "train" for p in paths}
+    if "train" not in names.values():
+        names = dict.fromkeys(paths, "train")
     splits = {name: [path for path in paths if names[path] == name] for name in SPLITS}
-    if not splits["train"]:
-        splits = {"train": paths, "valid": [], "test": []}
+    splits = _hashed(splits, folder, seed) if split_version > 1 else _shuffled(splits, seed)
+    if not all(splits.values()):
+        raise InputError(
+            f"{folder}: {len(paths)} .z8 games are too few for training, validation and a test."
+            " Give more, or leave --games_dir out to generate them."
+        )
+    return splits
+
+
+def _hashed(named: Splits, folder: Path, seed: int) -> Splits:
+    """Keeps one copy of each game, and fills an empty split by a hash of the games' names."""
+    first: dict[bytes, tuple[Path, str]] = {}
+    for name in reversed(SPLITS):  # A held-out copy is the one that is kept.
+        for path in named[name]:
+            first.setdefault(hashlib.sha256(read_bytes(path, "")).digest(), (path, name))
+    names = dict(first.values())
+    if copies := [path for paths in named.values() for path in paths if path not in names]:
+        _log.warning("Dropped as copies of other games: %s.", listed(copies))
+    rest = [path for path, name in names.items() if name == "train"]
+    keys = [path.relative_to(folder).as_posix() for path in rest]
+    fractions = {name: share for name, share in _HELD_OUT.items() if name not in names.values()}
+    names |= zip(rest, split_by_hash(keys, fractions, seed), strict=True)
+    splits = {name: [path for path in names if names[path] == name] for name in SPLITS}
+    for name, paths in splits.items():
+        _log.info("Games for %s: %s.", name, listed(paths) or "none")
+    return splits
+
+
+def _shuffled(splits: Splits, seed: int) -> Splits:
+    """Fills an empty split at random, as a run of split version 1 did."""
+    splits = dict(splits)
     for name, share in _HELD_OUT.items():
         if not splits[name]:
             rest, order = splits["train"], np.random.default_rng(seed).permutation
             splits[name] = [rest[n] for n in order(len(rest))[: max(round(share * len(rest)), 1)]]
             splits["train"] = [path for path in rest if path not in splits[name]]
-    if not splits["train"]:
-        raise InputError(
-            f"{folder}: {len(paths)} .z8 games are too few for training, validation and a test."
-            " Give more, or leave --games_dir out to generate them."
-        )
     return splits
 
 

@@ -44,7 +44,8 @@ def train(
     flags = absolute({**run.earlier_flags(COMMAND), **overrides}, "games_dir", "embedding")
     config = RunConfig.from_flat(flags)
     if config.games_dir:
-        orders, splits = [], games.found_in(Path(config.games_dir), config.seed)
+        version = run.split_version(COMMAND)
+        orders, splits = [], games.found_in(Path(config.games_dir), config.seed, version)
     else:
         orders = games.planned(folder / "games", config.generation, config.seed)
         splits = {name: [x.path for x in orders if x.split == name] for name in SPLITS}
