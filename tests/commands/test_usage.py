@@ -191,8 +191,9 @@ def test_auto_sizes_follow_the_corpus():
         sizes = sizing.model_sizes(tokens, Vocabulary(counts))
         return sizes | sizing.schedule(count, Lengths.from_flat(sizes), is_tuning=False)
 
-    usual, news, few = sized(9000, 500, 15, 9000), sized(9000, 500, 90, 9000), sized(99, 9, 3, 50)
+    usual, news, few = sized(9000, 56, 15, 9000), sized(9000, 500, 90, 9000), sized(99, 9, 3, 50)
     assert news["max_dec_steps"] > usual["max_dec_steps"] == 16
     assert max(news["max_iter"], few["max_iter"]) < usual["max_iter"] / 2
     assert usual["vocab_size"] == 4 + 9000 // 16  # In 2.56 epochs, 16 are seen 40 times.
     assert (few["vocab_size"], few["max_enc_steps"]) == (53, 9)
+    assert sized(9000, 500, 15, 9000)["max_enc_steps"] == 160  # However short the summaries are.
