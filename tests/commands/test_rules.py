@@ -276,6 +276,19 @@ def test_a_stated_fact_is_judged_as_if_the_graph_lacked_it(tfrl, trained, tmp_pa
             assert listed["paths"] == stated["paths"]
 
 
+def test_a_hubs_best_known_answers_are_the_first_of_them_all(tfrl, trained, tmp_path):
+    rows = [(f"p{n}", "lives in", "city") for n in range(150)] + [("city", "hosts", "firm")]
+    rows += [(f"p{n}", "works at", "firm") for n in (97, 98, 99)]
+    given = {"model": trained[0], "graph": write(tmp_path / "hub.tsv", rows), "tail": "city"}
+    best, every = (
+        [a["entity"] for a in tfrl("ask", relation="lives in", top_k=k, **given).json["answers"]]
+        for k in (5, 0)
+    )
+    assert best[:3] == ["p97", "p98", "p99"]
+    assert {f"p{n}" for n in range(150)} <= set(every)
+    assert best == every[:5]
+
+
 def test_a_bad_row_gets_an_error_and_the_others_their_answers(tfrl, trained, tmp_path):
     rows = ["person1,lives in,?", "start,visits,end", "person2,livs in,?", "person3,lives in,?"]
     (tmp_path / "q.csv").write_text("\n".join(rows))

@@ -20,6 +20,7 @@ from tfrl.rules.outputs.weights import Body
 from tfrl.rules.scoring.candidates import Candidates
 
 OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
+_SPARE_FACTS = 100
 
 
 class Proof(NamedTuple):
@@ -77,7 +78,7 @@ class Answerer:
 
         Also returns each candidate's row in a table of normalisers, and that table.
         """
-        model, (queries, starts, wanted) = self.model, questions
+        model, config, (queries, starts, wanted) = self.model, self.config, questions
 
         def is_wanted(rows: Ints, answers: Ints) -> Flags:
             return np.asarray((wanted[rows] == OPEN) | (wanted[rows] == answers))
@@ -88,9 +89,15 @@ class Answerer:
         new = new.where(~new.stated_in(model.known, queries, starts))
 
         rows, edges = model.known.following(starts, queries)
-        listed = is_wanted(rows, model.known.targets[edges]) & self.config.known
-        rows, answers = rows[listed], model.known.targets[edges[listed]]
-        facts = Questions(queries[rows], starts[rows], answers)
+        links = Questions(queries[rows], starts[rows], model.known.targets[edges])
+        stated = Candidates(rows, links, np.zeros(len(rows)))
+        stated = stated.where(is_wanted(rows, links.answers) & config.known)
+        if config.top_k and not config.min_confidence:
+            # Each costs a pass of its own, and a hub has thousands. Their own edges add alike to
+            # their scores, so the scores that include those edges tell which can come first.
+            stated = stated._replace(scores=stated.values_in(scores.values))
+            stated = stated.take(stated.order(config.top_k + _SPARE_FACTS))
+        rows, facts, _ = stated
         fact_scores, fact_normalisers = model.scorer.judge(facts)
 
         both = Candidates(
