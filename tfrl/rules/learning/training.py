@@ -158,4 +158,5 @@ def _advise(batches: int, triples: int, batch_size: int, epochs: int) -> None:
     if batches > (whole := -(-triples // batch_size)):
         _log.info("To stay within --step_memory, %d batches are split into %d.", whole, batches)
     if batches * epochs < _FEW_STEPS:
-        _log.warning("At most %d steps are few. Try --config=small.", batches * epochs)
+        advice = "For more, lower --batch_size or raise --max_epoch, as --config=small does."
+        _log.warning("At most %d steps are few. %s", batches * epochs, advice)
