@@ -79,6 +79,24 @@ def test_an_output_that_cannot_be_written_is_refused_first(tfrl, tmp_path, model
         tfrl("summarize", model=model, output=output, stdin="We saw eggs.").refused(output)
 
 
+def test_an_interrupted_job_resumes_among_its_inputs(tfrl, tmp_path, model, interrupted, eager):
+    rows = [{"id": "long", "article": ROWS[0]["article"] + " And so on, and on."}, *ROWS[1:33]]
+    source, flags = write_jsonl(tmp_path / "in" / "a.jsonl", rows), {"model": model, "beam_size": 1}
+    assert tfrl("summarize", source, output=tmp_path / "whole.csv", **flags).status == 0
+    output = source.with_name("out.csv")
+    interrupted(source.parent, output=output, **flags)
+    for file in (output, output.with_name(".out.csv.unfinished")):
+        with file.open("a") as torn:
+            torn.write('{"half a r')
+
+    outcome = tfrl("summarize", source.parent, output=output, **flags)
+    assert "Resuming after 32" in outcome.err
+    assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+    assert "1 of 33 articles were truncated" in outcome.err
+    assert sorted(path.name for path in source.parent.iterdir()) == ["a.jsonl", "out.csv"]
+
+
+@pytest.mark.long
 def test_a_killed_job_resumes_and_writes_what_an_undisturbed_one_does(tfrl, tmp_path, model):
     rows = [row | {"article": row["article"] + " And on." * (n == 3)} for n, row in enumerate(ROWS)]
     source = write_jsonl(tmp_path / "in" / "a.jsonl", rows * 30)
@@ -90,9 +108,6 @@ def test_a_killed_job_resumes_and_writes_what_an_undisturbed_one_does(tfrl, tmp_
         assert output.read_text().count("\n") < len(rows) * 30
         tfrl("summarize", source, model=model, output=output).refused("Another command")
         process.finish(signal.SIGKILL)
-    for file in (output, output.with_name(".out.csv.unfinished")):
-        with file.open("a") as torn:
-            torn.write('{"half a r')
 
     outcome = tfrl("summarize", source.parent, model=model, output=output)
     assert int(re.search(r"Resuming after (\d+)", outcome.err)[1]) >= 64

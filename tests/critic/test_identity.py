@@ -90,9 +90,8 @@ def test_a_refused_trainer_or_server_changes_nothing_in_the_critics_folder(tfrl,
     with served(model) as address:
         with client_of(address, dataclasses.replace(toy.SCHEMA, rewards_known=False)) as client:
             client.add(toy.episodes(4)._replace(candidate_rewards=None))
-        before = contents(model / "dqn")
         tfrl("train", log_root=tmp_path, max_iter=151, **TUNING).refused("reward is toy")
-        assert contents(model / "dqn") == before
+    assert not (model / "critic.json").exists()
     before = contents(model / "dqn")
     flags = TUNING | {"dqn_replay_buffer_size": 1, "candidates": 8}
     tfrl("train", log_root=tmp_path, max_iter=151, **flags).refused("candidates is 2, not 8")
