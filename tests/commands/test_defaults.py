@@ -124,6 +124,7 @@ def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tfrl, tmp_
         tfrl("train", "--noeval", exp_name="whole", max_iter=final, **flags).json["step"] == final
     )
     assert Run(whole).config.training.early_stopping_patience == 0
+    assert Run(whole).choose().checkpoint.step == final  # No eval job ranked it, so it is used.
 
 
 def test_a_failed_eval_job_stops_training_at_once(tfrl, model):

@@ -70,3 +70,6 @@ def test_the_models_options_export_too(tfrl, data, tmp_path, options, eager):
     serve = tf.saved_model.load(exported["output_dir"]).signatures["serving_default"]
     found = [text.decode() for text in serve(tf.constant(ARTICLES))["summaries"].numpy()]
     assert found == summarized(tfrl, tmp_path / "default")["summaries"]
+    unfinished = serve(tf.constant(["a b c d e f g", ""]))  # It has not yet learnt to stop.
+    words = len(unfinished["summaries"][0].numpy().split())
+    assert unfinished["summary_truncated"].numpy().tolist() == [words == 5, False]

@@ -94,12 +94,14 @@ def test_training_rows_are_never_scored_as_a_test(tfrl, tmp_path, data, model):
 
     # It knows them in another file and letter case, and knows those of the run that it began from.
     corpus.unlink()
+    tfrl("compare", f"--runs=A:{tuned}").refused("gives no test split")
     shouted = [row | {"article": row["article"].upper()} for row in rows[:8]]
     mixed = [*shouted, *read_jsonl(data / "train.jsonl")[:3], *rows[8:]]
     outcome = tfrl("decode", model=tuned, data_path=write_jsonl(tmp_path / "mixed.jsonl", mixed))
     assert "trained on 11 of the 15" in outcome.err
     scored = read_jsonl(Path(outcome.json["output_dir"], "reference.jsonl"))
     assert [row["text"] for row in scored] == [row["abstract"] for row in rows[8:]]
+    assert tfrl("compare", f"--runs=A:{tuned}").json["groups"]["A"]["examples"] == 4
 
 
 def test_a_released_run_is_not_tested_on_training_rows_either(tfrl, tmp_path, released):
@@ -109,6 +111,10 @@ def test_a_released_run_is_not_tested_on_training_rows_either(tfrl, tmp_path, re
     corpus = write_jsonl(tmp_path / "toy.jsonl", toy_pairs(120))
     assert tfrl("prepare", input=corpus, output_dir="dataset", seed=1).status == 0
     tfrl("decode", **released).refused("has changed since")
+    tfrl("compare", "--runs=A:summarizer").refused("has changed since")
+    flags = {"data_path": "dataset", "log_root": ".", "exp_name": "tuned"}
+    assert tfrl("train", "--noeval", init_from="summarizer", max_iter=1, **flags).status == 0
+    tfrl("decode", **flags).refused("has changed since")
 
 
 def test_decodings_keep_apart_and_reports_take_the_runs_own(tfrl, tmp_path, model):

@@ -73,6 +73,7 @@ def test_help_lists_only_that_commands_flags(tfrl):
         (["compare", "--runs=nowhere"], "not LABEL:GLOB"),
         (["compare", "--runs=a:nowhere"], "no run or decoded folder"),
         (["prepare", "--input=x"], "--output_dir is required"),
+        (["decode", "--model=a", "--exp_name=b"], "name different runs"),
         (["decode", "--model=nowhere"], "has no checkpoint"),
         (["summarize", "--model=."], "has no checkpoint"),
         (["export", "--model=.", "--output_dir=out"], "has no checkpoint"),

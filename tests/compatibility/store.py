@@ -1,8 +1,8 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
-applications', `rules-*` a rule run, `journals-*` a killed critic and an unfinished output, and
-`formats-*` a rule run and the rest.
+applications', `rules-*` a rule run, `journals-*` a killed critic and an unfinished output,
+`defaults-*` a summarizer trained with no recipe, and `formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -37,6 +37,17 @@ def store(folder, logs):
     tfrl("eval", once=True, **place)
     tfrl("export", model="summarizer", output_dir="export")
     store_rules(folder, logs)
+
+
+def store_default_run(folder, logs):
+    """A run without --config, with its record of training articles and one decoding."""
+    rows = list(toy_pairs(128))
+    for split, part in {"train": rows[:120], "valid": rows[120:124], "test": rows[124:]}.items():
+        write_jsonl(folder / "pairs" / f"{split}.jsonl", part)
+    place = {"log_root": ".", "exp_name": "default_run"}
+    sizes = {"hidden_dim": 8, "emb_dim": 8, "lr": 0.03, "checkpoint_steps": 200}
+    assert run(logs, "train", data_path="pairs", **place, **sizes).json
+    assert run(logs, "decode", **place).json
 
 
 def store_rules(folder, logs):
@@ -108,7 +119,7 @@ if __name__ == "__main__":
         contextlib.chdir(folder),
     ):
         kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
-        kinds |= {"rules": store_rules, "journals": store_journals}
+        kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
         kinds[Path(sys.argv[1]).name.partition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

@@ -37,6 +37,8 @@ def unpacked(kind):
 stored, solo, applications = map(unpacked, ("formats", "solo", "applications"))
 journals = unpacked("journals")
 
+default_run = unpacked("defaults")
+
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
     listed, present = set(surface.FILE.read_text().splitlines()), surface.surface()
@@ -54,6 +56,15 @@ def test_a_stored_run_and_dataset_summarize_evaluate_and_resume(tfrl, stored, ea
     assert outcome.json["loss"] < 0.2
     assert "Resuming from step 152" in outcome.err
     assert "tokenized again" not in outcome.err
+
+
+def test_a_stored_default_run_knows_its_articles_and_its_decoding(tfrl, default_run, eager):
+    (folder,) = Path("default_run").glob("decode_*")
+    place = {"log_root": ".", "exp_name": "default_run"}
+    assert tfrl("decode", **place).json["output_dir"] == str(folder)
+    assert tfrl("train", data_path="pairs", **place).json["step"] == 200
+    seen = Path("pairs/train.jsonl").rename("held_out.jsonl")
+    tfrl("decode", data_path=seen, **place).refused("was trained on all 120")
 
 
 def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):

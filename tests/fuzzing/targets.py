@@ -91,8 +91,8 @@ class Target(NamedTuple):
 
 
 def unpack_examples(folder):
-    for name in ("formats-1.tar.xz", "solo-1.tar.xz", "applications-1.tar.xz", "journals-1.tar.xz"):
-        with tarfile.open(Path(__file__).parents[1] / "compatibility" / name) as archive:
+    for kind in ("formats", "solo", "applications", "journals", "defaults"):
+        with tarfile.open(Path(__file__).parents[1] / f"compatibility/{kind}-1.tar.xz") as archive:
             archive.extractall(folder, filter="data")
     (folder / "lines.src").write_text("One text.\nAnother.\n")
 
@@ -354,6 +354,10 @@ TARGETS = {
         "a.cfg", recipe, lambda: [b"# Note\n--lr=0.1\n--nocoverage\n--dqn_layers=8,8\n"]
     ),
     "settings": Target("summarizer/settings.json", lambda path: Run(path.parent).config),
+    "provenance": Target("default_run/settings.json", lambda path: Run(path.parent).provenance),
+    "training_articles": Target(
+        "default_run/training_articles.npz", lambda path: Run(path.parent).training_articles()
+    ),
     "orthography": Target("summarizer/orthography.json", Orthography.read),
     "eval_state": Target("summarizer/eval/state.json", eval_state),
     "metrics": Target("summarizer/eval/metrics.jsonl", lambda path: read_metrics(path.parent)),

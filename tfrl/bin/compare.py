@@ -14,9 +14,10 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import comparison_table
-from tfrl.errors import InputError, explained
+from tfrl.errors import InputError
 from tfrl.run.config import gpu_setting
 from tfrl.run.devices import start_tensorflow
+from tfrl.run.folder import run_flags
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.jobs import DecodeJob, ModelChoice
 from tfrl.summarizer.originals import RESULTS, decode_prefix
@@ -67,18 +68,25 @@ def _decoded(folder: Path, split: str) -> Path:
     from tfrl.summarizer.decoding.job import Decoder, current_decoding
     from tfrl.summarizer.runs import Run
 
-    try:
-        found = current_decoding(Decoder(DecodeJob(ModelChoice(str(folder)), split=split), {}))
-    except InputError as error:  # Its own data is gone, or has no such split.
-        step = Run(folder).choose().checkpoint.step
-        names = (f"{decode_prefix(split)}*-ckpt-{step}{end}/{RESULTS}" for end in ("", "_*"))
-        results = [result for name in names for result in folder.glob(name)]
-        if len(results) != 1:
-            remedy = (
-                f"Step {step} of {folder} has {len(results)} decodings of other data. Name the"
-                " output folder of `tfrl decode` that is to be compared."
-            )
-            raise explained(error, remedy) from error
-        found = results[0].parent
+    run, job = Run(folder), DecodeJob(ModelChoice(str(folder)), split=split)
+    if run.has_data and (decoder := Decoder(job, {})).dataset.has(split):
+        found = current_decoding(decoder)
+    else:
+        found = _only_decoding(folder, split, run.choose().checkpoint.step)
     _log.info("Using %s.", found)
     return found
+
+
+def _only_decoding(run: Path, split: str, step: int) -> Path:
+    """For a run whose own data is gone or has no such split, find its one other decoding."""
+    from tfrl.summarizer.decoding.folder import holds_result
+
+    names = (f"{decode_prefix(split)}*-ckpt-{step}{end}" for end in ("", "_*"))
+    folders = [folder for name in names for folder in run.glob(name) if holds_result(folder)]
+    if len(folders) != 1:
+        raise InputError(
+            f"{run}: its own data gives no {split} split, and step {step} has {len(folders)}"
+            f" current decodings of other data. Run `tfrl decode {run_flags(run)} --data_path=...`,"
+            " and give --runs the folder that it writes."
+        )
+    return folders[0]

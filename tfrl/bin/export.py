@@ -32,7 +32,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     config = folder.config_with(given.values).decoding
     version = export(folder, options.choice.prefers_best, config, Path(options.output_dir))
     print(
-        f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores` and"
-        " `truncated`."
+        f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores`,"
+        " `truncated` and `summary_truncated`."
     )
     return {"output_dir": str(version), "version": int(version.name)}

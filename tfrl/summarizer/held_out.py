@@ -1,6 +1,7 @@
 """Keeping the articles that a run was trained on out of its test scores."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 
@@ -34,6 +35,11 @@ def unseen_examples(
     run: Run, dataset: Dataset, examples: list[Example], options: CorpusOptions
 ) -> list[Example]:
     """Return the examples that the run was not trained on, or refuse if none are left."""
+    if (resplit := resplit_dataset(run)) and dataset.path.resolve().is_relative_to(resplit):
+        raise InputError(
+            f"{resplit} has changed since the model of {run.path} was trained on it, so its"
+            " held-out splits may hold training articles. Give other data as --data_path."
+        )
     hashes = article_hashes(Tokenized.from_examples(examples, dataset.pretokenized))
     is_seen = np.isin(hashes, trained_articles(run, options))
     if is_seen.all():
@@ -48,13 +54,16 @@ def unseen_examples(
     return [example for example, seen in zip(examples, is_seen, strict=True) if not seen]
 
 
-def check_same_data(run: Run, dataset: Dataset) -> None:
-    """Refuse a run's own data if it was split again and the run did not record its articles."""
-    if run.training_articles() is not None or not run.data_vocabulary or not dataset.has_vocabulary:
-        return
-    size = run.config.model.architecture.vocab_size
-    if dataset.vocabulary.cut(size).fingerprint() != run.data_vocabulary:
-        raise InputError(
-            f"{dataset.path} has changed since {run.path} was trained, so its held-out splits may"
-            " hold training articles. Give data that you know to be held out as --data_path."
-        )
+def resplit_dataset(run: Run) -> str:
+    """Return the dataset whose held-out splits may hold the run's training articles, or nothing.
+
+    That is a first-release run's own dataset, if `prepare` has changed it since.
+    """
+    if run.training_articles() is not None:
+        return run.provenance.resplit_dataset
+    folder = Path(run.data_path)
+    if not run.data_vocabulary or not (folder / "dataset.json").is_file():
+        return ""
+    vocabulary = Dataset(run.data_path, CorpusOptions()).vocabulary
+    words = vocabulary.cut(run.config.model.architecture.vocab_size).fingerprint()
+    return "" if words == run.data_vocabulary else str(folder.resolve())

@@ -57,6 +57,15 @@ class ModelChoice(Settings):
         choices=("eval", "train"),
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_named = self.location.exp_name not in ("", RunLocation().exp_name)
+        if self.model and is_named and Path(self.model).resolve() != self.location.path.resolve():
+            raise InputError(
+                f"--model={self.model} and --exp_name={self.location.exp_name} name different runs."
+                " Give one of them."
+            )
+
     @property
     def path(self) -> Path:
         return Path(self.model) if self.model else self.location.path

@@ -40,6 +40,8 @@ class Provenance(msgspec.Struct, frozen=True):
     data_digest: str = ""  # Of the training pairs that it was last given.
     automatic: list[str] = []  # The flags that `train` chose, because there was no --config.
     eval_data_path: str = ""
+    skips_eval: bool = False  # Whether a default run went on without its eval job.
+    resplit_dataset: str = ""  # One that these weights were trained on under an unknown split.
 
 
 _FORMAT = Format(
@@ -202,9 +204,14 @@ class Run:
             raise
 
     def choose(self, prefer_best: bool = True) -> Chosen:
-        """The best checkpoint under the run's present objective, else its latest."""
+        """The best checkpoint of the run's present kind of training, else its latest."""
         best = BestModels(self.eval_folder)
-        if prefer_best and best.objective == self.config.aim:
+        newest = max(self.checkpoints.steps(), default=0)
+        is_behind = newest > best.last_step
+        is_outdated = best.objective != self.config.aim or (
+            is_behind and self.provenance.skips_eval
+        )
+        if prefer_best and not is_outdated:
             for step in best.ranking():
                 try:
                     checkpoint = best.keeper.read(step)
@@ -212,7 +219,7 @@ class Run:
                     _log.warning("%s. Trying the next best.", error)
                     continue
                 _log.info("Using %s, the best by %s.", best.keeper.path(step), best.metric)
-                if (newest := max(self.checkpoints.steps(), default=0)) > best.last_step:
+                if is_behind and self._awaits_score(best.last_step):
                     command = f"tfrl eval --once {run_flags(self.path)}"
                     _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
                 return Chosen(checkpoint, "eval")
@@ -220,6 +227,13 @@ class Run:
             raise self.no_checkpoint()
         _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
         return Chosen(latest, "train")
+
+    def _awaits_score(self, last_scored: int) -> bool:
+        """An interrupted default run's last checkpoint is only for resuming, and is not ranked."""
+        with contextlib.suppress(Unreadable):
+            if (newest := self.checkpoints.latest(only=())) and "follows" in newest.note:
+                return bool((newest.note["follows"] or 0) > last_scored)
+        return True
 
     def load_model(self, checkpoint: Checkpoint) -> PointerGenerator:
         """As it was when the checkpoint was saved: coverage may have been switched since."""

@@ -16,6 +16,7 @@ from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer
 from tfrl.text.encoder import Encoder
 from tfrl.text.examples import LINE_TAGS
+from tfrl.text.special import PAD
 
 _FORMAT = Format("tfrl summarizer export", 1)
 _NOTE = "assets.extra/tfrl.json"
@@ -44,6 +45,7 @@ class _Served(tf.Module):
                 "summaries": tf.where(has_text, summaries, ""),
                 "scores": tf.where(has_text, found.score, 0.0),
                 "truncated": split.row_lengths() > config.lengths.max_enc_steps,
+                "summary_truncated": has_text & (found.words[:, -1] != PAD),
             }
 
         self.summarize = summarize

@@ -49,9 +49,12 @@ def folder_for(usual: Path, task: str, first: int) -> Path:
     return usual if is_own else other
 
 
-def holds_result(folder: Path, task: str) -> bool:
-    """Whether the folder has this task's summaries of all the examples."""
-    return (folder / RESULTS).is_file() and _note(folder) == {"task": task, "first": 0}
+def holds_result(folder: Path, task: str | None = None) -> bool:
+    """Whether the folder has the summaries of all its examples, and of `task` if that is given."""
+    note = _note(folder)
+    if note is None or note["first"] or not (folder / RESULTS).is_file():
+        return False
+    return task in (None, note["task"])
 
 
 def _note(folder: Path) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ from tfrl.summarizer.actor_critic import critic_inputs
 from tfrl.summarizer.actor_critic.guided_search import GuidedSearch
 from tfrl.summarizer.decoding.folder import DecodedFolder, folder_for, holds_result
 from tfrl.summarizer.decoding.inference import Search, by_page, plain_search
-from tfrl.summarizer.held_out import check_same_data, unseen_examples
+from tfrl.summarizer.held_out import unseen_examples
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.model.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives.config import RewardConfig
@@ -77,8 +77,6 @@ class Decoder:
         examples = self.dataset.examples(self.job.split)
         if self.split == "train":
             return examples
-        if not self.job.data.data_path and not self.run.config.objective.transfers:
-            check_same_data(self.run, self.dataset)
         return unseen_examples(self.run, self.dataset, examples, self.job.data.reading)
 
     def examples(self) -> list[Example]:

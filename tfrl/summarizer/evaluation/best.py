@@ -20,7 +20,7 @@ _FORMAT = Format(
         "yardstick": str,
         "since_best": int,
         "last_step": int,
-        "passed_over": int | None,
+        "passed_over": dict[int, float] | None,
         "last_figures": Figures,
         "metrics": list[Literal["reward", "rougeL", "loss"]],
         "scores": dict[int, Figures],
@@ -41,7 +41,8 @@ class BestModels:
         self.yardstick: str = state.get("yardstick", "")  # What the scores were taken on.
         self.since_best: int = state.get("since_best", 0)  # Checkpoints scored after the best.
         self.last_step: int = state.get("last_step", -1)
-        self._passed_over: int | None = state.get("passed_over")  # The last that had no score.
+        # When each checkpoint that could not be scored was saved. It may be saved again.
+        self._passed_over: dict[int, float] = state.get("passed_over") or {}
         self.last_figures: Figures = state.get("last_figures", {})
         self._metrics: list[str] = state.get("metrics", [])
         self._scores: dict[int, Figures] = state.get("scores", {})
@@ -59,12 +60,12 @@ class BestModels:
         metric = metric or self.metric
         return sorted(self.steps, key=lambda s: _SIGNS[metric] * self._scores[s][metric])[:_KEPT]
 
-    def has_tried(self, step: int) -> bool:
-        return max(self.last_step, self._passed_over or -1) >= step
+    def has_tried(self, step: int, saved_at: float) -> bool:
+        return self.last_step >= step or self._passed_over.get(step) == saved_at
 
-    def pass_over(self, step: int) -> None:
+    def pass_over(self, step: int, saved_at: float) -> None:
         """Record that a checkpoint cannot be scored, for a trainer that waits for its score."""
-        self._passed_over = step
+        self._passed_over[step] = saved_at
         self._commit()
 
     def keep_by(self, metric: str) -> None:

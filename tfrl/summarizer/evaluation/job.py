@@ -53,15 +53,21 @@ def _take_charge(
     trainer: "_TrainerWatch",
 ) -> bool:
     """Lock the best checkpoints for this job, unless it must leave them as they are."""
-    may_rerank, has_waited = job.rerank or validation.is_runs_own, False
+    is_runs_own, has_waited = validation.is_runs_own, False
+    has_own_job = "eval" in run.provenance.automatic  # Which chooses by the run's own settings.
     while True:
         best = BestModels(run.eval_folder)
-        is_other = bool(best.steps) and best.yardstick != validation.yardstick
-        if has_waited and not is_locked(run.checkpoints.folder):
+        if best.steps:
+            is_other = best.yardstick != validation.yardstick
+        else:
+            is_other = has_own_job and not is_runs_own
+        has_trained_on = max(run.checkpoints.steps(), default=0) > best.last_step
+        may_rerank = job.rerank or (is_runs_own and has_trained_on)
+        if has_waited and not is_locked(run.checkpoints.folder) and best.steps:
             may_rerank = False  # Training is over, and the other job's choice stands.
         if is_other and not may_rerank:
             _log.info(
-                "The best checkpoints were chosen on other data or settings, and stay as they are."
+                "The best checkpoints are chosen on other data or settings, and stay as they are."
                 " Add --rerank to choose them by these scores."
             )
             return False
@@ -88,17 +94,20 @@ def _keep_best(
     _score_kept(best, validation)
     best.keep_by(metric)
     for step, checkpoint in _follow(run.checkpoints, best.last_step, trainer):
-        if checkpoint and "follows" in checkpoint.note and not job.once:
-            continue  # An interrupted trainer saved it off its schedule.
+        if checkpoint and "follows" in checkpoint.note:  # An interrupted trainer saved it.
+            if job.once and best.steps:
+                shown_alone = step, described(validation.score(checkpoint))
+                _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", *shown_alone)
+            continue
         if not checkpoint or not (figures := _finite_score(validation, checkpoint)):
-            best.pass_over(step)
+            best.pass_over(step, run.checkpoints.saved_at(step))
             continue
         metrics.write(step, figures)
         best.offer(checkpoint, config_of(checkpoint).aim, figures)
         shown = step, described(figures), metric, best.ranking(metric)[0]
         _log.info("Step %d: %s. Best by %s: step %d.", *shown)
-    if best.last_step < 0:
-        raise _nothing_scored(run)
+    if best.last_step < 0:  # There may still be one that is off the schedule.
+        return _only_score(run, validation, trainer)
     return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
 
 
@@ -111,7 +120,7 @@ def _only_score(run: Run, validation: Validation, trainer: "_TrainerWatch") -> d
             scores[checkpoint.step] = figures
             _log.info("Step %d: %s.", checkpoint.step, described(figures))
     if not scores:
-        raise _nothing_scored(run)
+        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
     step, best_step = max(scores), next(iter(best.ranking()), max(scores))
     return {"step": step, **scores[step], "best_step": best_step, "scores": scores}
 
@@ -122,10 +131,6 @@ def _finite_score(validation: Validation, checkpoint: Checkpoint) -> dict[str, f
         return figures
     _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
     return None
-
-
-def _nothing_scored(run: Run) -> Error:
-    return Error(f"No checkpoint of {run.path} could be scored; any warnings above say why.")
 
 
 def _score_kept(best: BestModels, validation: Validation) -> None:

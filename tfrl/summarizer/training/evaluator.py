@@ -29,10 +29,9 @@ class Evaluator:
 
     def wait_for_score(self, step: int, stop: threading.Event) -> None:
         """Return once the job has dealt with that checkpoint or has ended, or `stop` is set."""
-        if step not in self._run.checkpoints.steps():
-            return
-        while not self._status.done() and not BestModels(self._run.eval_folder).has_tried(step):
-            if stop.wait(_POLL_SECONDS):
+        while saved_at := self._run.checkpoints.saved_at(step):
+            has_tried = BestModels(self._run.eval_folder).has_tried(step, saved_at)
+            if has_tried or self._status.done() or stop.wait(_POLL_SECONDS):
                 return
 
     def wait_for_end(self, stop: threading.Event) -> None:

@@ -15,7 +15,7 @@ from tfrl.run.checkpoints import Checkpoint
 from tfrl.run.config import CPU
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.evaluation.best import BestModels
-from tfrl.summarizer.held_out import trained_articles
+from tfrl.summarizer.held_out import resplit_dataset, trained_articles
 from tfrl.summarizer.jobs import TrainingJob
 from tfrl.summarizer.objectives.checks import check
 from tfrl.summarizer.rewards.paying import Reward, allowed_reward
@@ -105,11 +105,17 @@ class Setup:
             self.run.write_text_files(vocabulary, dataset.orthography(vocabulary))
         materials, size = self._materials(corpora), self.config.model.architecture.vocab_size
         hashes = [article_hashes(corpus) for corpus in corpora]
+        resplit = resplit_dataset(self._origin) if self._origin else ""
         if self._origin:
             hashes.append(trained_articles(self._origin, self.job.data.reading))
         self.run.write_training_articles(np.concatenate(hashes))
         words = resuming.offered_words(dataset, size)
-        provenance = msgspec.structs.replace(self.provenance, data_digest=corpus_digest(corpora[0]))
+        provenance = msgspec.structs.replace(
+            self.provenance,
+            data_digest=corpus_digest(corpora[0]),
+            resplit_dataset=resplit,
+            skips_eval="eval" in self.provenance.automatic and not self.evaluates,
+        )
         self.run.write_settings(self.config, str(dataset.path.absolute()), words, provenance)
         return materials
 
