@@ -68,8 +68,9 @@ class Decoder:
         self.reward = None
         if "reward_function" in overrides:
             self.reward = allowed_reward(RewardConfig.from_flat(overrides), overrides)
-        if "critic_weight" in overrides and not job.guided:
-            raise InputError("--critic_weight needs --guided. Add that, or leave this out.")
+        for name in ("critic_weight", "critic_id"):
+            if name in overrides and not job.guided:
+                raise InputError(f"--{name} needs --guided. Add that, or leave this out.")
 
     @functools.cached_property
     def _whole_split(self) -> list[Example]:
@@ -123,6 +124,8 @@ class Decoder:
         settings = self.config.in_use(), self.job.guided and self.job.critic_weight
         reward = self.reward and self.reward.name
         asked = [settings, reward, self.dataset.pretokenized, self._whole_split]
+        if self.job.guided and self.job.critic.critic_id:
+            asked.append(self.job.critic.critic_id)
         if self.job.all_references:
             asked.append("all references")
         digest = hashlib.sha256(json.dumps(asked).encode())

@@ -242,7 +242,11 @@ def _origin(run: Run, job: TrainingJob) -> Run | None:
 
 
 def _check_job(job: TrainingJob, config: RunConfig, origin: Run | None, is_resumed: bool) -> None:
-    needs_critic = {"critic_address": job.critic.critic_address, "dqn_pretrain": job.dqn_pretrain}
+    needs_critic = {
+        "critic_address": job.critic.critic_address,
+        "critic_id": job.critic.critic_id,
+        "dqn_pretrain": job.dqn_pretrain,
+    }
     for name, is_given in needs_critic.items():
         if is_given and not config.objective.actor.ac_training:
             raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
