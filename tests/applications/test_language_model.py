@@ -46,6 +46,11 @@ def test_targets_end_in_stop_unless_they_are_cut():
     assert (examples.cut, examples.unknown_rate) == (1, 1 / 6)
 
 
+def test_a_long_line_goes_on_in_further_passages():
+    examples = Examples([["w0", "w1", "w2"], ["w3"]], WORDS, 3, keep_all=True)
+    assert examples.padded(np.arange(len(examples)), 2).tolist() == [[4, 5], [6, STOP], [7, STOP]]
+
+
 def test_an_untrained_models_perplexity_is_the_vocabularys_size(eager):
     scores = Scorer(LanguageModel(Architecture(), 50), 8)(examples := random_examples())
     assert perplexity(scores, examples) == pytest.approx(50, rel=0.05)
@@ -152,7 +157,7 @@ def test_the_originals_files_and_recipe_train(tfrl, eager):
     flags = {"config": "original", "opt": "adagrad", "num_iters": 1, "vocab_size": 7}
     outcome = tfrl("language-model", vocab_path="vocab", max_dec_steps=4, **flags, **SMALL)
     assert outcome.json["unknown_rate"] == 10 / 16
-    assert "lines are cut to 4 tokens" in outcome.err
+    assert outcome.json["targets"] == 20 * 5  # No line loses its end.
     stored = json.loads(Path("runs/language-model/settings.json").read_text())["flags"]
     assert (stored["tokenizer"], stored["num_layers"]) == ("whitespace", 2)
 

@@ -142,6 +142,22 @@ def test_a_new_run_leaves_files_that_are_not_its_own(tfrl, eager, name):
     assert contents("runs") == {Path("runs/mine", name): b"a 9\nb 8\n"}
 
 
+def test_a_pool_is_not_read_as_the_runs_training_files_were(finished):
+    settings = json.loads((path := Path("active-learning/settings.json")).read_text())
+    settings["flags"] |= {"encoding": "cp1252", "pool_format": "lines"}
+    path.write_text(json.dumps(settings))
+    Path("pool.txt").write_text("un\ncafé\n\nnaïve\n", encoding="utf-8")
+    chosen = finished("active-learning", mode="select", pool="pool.txt", count=9).json["selected"]
+    assert sorted(one["tokens"] for one in chosen) == [["naïve"], ["un", "café"]]
+
+
+def test_another_mode_accepts_only_the_runs_own_vocabulary(finished, eager):
+    shutil.copy("language-model/vocab", "words")
+    assert finished("language-model", mode="generate", vocab_path="words").json["sentences"]
+    Path("words").write_text("other 3\n")
+    finished("language-model", mode="generate", vocab_path="words").refused("not the vocabulary")
+
+
 def test_a_selection_is_not_written_among_the_runs_files(finished):
     Path("active-learning/result.json").unlink()
     flags = {"mode": "select", "pool": "tags.txt", "output": "active-learning/result.json"}

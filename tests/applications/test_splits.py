@@ -9,7 +9,7 @@ import pytest
 from tfrl.applications.active_learning import config as tagging
 from tfrl.applications.active_learning.corpus import read_corpus
 from tfrl.applications.language_model import config as modelling
-from tfrl.applications.language_model.corpus import read_splits
+from tfrl.applications.language_model.corpus import lines_to_score, read_splits
 from tfrl.applications.recursive_learner import config as arithmetic
 from tfrl.applications.recursive_learner.expressions import corpus
 from tfrl.errors import InputError
@@ -64,6 +64,8 @@ def write(kind, files):
         ({"train_data/a.txt": TRAIN, "test_data/b.txt": HELD}, "test"),
         ({"train.txt": TRAIN, "eval.txt": HELD}, "valid"),
         ({"train.txt": TRAIN, "dev.txt": HELD}, "valid"),
+        ({"train_from_web.txt": TRAIN, "test_from_experts.txt": HELD}, "test"),
+        ({"a.train.txt": TRAIN, "a.test.txt": HELD, "a.txt": range(120)}, "test"),
         ({"corpus.txt": TRAIN, "test.txt": HELD}, "test"),
         ({"train.txt": range(120), "test.txt": HELD}, "test"),
         ({"train.txt": TRAIN, "test.txt": HELD, "all.txt": range(120)}, "test"),
@@ -80,8 +82,17 @@ def test_held_out_files_are_their_split_and_never_train(kind, files, split, capl
 
 
 @every_kind
-def test_a_title_that_mentions_a_split_marks_none(kind):
-    write(kind, {"the-night-train.txt": TRAIN, "wuthering-heights.txt": HELD})
+def test_eval_is_the_test_beside_a_validation_file(kind):
+    write(kind, {"train.txt": TRAIN, "valid.txt": HELD, "eval.txt": range(120, 140)})
+    splits = kind.splits("data")
+    assert (splits["valid"], splits["test"]) == ({*HELD}, {*range(120, 140)})
+    assert len(lines_to_score("data", "")) == 20 * len(kind.row(0).strip().split("\n"))
+
+
+@every_kind
+@pytest.mark.parametrize("title", ["the-night-train.txt", "the-acid-test.txt"])
+def test_a_title_that_mentions_a_split_marks_none(kind, title):
+    write(kind, {title: TRAIN, "wuthering-heights.txt": HELD})
     assert set().union(*kind.splits("data").values()) == set(range(120))
 
 
@@ -91,6 +102,9 @@ def test_a_title_that_mentions_a_split_marks_none(kind):
     [
         ({"1.0.0/train.txt": TRAIN, "2.0.0/train.txt": TRAIN}, "versions of one corpus"),
         ({"train.txt": TRAIN, "all.txt": range(120)}, "all.txt may be more training data"),
+        ({"a.txt": TRAIN, "night-train.txt": TRAIN, "test.txt": HELD}, "a.txt may be more"),
+        ({"data.txt": TRAIN, "test_with_answers.txt": HELD}, "means the test split"),
+        (dict.fromkeys(["train.txt", "dev.txt", "eval.txt", "test.txt"], HELD), "or test data"),
         ({"valid.txt": TRAIN, "test.txt": HELD}, "named as held-out data"),
     ],
 )

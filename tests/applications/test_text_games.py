@@ -233,6 +233,13 @@ def test_a_game_that_is_also_held_out_is_not_trained_on(folder, pair, caplog):
     assert "old.ulx" in caplog.text
 
 
+def test_an_eval_folder_is_the_test_beside_a_validation_folder(folder, pair):
+    shutil.copytree(folder, "games")
+    Path("games/test").rename("games/eval")
+    splits = games.found_in(Path("games"), 0)
+    assert [path.parent.name for path in splits["valid"] + splits["test"]] == ["valid", "eval"]
+
+
 def test_deleting_a_training_game_moves_no_other():
     Path("games").mkdir()
     for number in range(1, 41):

@@ -284,8 +284,9 @@ def test_a_carriage_return_ends_a_line_only_in_a_file_without_line_feeds(tmp_pat
         ['"It is broken, he wrote.', "Plain.", 'A screen of 27"'],
         ['"Broken," he wrote.', '"All quoted"', "Plain."],
         ['"Never closed', "Plain."],
+        ['"It is broken.', 'It printed "" only.', "Plain.", 'A screen of 5"', "Plain."],
     ],
-    ids=["paired_by_chance", "leading", "unclosed"],
+    ids=["paired_by_chance", "leading", "unclosed", "empty_quotes_between"],
 )
 def test_a_tsv_file_without_quoting_has_a_row_on_each_line(tmp_path, articles, end):
     rows = [(article, "summary") for article in articles]
@@ -309,6 +310,30 @@ def test_a_quoted_tsv_file_is_read_as_it_was_written(tmp_path, article, end):
     writer = csv.writer(output := io.StringIO(), delimiter="\t", lineterminator=end)
     writer.writerows([("article", "abstract"), *rows])
     assert pairs(written(tmp_path, {"a.tsv": output.getvalue()})) == rows
+
+
+@pytest.mark.parametrize("cell", ["Name\tValue\nfoo bar baz", "Name\tValue\nfoo\t1\nbar 2"])
+def test_a_tsv_file_with_two_readings_is_refused_and_either_can_be_chosen(tmp_path, cell):
+    plain = ("The pump in the cellar leaks whenever it rains.", "pump leaks")
+    text = f'article\tabstract\n{plain[0]}\t{plain[1]}\n"{cell}"\tsummary\n'
+    with pytest.raises(InputError, match="line 3: cannot tell"):
+        pairs(written(tmp_path, {"a.tsv": text}))
+    quoted = text.replace("article", '"article"')
+    assert pairs(written(tmp_path, {"a.tsv": quoted})) == [plain, (cell, "summary")]
+    bare = pairs(written(tmp_path, {"a.tsv": text.replace('"Name', ' "Name')}))
+    assert (bare[1], len(bare)) == (('"Name', "Value"), 2 + cell.count("\n"))
+
+
+@pytest.mark.parametrize(("header", "mark"), [("text", "; "), ("Text", "; "), ("text", ";")])
+def test_punctuation_in_a_single_column_is_not_its_separator(tmp_path, header, mark):
+    texts = [f"Pump {n} leaks{mark}nobody came" for n in range(9)]
+    written(tmp_path, {"a.csv": "\n".join([header, *texts])})
+    assert [x.article for x in read_articles(tmp_path / "a.csv", CorpusOptions(), None)] == texts
+
+
+def test_a_title_may_stand_above_a_header_with_semicolons(tmp_path):
+    written(tmp_path, {"a.csv": "Export, May\narticle;abstract\nOne, two.;a\nThree.;b\n"})
+    assert pairs(tmp_path) == [("One, two.", "a"), ("Three.", "b")]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -49,6 +49,9 @@ CLEAR = {
     "eval_tests": {"train.csv": TRAIN, "dev.csv": VALID, "eval.csv": TEST},
     "unnamed_training": {"all.csv": ROWS, "valid.csv": VALID, "test.csv": TEST},
     "files_and_folders": {"train.csv": TRAIN, "valid/a.csv": VALID, "test/2024/a.csv": TEST},
+    "phrases": {"train_from_web.csv": TRAIN, "val_on_call.csv": VALID, "test_from_us.csv": TEST},
+    "all_mention": {"the_web_train.csv": TRAIN, "an_old_dev.csv": VALID, "from_us_test.csv": TEST},
+    "two_words": {"train_without_test.csv": TRAIN, "dev.csv": VALID, "test_on_train.csv": TEST},
     "overlapping": {"train.csv": ROWS, "valid.csv": VALID, "test.csv": TEST},
     "one_version": {"3.0.0/train/0.csv": TRAIN, "3.0.0/dev/0.csv": VALID, "3.0.0/test/0.csv": TEST},
 }
@@ -95,6 +98,9 @@ UNCLEAR = {
     "validation or test data": {"train.csv": TRAIN, "val.csv": VALID, "test.csv": TEST[1:]}
     | {"eval.csv": TEST[:1]},
     "'june_test.csv' means the test": {"tickets.csv": TRAIN, "june_test.csv": TEST},
+    "'test_with_answers.csv' means": {"data.csv": TRAIN, "test_with_answers.csv": TEST},
+    "'rows_from_test.csv' means": {"data.csv": TRAIN, "rows_from_test.csv": TEST},
+    "experts.csv lies beside": {"train_from_web.csv": TRAIN, "experts.csv": TEST},
     "'test' means the test": {"a/train.csv": TRAIN, "test/train_2.csv": TEST},
     "every training article": {"train.csv": TEST, "test.csv": TEST},
 }

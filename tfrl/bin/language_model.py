@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
 _MODES = {
-    "train": (*RunConfig().flat(), "vocab_path"),
+    "train": tuple(RunConfig().flat()),
     "score": ("data_path", "encoding", "max_dec_steps", "batch_size"),
     "generate": (*Sampling().flat(), "max_dec_steps", "seed"),
 }
@@ -47,7 +47,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.applications.language_model.corpus import lines_to_score
     from tfrl.applications.language_model.job import Trained
 
-    model = Trained(options.location.path, overrides)
+    model = Trained(options.location.path, overrides, options.vocab_path)
     if options.mode == "generate":
         sentences = model.generate(options.sampling)
         print("\n".join(sentences))

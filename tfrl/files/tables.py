@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ _SAMPLE_CHARACTERS = 50_000
 _TITLE_LINES = 8
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
+_ESCAPED_QUOTATION = re.compile(r'""[^"\t\n]+""')
+_LOWER_CASE_HEADER = re.compile(r"[a-z_,;\t]+")
 _FIRST_LINE_END = re.compile(r"\r*+\n|\r")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -51,7 +54,9 @@ def table_rows(
     has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
     text = with_line_feeds(text)
     delimiter = separator(text, path, options)
-    if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks):
+    if not options.delimiter and suffix(path) != ".tsv":
+        delimiter = _header_delimiter(text, delimiter)
+    if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks, path):
         rows = _bare_tsv_rows(text)
     else:
         rows = _parsed_rows(text, delimiter, path)
@@ -104,7 +109,7 @@ def _with_empty_rows(rows: Iterable[Line]) -> Iterator[Line]:
             waiting.append(number)
 
 
-def _quotes_are_text(text: str, has_inner_breaks: bool) -> bool:
+def _quotes_are_text(text: str, has_inner_breaks: bool, path: Path) -> bool:
     """Tells whether a TSV file was written by joining cells with tabs, without quoting any.
 
     pandas and Excel put a cell in quotes if it holds a quote, a tab or a line break, and double the
@@ -126,9 +131,45 @@ def _quotes_are_text(text: str, has_inner_breaks: bool) -> bool:
         return has_stray_quotes and not spans_lines
     if has_stray_quotes:
         return True
-    # Two quotes happen to pair up across lines, each of which is a whole row.
-    looks_escaped = has_inner_breaks or any('""' in cell for cell in quoted)
-    return spans_lines and not uneven and not looks_escaped
+    if not spans_lines or uneven or has_inner_breaks:
+        return False
+    return _quotes_pair_by_chance(text, tabs, path)
+
+
+def _quotes_pair_by_chance(text: str, tabs: int, path: Path) -> bool:
+    """Decides about quotes that enclose several lines, each of which has a whole row's tabs.
+
+    Such lines are rows if there are three or more, about as long as the table's other lines. They
+    are one cell if the file escapes quotes by doubling them.
+
+    Raises:
+        InputError: If both of those signs are present, or neither.
+    """
+    cells = list(_QUOTED_TSV_CELL.finditer(text))
+    spans = [cell for cell in cells if "\n" in cell[1]]
+    if sum(span[1].count("\t") - tabs * span[1].count("\n") for span in spans):
+        return True  # As one cell, the lines would give a row of another width.
+    rest = _QUOTED_TSV_CELL.sub('"', text).split("\n")
+    others = [len(line) for line in rest if "\t" in line and '"' not in line][1:]
+    usual = statistics.median(others) if others else 0
+
+    def is_like_rows(span: re.Match[str]) -> bool:
+        start, end = text.rfind("\n", 0, span.start()) + 1, text.find("\n", span.end())
+        lengths = [len(line) for line in text[start : end if end > 0 else None].split("\n")]
+        return len(lengths) > 2 and 2 * statistics.median(lengths) >= usual
+
+    are_rows = all(map(is_like_rows, spans))
+    is_escaped = any(
+        _ESCAPED_QUOTATION.search(cell[1]) if "\n" in cell[1] else '""' in cell[1] for cell in cells
+    )
+    if are_rows == is_escaped:
+        first, last = (text.count("\n", 0, place) + 1 for place in spans[0].span())
+        raise InputError(
+            f"{path}, line {first}: cannot tell whether a quoted cell runs to line {last}, or each"
+            " line is a row. If cells are quoted, as by pandas or Excel, put the header's first"
+            " name in quotes too. If each line is a row, put a space before this opening quote."
+        )
+    return are_rows
 
 
 def _bare_tsv_rows(text: str) -> Iterator[Line]:
@@ -180,3 +221,19 @@ def _delimiter(text: str) -> str:
     sample = outline[:_SAMPLE_CHARACTERS].replace("\0", "")  # CleverCSV cannot parse NUL.
     dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t"])
     return (dialect and dialect.delimiter) or ","
+
+
+def _header_delimiter(text: str, sniffed: str) -> str:
+    """Returns the sniffed separator if it splits the header, or else one that does, or a comma.
+
+    The first line is the header, unless it may be a title above a line that the separator splits.
+    In prose, unlike in a header, a space follows a comma or a semicolon.
+    """
+    outline = _QUOTED_CELL.sub('"x"', text[:_SAMPLE_CHARACTERS])
+    lines = [line for line in outline.split("\n") if line.strip()][:_TITLE_LINES]
+    if not lines or sniffed in lines[0]:
+        return sniffed
+    below = next((line for line in lines if sniffed in line), "")
+    if below and f"{sniffed} " not in below and not _LOWER_CASE_HEADER.fullmatch(lines[0]):
+        return sniffed
+    return next((delimiter for delimiter in ",;\t" if delimiter in lines[0]), ",")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tfrl.errors import InputError
 from tfrl.text.sources import SPLITS, marked_splits, matches, split_of, visible_files
+from tfrl.text.split_names import check_training_names, is_plainly_marked, with_eval_resolved
 
 _log = logging.getLogger(__name__)
 
@@ -56,14 +57,15 @@ def files_by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     """Divides files among the splits that their names mark, and logs the result.
 
     The result always has "train". Files that mark no split are the training data if no file is
-    marked as that. They are left out if training and held-out files are both marked, since a file
-    like `all.txt` holds the others again.
+    marked as that. They are left out beside held-out files and a plain name like `train.txt`, since
+    a file like `all.txt` holds the others again.
 
     Raises:
         InputError: If the names do not tell which files may be trained on.
     """
     _refuse_versions(files)
-    marks = marked_splits(files)
+    marks = with_eval_resolved(marked_splits(files))
+    check_training_names(marks)
     splits = {name: some for name in SPLITS if (some := [f for f in files if marks[f] == name])}
     unmarked = [file for file in files if not marks[file]]
     if "train" not in splits and not unmarked:
@@ -74,7 +76,7 @@ def files_by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
         splits = {"train": list(files)}  # With nothing beside it, `test.txt` is just data.
     elif "train" not in splits:
         splits = {"train": unmarked, **splits}
-    elif unmarked and len(splits) == 1:
+    elif unmarked and (len(splits) == 1 or not is_plainly_marked(marks, "train")):
         raise InputError(
             f"{listed(unmarked)} may be more training data, or held out from"
             f" {listed(splits['train'])}. Put train, valid or test in each name, or give only the"

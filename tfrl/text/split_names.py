@@ -1,13 +1,16 @@
 """Which split a file belongs to by its name and folder, and which layouts leave that unclear."""
 
 import collections
+import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tfrl.errors import InputError
 from tfrl.files.reading import suffix
+
+_log = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
 _SPLIT_OF_NAME = {
@@ -19,15 +22,20 @@ _SPLIT_OF_NAME = {
 # Words that may stand beside a split's name without making it the name of something else.
 _NEUTRAL_WORDS = {"data", "dataset", "set", "split", "part", "partial", "shard", "chunk", "of"}
 _NEUTRAL_WORDS |= {"all", "full", "final", "clean", "cleaned", "new", "my", "small", "v"}
-_TITLE_WORDS = {"the", "an", "and", "on", "from", "with"}
+_TITLE_WORDS = {"the", "an", "and", "on", "from", "with", "without"}
 _EVAL_WORDS = {"eval", "evaluation"}
 _VERSION = re.compile(r"v\d{1,3}(\.\d+)*|\d{1,3}(\.\d+)+", re.IGNORECASE)
 
 
 def split_of(name: str) -> str:
-    """Returns the split that a whole word of a name mentions, the last if several do, or ""."""
-    named = [_SPLIT_OF_NAME.get(word) for word in _words(name)]
-    return next(filter(None, reversed(named)), "")
+    """Returns the split that a whole word of a name mentions, or "".
+
+    Of several, the last counts, except in a phrase like `test_from_training_site`.
+    """
+    words = _words(name)
+    if (leading := _leading_split(name)) and _TITLE_WORDS.intersection(words):
+        return leading
+    return next(filter(None, map(_SPLIT_OF_NAME.get, reversed(words))), "")
 
 
 def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
@@ -36,9 +44,11 @@ def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
     The files are judged together, because a name can mention a split without meaning it. These
     names mark one:
 
-    - `train.txt`, `train_data/`, `partial-train/`, `test_000.bin` and `ptb.train.txt`, always;
-    - `news-train.txt`, beside `news.txt`, beside a name that marks a split, or if all the names
-      mention one.
+    - `train.txt`, `train_data/`, `partial-train/`, `test_000.bin`, `ptb.train.txt` and
+      `train_from_web.csv`, always;
+    - `news-test.txt` and `test_with_answers.txt`, beside a name that marks a split;
+    - any that mentions a split, beside the same name with another split or none, or if all the
+      names mention one.
 
     So `the-night-train.txt` among other stories marks none. A file's own name comes first, then its
     folders from the inside out. The folder that holds all the files marks nothing.
@@ -65,14 +75,25 @@ def _marks(names: set[str]) -> dict[str, str]:
         for name in names
         if mentioned[name]
         and (
-            not subjects[name]
+            _is_plain(name)
             or len(splits_of_subject[subjects[name]]) > 1
-            or not _SPLIT_OF_NAME.keys().isdisjoint(name.lower().split("."))
+            or _leading_split(name) == "train"
         )
     }
-    if marked or all(mentioned.values()):
-        marked |= {name for name in names if _TITLE_WORDS.isdisjoint(subjects[name])}
+    if all(mentioned.values()):
+        return mentioned
+    if marked:
+        marked |= {n for n in names if _leading_split(n) or _TITLE_WORDS.isdisjoint(subjects[n])}
     return {name: mentioned[name] if name in marked else "" for name in names}
+
+
+def _is_plain(name: str) -> bool:
+    """Tells whether a name can only mean its split, as `train_data` and `ptb.train.txt` do."""
+    return not _subject(name) or not _SPLIT_OF_NAME.keys().isdisjoint(name.lower().split("."))
+
+
+def _leading_split(name: str) -> str:
+    return _SPLIT_OF_NAME.get(next(iter(_words(name)), ""), "")
 
 
 def _subject(name: str) -> tuple[str, ...]:
@@ -97,9 +118,7 @@ def assign_splits(files: Sequence[Path]) -> dict[Path, str]:
     splits, parts = marked_splits(files), _parts(files)
     _check_versions(parts)
     _check_copies(parts, splits)
-    for file, split in splits.items():
-        if split in ("", "train"):
-            _check_not_held_out(file, parts[file], split)
+    check_training_names(splits)
 
     unmarked = [file for file in files if not splits[file]]
     if training := next((file for file in files if splits[file] == "train"), None):
@@ -111,17 +130,31 @@ def assign_splits(files: Sequence[Path]) -> dict[Path, str]:
             )
     elif any(splits.values()):
         splits |= dict.fromkeys(unmarked, "train")
+    return with_eval_resolved(splits)
 
-    valid = [file for file in files if splits[file] == "valid"]
+
+def with_eval_resolved(splits: Mapping[Path, str]) -> dict[Path, str]:
+    """Returns the splits with `eval` as the test, if another name gives the validation split."""
+    parts = _parts(splits)
+    valid = [file for file, split in splits.items() if split == "valid"]
     evals = [f for f in valid if _EVAL_WORDS.intersection(_words(_marking(parts[f])[0]))]
-    if evals and len(evals) < len(valid):
-        if "test" in splits.values():
-            raise InputError(
-                f"{evals[0]} may be validation or test data, since there are files for both. Put"
-                " `valid` or `test` in its name instead, or move it away."
-            )
-        splits |= dict.fromkeys(evals, "test")
-    return splits
+    if not evals or len(evals) == len(valid):
+        return dict(splits)
+    if "test" in splits.values():
+        raise InputError(
+            f"{evals[0]} may be validation or test data, since there are files for both. Put"
+            " `valid` or `test` in its name instead, or move it away."
+        )
+    return {**splits, **dict.fromkeys(evals, "test")}
+
+
+def is_plainly_marked(splits: Mapping[Path, str], split: str) -> bool:
+    """Tells whether each file of a split has it from a name like `train.txt` or `train_data/`."""
+    return all(
+        any(split_of(name) == split and _is_plain(name) for name in names)
+        for file, names in _parts(splits).items()
+        if splits[file] == split
+    )
 
 
 def _parts(files: Iterable[Path]) -> dict[Path, tuple[str, ...]]:
@@ -169,13 +202,21 @@ def _check_copies(parts: dict[Path, tuple[str, ...]], splits: dict[Path, str]) -
             )
 
 
-def _check_not_held_out(file: Path, names: tuple[str, ...], split: str) -> None:
+def check_training_names(splits: Mapping[Path, str]) -> None:
     """Refuses a file that would train although its name or a folder's may mean otherwise."""
-    for name in names:
-        subject = _subject(name)
-        is_meant = not subject if split else _TITLE_WORDS.isdisjoint(subject)
-        if split_of(name) in ("valid", "test") and is_meant and "train" not in _words(name):
-            raise InputError(
-                f"{file}: cannot tell whether {name!r} means the {split_of(name)} split. Name it"
-                f" `{split_of(name)}` if so, or take that word out of its name."
-            )
+    for file, names in _parts(splits).items():
+        for name in names if splits[file] in ("", "train") else ():
+            if split_of(name) in ("", "train") or "train" in _words(name):
+                continue
+            if _is_story_title(name):
+                _log.warning("%s is taken for a title, and not for held-out data.", file)
+            elif not splits[file] or _is_plain(name):
+                raise InputError(
+                    f"{file}: cannot tell whether {name!r} means the {split_of(name)} split. Name"
+                    f" it `{split_of(name)}` if so, or take that word out of its name."
+                )
+
+
+def _is_story_title(name: str) -> bool:
+    """Tells whether a name is like `the-acid-test.txt`."""
+    return suffix(Path(name)) == ".txt" and _words(name)[0] == "the" and len(_subject(name)) > 1

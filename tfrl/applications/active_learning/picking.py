@@ -23,13 +23,17 @@ from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
+# A run's values describe the files that it was trained on, and say nothing about the user's pool.
+_FILE_FLAGS = ("encoding", "pool_format")
+
 
 def pick(
     folder: Path, overrides: Mapping[str, Any], pool_path: str, labelled_path: str, count: int
 ) -> list[dict[str, Any]]:
     """The best first. Repeats, and sequences that are labelled already, are passed over."""
     run = SoloRun(folder)
-    config, best = RunConfig.from_flat({**run.flags(COMMAND), **overrides}), run.best()
+    stored = {name: x for name, x in run.flags(COMMAND).items() if name not in _FILE_FLAGS}
+    config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
     labelled = corpus.read_labelled(labelled_path, config.files.encoding) if labelled_path else []
     indices: dict[tuple[str, ...], int] = {}
     for index, sentence in enumerate(corpus.read_unlabelled(pool_path, config)):

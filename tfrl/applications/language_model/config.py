@@ -77,7 +77,9 @@ class RunConfig(Settings):
     files: FileOptions = FileOptions()
     tokens: Tokens = Tokens()
     preparation: Preparation = Preparation()
-    max_dec_steps: int = setting(100, "Cut sentences to this many tokens.", at_least=1)
+    max_dec_steps: int = setting(
+        100, "Most tokens that the model reads or writes in one passage.", at_least=1
+    )
     architecture: Architecture = Architecture()
     training: Training = Training()
     seed: int = seed_setting()

@@ -17,6 +17,7 @@ from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 from tfrl.text.sources import SPLITS, format_of, marked_splits, matches, split_of, visible_files
 from tfrl.text.split_files import files_by_split, input_files, listed, version_1_split_of
+from tfrl.text.split_names import with_eval_resolved
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ def lines_to_score(pattern: str, encoding: str) -> list[str]:
     """Of a corpus with named splits, its test files. Without a pattern, standard input."""
     if pattern:
         marks = marked_splits(files := _text_files(pattern))
+        marks = marks if "test" in marks.values() else with_eval_resolved(marks)
         files = [file for file in files if marks[file] == "test"] or files
         _log.info("Scoring %s.", listed(files))
         lines = [line for file in files for line in read_lines(file, encoding)]

@@ -38,7 +38,9 @@ def train(
     """Returns the best checkpoint's figures on the test split."""
     run = SoloRun(folder)
     config = _config(run, overrides, vocab_path)
-    splits, counted = corpus.read_splits(config, run.split_version(COMMAND))
+    split_version = run.split_version(COMMAND)
+    splits, counted = corpus.read_splits(config, split_version)
+    keep_all = split_version > 1  # Earlier runs truncated long lines, and resume as they began.
     training = config.training
     with run.owned(RUN_KIND):
         resumed = bool(run.earlier_flags(COMMAND))
@@ -47,7 +49,10 @@ def train(
         run.settle(RUN_KIND, config, training.num_iters)
         if not resumed:
             vocabulary.write(run.path / "vocab")
-        examples = {k: _examples(some, vocabulary, config, k) for k, some in splits.items()}
+        examples = {
+            name: _examples(some, vocabulary, config, name, keep_all)
+            for name, some in splits.items()
+        }
         model = LanguageModel(config.architecture, len(vocabulary), config.seed)
         trainer = Trainer(model, examples["train"], examples["valid"], config)
         periods = training.num_iters, training.summary_steps, training.ckpt_steps
@@ -90,10 +95,14 @@ def _vocabulary(
 
 
 def _examples(
-    sentences: list[corpus.Sentence], vocabulary: Vocabulary, config: RunConfig, name: str
+    sentences: list[corpus.Sentence],
+    vocabulary: Vocabulary,
+    config: RunConfig,
+    name: str,
+    keep_all: bool,
 ) -> Examples:
-    examples = Examples(sentences, vocabulary, config.max_dec_steps)
-    sizes = f"{len(examples):,} sentences, {examples.lengths.sum():,} targets"
+    examples = Examples(sentences, vocabulary, config.max_dec_steps, keep_all)
+    sizes = f"{len(sentences):,} sentences, {examples.lengths.sum():,} targets"
     _log.info("%s: %s, %.1f%% unknown words.", name, sizes, 100 * examples.unknown_rate)
     if examples.cut:
         _log.warning(
@@ -106,18 +115,21 @@ def _examples(
 class Trained:
     """A run's best checkpoint."""
 
-    def __init__(self, folder: Path, overrides: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, overrides: Mapping[str, Any], vocab_path: str = "") -> None:
+        """Loads the run. A `vocab_path` must hold the vocabulary that it was trained with."""
         run = SoloRun(folder)
-        flags = {**run.flags(COMMAND), **overrides}
-        self.config, best = RunConfig.from_flat(flags), run.best()
-        self._vocabulary = Vocabulary.read(run.path / "vocab", "utf-8")
+        stored = run.flags(COMMAND)
+        self.config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
+        self._vocabulary = _vocabulary(
+            run, RunConfig.from_flat(stored), vocab_path, [], is_resumed=True
+        )
         self._model = LanguageModel(self.config.architecture, len(self._vocabulary))
         best.restore(by_path(self._model.variables))
         _log.info("Using the best checkpoint, of step %d.", best.step)
 
     def score(self, lines: list[str]) -> Figures:
         sentences = [corpus.split(line, self.config.tokens) for line in lines]
-        examples = _examples(sentences, self._vocabulary, self.config, "text")
+        examples = _examples(sentences, self._vocabulary, self.config, "text", keep_all=False)
         scores = Scorer(self._model, min(self.config.training.batch_size, len(examples)))(examples)
         return {
             "perplexity": perplexity(scores, examples),

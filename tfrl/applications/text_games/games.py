@@ -21,6 +21,7 @@ from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.run.workers import Map
 from tfrl.text.sources import SPLITS, split_of, visible_files
 from tfrl.text.split_files import listed, version_1_split_of
+from tfrl.text.split_names import with_eval_resolved
 from tfrl.text.splitting import split_by_hash
 
 _log = logging.getLogger(__name__)
@@ -75,6 +76,10 @@ def found_in(folder: Path, seed: int, split_version: int = SPLIT_VERSION) -> Spl
     own = {path: metadata(path)["split"] for path in paths}
     named = split_of if split_version > 1 else version_1_split_of
     names = {p: named(str(p.parent.relative_to(folder))) or own[p] or "train" for p in paths}
+    if split_version > 1:
+        folders = {path.parent: named(str(path.parent.relative_to(folder))) for path in paths}
+        resolved = with_eval_resolved(folders)
+        names = {path: resolved[path.parent] or name for path, name in names.items()}
     if "train" not in names.values():
         names = dict.fromkeys(paths, "train")
     splits = {name: [path for path in paths if names[path] == name] for name in SPLITS}
