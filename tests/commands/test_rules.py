@@ -276,7 +276,8 @@ def test_a_stated_fact_is_judged_as_if_the_graph_lacked_it(tfrl, trained, tmp_pa
             assert listed["paths"] == stated["paths"]
 
 
-def test_a_hubs_best_known_answers_are_the_first_of_them_all(tfrl, trained, tmp_path):
+def test_a_hub_too_large_to_score_whole_is_shortlisted(tfrl, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfrl.rules.asking.answering._JUDGED_EDGES", 0)
     rows = [(f"p{n}", "lives in", "city") for n in range(150)] + [("city", "hosts", "firm")]
     rows += [(f"p{n}", "works at", "firm") for n in (97, 98, 99)]
     given = {"model": trained[0], "graph": write(tmp_path / "hub.tsv", rows), "tail": "city"}
@@ -287,6 +288,20 @@ def test_a_hubs_best_known_answers_are_the_first_of_them_all(tfrl, trained, tmp_
     assert best[:3] == ["p97", "p98", "p99"]
     assert {f"p{n}" for n in range(150)} <= set(every)
     assert best == every[:5]
+
+
+def test_a_known_answers_own_edge_does_not_win_it_a_place(tfrl, trained, tmp_path):
+    """A loop adds a path through the answer's own edge, which is no evidence."""
+    rows = [(f"p{n}", "lives in", "city") for n in range(150)]
+    rows += [(f"p{n}", r, f"p{n}") for n in range(140) for r in ("visits", "works at", "hosts")]
+    rows += [("p149", "visits", "p148")]
+    given = {"model": trained[0], "graph": write(tmp_path / "hub.tsv", rows), "tail": "city"}
+    best, every = (
+        [a["entity"] for a in tfrl("ask", relation="lives in", top_k=k, **given).json["answers"]]
+        for k in (3, 0)
+    )
+    assert {"p148", "p149"} <= set(best)
+    assert best == every[:3]
 
 
 def test_a_bad_row_gets_an_error_and_the_others_their_answers(tfrl, trained, tmp_path):
@@ -328,6 +343,22 @@ def test_answers_replace_no_graph_and_no_file_of_the_run(tfrl, copied, tmp_path,
     for harmless in ("data/answers.csv", "run/answers.csv"):
         asked = {"relation": "visits", "head": "person1", "output": tmp_path / harmless}
         assert tfrl("ask", **given, **asked).status == 0
+
+
+@pytest.mark.parametrize(
+    ("datadir", "output"),
+    [("graph.tsv", "graph.tsv"), ("data", "data/train.tsv"), ("", "train.tsv")],
+)
+def test_answers_replace_no_graph_that_has_moved(tfrl, copied, tmp_path, datadir, output):
+    settings = json.loads((copied / "settings.json").read_text())
+    settings["flags"]["datadir"] = str(tmp_path / "old" / datadir)
+    (copied / "settings.json").write_text(json.dumps(settings))
+    graph, given = write(tmp_path / output, GRAPH), {"relation": "visits", "head": "person1"}
+    before = graph.read_bytes()
+    tfrl("ask", model=copied, output=graph, **given).refused("Change --output")
+    assert graph.read_bytes() == before
+    for _ in range(2):
+        assert tfrl("ask", model=copied, output=graph.with_name("out.tsv"), **given).status == 0
 
 
 def test_answers_do_not_replace_the_standard_input(trained, tmp_path):

@@ -59,6 +59,23 @@ def test_the_output_replaces_no_input_and_nothing_of_the_run(
     assert not list(tmp_path.rglob("*.unfinished"))
 
 
+@pytest.mark.parametrize("data_path", ["data", "data/*.jsonl", "data/news.jsonl"])
+def test_the_output_replaces_no_data_that_has_moved(tfrl, tmp_path, model, no_model, data_path):
+    data = write_jsonl(tmp_path / "new" / "data" / "news.jsonl", ROWS)
+    settings = json.loads((model / "settings.json").read_text())
+    settings["data_path"] = str(tmp_path / "old" / data_path)
+    (model / "settings.json").write_text(json.dumps(settings))
+    tfrl("summarize", model=model, output=data, stdin="We saw eggs.").refused("Change --output")
+    assert read_jsonl(data) == ROWS
+
+
+def test_the_output_replaces_no_split_of_a_prepared_dataset(tfrl, tmp_path, model, no_model):
+    source = write_jsonl(tmp_path / "a.jsonl", ROWS)
+    assert tfrl("prepare", input=source, output_dir=tmp_path / "other").status == 0
+    output = tmp_path / "other" / "test.jsonl"
+    tfrl("summarize", source, model=model, output=output).refused("Change --output")
+
+
 def test_the_output_is_not_the_standard_input(tfrl, tmp_path, model, no_model):
     (text := tmp_path / "a.txt").write_text(ROWS[0]["article"])
     before = os.dup(0)

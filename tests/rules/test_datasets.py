@@ -6,6 +6,7 @@ import logging
 import random
 import re
 import shutil
+import types
 
 import numpy as np
 import openpyxl
@@ -14,8 +15,9 @@ import pytest
 from tests.rules.graphs import named, planted, tsv, write, write_folder
 from tfrl.errors import InputError
 from tfrl.rules.config import DataConfig, RunConfig
-from tfrl.rules.data.dataset import load
+from tfrl.rules.data.dataset import build, load, read
 from tfrl.rules.learning.domains import choose_domains
+from tfrl.rules.learning.provenance import load_for
 from tfrl.rules.learning.task import Task
 
 ROWS = [
@@ -297,6 +299,97 @@ def test_weights_are_relations_only_if_a_flag_says_so(tmp_path, rows):
     with pytest.raises(InputError, match="numbers") as refusal:
         loaded(path)
     assert loaded(path, relation_field=str(refusal.value)[-2]).relations
+
+
+def edges(third, middles=30):
+    draw = random.Random(0).randrange
+    return [(f"drug{draw(60)}", f"gene{draw(middles)}", third(n)) for n in range(600)]
+
+
+DECIMALS = edges(lambda n: f"0.{n}")
+EDGE_LISTS = {
+    "weights": (DECIMALS, "3 holds numbers"),
+    "scores": ([("user", "movie", "score"), *edges(lambda n: f"{n % 9 / 2:g}")], "3 holds numbers"),
+    "missing": (edges(lambda n: f"0.{n}" if n % 4 else "NA"), "3 holds numbers"),
+    "dates": (edges(lambda n: f"{1900 + n}-01-31"), "3 holds dates"),
+    "labels": ([("source", "target", "label"), *DECIMALS], "3 holds numbers"),
+    "middle": ([(h, weight, t) for h, t, weight in DECIMALS], "2 holds numbers"),
+    "counts": ([(h, count, t) for h, t, count in edges(str)], "2 holds numbers"),
+}
+
+
+@pytest.mark.parametrize(("rows", "cause"), EDGE_LISTS.values(), ids=EDGE_LISTS)
+def test_an_edge_list_is_refused_with_the_likeliest_remedy_first(tmp_path, rows, cause):
+    path = write(tmp_path / "a.tsv", rows)
+    with pytest.raises(InputError, match=f"column {cause}[^=]*Add a column") as refusal:
+        loaded(path)
+    assert loaded(path, relation_field=str(refusal.value)[-2]).relations
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        edges(lambda n: ("yes", "no")[n % 2], middles=10),
+        edges(lambda n: ("True", "False")[n % 2], middles=40),
+        edges(lambda n: ("low", "high")[n % 2], middles=10),
+        edges(lambda n: f"{1900 + n}-01-31", middles=2),
+        [(f"1706.{n % 50}", "cites", f"1706.{n % 47}") for n in range(200)],
+    ],
+    ids=range(5),
+)
+def test_attributes_dated_facts_and_decimal_ids_are_read(tmp_path, rows):
+    dataset = loaded(write(tmp_path / "a.tsv", rows))
+    assert named(dataset, dataset.answers) == set(rows)
+
+
+@pytest.mark.parametrize("first", [("head", "antonym", "tail"), ("from", "antonym", "to")], ids=str)
+def test_a_first_row_is_a_fact_or_is_named_as_a_header(tmp_path, caplog, first):
+    assert "antonym" not in loaded(write(tmp_path / "a.tsv", [first, *ROWS])).relations
+    assert "'antonym'" in caplog.text and "--header=no" in caplog.text
+    assert "antonym" in loaded(tmp_path / "a.tsv", header="no").relations
+    rows = [first, *ROWS, ("person1", "visits", first[0])]
+    assert "antonym" in loaded(write(tmp_path / "a.tsv", rows)).relations
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"train": "train", "valid": "eval"},
+        {"train": "train", "valid": "dev", "test": "eval"},
+        {"train": "train", "test": "holdout"},
+        {"train": "train", "test": "kg_test"},
+        {"train": "train", "test": "test/a"},
+        {"train": "train_data/a", "test": "test_data/a"},
+        {"train": "partial-train/a", "test": "test/a"},
+        {"train": "train/train", "test": "test/test"},
+    ],
+    ids=lambda names: " ".join(names.values()),
+)
+def test_a_split_is_known_by_the_names_that_prepare_knows(tmp_path, names):
+    rows = {"train": ROWS[8:], "valid": ROWS[:4], "test": ROWS[4:8]}
+    files = {name: rows[split] for split, name in names.items()}
+    dataset = loaded(write_folder(tmp_path, **files, all=ROWS, test_negatives=ROWS[:1]))
+    for split in names.keys() - {"train"}:
+        assert named(dataset, dataset.splits[split]) == set(rows[split])
+
+
+@pytest.mark.parametrize(
+    "others",
+    [["test", "holdout"], ["test/a", "test/b"], ["valid", "test", "eval"], ["test/a/b"]],
+    ids=str,
+)
+def test_a_folder_whose_splits_are_unclear_is_refused(tmp_path, others):
+    write_folder(tmp_path, train=ROWS[4:], **dict.fromkeys(others, ROWS[:4]))
+    with pytest.raises(InputError, match=others[-1][:6]):
+        loaded(tmp_path)
+
+
+def test_a_released_run_keeps_the_files_that_it_read(tmp_path):
+    config = DataConfig.from_flat({"datadir": str(write_folder(tmp_path, train=ROWS[8:]))})
+    before = build(read(config), config, shuffled=True)
+    note = {"data": before.fingerprint(), "relations": before.relations, "words": []}
+    write_folder(tmp_path, eval=ROWS[:4], test_data=ROWS[4:8])
+    assert load_for(config, types.SimpleNamespace(note=note)).fingerprint() == note["data"]
 
 
 def test_a_folders_files_are_read_or_named(tmp_path, caplog):

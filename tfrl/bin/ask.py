@@ -20,6 +20,7 @@ from tfrl.files.tables import TABLES, table
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.rules.run_settings import read_flags
 from tfrl.run.folder import check_output
+from tfrl.run.moved import may_be_moved_data, namesakes
 from tfrl.run.progress import progress_bar
 from tfrl.settings import Settings, setting
 
@@ -105,16 +106,30 @@ def _check_output(output: Path, options: Options) -> None:
         raise InputError(f"--output={output} is a folder. Give a file's name.")
     model = Path(options.model)
     run = model.parent if model.is_file() else model
-    graphs = [options.graph]
+    stored = ""
     with contextlib.suppress(InputError):  # A model that was copied has no settings beside it.
-        graphs.append(str(read_flags(run).get("datadir", "")))
-    inputs = [Path(name) for name in (options.queries, *graphs) if name]
+        stored = str(read_flags(run).get("datadir", ""))
+    inputs = [Path(name) for name in (options.queries, options.graph, stored) if name]
+    is_moved = bool(stored) and not Path(stored).exists()
+    if is_moved:
+        inputs += filter(Path.is_dir, namesakes(stored, output))
     for path in inputs:
         is_same = output.resolve() == path.resolve()
         if is_same or would_be_read(path, output):
             fate = "an input, and would be lost" if is_same else f"among the triples in {path}"
             raise InputError(f"{output} is {fate}. Change --output.")
     check_output(output, filter(Path.is_file, [*inputs, model, run / "rules.csv"]))
+    if stored and (is_moved or output.name == Path(stored).name) and _holds_other_rows(output):
+        raise may_be_moved_data(output, stored)
+
+
+def _holds_other_rows(path: Path) -> bool:
+    """Tell whether a file exists, and holds something other than an earlier `ask`'s answers."""
+    if not path.is_file():
+        return False
+    header = ",".join(_COLUMNS).encode()
+    with path.open("rb") as file:
+        return file.read(len(header)).replace(b"\t", b",") not in (b"", header)
 
 
 def _answered(answerer: "Answerer", questions: "Questions") -> Iterator[tuple[int, list["Answer"]]]:

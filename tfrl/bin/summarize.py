@@ -63,12 +63,12 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         check_output(path, files)
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer.decoding.inference import truncation_notice, warn_if_alike
-    from tfrl.summarizer.decoding.streaming import SummaryStream, protected_paths
+    from tfrl.summarizer.decoding.streaming import SummaryStream, check_run_output
     from tfrl.summarizer.runs import Run
 
     folder = Run(options.choice.path)
     if path:
-        check_output(path, protected_paths(folder))
+        check_run_output(path, folder)
     output = ResumableOutput(path) if path else None
     with output.locked() if output else contextlib.nullcontext():
         checkpoint = folder.choose(options.choice.prefers_best).checkpoint

@@ -6,10 +6,12 @@ proved with that triple hidden in both directions, exactly as on a graph that la
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from tfrl.rules.asking.proofs import trace
 from tfrl.rules.asking.reasoner import Reasoner
@@ -18,9 +20,13 @@ from tfrl.rules.data.graph import Flags, Floats, Ints, Questions
 from tfrl.rules.outputs.notation import Notation
 from tfrl.rules.outputs.weights import Body
 from tfrl.rules.scoring.candidates import Candidates
+from tfrl.rules.scoring.reach import edges_followed
+
+_log = logging.getLogger(__name__)
 
 OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
 _SPARE_FACTS = 100
+_JUDGED_EDGES = 1e8  # What scoring all of one question's known answers may follow: some seconds.
 
 
 class Proof(NamedTuple):
@@ -93,10 +99,7 @@ class Answerer:
         stated = Candidates(rows, links, np.zeros(len(rows)))
         stated = stated.where(is_wanted(rows, links.answers) & config.known)
         if config.top_k and not config.min_confidence:
-            # Each costs a pass of its own, and a hub has thousands. Their own edges add alike to
-            # their scores, so the scores that include those edges tell which can come first.
-            stated = stated._replace(scores=stated.values_in(scores.values))
-            stated = stated.take(stated.order(config.top_k + _SPARE_FACTS))
+            stated = self._affordable(stated, scores.values)
         rows, facts, _ = stated
         fact_scores, fact_normalisers = model.scorer.judge(facts)
 
@@ -109,6 +112,27 @@ class Answerer:
         order = np.argsort(both.rows, kind="stable")
         table = np.concatenate([scores.normalisers, fact_normalisers])
         return both.take(order), places[order], table
+
+    def _affordable(self, stated: Candidates, scores: sparse.csr_array) -> Candidates:
+        """Return the known answers to score, each of which costs a pass of its own.
+
+        That is all of them, except at a hub so large that only a shortlist can be. It is drawn by
+        `scores`, which include each answer's own edge, and a warning says so.
+        """
+        most, counts = self.config.top_k + _SPARE_FACTS, np.bincount(stated.rows)[stated.rows]
+        is_cut = (counts > most) & (counts * self._costs[stated.links.starts] > _JUDGED_EDGES)
+        if not is_cut.any():
+            return stated
+        for start in np.unique(stated.links.starts[is_cut]):
+            message = "Only %d known answers about %r are compared. --top_k=0 compares them all."
+            _log.warning(message, most, self.model.entities[start])
+        is_cut[stated._replace(scores=stated.values_in(scores)).order(most)] = False
+        return stated.where(~is_cut)
+
+    @functools.cached_property
+    def _costs(self) -> Floats:
+        graph, attention = self.model.scorer.graph, self.model.attention
+        return edges_followed(graph, attention.hops) * attention.components
 
     def _choose(self, questions: Questions, found: Candidates) -> tuple[Ints, Floats]:
         """Return the places of the candidates to list, in order, and their confidences."""

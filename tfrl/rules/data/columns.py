@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 Row = tuple[int, list[str]]  # A line number, and cells without padding at the end.
 ROLES = ("head", "relation", "tail")
 HEADER_SEARCH_ROWS = 20
+TAKEN_FOR_HEADER = "%s: %s is taken for a header. If it is a fact, give --header=no."
 _USUAL_NAMES = (
     {"head", "subject", "source", "from", "src", "start", "entity1", "node1", "headentity"},
     {"relation", "predicate", "relationship", "rel", "edge", "type", "label", "property"},
@@ -116,11 +117,11 @@ def filled(cells: Sequence[str]) -> list[int]:
 
 
 def layout(
-    path: Path, top: Sequence[Row], options: TripleOptions, recurring: Callable[[], set[str]]
+    path: Path, top: Sequence[Row], options: TripleOptions, is_fact: Callable[[list[str]], bool]
 ) -> Layout:
     """Find the header and the columns in a table's first rows. Leading rows of one cell are titles.
 
-    `recurring` returns the names that are second in several rows of the graph. It reads them all.
+    `is_fact` tells whether the graph's other rows use a row's names. It reads them all.
     """
     fields = [options.head_field, options.relation_field, options.tail_field]
     wide = [index for index, (_, cells) in enumerate(top) if len(filled(cells)) > 1]
@@ -133,7 +134,7 @@ def layout(
     headers = []
     if options.header != "no":
         candidates = [top[index][1] for index in wide]
-        found = _find_header(candidates, fields, recurring)
+        found = _find_header(candidates, fields, is_fact)
         headers = [wide[found]] if found is not None else wide[:1] * (options.header == "yes")
     first = (headers or wide)[0]
     (number, cells), place = top[first], f"{path}, line {top[first][0]}"
@@ -161,16 +162,19 @@ def layout(
     if len(set(columns)) < 3:
         raise InputError("--head_field, --relation_field and --tail_field must all differ.")
     header = cells if headers else []
+    if header and options.header == "auto":
+        level = logging.WARNING if None in chosen else logging.INFO
+        _log.log(level, TAKEN_FOR_HEADER, path, header)
     return Layout(columns, len(cells), header, first + bool(headers), chosen[1] is None)
 
 
 def _find_header(
-    wide: Sequence[list[str]], fields: list[str], recurring: Callable[[], set[str]]
+    wide: Sequence[list[str]], fields: list[str], is_fact: Callable[[list[str]], bool]
 ) -> int | None:
     """Return the place of the header among a table's first rows of several cells, if it has one.
 
-    A row whose second cell is second in other rows too is a fact, unless it names all three
-    columns. No header stands below a fact.
+    A row that `is_fact` is no header, unless it names all three columns.
+    No header stands below a fact.
     """
     if named := [field for field in fields if field and not field.isdecimal()]:
         matches = (all(_column(field, cells) is not None for field in named) for cells in wide)
@@ -181,7 +185,7 @@ def _find_header(
         if not (telling or None not in (head, tail)) or is_everyday_fact(cells):
             continue
         doubtful = [*wide[:index], *[cells] * (None in (head, relation, tail))]
-        if not any(len(row) > 2 and row[1] in recurring() for row in doubtful):
+        if not any(map(is_fact, doubtful)):
             return index
     return None
 

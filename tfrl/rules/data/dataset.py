@@ -80,8 +80,9 @@ def load(config: DataConfig, relations: Sequence[str] = (), words: Sequence[str]
     return build(read(config), config, relations, words)
 
 
-def read(config: DataConfig) -> Source:
-    source = read_source(Path(config.datadir), config.triples, config.query_is_language)
+def read(config: DataConfig, exact_names: bool = False) -> Source:
+    path = Path(config.datadir)
+    source = read_source(path, config.triples, config.query_is_language, exact_names)
     _check_layout(source, config)
     return source
 

@@ -1,5 +1,6 @@
 """What a folder, an archive or one file holds, by the role of each file."""
 
+import collections
 import dataclasses
 import logging
 import re
@@ -12,6 +13,7 @@ from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.columns import record_unit
 from tfrl.rules.data.names import clean
 from tfrl.rules.data.triples import OTHER_FORMATS, SUFFIXES, Triples, read_triples
+from tfrl.text.split_names import assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)
 
@@ -20,12 +22,17 @@ _TRIPLES = ("facts", "train", "valid", "test", "train_facts", "test_facts")
 _LISTS = ("entities", "relations", "query_vocabs", "domains")
 _NEUTRAL_ENDING = re.compile(r"(?<=.)[-_ ](data|set|triples)$")
 _NAMES_LOGGED = 20
+# Files like CoDEx's `test_negatives.txt` are about a split, and do not hold its triples.
+_NO_SPLIT = re.compile(
+    r"(?<![a-z])(neg|negative|false|pred|prediction|result|answer|score|log|stat|config|info"
+    r"|metadata|fact|entitie|vocab|readme|licen[cs]e)s?(?![a-z])|2id",
+    re.IGNORECASE,
+)
+_FIRST_SUFFIXES = (".txt", ".tsv", ".csv", ".nt", ".ntriples")  # Those that tfrl 0.1 read.
 _SYNONYMS = {
     "val": "valid",
     "dev": "valid",
     "validation": "valid",
-    "training": "train",
-    "testing": "test",
     "kb_entities": "entities",
     "kb_relations": "relations",
 }
@@ -41,13 +48,18 @@ class Source:
         return [line for line in self.lists.get(role, []) if line]
 
 
-def read_source(path: Path, options: TripleOptions, is_language: bool = False) -> Source:
-    """Read a graph, and log which files of a folder or an archive are read and which are not."""
+def read_source(
+    path: Path, options: TripleOptions, is_language: bool = False, exact_names: bool = False
+) -> Source:
+    """Read a graph, and log which files of a folder or an archive are read and which are not.
+
+    With `exact_names`, only the files that tfrl 0.1 knew are read, so its runs keep their splits.
+    """
     if is_collection(path):
         paths: dict[str, Path] = {}
 
         def choose(names: list[Path]) -> list[Path]:
-            paths.update(_roles(path, names))
+            paths.update(_roles(path, names, exact_names))
             _log_choice(path, names, paths)
             return list(paths.values())
 
@@ -84,16 +96,67 @@ def would_be_read(graph: Path, file: Path) -> bool:
         return True
 
 
-def _role(path: Path) -> str:
-    """Return the role that a file's name gives it: `test` for `Test_data.tsv.gz`."""
+def _role(path: Path, exact: bool = False) -> str:
+    """Return the role that a file's plain name gives it: `test` for `Test_data.tsv.gz`."""
     stem = Path(path.name.lower().removesuffix(".gz")).stem
-    stem = _NEUTRAL_ENDING.sub("", stem)
+    stem = stem if exact else _NEUTRAL_ENDING.sub("", stem)
     return _SYNONYMS.get(stem, stem)
 
 
-def _roles(path: Path, every_name: list[Path]) -> dict[str, Path]:
-    names = [name for name in every_name if suffix(name) in SUFFIXES]
-    homes = sorted({name.parent for name in names if _role(name) == "train"})
+def _marked_by_home(path: Path, names: list[Path]) -> dict[Path, dict[Path, str]]:
+    """Return the files that `prepare` would take for splits, by the folder of their graph.
+
+    That is a file's own folder, or the one above a folder like `test/` that holds only that split.
+    """
+    tables = [name for name in names if suffix(name) in (*SUFFIXES, *OTHER_FORMATS)]
+    tables = [name for name in tables if _role(name) not in _LISTS]
+    marks = marked_splits(name for name in tables if not _NO_SPLIT.search(name.name))
+    whole = {name.parent for name in tables if _role(name) in _TRIPLES and name not in marks}
+    whole |= {name.parent for name, split in marks.items() if split != split_of(name.parent.name)}
+    homes: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
+    for name, split in marks.items():
+        if split:
+            homes[name.parent if name.parent in (path, *whole) else name.parent.parent][name] = (
+                split
+            )
+    return homes
+
+
+def _split_files(home: Path, marks: dict[Path, str]) -> list[tuple[str, Path]]:
+    """Return the splits' files, without variants like `test_hard.txt` beside `test.txt`.
+
+    A split that is only there in a format that is not read is kept, so that its reader refuses it.
+    """
+    readable = {split for name, split in marks.items() if suffix(name) in SUFFIXES}
+    marks = {n: s for n, s in marks.items() if suffix(n) in SUFFIXES or s not in readable}
+    plain = {_role(name, exact=True) for name in marks if name.parent == home} & set(SPLITS)
+    kept = [
+        name
+        for name, split in marks.items()
+        if _role(name) in SPLITS or split not in plain or split not in name.name.lower()
+    ]
+    return [(split or marks[name], name) for name, split in assign_splits(kept).items()]
+
+
+def _check_deeper_splits(path: Path, home: Path, roles: dict[str, Path]) -> None:
+    """Refuse to cut a split from the training triples if a folder too deep to read may hold it."""
+    for folder in filter(Path.is_dir, path.glob("*/*")):
+        if folder.is_relative_to(home) and folder != home:
+            split = split_of(folder.relative_to(home).parts[0])
+            if split and split not in roles:
+                raise InputError(
+                    f"{folder} may hold the {split} split, but lies too deep to be read. Move its"
+                    f" file to {home}, and name it {split}."
+                )
+
+
+def _roles(path: Path, every_name: list[Path], exact: bool = False) -> dict[str, Path]:
+    names = [n for n in every_name if suffix(n) in (_FIRST_SUFFIXES if exact else SUFFIXES)]
+    marked = {} if exact else _marked_by_home(path, every_name)
+    homes = sorted({name.parent for name in names if _role(name, exact) == "train"})
+    if not exact:
+        trained = [home for home, marks in marked.items() if "train" in marks.values()]
+        homes = sorted([home for home in trained if home in homes] or trained)
     if not homes and len(names) != 1:
         raise InputError(
             f"{path}: holds no train file. Name the splits train, valid and test, ending in one of"
@@ -101,16 +164,24 @@ def _roles(path: Path, every_name: list[Path]) -> dict[str, Path]:
         )
     if len(homes) > 1 and path not in homes:
         raise InputError(f"{path}: holds several graphs, {homes[0]} and {homes[1]}. Give one.")
-    roles = {} if homes else {"train": names[0]}
     home = path if path in homes else (homes or [names[0].parent])[0]
+    found = _split_files(home, marked[home]) if homes and not exact else []
     for name in names if homes else []:
-        role = _role(name)
+        role = _role(name, exact)
         wanted = name.parent == (home / "stats" if role == "domains" else home)
-        if wanted and role in (*_TRIPLES, *_LISTS) and roles.setdefault(role, name) != name:
-            raise InputError(f"Both {roles[role]} and {name} are the {role} file. Remove one.")
-    for name in every_name:  # A split in a format that is not read is refused by its reader.
-        if name.parent == home and _role(name) in _TRIPLES and suffix(name) in OTHER_FORMATS:
-            roles.setdefault(_role(name), name)
+        if wanted and role in (*_TRIPLES, *_LISTS) and (exact or role not in SPLITS):
+            found.append((role, name))
+    roles = {} if homes else {"train": names[0]}
+    for role, name in found:
+        if roles.setdefault(role, name) != name:
+            raise InputError(
+                f"Both {roles[role]} and {name} are the {role} file. Join them, or move one away."
+            )
+    if not exact:
+        for name in every_name:  # Triples in a format that is not read are refused by the reader.
+            if name.parent == home and _role(name) in _TRIPLES and suffix(name) in OTHER_FORMATS:
+                roles.setdefault(_role(name), name)
+        _check_deeper_splits(path, home, roles)
     unused: tuple[str, ...] = ()
     if "facts" in roles:
         unused = ("train_facts", "test_facts")

@@ -14,15 +14,13 @@ from tfrl.files.reading import decode, suffix
 from tfrl.files.workbooks import WORKBOOK
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data import columns, rdf
+from tfrl.rules.data.column_checks import check_columns
 
 _log = logging.getLogger(__name__)
 
 SUFFIXES = (".txt", ".tsv", ".csv", WORKBOOK, *rdf.FORMATS)
 OTHER_FORMATS = (".rdf", ".owl", ".xml", ".json", ".jsonl", ".xls", ".ods", ".parquet")
-_INTEGER = re.compile(r"[-+]?[0-9]+")
-_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
 _ID_SPACE = re.compile(r".*:(?:START|END)_ID\((.+)\)")
-_MANY_TIMES = 3
 
 
 class Triples(NamedTuple):
@@ -45,17 +43,27 @@ def read_triples(
             )
     tables = [path for path in files if suffix(path) not in rdf.FORMATS]
 
-    @functools.cache
-    def recurring() -> set[str]:
-        rows = (columns.rows(path, files[path], options.files) for path in tables)
-        return _recurring_middles(itertools.chain.from_iterable(rows))
+    def every_row() -> Iterator[list[str]]:
+        for path in tables:
+            yield from (cells for _, cells in columns.rows(path, files[path], options.files))
+
+    recurring = functools.cache(lambda: _recurring_middles(every_row()))
+
+    def is_fact(row: list[str]) -> bool:
+        """Tell whether other rows use this row's relation, or an end of a `head ... tail`."""
+        if len(row) > 2 and row[1] in recurring():
+            return True
+        if len(row) != 3 or columns.usual_columns(row) != [0, None, 2]:
+            return False
+        ends = set(row[::2])
+        return any(cells != row and not ends.isdisjoint(cells[::2]) for cells in every_row())
 
     result, layouts = {}, {}
     for path, data in files.items():
         if path in tables:
             rows = columns.rows(path, data, options.files)
             top = list(itertools.islice(rows, columns.HEADER_SEARCH_ROWS))
-            layouts[path] = layout = columns.layout(path, top, options, recurring)
+            layouts[path] = layout = columns.layout(path, top, options, is_fact)
             names = _table(path, itertools.chain(top[layout.skipped :], rows), layout)
         else:
             names = rdf.read_names(path, decode(data, str(path), options.files.encoding))
@@ -67,21 +75,21 @@ def read_triples(
     doubtful = [path for path in tables if options.header == "auto" and not layouts[path].header]
     for path in [path for path in doubtful if _starts_with_header(result[path], result)]:
         header = [column.pop(0) for column in result[path]]
-        _log.info("%s: %s is taken for a header. If it is a fact, give --header=no.", path, header)
-    guessed = [path for path in tables if layouts[path].is_guessed and path not in questions]
-    if guessed:  # The largest file shows it best, and all are read alike.
-        largest = max(guessed, key=lambda path: len(result[path].heads))
-        _check_relation_column(largest, result[largest], layouts[largest])
+        _log.warning(columns.TAKEN_FOR_HEADER, path, header)
+    unchecked = [] if options.relation_field else [p for p in tables if p not in questions]
+    if unchecked:  # The largest file shows it best, and all are read alike.
+        largest = max(unchecked, key=lambda path: len(result[path].heads))
+        check_columns(largest, result[largest], layouts[largest])
     for path, layout in layouts.items():
         result[path] = _in_id_spaces(result[path], layout)
     return result
 
 
-def _recurring_middles(rows: Iterable[columns.Row]) -> set[str]:
+def _recurring_middles(rows: Iterable[list[str]]) -> set[str]:
     """Return the names that stand second in two different rows, as a relation's name does."""
     first_rows: dict[str, list[str]] = {}
     recurring = set()
-    for _, cells in rows:
+    for cells in rows:
         if len(cells) > 2 and first_rows.setdefault(cells[1], cells) != cells:
             recurring.add(cells[1])
     return recurring
@@ -96,59 +104,6 @@ def _starts_with_header(triples: Triples, files: Mapping[Path, Triples]) -> bool
         and all(map(set(first).isdisjoint, later))
         and len(set(triples.relations)) < len(triples.heads)
     )
-
-
-def _check_relation_column(path: Path, triples: Triples, layout: columns.Layout) -> None:
-    """Refuse a column that was taken for the relation by its place, but plainly holds none."""
-    heads, middles, tails = map(set, triples)
-    head, middle, tail = (column + 1 for column in layout.columns)
-    shown = ", ".join(map(repr, itertools.islice(dict.fromkeys(triples.relations), 3)))
-    confirm = f"If column {middle} does hold the relations, give --relation_field={middle}."
-
-    outer = (tail, tails, head, heads), (head, heads, tail, tails)
-    for number, names, other, others in sorted(outer, key=lambda column: len(column[1])):
-        if _is_likelier_relation(names, middles, others):
-            if _are_weights(names, middles | others):
-                raise InputError(
-                    f"{path}: no column holds relations. Column {middle} has entities ({shown}),"
-                    f" and column {number} has numbers. Add a column that names each row's"
-                    f" relation. {confirm}"
-                )
-            first, last = sorted((middle, other))
-            raise InputError(
-                f"{path}: the columns do not look like head, relation and tail. Column {middle} has"
-                f" {len(middles):,} names ({shown}), and column {number} has {len(names):,}. For"
-                f" that order give --head_field={first} --relation_field={number}"
-                f" --tail_field={last}. {confirm}"
-            )
-    if _are_weights(middles, heads | tails) or (layout.header and _all(_NUMBER, middles)):
-        raise InputError(
-            f"{path}: column {middle} holds numbers ({shown}), which look like weights and not like"
-            f" relations. Add a column that names each row's relation. {confirm}"
-        )
-
-
-def _is_likelier_relation(names: set[str], middles: set[str], others: set[str]) -> bool:
-    """Tell whether an outer column's names look more like relations than the middle column's.
-
-    Relations are usually fewer than entities, and the same entities are usually heads and tails.
-    """
-    shared = len(middles & others)
-    if 2 * shared >= len(middles | others) and names.isdisjoint(middles | others):
-        return True
-    if 2 * shared >= len(middles):
-        return len(names) < len(middles)
-    are_ends_alike = 2 * len(names & others) >= len(names | others)
-    return _MANY_TIMES * len(names) < len(middles) and not are_ends_alike
-
-
-def _are_weights(names: set[str], entities: set[str]) -> bool:
-    """Tell whether names are numbers, other than the ids of a graph that has nothing but ids."""
-    return _all(_NUMBER, names) and not (_all(_INTEGER, names) and _all(_INTEGER, entities))
-
-
-def _all(pattern: re.Pattern[str], names: Iterable[str]) -> bool:
-    return all(map(pattern.fullmatch, names))
 
 
 def _in_id_spaces(triples: Triples, layout: columns.Layout) -> Triples:

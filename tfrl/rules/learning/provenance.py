@@ -4,7 +4,6 @@ A checkpoint holds a hash of each triple that it or an earlier checkpoint of its
 on. Those of tfrl 0.1 hold only a fingerprint of their whole dataset, which was split by a shuffle.
 """
 
-import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -30,13 +29,12 @@ _NOTHING: Ints = np.zeros(0, np.int64)
 
 def load_for(config: DataConfig, checkpoint: Checkpoint | None) -> Dataset:
     """Load a graph with the checkpoint's ids, and with its splits if it trained on that graph."""
-    source = dataset.read(config)
     if checkpoint is None:
-        return dataset.build(source, config)
+        return dataset.load(config)
     note = checkpoint.note
-    if note.get("shuffled", True) and (same := _as_shuffled(source, config, checkpoint)):
+    if note.get("shuffled", True) and (same := _read_as_shuffled(config, checkpoint)):
         return same
-    return dataset.build(source, config, note["relations"], note["words"])
+    return dataset.load(config, note["relations"], note["words"])
 
 
 def trained_triples(data: Dataset, origin: Checkpoint | None, origin_run: Path) -> Ints:
@@ -68,6 +66,14 @@ def _training_hashes(data: Dataset) -> Ints:
     return np.union1d(data.hashes(data.edges, are_edges=True), data.hashes(data.splits["train"]))
 
 
+def _read_as_shuffled(config: DataConfig, checkpoint: Checkpoint) -> Dataset | None:
+    """Return `_as_shuffled` of the files that tfrl 0.1 read."""
+    try:
+        return _as_shuffled(dataset.read(config, exact_names=True), config, checkpoint)
+    except InputError:
+        return None
+
+
 def _as_shuffled(source: Source, config: DataConfig, checkpoint: Checkpoint) -> Dataset | None:
     """Return the graph as tfrl 0.1 split it, if that is what the checkpoint was trained on."""
     note = checkpoint.note
@@ -84,9 +90,8 @@ def _recovered(checkpoint: Checkpoint, run: Path) -> Ints:
     They come from its run's data or, if that has changed, from the graph in the run's `model.npz`.
     """
     config = DataConfig.from_flat(read_flags(run))
-    with contextlib.suppress(InputError):
-        if config.datadir and (same := _as_shuffled(dataset.read(config), config, checkpoint)):
-            return _training_hashes(same)
+    if config.datadir and (same := _read_as_shuffled(config, checkpoint)):
+        return _training_hashes(same)
     try:
         model = Reasoner.read(run)
     except InputError:

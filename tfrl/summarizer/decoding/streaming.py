@@ -9,12 +9,15 @@ from typing import Any
 import msgspec
 
 from tfrl.errors import InputError
+from tfrl.files.resumable import is_unfinished
 from tfrl.run.checkpoints import Checkpoint
+from tfrl.run.folder import check_output
+from tfrl.run.moved import may_be_moved_data, namesakes
 from tfrl.summarizer.decoding.inference import by_page, plain_search
 from tfrl.summarizer.pages import PAGE_SIZE, Texts
 from tfrl.summarizer.runs import WEIGHTS, Run, config_of
 from tfrl.text.examples import Example
-from tfrl.text.sources import matches
+from tfrl.text.sources import SPLITS, is_dataset, matches
 from tfrl.text.tokenized import Tokenized
 
 _RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
@@ -71,16 +74,23 @@ class SummaryStream:
             yield [Result(*row) for row in zip(*columns, strict=True)]
 
 
-def protected_paths(run: Run) -> list[Path]:
-    """Return the run's own files and folders and its data, which no output may replace.
+def check_run_output(output: Path, run: Run) -> None:
+    """Refuse an output that would replace the run's own files, its data or a prepared dataset's.
 
-    Other tables and text files in the run's folder are the user's, such as an earlier output.
+    Other tables and text files in the run's folder are the user's, such as an earlier output. Data
+    that is no longer where the run stored it is recognised by its name, its folder's or a split's.
     """
     paths = [path for pattern in _RUN_ENTRIES for path in run.path.glob(pattern)]
-    target = run.config.objective.transfer.target.partial_data_path
+    if is_dataset(folder := output.resolve().parent):
+        paths += [folder / f"{split}.jsonl" for split in SPLITS]
+    target, gone = run.config.objective.transfer.target.partial_data_path, []
     for pattern in filter(None, (run.data_path, target, run.provenance.eval_data_path)):
         try:
             paths += matches(pattern)
         except InputError:
-            continue  # A run can summarize without its data.
-    return paths
+            gone.append(pattern)  # A run can summarize without its data.
+    check_output(output, paths)
+    if output.is_file() and not is_unfinished(output):
+        for pattern in gone:
+            if namesakes(pattern, output) or output.stem.lower() in SPLITS:
+                raise may_be_moved_data(output, pattern)
