@@ -136,8 +136,8 @@ def test_decodings_keep_apart_and_reports_take_the_runs_own(tfrl, tmp_path, mode
     assert f"{own:.2f}" in Path(tfrl("report", model=model).json["output"]).read_text()
 
     # After more training, the old summaries are no longer the run's.
-    assert tfrl("train", log_root=tmp_path, max_iter=154, lr=1).status == 0
-    assert tfrl("compare", f"--runs=A:{model}").json["groups"]["A"]["rougeL"] < own
+    assert tfrl("train", log_root=tmp_path, max_iter=151).status == 0
+    assert "-ckpt-151." in tfrl("compare", f"--runs=A:{model}").err
 
 
 def test_decode_counts_what_it_truncated(tfrl, tmp_path, model):

@@ -57,7 +57,7 @@ def module(tmp_path, monkeypatch):
 
 def test_it_moves_what_it_rewards_and_is_never_loaded_from_a_run(tfrl, tmp_path, data, eager):
     place, own = {"log_root": tmp_path}, {"reward_function": "mine:boats"}
-    flags = {"data_path": data, "rl_training": True, "mle_weight": 0, "k": 2, "lr": 0.1}
+    flags = {"data_path": data, "rl_training": True, "mle_weight": 0, "k": 4, "lr": 0.05}
     flags |= {"max_iter": 20, "reward_based_eval": True}
     assert tfrl("train", **place, **own, **TINY | flags).json["step"] == 20
     rows = logged(tmp_path / "default")

@@ -149,9 +149,7 @@ def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model,
         Keeper(model / "eval", "bestmodel"),
     )
     first = tfrl("eval", "--once", **place).json
-    assert (
-        tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1, lr=0.5).status == 0
-    )
+    assert tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1, lr=50).status == 0
     assert tfrl("eval", "--once", **place).json["best_step"] == first["best_step"]
 
     # The model is sure of summaries that these rows do not have, so the spoiled steps lose least.

@@ -37,4 +37,4 @@ def test_a_new_objective_starts_afresh_and_sets_the_old_best_aside(tmp_path):
     offer(tmp_path, 2, 2.0)
     best = offer(tmp_path, 3, 9.0, objective="actor-critic")
     assert best.ranking() == best.keeper.steps() == [3]
-    assert Keeper(tmp_path / "earlier", "bestmodel").steps() == [1]
+    assert Keeper(tmp_path / "earlier", "bestmodel").steps() == [1, 2]

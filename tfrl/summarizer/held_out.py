@@ -64,6 +64,9 @@ def resplit_dataset(run: Run) -> str:
     folder = Path(run.data_path)
     if not run.data_vocabulary or not (folder / "dataset.json").is_file():
         return ""
-    vocabulary = Dataset(run.data_path, CorpusOptions()).vocabulary
-    words = vocabulary.cut(run.config.model.architecture.vocab_size).fingerprint()
-    return "" if words == run.data_vocabulary else str(folder.resolve())
+    size, own = run.config.model.architecture.vocab_size, run.vocabulary
+    offered = Dataset(run.data_path, CorpusOptions()).vocabulary.cut(size)
+    # The same words can come from another split, but hardly with the same counts.
+    has_other_counts = offered.words == own.words and offered.counts != own.counts
+    has_changed = offered.fingerprint() != run.data_vocabulary or has_other_counts
+    return str(folder.resolve()) if has_changed else ""

@@ -86,7 +86,8 @@ def find_sources(
     lists = Path(url_lists) if url_lists else path / "url_lists"
     story_splits = {file: splits[stand_ins[file.parent]] for file in tales}
     found += _stories(story_splits, lists, bool(url_lists))
-    if unread := _unread(named, [*files, *[lists] * bool(tales)]):
+    used = [*files, lists] if tales and lists.is_dir() else files
+    if unread := _unread(named, used):
         _log.warning("No examples are read from %s.", listing(unread))
     return found
 
