@@ -62,11 +62,11 @@ def resplit_dataset(run: Run) -> str:
     if run.training_articles() is not None:
         return run.provenance.resplit_dataset
     folder = Path(run.data_path)
-    if not run.data_vocabulary or not (folder / "dataset.json").is_file():
+    if not run.data_path or not (folder / "dataset.json").is_file():
         return ""
     size, own = run.config.model.architecture.vocab_size, run.vocabulary
     offered = Dataset(run.data_path, CorpusOptions()).vocabulary.cut(size)
     # The same words can come from another split, but hardly with the same counts.
-    has_other_counts = offered.words == own.words and offered.counts != own.counts
-    has_changed = offered.fingerprint() != run.data_vocabulary or has_other_counts
-    return str(folder.resolve()) if has_changed else ""
+    has_other_counts = offered.counts.keys() == own.counts.keys() and offered.counts != own.counts
+    has_other_words = run.data_vocabulary not in (None, offered.fingerprint())
+    return str(folder.resolve()) if has_other_words or has_other_counts else ""
