@@ -1,5 +1,6 @@
 """`train` with no --config: what it chooses from the corpus, and how it ends."""
 
+import functools
 import signal
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 from tests.support import Process, logged, toy_pairs, write_jsonl
 from tfrl.run.checkpoints import Keeper
+from tfrl.run.progress import SaveSchedule
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.evaluation.best import BestModels
 from tfrl.summarizer.runs import Run
-from tfrl.summarizer.training import defaults, sizing
+from tfrl.summarizer.training import defaults, sizing, trainer
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -75,6 +77,14 @@ def test_data_without_validation_trains_and_says_what_is_truncated(tfrl, tmp_pat
     assert "no validation split" in outcome.err
     assert (chosen["max_dec_steps"], chosen["dropout"], chosen["word_features"]) == (4, 0.25, True)
     assert tfrl("train", **flags).json == outcome.json
+
+
+def test_slow_steps_are_saved_by_the_clock_too(tfrl, tmp_path, monkeypatch, eager):
+    monkeypatch.setattr(trainer, "SaveSchedule", functools.partial(SaveSchedule, first_seconds=0))
+    corpus = write_jsonl(tmp_path / "pairs.jsonl", toy_pairs(20))
+    assert tfrl("train", data_path=corpus, log_root=tmp_path, max_iter=2, **SMALL).status == 0
+    assert Run(tmp_path / "default").config.training.checkpoint_steps > 2
+    assert Keeper(tmp_path / "default" / "train").steps() == [1, 2]
 
 
 def test_a_recipe_keeps_its_own_settings(tfrl, tmp_path, data, eager):

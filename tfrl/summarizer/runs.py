@@ -229,7 +229,7 @@ class Run:
         return Chosen(latest, "train")
 
     def _awaits_score(self, last_scored: int) -> bool:
-        """An interrupted default run's last checkpoint is only for resuming, and is not ranked."""
+        """A checkpoint between the scheduled ones is only for resuming, and is not ranked."""
         with contextlib.suppress(Unreadable):
             if (newest := self.checkpoints.latest(only=())) and "follows" in newest.note:
                 return bool((newest.note["follows"] or 0) > last_scored)

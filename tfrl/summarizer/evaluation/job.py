@@ -94,7 +94,7 @@ def _keep_best(
     _score_kept(best, validation)
     best.keep_by(metric)
     for step, checkpoint in _follow(run.checkpoints, best.last_step, trainer):
-        if checkpoint and "follows" in checkpoint.note:  # An interrupted trainer saved it.
+        if checkpoint and "follows" in checkpoint.note:  # It is only for resuming.
             if job.once and best.steps:
                 shown_alone = step, described(validation.score(checkpoint))
                 _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", *shown_alone)

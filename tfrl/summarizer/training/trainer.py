@@ -99,7 +99,9 @@ class Trainer:
     def _loop(self, pages: Callable[[int], list[Page]], stop: threading.Event) -> None:
         result, final = self.result, self._config.training.max_iter
         result.stopped_early = False
-        schedule = SaveSchedule(self._config.training.checkpoint_steps)
+        schedules = [SaveSchedule(self._config.training.checkpoint_steps)]
+        if "checkpoint_steps" in self._run.provenance.automatic:
+            schedules.append(SaveSchedule())  # So that a kill costs a minute, however slow a step.
         with self._report() as report:
             while result.step < final and not result.stopped_early:
                 has_stalled = self._has_stalled(stop)
@@ -111,7 +113,7 @@ class Trainer:
                 # One step later, so that the eval job gets a new checkpoint marked as the last.
                 result.stopped_early = has_stalled and is_sound and result.step < final
                 is_last = result.step == final or result.stopped_early
-                if is_last or (is_sound and schedule.is_due(result.step)):
+                if is_last or (is_sound and any(x.is_due(result.step) for x in schedules)):
                     self.save(last=is_last)
 
     def _rescue(self, first: int) -> str:
@@ -203,7 +205,8 @@ class Trainer:
         step, training = self.result.step, self._config.training
         if self._in_lockstep and step % training.checkpoint_steps and step < training.max_iter:
             note["follows"] = self._last_scheduled  # It is saved only to be resumed from.
-        self._run.checkpoints.save(Checkpoint(step, arrays, note), keep=note.get("follows"))
+        unscored = self._last_scheduled if self._in_lockstep else None
+        self._run.checkpoints.save(Checkpoint(step, arrays, note), keep=unscored)
         self._saved, self._last_scheduled = step, note.get("follows", step)
 
 
