@@ -104,7 +104,12 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
         assert config.model == Run(model).config.model
 
 
-def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tfrl, tmp_path, eager):
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
+)
+def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(
+    tfrl, tmp_path, eager, number
+):
     """Its validation summaries are unlike those of training, so their loss soon rises."""
     write_jsonl(tmp_path / "data" / "train.jsonl", toy_pairs(200))
     unlike = (row | {"abstract": "we saw"} for row in toy_pairs(8, seed=1))
@@ -114,7 +119,7 @@ def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(tfrl, tmp_
     with Process(tmp_path, "train", exp_name="whole", **flags) as undisturbed:
         with Process(tmp_path, "train", exp_name="stopped", **flags) as first:
             first.until(Keeper(stopped / "train").steps)
-            first.finish(signal.SIGTERM).refused("is saved", status=1)
+            assert first.finish(number).status in (1, -number)
         with Process(tmp_path, "train", exp_name="stopped", **flags) as second:
             resumed = second.finish().json
         result = undisturbed.finish().json

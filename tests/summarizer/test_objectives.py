@@ -99,8 +99,8 @@ def test_dropout_follows_the_step_and_needs_its_seeds(flag):
 @pytest.mark.parametrize("flag", ["dropout", "word_dropout"])
 def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
     model, figures = random_model(), []
-    for rate in (0.0, 0.5):
-        config = configured(rl_training=True, **{flag: rate})
+    for rate in (0.0, 0.9):
+        config = configured(rl_training=True, k=4, **{flag: rate})
         policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
         objective = Objective(model, config, TeacherForcing(model), policy)
         figures.append(objective.loss(objective.inputs([PAGE], 0)[0])[1])
