@@ -52,9 +52,14 @@ def _take_charge(
     validation: Validation,
     trainer: "_TrainerWatch",
 ) -> bool:
-    """Lock the best checkpoints for this job, unless it must leave them as they are."""
+    """Lock the best checkpoints for this job, and return True.
+
+    Return False if the job may only print scores: the best are chosen on other data or settings,
+    or it has --once and another job holds the lock.
+    """
     is_runs_own, has_waited = validation.is_runs_own, False
-    has_own_job = "eval" in run.provenance.automatic  # Which chooses by the run's own settings.
+    # A default run starts its own eval job, which chooses the best by the run's own settings.
+    has_own_job = "eval" in run.provenance.automatic
     while True:
         best = BestModels(run.eval_folder)
         if best.steps:
@@ -94,7 +99,8 @@ def _keep_best(
     _score_kept(best, validation)
     best.keep_by(metric)
     for step, checkpoint in _follow(run.checkpoints, best.last_step, trainer):
-        if checkpoint and "follows" in checkpoint.note:  # It is only for resuming.
+        # A checkpoint that "follows" a scheduled one was saved only so that training can resume.
+        if checkpoint and "follows" in checkpoint.note:
             if job.once and best.steps:
                 shown_alone = step, described(validation.score(checkpoint))
                 _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", *shown_alone)
@@ -176,7 +182,10 @@ class _TrainerWatch:
 def _follow(
     keeper: Keeper, after: int, trainer: _TrainerWatch
 ) -> Iterator[tuple[int, Checkpoint | None]]:
-    """Each step beyond `after` in order, until the trainer is over. None cannot be read."""
+    """Yield each step beyond `after` with its checkpoint, in order, until the trainer is over.
+
+    A checkpoint that cannot be read is yielded as None.
+    """
     newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
     said_last = newest is not None and newest.note["last"]
     unreadable: dict[int, float] = {}  # One that is written again gets another try.
