@@ -8,13 +8,13 @@ from pathlib import Path
 
 from commands import decoded, trained
 from tfrl.bin.tables import comparison_table
-from tfrl.files.objects import own_rows
-from tfrl.run.devices import start_tensorflow
+from tfrl.files.tables import own_rows
+from tfrl.training.devices import start_tensorflow
 
 
 def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) -> None:
     start_tensorflow()
-    from tfrl.summarizer.evaluation.comparison import compare_summaries, texts
+    from tfrl.summarizer.compare import compare_summaries, texts
     from tfrl.text.config import DataOptions
     from tfrl.text.dataset import Dataset
     from tfrl.text.lead import best_lead

@@ -8,17 +8,16 @@ import numpy as np
 
 from commands import measured
 from floors import SIZES, Size
-from tfrl.files.objects import own_rows
-from tfrl.files.tables import json_lines
-from tfrl.run.devices import start_tensorflow
+from tfrl.files.tables import json_lines, own_rows
+from tfrl.training.devices import start_tensorflow
 
 _BATCHES = 1000
 
 
 def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
     """The share of each kind of work that padding takes, and of all of a step's matrix work."""
-    from tfrl.nn.softmax import chunk_size
-    from tfrl.summarizer.pages import sorting_lengths
+    from tfrl.nn.ops import chunk_size
+    from tfrl.summarizer.data import sorting_lengths
     from tfrl.text.batching import Shuffler
     from tfrl.text.tokenized import Tokenized
 

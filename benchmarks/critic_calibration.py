@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfrl.run.devices import start_tensorflow
+from tfrl.training.devices import start_tensorflow
 
 
 def main() -> None:
@@ -21,26 +21,26 @@ def main() -> None:
     import tensorflow as tf
 
     from tfrl.critic.config import CriticAddress
-    from tfrl.critic.consultant import Consultant
-    from tfrl.critic.episodes import Episodes
-    from tfrl.summarizer.actor_critic import critic_inputs
-    from tfrl.summarizer.actor_critic.actor import act
-    from tfrl.summarizer.pages import Texts
-    from tfrl.summarizer.runs import Run
+    from tfrl.critic.pairing import ReadOnlyCritic
+    from tfrl.critic.types import Episodes
+    from tfrl.summarizer import critic_features
+    from tfrl.summarizer.actor_critic import act
+    from tfrl.summarizer.data import DataLoader
+    from tfrl.summarizer.run import SummarizerRun
     from tfrl.text.config import CorpusOptions
     from tfrl.text.dataset import Dataset
     from tfrl.text.tokenized import Tokenized
 
-    run = Run(options.model)
+    run = SummarizerRun(options.model)
     config, dataset = run.config, Dataset(run.data_path, CorpusOptions())
     model = run.load_model(run.choose(prefer_best=False).checkpoint)
     tokens = Tokenized.from_examples(dataset.examples(options.split), dataset.pretokenized)
-    schema = critic_inputs.schema(model, config)
+    schema = critic_features.schema(model, config)
     sample = tf.function(lambda *inputs: act(model, schema, 1, *inputs)[2])
     generator = np.random.default_rng(0)
     rows = []
-    with contextlib.closing(Consultant(run.path, schema, CriticAddress())) as critic:
-        for page in Texts(run, tokens, config.decoding.lengths).in_order():
+    with contextlib.closing(ReadOnlyCritic(run.path, schema, CriticAddress())) as critic:
+        for page in DataLoader(run, tokens, config.decoding.lengths).in_order():
             noise = generator.random(page.batch.target.shape, np.float32)
             episodes = Episodes(*(x.numpy()[: page.real] for x in sample(page.batch, noise)))
             real = np.arange(noise.shape[1]) < episodes.lengths[:, None]

@@ -20,10 +20,9 @@ from unittest import mock
 import numpy as np
 
 from tfrl.critic.client import CriticClient
-from tfrl.critic.episodes import Episodes, Feature, Schema
-from tfrl.critic.local import address_file, critic_folder
-from tfrl.critic.validation import layout
-from tfrl.run.devices import start_tensorflow
+from tfrl.critic.local_server import address_file, critic_folder
+from tfrl.critic.types import Episodes, Feature, Schema, layout
+from tfrl.training.devices import start_tensorflow
 
 _BATCH, _CLIENTS, _TIMED_INSERTS = 32, 8, 100
 _SCHEMA = Schema(  # The sizes of `--config=small_finetune`.

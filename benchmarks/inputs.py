@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from tfrl.rules.config import DataConfig
 from tfrl.rules.data import dataset
-from tfrl.run.devices import start_tensorflow
 from tfrl.text.config import PrepareConfig
+from tfrl.training.devices import start_tensorflow
 
 Rows = list[dict[str, str]]
 _REPEATS = 2
@@ -122,7 +122,7 @@ GRAPHS = [
 
 
 def prepare_corpus(path: Path) -> None:
-    from tfrl.text.preparation import Limits, prepare
+    from tfrl.text.dataset import Limits, prepare
 
     with tempfile.TemporaryDirectory() as output:
         prepare(str(path), Path(output), PrepareConfig(), Limits(400, 100, 50_000))

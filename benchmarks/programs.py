@@ -9,28 +9,24 @@ from typing import Any
 import numpy as np
 
 from floors import SIZES
-from tfrl.run.devices import start_tensorflow
+from tfrl.training.devices import start_tensorflow
 
 _KINDS = ("mle", "mle_bfloat16", "sampling", "actor_critic", "beam")
 
 
 def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """For each of the kinds, a compiled function and its arguments."""
-    from tfrl.nn.parallel import Shares, compiled
-    from tfrl.nn.updates import compiled_descent
-    from tfrl.run.cluster import Cluster
-    from tfrl.summarizer.actor_critic import critic_inputs
-    from tfrl.summarizer.actor_critic.actor import Actor, act
-    from tfrl.summarizer.actor_critic.step import ActorCritic, Experience
+    from tfrl.summarizer import critic_features
+    from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience, act
     from tfrl.summarizer.config import RunConfig
-    from tfrl.summarizer.decoding.inference import plain_search
-    from tfrl.summarizer.model.pointer_generator import PointerGenerator
-    from tfrl.summarizer.objectives.combined import Inputs, Objective
-    from tfrl.summarizer.objectives.likelihood import TeacherForcing
-    from tfrl.summarizer.pages import PAGE_SIZE
-    from tfrl.summarizer.training.trainer import optimizer_for
-    from tfrl.text.encoder import Batch
-    from tfrl.text.spelling import TRAITS
+    from tfrl.summarizer.data import PAGE_SIZE
+    from tfrl.summarizer.inference import plain_search
+    from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+    from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing
+    from tfrl.summarizer.train import optimizer_for
+    from tfrl.text.tokenizer import TRAITS, Batch
+    from tfrl.training.distribute import Cluster, DataParallel, compiled
+    from tfrl.training.optimize import make_train_step
 
     config, unused = RunConfig.from_flat(flags), Any
     rows, source, target = (flags[k] for k in ("batch_size", "max_enc_steps", "max_dec_steps"))
@@ -45,15 +41,15 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     def update(model: PointerGenerator, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
         loss = Objective(model, config, TeacherForcing(model), policy).loss
         shares, optimizer = (
-            Shares(Cluster(), 1, model.variables),
+            DataParallel(Cluster(), 1, model.variables),
             optimizer_for(config.updates, model),
         )
-        step = compiled_descent(loss, shares, optimizer, config.updates.max_grad_norm)
+        step = make_train_step(loss, shares, optimizer, config.updates.max_grad_norm)
         return step, Inputs((batch,), (), experiences, np.ones(3, np.float32))
 
     yield update(model)
     yield update(PointerGenerator(config.model, model.vocab_size, "bfloat16"))
-    schema, steps = critic_inputs.schema(model, config), batch.target.astype(np.float32)
+    schema, steps = critic_features.schema(model, config), batch.target.astype(np.float32)
     yield compiled(functools.partial(act, model, schema, 1)), batch, steps
     offered = np.zeros((rows, target, schema.candidates), np.int32)
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.files.atomic import write_text
-from tfrl.files.config import FileOptions
-from tfrl.files.objects import json_rows
-from tfrl.files.tables import json_lines
+from tfrl.files.reading import FileOptions
+from tfrl.files.tables import json_lines, json_rows
+from tfrl.files.writing import write_text
 from tfrl.text.config import RougeConfig
 from tfrl.text.rouge import METRICS, Rouge
 

@@ -18,8 +18,8 @@ import numpy as np
 from commands import measured
 from floors import SIZES, Size, matrix_rate
 from tfrl.files.tables import json_lines
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.progress import StepTimer
+from tfrl.training.devices import start_tensorflow
+from tfrl.training.metrics import StepTimer
 
 _STEPS = {"SMALL": 150, "PAPER": 6}
 _BASELINE_STEPS = {"SMALL": 30, "PAPER": 3}
@@ -44,9 +44,9 @@ def made_up_dataset(folder: Path, size: Size) -> Path:
 
 
 def training_step(**flags: Any) -> float:
-    from tfrl.run.cluster import Cluster
-    from tfrl.summarizer.jobs import TrainingJob
-    from tfrl.summarizer.training.job import train
+    from tfrl.summarizer.config import TrainingJob
+    from tfrl.summarizer.train import train
+    from tfrl.training.distribute import Cluster
 
     job = TrainingJob.from_flat(flags)
     return train(job, flags, True, Cluster(), threading.Event()).seconds_per_step
@@ -54,22 +54,22 @@ def training_step(**flags: Any) -> float:
 
 def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
     """A run's settings, its model, and some of its training data."""
-    from tfrl.summarizer.pages import Texts
-    from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.data import DataLoader
+    from tfrl.summarizer.run import SummarizerRun
     from tfrl.text.config import CorpusOptions
     from tfrl.text.dataset import Dataset
     from tfrl.text.tokenized import Tokenized
 
-    run = Run(folder)
+    run = SummarizerRun(folder)
     pairs = Dataset(run.data_path, CorpusOptions()).examples("train")[:examples]
-    texts = Texts(run, Tokenized.from_examples(pairs), run.config.decoding.lengths)
+    texts = DataLoader(run, Tokenized.from_examples(pairs), run.config.decoding.lengths)
     return run.config, run.load_model(run.choose().checkpoint), texts
 
 
 def beam_per_article(folder: Path, examples: int) -> float:
     """No summary may stop early."""
-    from tfrl.summarizer.decoding.inference import by_page, plain_search
-    from tfrl.summarizer.pages import PAGE_SIZE
+    from tfrl.summarizer.data import PAGE_SIZE
+    from tfrl.summarizer.inference import by_page, plain_search
 
     config, model, texts = opened(folder, examples)
     decoding = config.decoding.overridden({"min_dec_steps": 10**6})
@@ -82,16 +82,16 @@ def beam_per_article(folder: Path, examples: int) -> float:
 def query_milliseconds(folder: Path) -> list[float]:
     """Each query follows new episodes, so the server is learning while it answers."""
     from tfrl.critic.client import CriticClient
-    from tfrl.critic.local import local_server
-    from tfrl.summarizer.actor_critic import critic_inputs
-    from tfrl.summarizer.actor_critic.actor import Actor
-    from tfrl.summarizer.rewards.paying import allowed_reward
+    from tfrl.critic.local_server import local_server
+    from tfrl.summarizer import critic_features
+    from tfrl.summarizer.actor_critic import Actor
+    from tfrl.summarizer.rewards import allowed_reward
 
     config, model, texts = opened(folder, 512)
     reward, times = allowed_reward(config.objective.reward, {}), []
     assert reward
     with local_server(folder, {}) as address:
-        client = CriticClient(address, critic_inputs.schema(model, config))
+        client = CriticClient(address, critic_features.schema(model, config))
         *_, episodes = Actor(model, config, reward).sample(texts.shuffled(config.training)(0), (0,))
         for _ in range(_QUERIES + 10):
             client.add(episodes)
@@ -106,9 +106,9 @@ def baseline_step(folder: Path, steps: int) -> float:
     import tensorflow as tf
 
     from stock import Stock
-    from tfrl.nn.updates import descend
-    from tfrl.summarizer.objectives.likelihood import reference_losses
-    from tfrl.summarizer.training.trainer import optimizer_for
+    from tfrl.summarizer.objectives import reference_losses
+    from tfrl.summarizer.train import optimizer_for
+    from tfrl.training.optimize import apply_gradients
 
     config, model, texts = opened(folder, 512)
     stock, pages = Stock(model), texts.shuffled(config.training)
@@ -118,7 +118,9 @@ def baseline_step(folder: Path, steps: int) -> float:
     def step(batch: Any) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = stock(batch)
-        descend(tape, loss, stock.trainable_variables, optimizer, config.updates.max_grad_norm)
+        apply_gradients(
+            tape, loss, stock.trainable_variables, optimizer, config.updates.max_grad_norm
+        )
         return loss
 
     @tf.function(jit_compile=True, autograph=False)

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.summarizer.model.pointer_generator import PointerGenerator
-from tfrl.text.encoder import Batch
-from tfrl.text.special import PAD, START, UNK
+from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.text.tokenizer import Batch
+from tfrl.text.vocabulary import PAD, START, UNK
 
 # Attention masks the padding itself.
 warnings.filterwarnings("ignore", ".*Downstream layers will not see the mask")

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from tfrl.run.devices import start_tensorflow
+from tfrl.training.devices import start_tensorflow
 
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, commands would ignore it too.
     signal.signal(signal.SIGHUP, lambda *_: None)

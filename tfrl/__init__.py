@@ -4,12 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tfrl.api.policies import Policy
-    from tfrl.api.rules import Rules
-    from tfrl.api.summaries import Summarizer, rouge
-    from tfrl.api.training import Trained, train
+    from tfrl.api import Policy, Rules, Summarizer, Trained, rouge, train
     from tfrl.critic.client import CriticClient
-    from tfrl.critic.episodes import Episodes, Feature, Schema
+    from tfrl.critic.types import Episodes, Feature, Schema
     from tfrl.errors import Error, InputError
 
 __all__ = [
@@ -29,10 +26,10 @@ __all__ = [
 
 # Each is imported at its first use, since every command's start passes through here.
 _HOMES = {
-    "Policy": "api.policies",
-    "Rules": "api.rules",
-    **dict.fromkeys(("Summarizer", "rouge"), "api.summaries"),
-    **dict.fromkeys(("Trained", "train"), "api.training"),
+    "Policy": "api",
+    "Rules": "api",
+    **dict.fromkeys(("Summarizer", "rouge"), "api"),
+    **dict.fromkeys(("Trained", "train"), "api"),
     "CriticClient": "critic.client",
     **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.episodes"),
     **dict.fromkeys(("Error", "InputError"), "errors"),

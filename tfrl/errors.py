@@ -19,12 +19,16 @@ class Interrupted(Error):
     """A signal ended the work early, after whatever could be saved was saved."""
 
 
+class NotFinite(Error):
+    """A training step must be skipped, because the outputs of the model are not finite."""
+
+
 class OutOfMemory(Error):
     """An allocation failed. XLA may crash in its clean-up after that, so the process skips it."""
 
 
 def explained(error: Error | OSError, addition: str = "") -> Error:
-    """The system's refusal as one of ours, or ours with more said."""
+    """Returns a system error or one of ours as an `Error`, with `addition` after its message."""
     if isinstance(error, Error):
         return type(error)(f"{error} {addition}") if addition else error
     place = f"{error.filename2 or error.filename}: " if error.filename else ""

@@ -8,9 +8,15 @@ import dataclasses
 import operator
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from tfrl.errors import InputError
+
+# What a run that is started again does with a new value of a setting:
+# - "fixed": it refuses it.
+# - "training": it trains on with it, but refuses it if the run is finished.
+# - "free": it always accepts it, since training does not depend on it.
+OnResume = Literal["fixed", "training", "free"]
 
 _BOUNDS: dict[str, Any] = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
@@ -23,26 +29,34 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     choices: Sequence[str] = (),
+    on_resume: OnResume | None = None,
 ) -> Any:
-    """Declare a field of a `Settings` class."""
-    rules = {"at_least": at_least, "above": above, "at_most": at_most, "choices": choices}
+    """Declares a field of a `Settings` class. `on_resume` defaults to the class's `ON_RESUME`."""
+    rules: dict[str, Any] = {"at_least": at_least, "above": above, "at_most": at_most}
+    rules |= {"choices": choices, "on_resume": on_resume}
     return dataclasses.field(default=default, metadata={"description": description, **rules})
 
 
-def seed_setting() -> Any:
-    return setting(0, "Seed of every random choice.", at_least=0, at_most=2**31 - 1)
+def seed_setting(on_resume: OnResume = "training") -> Any:
+    description = "Seed of every random choice."
+    return setting(0, description, at_least=0, at_most=2**31 - 1, on_resume=on_resume)
 
 
 class Declaration(NamedTuple):
+    """One setting, as the command line and the docs need it."""
+
     name: str
     kind: type
     default: Any
     description: str
+    on_resume: OnResume = "training"
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Checks its fields' types and bounds on construction."""
+    """A group of settings, which checks its fields' types and bounds when it is constructed."""
+
+    ON_RESUME: ClassVar[OnResume] = "training"
 
     def __post_init__(self) -> None:
         for field, kind in _fields(type(self)):
@@ -57,11 +71,17 @@ class Settings:
             else:
                 choices = "|".join(field.metadata["choices"])
                 text = field.metadata["description"] + (f" One of {choices}." if choices else "")
-                yield Declaration(field.name, kind, field.default, text)
+                on_resume = field.metadata["on_resume"] or cls.ON_RESUME
+                yield Declaration(field.name, kind, field.default, text, on_resume)
+
+    @classmethod
+    def names(cls, on_resume: OnResume) -> list[str]:
+        """Returns the names of the settings that a resumed run treats in this way."""
+        return [each.name for each in cls.declarations() if each.on_resume == on_resume]
 
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
-        """Take this class's fields from `values`, with defaults for those it lacks."""
+        """Takes this class's fields from `values`, with defaults for those it lacks."""
         arguments: dict[str, Any] = {}
         for field, kind in _fields(cls):
             if issubclass(kind, Settings):
@@ -71,6 +91,7 @@ class Settings:
         return cls(**arguments)
 
     def flat(self) -> dict[str, Any]:
+        """Returns every setting of this group and the groups in it, by name."""
         values: dict[str, Any] = {}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -78,11 +99,12 @@ class Settings:
         return values
 
     def overridden(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy that has these values, in whichever group each belongs."""
         return self.from_flat({**self.flat(), **values})
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """Name the values that changed, or return nothing."""
+    """Describes the values that changed, for a message. It is empty if none did."""
     changed = [name for name in before if before[name] != after.get(name)]
     return "; ".join(f"{name} is {before[name]}, not {after.get(name)}" for name in changed)
 

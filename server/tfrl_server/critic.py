@@ -1,26 +1,73 @@
-"""Everything that the server knows, and the pace between adding episodes and learning from them."""
+"""A background thread, and the watcher that restarts it when it dies.
+
+Everything that the server knows, and the pace between adding episodes and learning from them.
+"""
 
 import collections
+import concurrent.futures
 import dataclasses
+import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 
 from tfrl.critic import wire
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.critic.learner import Learner
-from tfrl.critic.validation import Invalid, check_schema, check_top_k, checked, checked_for_replay
+from tfrl.critic.types import (
+    BestActions,
+    Episodes,
+    Estimates,
+    Invalid,
+    Schema,
+    Status,
+    check_schema,
+    check_top_k,
+    checked,
+    checked_for_replay,
+)
 from tfrl.errors import Error, explained
 from tfrl.rl.replay import Replay
 from tfrl.rpc.server import THREADS
-from tfrl.run.checkpoints import Checkpoint, values
 from tfrl.settings import differences
+from tfrl.training.checkpoints import Checkpoint, values
 from tfrl_server.journal import Insert
 from tfrl_server.storage import Storage
+
+_log = logging.getLogger(__name__)
+
+MOST_DEATHS = 5  # In a row, with no work done in between.
+_PAUSE_SECONDS = 0.2
+
+
+def watch(work: Callable[[], bool], stop: threading.Event) -> BaseException | None:
+    """Call `work` again and again in a thread of its own, until `stop` is set.
+
+    `work` returns whether it got something done. If it raises, a new thread takes over. If it
+    keeps raising, the last error is returned.
+    """
+    deaths = 0
+
+    def loop() -> None:
+        nonlocal deaths
+        while not stop.is_set():
+            if work():
+                deaths = 0
+
+    while True:
+        with concurrent.futures.ThreadPoolExecutor(1, "learner") as thread:
+            error = thread.submit(loop).exception()
+        if error is None:
+            return None
+        deaths += 1
+        if deaths == MOST_DEATHS:
+            return error
+        _log.warning("The learner died, and is restarted: %r", error)
+        stop.wait(_PAUSE_SECONDS * deaths)
+
 
 _REPLAY = "replay/"
 _REMEMBERED_CLIENTS = 4096
@@ -193,7 +240,7 @@ class Critic:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Only before the first call."""
-        note, arrays = checkpoint.note, checkpoint.arrays
+        note, arrays = checkpoint.metadata, checkpoint.arrays
         self.open(wire.schema_from_text(note["schema"]))
         self._require_open().learner.restore(checkpoint)
         self._replay.restore(

@@ -15,14 +15,14 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from tfrl.critic import wire
-from tfrl.critic.episodes import Episodes
-from tfrl.files.documents import Format
-from tfrl.files.journal import RecordWriter, read_records
+from tfrl.critic.types import Episodes
+from tfrl.files.documents import DictFormat
+from tfrl.files.writing import RecordWriter, read_records
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = Format("tfrl critic journal", 1)
+_FORMAT = DictFormat("tfrl critic journal", 1)
 _SEGMENT_NAME = re.compile(r"inserts-([0-9]+)\.log")
 
 

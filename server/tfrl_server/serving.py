@@ -1,35 +1,118 @@
-"""The server's life: restore, serve and learn until stopped, then save."""
+"""The gRPC face of a `Critic`: messages in, messages or status codes out.
+
+The server's life: restore, serve and learn until stopped, then save.
+"""
 
 import contextlib
 import logging
 import threading
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import grpc
+
+from tfrl.critic import wire
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Status
-from tfrl.critic.identity import establish_id, own_critic_id
-from tfrl.critic.local import address_file, critic_folder
+from tfrl.critic.local_server import address_file, critic_folder, establish_id, own_critic_id
+from tfrl.critic.types import Invalid, Status
 from tfrl.errors import Error, InputError, explained
-from tfrl.files.atomic import write_text
-from tfrl.files.documents import Damaged, Format
-from tfrl.protos.critic.v1.critic_pb2_grpc import add_CriticServicer_to_server
+from tfrl.files.documents import Damaged, DictFormat
+from tfrl.files.guards import check_free, check_links, locked
+from tfrl.files.writing import write_text
+from tfrl.protos.critic.v1 import critic_pb2 as pb
+from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer, add_CriticServicer_to_server
+from tfrl.rpc.config import BUSY
 from tfrl.rpc.server import Server
-from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.run.folder import check_free, check_links, locked
-from tfrl.run.metrics import MetricsWriter
-from tfrl.run.progress import SaveSchedule
 from tfrl.settings import differences
-from tfrl_server import service
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager
+from tfrl.training.metrics import MetricsWriter, SaveSchedule
 from tfrl_server.config import ServerConfig
-from tfrl_server.critic import Critic
+from tfrl_server.critic import Behind, Critic, LearnerDown, NotStored, SchemaClash, Stuck, watch
 from tfrl_server.storage import Storage
-from tfrl_server.watcher import watch
 
 _log = logging.getLogger(__name__)
 
-_SETTINGS = Format("tfrl critic settings", 1)
+NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    SchemaClash: grpc.StatusCode.FAILED_PRECONDITION,
+    Behind: grpc.StatusCode.UNAVAILABLE,
+    Stuck: grpc.StatusCode.UNAVAILABLE,
+    LearnerDown: grpc.StatusCode.INTERNAL,
+    NotStored: grpc.StatusCode.INTERNAL,
+}
+_LONGEST_DETAILS = 600  # Characters. gRPC replaces a status whose trailers pass 8 KiB.
+_PATIENCE_SECONDS = 2.0  # How long an insert may hold one of the server's threads.
+
+
+class Service(CriticServicer):
+    def __init__(self, critic: Critic, critic_id: str = "") -> None:
+        self._critic = critic
+        self._critic_id = critic_id
+        self._instance_id = uuid.uuid4().hex
+
+    def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenResponse:
+        if request.critic_id not in ("", self._critic_id):
+            context.abort(
+                grpc.StatusCode.ABORTED, f"This server holds another critic, {self._critic_id}."
+            )
+        with _status_codes(context):
+            self._critic.open(wire.unpack_schema(request.schema))
+        return pb.OpenResponse(instance_id=self._instance_id)
+
+    def Estimate(
+        self, request: pb.EstimateRequest, context: grpc.ServicerContext
+    ) -> pb.EstimateResponse:
+        self._check_instance(request.instance_id, context)
+        with _status_codes(context):
+            episodes = wire.unpack_episodes(request.episodes)
+            arrays = self._critic.estimate(episodes)._asdict()
+            if request.top_k:
+                best = self._critic.best_actions(episodes, request.top_k)
+                arrays |= {"best_actions": best.actions, "best_q": best.q}
+        return pb.EstimateResponse(
+            **{n: wire.pack(x, n) for n, x in arrays.items() if x is not None}
+        )
+
+    def AddEpisodes(
+        self, request: pb.AddEpisodesRequest, context: grpc.ServicerContext
+    ) -> pb.AddEpisodesResponse:
+        self._check_instance(request.instance_id, context)
+        with _status_codes(context):
+            episodes = wire.unpack_episodes(request.episodes)
+            self._critic.add(episodes, request.client_id, request.sequence, _PATIENCE_SECONDS)
+        return pb.AddEpisodesResponse(status=self._status())
+
+    def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
+        return self._status()
+
+    def _status(self) -> pb.Status:
+        return wire.pack_status(self._critic.status(), self._critic_id)
+
+    def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
+        if instance_id != self._instance_id:
+            context.abort(
+                grpc.StatusCode.ABORTED, "That is not this server's instance_id. Call Open."
+            )
+
+
+@contextlib.contextmanager
+def _status_codes(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        details = str(error)[:_LONGEST_DETAILS]
+        if type(error) not in _CODES:
+            _log.error("A call failed: %s: %s", type(error).__name__, details)
+            details = "The call failed. The server's log says why."
+        if isinstance(error, Behind):
+            context.set_trailing_metadata(((BUSY, "1"),))
+        context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), details)
+
+
+_SETTINGS = DictFormat("tfrl critic settings", 1)
 _IDLE_SECONDS = 0.2
 _LOG_EVERY = 20  # updates
 _FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
@@ -42,7 +125,7 @@ def serve(
     check_links(run)
     folder = critic_folder(run)
     check_free(folder, "critic server")
-    server = Server(service.NAME, config.listening)
+    server = Server(NAME, config.listening)
     with locked(folder, "critic server"), contextlib.ExitStack() as stack:
         address_file(run).unlink(missing_ok=True)  # A killed server's.
         if (folder / "settings.json").is_file():
@@ -71,7 +154,7 @@ def serve(
         if stop.is_set():  # Nobody should be given its address now.
             return critic.status()
 
-        add_CriticServicer_to_server(service.Service(critic, critic_id), server.grpc_server)
+        add_CriticServicer_to_server(Service(critic, critic_id), server.grpc_server)
         server.start()
         stack.callback(server.stop)
         write_text(address_file(run), server.address + "\n")
@@ -90,7 +173,7 @@ def serve(
 
 
 def _frozen(run: Path) -> Checkpoint:
-    if not (checkpoint := Keeper(critic_folder(run) / "train").latest()):
+    if not (checkpoint := CheckpointManager(critic_folder(run) / "train").latest()):
         raise InputError(f"--frozen_from={run} has no saved critic. Check the path.")
     return checkpoint
 
@@ -98,7 +181,7 @@ def _frozen(run: Path) -> Checkpoint:
 def _settings(
     checkpoint: Checkpoint | None, overrides: Mapping[str, Any], folder: Path
 ) -> CriticConfig:
-    stored = CriticConfig.from_flat(checkpoint.note["settings"] if checkpoint else overrides)
+    stored = CriticConfig.from_flat(checkpoint.metadata["settings"] if checkpoint else overrides)
     settings = stored.overridden(overrides)
     if clash := differences(stored.network.flat(), settings.network.flat()):
         raise InputError(f"The critic in {folder} differs: its {clash}. Change --exp_name.")

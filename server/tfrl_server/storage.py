@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfrl.files.documents import Damaged
-from tfrl.run.checkpoints import Checkpoint, Keeper
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 from tfrl_server.journal import Insert, Journal
 
 _SEGMENT = "journal_segment"  # In a checkpoint's metadata: the first segment that it does not hold.
@@ -16,7 +16,7 @@ class Storage:
     """The critic's folder. One thread may `save` while another appends to the journal."""
 
     def __init__(self, folder: Path) -> None:
-        self.checkpoints = Keeper(folder / "train")
+        self.checkpoints = CheckpointManager(folder / "train")
         self.journal = Journal(folder / "journal")
         self._checkpoint_bytes = 0
 
@@ -30,7 +30,7 @@ class Storage:
         return {_SEGMENT: self.journal.start_segment()}
 
     def inserts_after(self, checkpoint: Checkpoint) -> Iterator[Insert]:
-        return self.journal.recover(checkpoint.note.get(_SEGMENT, 0))
+        return self.journal.recover(checkpoint.metadata.get(_SEGMENT, 0))
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Write it, and remove the segments that even the oldest kept checkpoint holds.
@@ -43,5 +43,5 @@ class Storage:
         for step in self.checkpoints.steps():
             with contextlib.suppress(Damaged):
                 oldest = self.checkpoints.read(step, only=())
-                self.journal.remove_before(oldest.note.get(_SEGMENT, 0))
+                self.journal.remove_before(oldest.metadata.get(_SEGMENT, 0))
                 return

@@ -13,7 +13,7 @@ from tfrl.agents.playing import Players, Purpose, episode_seeds
 from tfrl.agents.policy import Policy, Spaces
 from tfrl.agents.ppo import PPO
 from tfrl.agents.task import Task
-from tfrl.run.checkpoints import Checkpoint, by_path, values
+from tfrl.training.checkpoints import Checkpoint, by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "discount_rate": 0.5, "lr": 0.01}
 ONE = np.ones((1, 1), np.float32)

@@ -13,7 +13,7 @@ from tests.support import logged, run
 from tfrl.agents import config as configs
 from tfrl.agents.dqn import DQN
 from tfrl.bin import flags
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 SMALL = {"hidden1": 8, "hidden2": 8, "lr": 0.01, "exp_name": "a", "valid_episodes": 8}
 IDLE = {"steps": 64, "validations": 2, "pre_step": 999, "eval_episodes": 2, **SMALL}
@@ -43,7 +43,7 @@ def test_dqn_learns_resumes_and_loads_as_a_policy(tfrl):
     tfrl("dqn", lr=0.5, **again).refused("--lr=0.01, not 0.5", "Raise --steps")
 
     assert "Resuming from step 320" in tfrl("dqn", steps=336, **again).err
-    state = Keeper(Path("runs/a/train")).latest().arrays
+    state = CheckpointManager(Path("runs/a/train")).latest().arrays
     assert (len(state["replay/rewards"]), state["optimizer/iteration"]) == (336, 18 * 16)
     assert sum("episode/return" in row for row in logged(Path("runs/a"))) == 336
 
@@ -85,7 +85,7 @@ def test_a_seed_repeats_a_run_and_zero_is_a_seed(tfrl):
 def test_divergence_ends_the_run_and_saves_nothing_broken(tfrl, eager):
     plan = IDLE | {"pre_step": 0, "lr": 1e30, "steps": 999, "round_steps": 1, "round_updates": 1}
     tfrl("dqn", **plan).refused("diverged", "--lr", status=1)
-    assert not Keeper(Path("runs/a/train")).steps()
+    assert not CheckpointManager(Path("runs/a/train")).steps()
 
 
 @pytest.mark.parametrize(

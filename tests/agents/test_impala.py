@@ -25,7 +25,7 @@ from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub
 from tfrl.rpc.client import Connection
 from tfrl.rpc.config import Credentials, Listening
-from tfrl.run.checkpoints import by_path, values
+from tfrl.training.checkpoints import by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "envs": 2, "batch_size": 2, "unroll_length": 8, "lr": 0.02}
 

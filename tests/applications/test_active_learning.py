@@ -23,8 +23,7 @@ from tfrl.applications.active_learning.schemes import SCHEMES
 from tfrl.applications.active_learning.selection import BASELINES, episode
 from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
 from tfrl.applications.active_learning.tagger import Tagger, write_tagger
-from tfrl.text.special import PAD
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, Vocabulary
 
 TINY = FLAGS["active-learning"] | {"processes": 1}
 VOCABULARY = Vocabulary({"saw": 9, "the": 8, "<number>": 7})

@@ -14,9 +14,8 @@ from tfrl.applications.language_model.examples import Examples
 from tfrl.applications.language_model.generation import choose
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.language_model.scoring import Scorer, perplexity
-from tfrl.run.checkpoints import Keeper
-from tfrl.text.special import PAD, START, STOP, UNK
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, START, STOP, UNK, Vocabulary
+from tfrl.training.checkpoints import CheckpointManager
 
 SMALL = {"embed_size": 16, "hidden_size": 16, "batch_size": 8, "data_path": "text.txt"}
 LINES = ["The cat saw mice.", "The dog saw bones.", "The café saw tea.", "The fox saw hens."]
@@ -139,7 +138,10 @@ def test_a_resumed_run_equals_an_undisturbed_one_and_keeps_its_text(tfrl, eager)
     whole = tfrl("language-model", num_iters=5, exp_name="whole", **plan).json
     assert tfrl("language-model", num_iters=3, **plan).json["step"] == 3
     assert tfrl("language-model", num_iters=5).json["perplexity"] == whole["perplexity"]
-    states = (Keeper(Path("runs", name, "train")).latest() for name in ("whole", "language-model"))
+    states = (
+        CheckpointManager(Path("runs", name, "train")).latest()
+        for name in ("whole", "language-model")
+    )
     np.testing.assert_equal(*(state.arrays for state in states))
     rows = [row for row in logged(Path("runs/language-model")) if "loss" in row]
     assert [row["learning_rate"] for row in rows] == [0.04, 0.04, 0.02, 0.02, 0.01]

@@ -14,8 +14,8 @@ from tests.applications.tiny import FLAGS, LENGTH, tagged_text
 from tests.support import Process, run, wait_until
 from tfrl.bin.flags import module_of, shipped_recipe
 from tfrl.errors import Error
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.workers import workers
+from tfrl.training.checkpoints import CheckpointManager
+from tfrl.training.processes import workers
 
 LONGER = {
     "active-learning": {"episode_train": 200, "validations": 50},
@@ -56,7 +56,10 @@ def test_a_workers_death_is_an_error_and_its_own_errors_come_back():
 @pytest.mark.parametrize("command", FLAGS)
 def test_a_killed_run_leaves_no_process_and_resumes(tmp_path, command):
     Path("tags.txt").write_text(tagged_text())
-    flags, saved = FLAGS[command] | LONGER[command], Keeper(Path("runs", command, "train"))
+    flags, saved = (
+        FLAGS[command] | LONGER[command],
+        CheckpointManager(Path("runs", command, "train")),
+    )
     with Process(tmp_path, command, **flags) as process:
         process.until(saved.steps)
         others = psutil.Process(process.popen.pid).children()

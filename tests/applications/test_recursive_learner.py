@@ -17,8 +17,8 @@ from tfrl.applications.recursive_learner.networks import Model, View
 from tfrl.applications.recursive_learner.ppo import Ppo, rewards
 from tfrl.applications.recursive_learner.problems import Curriculum, Problems, posed
 from tfrl.applications.recursive_learner.scoring import Scorer
-from tfrl.nn.noise import seeds_of
-from tfrl.run.checkpoints import Keeper
+from tfrl.nn.dropout import seeds_of
+from tfrl.training.checkpoints import CheckpointManager
 
 TINY = FLAGS["recursive-learner"]
 FIRST_REDUCER = 4  # After stop, the identity and two translators.
@@ -183,7 +183,8 @@ def test_a_multilingual_run_resumes_exactly_and_traces(tfrl, eager):
         tfrl("recursive-learner", **flags)
         assert tfrl("recursive-learner", max_episodes=16).json["scores"] == whole.json["scores"]
     states = (
-        Keeper(Path("runs", name, "train")).latest() for name in ("whole", "recursive-learner")
+        CheckpointManager(Path("runs", name, "train")).latest()
+        for name in ("whole", "recursive-learner")
     )
     np.testing.assert_equal(*(state.arrays for state in states))
     assert "direct GRU" in whole.out and list(whole.json["accuracy_by_terms"]) == ["2"]

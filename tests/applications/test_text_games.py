@@ -18,8 +18,7 @@ from tfrl.applications.text_games.network import Judgement, Network
 from tfrl.applications.text_games.observations import Observation, Observer
 from tfrl.applications.text_games.playing import Player, stacked
 from tfrl.applications.text_games.trainer import Unroll, losses, unroll_of
-from tfrl.text.special import PAD
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, Vocabulary
 
 TINY = FLAGS["text-games"]
 # A sensible player's order of preference.

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from tests.support import Process, logged, toy_pairs, write_jsonl
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.progress import SaveSchedule
+from tfrl.summarizer import defaults, train
+from tfrl.summarizer import defaults as sizing
+from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.evaluation.best import BestModels
-from tfrl.summarizer.runs import Run
-from tfrl.summarizer.training import defaults, sizing, trainer
+from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.checkpoints import CheckpointManager
+from tfrl.training.metrics import SaveSchedule
 
 SMALL = {"hidden_dim": 16, "emb_dim": 12, "length_buckets": 1}
 
@@ -71,7 +72,7 @@ def test_data_without_validation_trains_and_says_what_is_truncated(tfrl, tmp_pat
     rows = list(toy_pairs(40))
     corpus = write_jsonl(tmp_path / "pairs.jsonl", padded(rows[:1], 300) + padded(rows[1:], 60))
     flags = {"data_path": corpus, "log_root": tmp_path, "max_iter": 1, "dropout": 0.25, **SMALL}
-    outcome, chosen = tfrl("train", **flags), Run(tmp_path / "default").config.flat()
+    outcome, chosen = tfrl("train", **flags), SummarizerRun(tmp_path / "default").config.flat()
     assert (outcome.json["truncated_articles"], outcome.json["truncated_summaries"]) == (1, 0)
     assert "1 articles (2%) are truncated to --max_enc_steps=72" in outcome.err
     assert "no validation split" in outcome.err
@@ -80,16 +81,16 @@ def test_data_without_validation_trains_and_says_what_is_truncated(tfrl, tmp_pat
 
 
 def test_slow_steps_are_saved_by_the_clock_too(tfrl, tmp_path, monkeypatch, eager):
-    monkeypatch.setattr(trainer, "SaveSchedule", functools.partial(SaveSchedule, first_seconds=0))
+    monkeypatch.setattr(train, "SaveSchedule", functools.partial(SaveSchedule, first_seconds=0))
     corpus = write_jsonl(tmp_path / "pairs.jsonl", toy_pairs(20))
     assert tfrl("train", data_path=corpus, log_root=tmp_path, max_iter=2, **SMALL).status == 0
-    assert Run(tmp_path / "default").config.training.checkpoint_steps > 2
-    assert Keeper(tmp_path / "default" / "train").steps() == [1, 2]
+    assert SummarizerRun(tmp_path / "default").config.training.checkpoint_steps > 2
+    assert CheckpointManager(tmp_path / "default" / "train").steps() == [1, 2]
 
 
 def test_a_recipe_keeps_its_own_settings(tfrl, tmp_path, data, eager):
     assert tfrl("train", data_path=data, log_root=tmp_path, config="small", max_iter=1).status == 0
-    assert Run(tmp_path / "default").config == RunConfig.from_flat({"max_iter": 1})
+    assert SummarizerRun(tmp_path / "default").config == RunConfig.from_flat({"max_iter": 1})
     assert not (tmp_path / "default" / "eval").exists()
 
 
@@ -98,10 +99,10 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
     longer = write_jsonl(tmp_path / "longer.jsonl", padded(toy_pairs(40, seed=1), 30))
     for name, corpus, length in (("same", data, 12), ("other", longer, 42)):
         assert tfrl("train", exp_name=name, data_path=corpus, **flags).status == 0
-        config = Run(tmp_path / name).config
+        config = SummarizerRun(tmp_path / name).config
         assert config.updates.lr < RunConfig().updates.lr
         assert config.decoding.lengths.max_enc_steps == length
-        assert config.model == Run(model).config.model
+        assert config.model == SummarizerRun(model).config.model
 
 
 @pytest.mark.parametrize(
@@ -118,32 +119,36 @@ def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(
     stopped, whole = tmp_path / "stopped", tmp_path / "whole"
     with Process(tmp_path, "train", exp_name="whole", **flags) as undisturbed:
         with Process(tmp_path, "train", exp_name="stopped", **flags) as first:
-            first.until(Keeper(stopped / "train").steps)
+            first.until(CheckpointManager(stopped / "train").steps)
             assert first.finish(number).status in (1, -number)
         with Process(tmp_path, "train", exp_name="stopped", **flags) as second:
             resumed = second.finish().json
         result = undisturbed.finish().json
     assert result["stopped_early"]
-    assert resumed["step"] == result["step"] < Run(whole).config.training.max_iter
+    assert resumed["step"] == result["step"] < SummarizerRun(whole).config.training.max_iter
     assert logged(stopped / "eval") == logged(whole / "eval")
     best = BestModels(whole / "eval").ranking()[0]
-    training = Run(whole).config.training
+    training = SummarizerRun(whole).config.training
     assert (
         result["step"] == best + (training.early_stopping_patience + 1) * training.checkpoint_steps
     )
-    np.testing.assert_equal(*(Run(x).choose().checkpoint.arrays for x in (stopped, whole)))
+    np.testing.assert_equal(
+        *(SummarizerRun(x).choose().checkpoint.arrays for x in (stopped, whole))
+    )
 
     # A given --max_iter is trained in full.
     final = result["step"] + 1
     assert (
         tfrl("train", "--noeval", exp_name="whole", max_iter=final, **flags).json["step"] == final
     )
-    assert Run(whole).config.training.early_stopping_patience == 0
-    assert Run(whole).choose().checkpoint.step == final  # No eval job ranked it, so it is used.
+    assert SummarizerRun(whole).config.training.early_stopping_patience == 0
+    assert (
+        SummarizerRun(whole).choose().checkpoint.step == final
+    )  # No eval job ranked it, so it is used.
 
 
 def test_a_failed_eval_job_stops_training_at_once(tfrl, model):
     (broken := model.parent / "valid.jsonl").write_text("{not json\n")
     flags = {"log_root": model.parent, "max_iter": 10**5, "eval_data_path": broken}
     tfrl("train", "--eval", **flags).refused("The eval job failed", "is saved")
-    assert Keeper(model / "train").steps()[-1] < 10**5
+    assert CheckpointManager(model / "train").steps()[-1] < 10**5

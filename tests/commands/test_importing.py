@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.summarizer.oracle import Oracle, random_model
 from tests.support import record
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 DECODER = "decoder/attention_decoder"
 NAMES = {
@@ -71,7 +71,7 @@ def test_an_imported_model_has_its_own_losses_and_optimizer(tfrl, tmp_path, eage
     result = tfrl("eval", "--once", **given).json
     expected = oracle.losses([4, 9, 5, 4, 8], [9, 6, 0, 3])
     assert (result["loss"], result["coverage_loss"]) == pytest.approx(expected, rel=1e-5)
-    arrays = Keeper(tmp_path / "runs" / "default" / "train").latest().arrays
+    arrays = CheckpointManager(tmp_path / "runs" / "default" / "train").latest().arrays
     (accumulator,) = (x for name, x in arrays.items() if name.endswith("attention_v_accumulator"))
     np.testing.assert_allclose(accumulator, oracle.w["attention_v"] ** 2 + 0.1, rtol=1e-5)
     tfrl("import-checkpoint", **place).refused("holds a run already")

@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import Process, logged, read_jsonl, record, serving, toy_pairs
 from tfrl.bin import flags, run_summarization
-from tfrl.run.checkpoints import Keeper
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.runs import Run
+from tfrl.summarizer.run import SummarizerRun
+from tfrl.training.checkpoints import CheckpointManager
 
 # All 84, with RLSeq2Seq's defaults.
 FLAGS = """mode=train data_path= vocab_path= log_root= exp_name= single_pass=0 hidden_dim=256
@@ -105,14 +105,14 @@ def test_stages_take_their_own_flags_and_can_go_back_to_the_best(original, tmp_p
     folder, shape = tmp_path / "run", {"intradecoder": True, "enc_hidden_dim": 5}
     (vectors := tmp_path / "vectors.txt").write_text("1 6\nhas 1 2 3 4 5 6\n")
     assert original("train", max_iter=1, embedding=vectors, lr=1e-6, **shape).json["step"] == 1
-    first = Keeper(folder / "train").latest().arrays
+    first = CheckpointManager(folder / "train").latest().arrays
     np.testing.assert_allclose(first["pointer_generator/embedding"][4], np.arange(1, 7), atol=1e-4)
     assert original("eval", "--once", embedding=vectors, enc_hidden_dim=5).json["best_step"] == 1
 
     assert original("train", max_iter=3, rl_training=True, eta=0.25, **shape).json["step"] == 3
     assert [row.get("eta") for row in logged(folder)] == [None, 0.25, 0.5]
     assert original("train", restore_best_model=1).json["step"] == 1
-    assert Keeper(folder / "train" / "superseded").steps() == [3]
+    assert CheckpointManager(folder / "train" / "superseded").steps() == [3]
     assert original("train", max_iter=2, enc_hidden_dim=5).json["step"] == 2
     assert [row.get("eta") for row in logged(folder)] == [None, None]
     original("train", max_iter=3).refused("enc_hidden_dim is 5, not 8")
@@ -156,7 +156,7 @@ def test_pretraining_ends_with_the_actor_unmoved_and_its_critic_then_serves(
     assert (result["step"], result["critic_updates"] >= 5) == (0, True)
     trained = original("train", calculate_true_q=True, max_iter=3, **given).json
     assert trained["step"] == 3
-    saved = Keeper(tmp_path / "run" / "dqn" / "train").steps()
+    saved = CheckpointManager(tmp_path / "run" / "dqn" / "train").steps()
     assert saved[-1] > saved[0] >= 5
 
     result = original("eval", "--once", **given).json
@@ -173,7 +173,7 @@ def test_pretraining_ends_with_the_actor_unmoved_and_its_critic_then_serves(
         expected = sorted(likeliest, key=lambda action: -action["q"])[:2]
         assert [a["q"] for a in best] == pytest.approx([a["q"] for a in expected], abs=1e-6)
         original("train", max_iter=4, **given).refused("is frozen")
-    assert Keeper(tmp_path / "run" / "dqn" / "train").steps() == saved
+    assert CheckpointManager(tmp_path / "run" / "dqn" / "train").steps() == saved
 
 
 def test_the_split_is_named_by_the_files_and_not_by_their_folder(tfrl, tmp_path, model, eager):
@@ -222,4 +222,4 @@ def test_each_recipe_runs_through_its_stages(original, tmp_path, files, recipe):
     stage = "pointer_generator_decode" if recipe == "pointer_generator" else stage
     result = original("decode", config=stage, single_pass=1, **given).json
     assert "rouge_l_f_score" in Path(result["output_dir"], "ROUGE_results.txt").read_text()
-    assert Run(tmp_path / "run").config.model.coverage == stage.endswith(("_3", "decode"))
+    assert SummarizerRun(tmp_path / "run").config.model.coverage == stage.endswith(("_3", "decode"))

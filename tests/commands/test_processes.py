@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from tests.support import Process, logged, run, serving, toy_pairs, wait_until, write_jsonl
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.folder import is_locked
+from tfrl.files.guards import is_locked
+from tfrl.training.checkpoints import CheckpointManager
 
 TUNING = {
     "config": "small_finetune",
@@ -58,7 +58,7 @@ def test_a_trainer_without_its_server_saves_and_exits_1(tmp_path, data, model):
         trainer.until(lambda: logged(tmp_path / "run"))
         server.finish(signal.SIGKILL)
         trainer.finish().refused(address, "is saved", status=1)
-    assert Keeper(tmp_path / "run" / "train").steps() == [len(logged(tmp_path / "run"))]
+    assert CheckpointManager(tmp_path / "run" / "train").steps() == [len(logged(tmp_path / "run"))]
 
 
 def test_an_absent_server_exits_1_with_its_address(tfrl, model):
@@ -69,7 +69,7 @@ def test_an_absent_server_exits_1_with_its_address(tfrl, model):
         outcome = tfrl("train", "--ac_training", log_root=model.parent, max_iter=151, **flags)
         outcome.refused(address, status=1)
         tfrl("critic-query", model=model, article="x", **flags).refused(address, status=1)
-    assert Keeper(model / "train").steps()[-1] == 150
+    assert CheckpointManager(model / "train").steps()[-1] == 150
 
 
 def test_no_child_outlives_a_killed_trainer(tmp_path, model):
@@ -90,8 +90,8 @@ def test_the_quick_start_chains_the_commands_on_a_users_corpus(tmp_path):
     assert min(result[name]["rougeL"] for name in ("mle", "actor_critic")) > 90
     assert result["lead"]["rougeL"] < 50
     assert result["critic_updates"] > 100
-    assert Keeper(folder / "eval", "bestmodel").steps()
-    assert Keeper(folder / "dqn" / "train").steps()
+    assert CheckpointManager(folder / "eval", "bestmodel").steps()
+    assert CheckpointManager(folder / "dqn" / "train").steps()
     assert "<th>Q</th>" in (folder / "report.html").read_text()
     assert all(text in outcome.out for text in ("Actor-critic", "Reference:", "Try next"))
     run(tmp_path, "quickstart", **flags).refused("holds another quick start")

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import toy_pairs, write_jsonl
 from tfrl.report.charts import charts, series
-from tfrl.text.habits import habits
+from tfrl.text.rouge import habits
 
 SCRIPT = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 

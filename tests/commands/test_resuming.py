@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import TINY, read_jsonl, serving, toy_pairs, write_jsonl
-from tfrl.run.checkpoints import Keeper
-from tfrl.summarizer.runs import Run
+from tfrl.summarizer.run import SummarizerRun
+from tfrl.training.checkpoints import CheckpointManager
 
 RELEASED = Path(__file__).parents[1] / "compatibility" / "formats-1.tar.xz"
 
@@ -39,7 +39,7 @@ def test_a_finished_run_takes_its_own_flags_and_data_or_more_steps(tfrl, tmp_pat
     outcome = tfrl("train", "--keep_vocabulary", log_root=tmp_path, data_path=fewer)
     outcome.refused("is finished", "--data_path")
     assert tfrl("train", log_root=tmp_path, lr=0.001, max_iter=151).json["step"] == 151
-    assert Run(model).config.updates.lr == 0.001
+    assert SummarizerRun(model).config.updates.lr == 0.001
 
 
 def test_a_resume_refuses_another_starting_model(tfrl, tmp_path, model, data):
@@ -78,7 +78,7 @@ def test_eval_scores_an_actor_critic_run_with_longer_summaries(tfrl, released):
 
 
 def test_a_suggested_command_names_its_run(tfrl, released):
-    keeper = Keeper(Path("summarizer/train"))
+    keeper = CheckpointManager(Path("summarizer/train"))
     keeper.save(dataclasses.replace(keeper.latest(), step=153))
     outcome = tfrl("summarize", stdin="We saw Zork buy eggs.", **released)
     assert "`tfrl eval --once --log_root=. --exp_name=summarizer`" in outcome.err

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import TINY, logged, read_jsonl
-from tfrl.run.checkpoints import Keeper
-from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.training.checkpoints import CheckpointManager
 
 MODULE = """
 import os, signal, time
@@ -89,7 +89,7 @@ def test_a_failure_saves_and_shows_the_example(tfrl, model, eager):
         shutil.copytree(model, model.parent / name)
     outcome = tfrl("train", reward_function="mine:fragile", **flags)
     outcome.refused("KeyError('eggs')", "has eggs", "Step 152 is saved", status=1)
-    assert Keeper(model / "train").steps()[-1] == logged(model)[-1]["step"] == 152
+    assert CheckpointManager(model / "train").steps()[-1] == logged(model)[-1]["step"] == 152
     outcome = tfrl("train", reward_function="mine:undefined", exp_name="undefined", **flags)
     outcome.refused("nan", "has boats", status=1)
     outcome = tfrl("train", reward_function="mine:lazy", exp_name="lazy", **flags)
@@ -101,4 +101,4 @@ def test_sigterm_gets_past_a_hanging_reward_and_saves(tfrl, model, eager):
     outcome = tfrl("train", reward_function="mine:hanging", **flags)
     outcome.refused("mine:hanging was still running", "Step 152 is saved", status=1)
     assert "was not interrupted" not in sys.modules["mine"].seen
-    assert Keeper(model / "train").steps()[-1] == 152
+    assert CheckpointManager(model / "train").steps()[-1] == 152

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tests.support import TINY, Process, logged, run, serving
 from tfrl.errors import Error
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 STEPS = {"max_iter": 3, "optimizer": "adagrad", "lr": 0.5, "batch_size": 8, "max_grad_norm": 0.5}
 # The critic learns at its own pace, so these runs let it answer and take episodes, but not change.
@@ -57,7 +57,7 @@ def workers(network, folder, flags, second=()):
 
 
 def assert_alike(one, other):
-    first, second = (Keeper(folder / "train").latest().arrays for folder in (one, other))
+    first, second = (CheckpointManager(folder / "train").latest().arrays for folder in (one, other))
     for name, array in first.items():
         np.testing.assert_allclose(second[name], array, atol=2e-6, rtol=1e-5, err_msg=name)
     for row, other_row in zip(logged(one), logged(other), strict=True):
@@ -108,7 +108,7 @@ def test_workers_resume_after_one_is_killed_and_match_one_device(
         chief.until(lambda: logged(folder))
         other.popen.send_signal(signal.SIGKILL)
         chief.finish().refused("Another worker is gone", "is saved", status=1)
-    flags = endless | {"max_iter": Keeper(folder / "train").steps()[-1] + 2}
+    flags = endless | {"max_iter": CheckpointManager(folder / "train").steps()[-1] + 2}
     with workers(network, tmp_path, flags) as both:
         outcomes = [worker.finish() for worker in both]
     assert outcomes[0].json["loss"] == outcomes[1].json["loss"]

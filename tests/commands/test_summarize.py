@@ -9,21 +9,23 @@ import signal
 import pytest
 
 from tests.support import Process, read_jsonl, toy_pairs, write_jsonl
-from tfrl.summarizer.pages import Page
-from tfrl.summarizer.runs import Run
+from tfrl.summarizer.data import TextBatch
+from tfrl.summarizer.run import SummarizerRun
 
 ROWS = list(toy_pairs(70, seed=5))
 
 
 @pytest.fixture
 def no_model(monkeypatch):
-    monkeypatch.setattr(Run, "choose", lambda *_: pytest.fail("The model was loaded first."))
+    monkeypatch.setattr(
+        SummarizerRun, "choose", lambda *_: pytest.fail("The model was loaded first.")
+    )
 
 
 @pytest.fixture
 def interrupted(tfrl, monkeypatch):
     """Runs `summarize` with a Ctrl-C in its second batch."""
-    written = Page.written
+    written = TextBatch.written
 
     def first_only(page, words):
         if page.rows[0]:
@@ -32,7 +34,7 @@ def interrupted(tfrl, monkeypatch):
 
     def run(*arguments, **flags):
         with monkeypatch.context() as patch:
-            patch.setattr(Page, "written", first_only)
+            patch.setattr(TextBatch, "written", first_only)
             outcome = tfrl("summarize", *arguments, **flags)
         outcome.refused("Interrupted", status=1)
         return outcome

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import TINY, Process, logged, read_jsonl, record, toy_pairs, write_jsonl
-from tfrl.run.checkpoints import Keeper
-from tfrl.summarizer.runs import Run
-from tfrl.text.special import UNK
+from tfrl.summarizer.run import SummarizerRun
+from tfrl.text.vocabulary import UNK
+from tfrl.training.checkpoints import CheckpointManager
 
 
 def test_training_learns_and_leaves_the_originals_files(finished_run):
@@ -16,7 +16,7 @@ def test_training_learns_and_leaves_the_originals_files(finished_run):
     assert [row["step"] for row in rows] == list(range(1, 151))
     assert result["loss"] == rows[-1]["loss"] < 0.1 * rows[0]["loss"]
     assert (result["step"], result["critic_updates"]) == (150, 0)
-    assert Keeper(folder / "train").steps() == [100, 125, 150]
+    assert CheckpointManager(folder / "train").steps() == [100, 125, 150]
     assert "hidden_dim\t16\n" in (folder / "config.txt").read_text()
     assert list((folder / "train").glob("events.out.tfevents.*"))
 
@@ -31,14 +31,16 @@ def test_ctrl_c_saves_and_resuming_ends_with_the_same_weights(tfrl, tmp_path, da
     with Process(tmp_path, "train", data_path=data, max_iter=10**6, **place, **TINY) as first:
         first.until(lambda: logged(folder))
         first.finish(signal.SIGINT).refused("is saved", status=1)
-    step = Keeper(folder / "train").steps()[-1]
+    step = CheckpointManager(folder / "train").steps()[-1]
     assert step == len(logged(folder))
 
     final = max(150, step + 1)  # The other run is at 150, unless the signal was slow to arrive.
     outcome = tfrl("train", max_iter=final, **place)
     assert f"Resuming from step {step}" in outcome.err
     assert outcome.json["loss"] == tfrl("train", log_root=tmp_path, max_iter=final).json["loss"]
-    np.testing.assert_equal(*(Keeper(f / "train").latest().arrays for f in (folder, model)))
+    np.testing.assert_equal(
+        *(CheckpointManager(f / "train").latest().arrays for f in (folder, model))
+    )
 
 
 def test_another_architecture_or_vocabulary_is_refused(tfrl, model, data):
@@ -53,7 +55,7 @@ def test_init_from_carries_the_shared_words_over(tfrl, model, eager):
     flags = {"data_path": write_jsonl(model.parent / "new.jsonl", rows), "init_from": model}
     flags |= {"log_root": model.parent, "max_iter": 1, "lr": 1e-12, "config": "small_finetune"}
     outcome = tfrl("train", exp_name="moved", **flags)
-    old, new = Run(model), Run(model.parent / "moved")
+    old, new = SummarizerRun(model), SummarizerRun(model.parent / "moved")
     words = len(new.vocabulary.counts)
     assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"yachts"}
     assert new.vocabulary.words[:-1] != old.vocabulary.words[:-1]
@@ -67,7 +69,7 @@ def test_init_from_carries_the_shared_words_over(tfrl, model, eager):
             np.testing.assert_allclose(found, expected, atol=1e-9)
 
     assert tfrl("train", "--keep_vocabulary", exp_name="kept", **flags).status == 0
-    assert Run(model.parent / "kept").vocabulary == old.vocabulary
+    assert SummarizerRun(model.parent / "kept").vocabulary == old.vocabulary
 
 
 def test_training_ends_when_the_eval_job_stalls(tfrl, model, eager):
@@ -108,7 +110,7 @@ def test_other_scripts_go_through_training_summarizing_and_rouge(tfrl, tmp_path)
 def test_a_diverging_run_exits_1_and_saves_only_finite_weights(tfrl, model):
     outcome = tfrl("train", log_root=model.parent, lr=1e38, max_iter=200, checkpoint_steps=1)
     outcome.refused("Training diverged", "--lr", status=1)
-    keeper = Keeper(model / "train")
+    keeper = CheckpointManager(model / "train")
     assert keeper.steps()[-1] < 155
     assert all(np.isfinite(array).all() for array in keeper.latest().arrays.values())
 
@@ -124,7 +126,7 @@ def test_the_papers_recipe_runs_on_bin_files_and_gains_coverage_midway(tfrl, tmp
     assert tfrl("train", "--coverage", max_iter=5, **flags).json["step"] == 5
     folder = tmp_path / "default"
     assert ["coverage_loss" in row for row in logged(folder)] == [False] * 3 + [True] * 2
-    assert Keeper(folder / "train").latest().arrays["adagrad/iteration"] == 5
+    assert CheckpointManager(folder / "train").latest().arrays["adagrad/iteration"] == 5
     assert tfrl("decode", model=folder, data_path=tmp_path / "test_*").json["examples"] == 40
 
 
@@ -138,7 +140,7 @@ def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
     assert tfrl("eval", log_root=model.parent, wait_seconds=0).json == first
     assert logged(model / "eval") == rows
     shutil.rmtree(model / "train")
-    chosen = Run(model).choose()
+    chosen = SummarizerRun(model).choose()
     assert (chosen.folder, chosen.checkpoint.step) == ("eval", first["best_step"])
     tfrl("train", log_root=model.parent).refused("a new run would spoil them")
 
@@ -146,7 +148,7 @@ def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
 def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model, data, eager):
     place, best = (
         {"log_root": model.parent, "eval_examples": 8},
-        Keeper(model / "eval", "bestmodel"),
+        CheckpointManager(model / "eval", "bestmodel"),
     )
     first = tfrl("eval", "--once", **place).json
     assert tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1, lr=50).status == 0
@@ -164,4 +166,4 @@ def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model,
     losses = {int(step): figures["loss"] for step, figures in other["scores"].items()}
     assert tfrl("eval", "--once", "--rerank", **place).status == 0
     assert best.steps() == sorted(sorted(losses, key=losses.get)[:3])
-    assert Keeper(model / "eval" / "earlier", "bestmodel").steps() == [100, 125, 150]
+    assert CheckpointManager(model / "eval" / "earlier", "bestmodel").steps() == [100, 125, 150]

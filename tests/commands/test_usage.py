@@ -7,8 +7,8 @@ import pytest
 from tfrl.bin import flags, train
 from tfrl.bin.main import COMMANDS
 from tfrl.errors import InputError
+from tfrl.summarizer import defaults
 from tfrl.summarizer.config import Lengths, RunConfig
-from tfrl.summarizer.training import sizing
 from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary
 
@@ -189,8 +189,8 @@ def test_auto_sizes_follow_the_corpus():
         lengths = np.tile([article, summary], count)
         tokens = Tokenized([""], np.zeros(0), np.cumsum([0, *lengths]), False)
         counts = {f"w{rank}": count // rank for rank in range(1, words)}
-        sizes = sizing.model_sizes(tokens, Vocabulary(counts))
-        return sizes | sizing.schedule(count, Lengths.from_flat(sizes), is_tuning=False)
+        sizes = defaults.model_sizes(tokens, Vocabulary(counts))
+        return sizes | defaults.schedule(count, Lengths.from_flat(sizes), is_tuning=False)
 
     usual, news, few = sized(9000, 56, 15, 9000), sized(9000, 500, 90, 9000), sized(99, 9, 3, 50)
     assert news["max_dec_steps"] > usual["max_dec_steps"] == 16

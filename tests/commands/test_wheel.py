@@ -12,15 +12,13 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_every_source_file_is_packaged():
-    """An editable install finds a folder that `pyproject.toml` lacks, but a wheel leaves it out."""
+    """An editable install finds a file that `package-data` lacks, but a wheel omits it."""
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    patterns, packages = ["*.py", *listed["package-data"]["*"]], set()
-    for package, folder in listed["package-dir"].items():
+    patterns = ["*.py", *listed["package-data"]["*"]]
+    for folder in listed["package-dir"].values():
         for path in (ROOT / folder).rglob("[!.]*"):
             if path.is_file() and path.suffix != ".pyc":
                 assert any(map(path.match, patterns)), path
-                packages.add(".".join([package, *path.parent.relative_to(ROOT / folder).parts]))
-    assert packages == set(listed["packages"])
 
 
 @pytest.mark.long

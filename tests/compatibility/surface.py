@@ -14,7 +14,7 @@ from tfrl.protos.impala.v1 import impala_pb2
 FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
 RESULTS = (
-    *(f"tfrl.critic.episodes.{name}" for name in ("Estimates", "BestActions", "Status")),
+    *(f"tfrl.critic.types.{name}" for name in ("Estimates", "BestActions", "Status")),
     *("tfrl.rules.asking.answering.Answer", "tfrl.rules.asking.answering.Proof"),
 )
 

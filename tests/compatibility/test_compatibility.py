@@ -17,8 +17,8 @@ from tests.support import serving
 from tfrl.critic.pairing import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.resumable import ResumableOutput
-from tfrl.run import checkpoints
-from tfrl.summarizer.decoding.streaming import Result
+from tfrl.summarizer.inference import Result
+from tfrl.training import checkpoints
 
 
 def unpacked(kind):
@@ -185,8 +185,8 @@ def test_a_newer_checkpoint_is_refused_and_not_passed_over(
     tfrl, stored, monkeypatch, folder, command
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "_FORMAT", Format("tfrl checkpoint", 99))
-        checkpoints.Keeper(stored / "summarizer" / folder).write(
+        patch.setattr(checkpoints, "_FORMAT", Format("tfrl checkpoint", 99, dict))
+        checkpoints.CheckpointManager(stored / "summarizer" / folder).write(
             checkpoints.Checkpoint(999, {}, {})
         )
     outcome = tfrl(*command.split(), log_root=".", exp_name="summarizer")

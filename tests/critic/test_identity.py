@@ -11,7 +11,7 @@ from tests.critic.serving import contents, served
 from tests.support import logged
 from tfrl.critic.client import CriticClient
 from tfrl.errors import Error, InputError
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 TUNING = {"ac_training": True, "critic_warmup_batches": 0, "batch_size": 4, "k": 1, "lr": 1e-5}
 
@@ -101,7 +101,7 @@ def test_a_refused_trainer_or_server_changes_nothing_in_the_critics_folder(tfrl,
     ):
         pass
     assert contents(model / "dqn") == before
-    assert Keeper(model / "train").steps()[-1] == 150
+    assert CheckpointManager(model / "train").steps()[-1] == 150
 
 
 def test_suggested_commands_name_the_run(tfrl, tmp_path, model):

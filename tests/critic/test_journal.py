@@ -17,7 +17,7 @@ from tests.support import serving, wait_until
 from tfrl.critic.client import CriticClient
 from tfrl.critic.learner import Learner, Update
 from tfrl.errors import Error
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 NO_UPDATES = {"dqn_replay_ratio": 1e-9}
 
@@ -43,7 +43,12 @@ def replayed_numbers(run):
     with served(run, dqn_replay_ratio=32) as address, client_of(address) as client:
         client.add(numbered(-1, 1))
         wait_until(lambda: client.status().updates)
-    return Keeper(run / "dqn" / "train").latest().arrays["replay/states"][:-1, 0, 0].tolist()
+    return (
+        CheckpointManager(run / "dqn" / "train")
+        .latest()
+        .arrays["replay/states"][:-1, 0, 0]
+        .tolist()
+    )
 
 
 def test_a_sigkill_loses_no_acknowledged_episode(tmp_path):
@@ -119,7 +124,7 @@ def test_the_journal_stays_small_and_any_kept_checkpoint_will_do(tmp_path, monke
     journal_bytes = sum(path.stat().st_size for path in (folder / "journal").iterdir())
     assert journal_bytes < 1920 * sum(x.nbytes for x in numbered(0, 1).present().values()) / 4
 
-    for step in Keeper(folder / "train").steps()[1:]:
+    for step in CheckpointManager(folder / "train").steps()[1:]:
         (folder / "train" / f"model.ckpt-{step}.index").write_text("damaged")
     with served(tmp_path) as address, client_of(address) as client:
         assert client.status().episodes == 1920

@@ -8,11 +8,9 @@ import pytest
 
 from tests.critic import toy
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Episodes
 from tfrl.critic.learner import Learner
-from tfrl.critic.validation import checked
-from tfrl_server.critic import Behind, Critic, LearnerDown
-from tfrl_server.watcher import MOST_DEATHS, watch
+from tfrl.critic.types import Episodes, checked
+from tfrl_server.critic import MOST_DEATHS, Behind, Critic, LearnerDown, watch
 
 
 def make(schema=toy.SCHEMA, **flags):

@@ -19,8 +19,7 @@ from tests.support import run, serving, wait_until
 from tfrl.critic import wire
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Episodes, Schema
-from tfrl.critic.validation import check_schema, checked_for_replay
+from tfrl.critic.types import Episodes, Schema, check_schema, checked_for_replay
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub

@@ -6,7 +6,7 @@ second, it pays 1 if a privileged coin, which shows heads three times in ten, sh
 
 import numpy as np
 
-from tfrl.critic.episodes import Episodes, Feature, Schema
+from tfrl.critic.types import Episodes, Feature, Schema
 
 SCHEMA = Schema(
     reward="toy",

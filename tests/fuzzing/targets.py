@@ -36,12 +36,12 @@ from tfrl.applications.recursive_learner import expressions
 from tfrl.applications.recursive_learner.config import RunConfig as ArithmeticConfig
 from tfrl.applications.text_games import games
 from tfrl.bin import flags, train
-from tfrl.critic import validation, wire
+from tfrl.critic import types, wire
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.identity import own_critic_id
+from tfrl.critic.local_server import own_critic_id
 from tfrl.critic.pairing import remote_critic
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
+from tfrl.files.reading import FileOptions
 from tfrl.files.resumable import saved_results
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
@@ -52,19 +52,17 @@ from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import DataConfig
 from tfrl.rules.data import dataset
 from tfrl.rules.outputs import predictions
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.metrics import read_metrics
-from tfrl.summarizer.decoding.streaming import Result
-from tfrl.summarizer.evaluation.best import BestModels
-from tfrl.summarizer.runs import Run
+from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.inference import Result
+from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
-from tfrl.text.embeddings import read_embeddings
+from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import is_blank
-from tfrl.text.orthography import Orthography
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_pairs
 from tfrl.text.tokenized import Tokenized
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import Vocabulary, read_embeddings
+from tfrl.training.checkpoints import CheckpointManager
+from tfrl.training.metrics import read_metrics
 from tfrl_server.journal import read_segment
 
 ROWS = [
@@ -180,9 +178,9 @@ def message(kind, path):
 
 def episodes(path):
     given = wire.unpack_episodes(message(pb.Episodes, path))
-    query = validation.checked(given, toy.SCHEMA)
+    query = types.checked(given, toy.SCHEMA)
     assert all(np.isfinite(array).all() for array in query.present().values())
-    added = validation.checked_for_replay(given, toy.SCHEMA)
+    added = types.checked_for_replay(given, toy.SCHEMA)
     assert added.states.shape == (len(added.lengths), 2, 2)
     assert np.isin(added.actions, [0, 1]).all()
     assert np.isin(added.taken, [0, 1]).all()
@@ -190,7 +188,7 @@ def episodes(path):
 
 def schema(path):
     read = wire.unpack_schema(message(pb.Schema, path))
-    validation.check_schema(read, CriticConfig())
+    types.check_schema(read, CriticConfig())
     assert wire.unpack_schema(wire.pack_schema(read)) == read
 
 
@@ -353,16 +351,20 @@ TARGETS = {
     "recipe": Target(
         "a.cfg", recipe, lambda: [b"# Note\n--lr=0.1\n--nocoverage\n--dqn_layers=8,8\n"]
     ),
-    "settings": Target("summarizer/settings.json", lambda path: Run(path.parent).config),
-    "provenance": Target("default_run/settings.json", lambda path: Run(path.parent).provenance),
+    "settings": Target("summarizer/settings.json", lambda path: SummarizerRun(path.parent).config),
+    "provenance": Target(
+        "default_run/settings.json", lambda path: SummarizerRun(path.parent).provenance
+    ),
     "training_articles": Target(
-        "default_run/training_articles.npz", lambda path: Run(path.parent).training_articles()
+        "default_run/training_articles.npz",
+        lambda path: SummarizerRun(path.parent).training_articles(),
     ),
     "orthography": Target("summarizer/orthography.json", Orthography.read),
     "eval_state": Target("summarizer/eval/state.json", eval_state),
     "metrics": Target("summarizer/eval/metrics.jsonl", lambda path: read_metrics(path.parent)),
     "checkpoint": Target(
-        "summarizer/train/model.ckpt-152.index", lambda path: Keeper(path.parent).read(152)
+        "summarizer/train/model.ckpt-152.index",
+        lambda path: CheckpointManager(path.parent).read(152),
     ),
     "offsets": Target("dataset/tokens/offsets.npy", tokens),
     "rule_model": Target("rules/model.npz", rule_model),

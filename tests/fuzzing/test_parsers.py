@@ -14,8 +14,7 @@ from tests.support import record
 from tfrl.critic import wire
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_pairs
 
 PIECES = [b"\0", b"\xff", b'"', b"\n", b"\r", b"\t", b",", b"[", b"{}", b"null", b"-1", b"1e999"]
 PIECES += [b"\\ud800", b"9" * 5000, b"\xff\xff\xff\x7f", b"NaN", b"\xef\xbb\xbf"]

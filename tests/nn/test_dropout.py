@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.nn.dropout import Dropout
-from tfrl.nn.noise import seeds_of
+from tfrl.nn.dropout import Dropout, seeds_of
 
 ONES = tf.ones([200, 3, 50])
 

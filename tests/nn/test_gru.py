@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.nn.gru import GRU, BidirectionalGRU
+from tfrl.nn.rnn import GRU, BidirectionalGRU
 
 
 @pytest.mark.parametrize("limit", [6, 4])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.nn.noise import draw, seeds_of, uniform
+from tfrl.nn.dropout import draw, seeds_of, uniform
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.nn.softmax import chunk_size, log_softmax_at
+from tfrl.nn.ops import chunk_size, log_softmax_at
 
 SHAPE = 5, 79  # Three chunks, which do not come out even.
 

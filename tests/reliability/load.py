@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from tfrl.critic.client import CriticClient
-from tfrl.critic.episodes import Episodes, Feature, Schema
+from tfrl.critic.types import Episodes, Feature, Schema
 
 # The sizes of `--config=small_finetune`.
 SCHEMA = Schema(

@@ -21,8 +21,9 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub, add_CriticServicer_to_server
 from tfrl.rpc.config import Listening
 from tfrl.rpc.server import Server
-from tfrl.run.checkpoints import Keeper
-from tfrl_server import critic, service
+from tfrl.training.checkpoints import CheckpointManager
+from tfrl_server import critic
+from tfrl_server import serving as service
 
 
 def add(address, sequence):
@@ -39,7 +40,7 @@ def add(address, sequence):
 
 
 def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path):
-    keeper = Keeper(tmp_path / "run" / "dqn" / "train")
+    keeper = CheckpointManager(tmp_path / "run" / "dqn" / "train")
     with serving(tmp_path, checkpoint_steps=4, dqn_priority_exponent=0.5) as (first, address):
         add(address, 1)
         first.until(lambda: 4 in keeper.steps())
@@ -66,7 +67,7 @@ def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model):
         for _ in range(kills):
             goal = len(logged(model)) + 30
             trainer.until(lambda goal=goal: len(logged(model)) > goal)
-            trainer.until(Keeper(model / "dqn" / "train").steps)
+            trainer.until(CheckpointManager(model / "dqn" / "train").steps)
             (server,) = children(trainer, "critic-server")
             server.kill()
         goal = len(logged(model)) + 30
@@ -74,7 +75,7 @@ def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model):
         (server,) = children(trainer, "critic-server")
         server.suspend()  # A server that hangs must not keep the trainer from saving.
         trainer.popen.terminate()
-        trainer.until(lambda: Keeper(model / "train").steps()[-1] == len(logged(model)))
+        trainer.until(lambda: CheckpointManager(model / "train").steps()[-1] == len(logged(model)))
         server.resume()
         outcome = trainer.finish()
     outcome.refused("has restarted", "is saved", status=1)
@@ -114,9 +115,9 @@ def hammered(folder, clients, seconds):
         status = server.finish(signal.SIGTERM).json
     rows = np.concatenate(work)
     assert status["episodes"] == 32 * len(rows)
-    assert Keeper(folder / "run" / "dqn" / "train").latest().arrays["replay/_added"] == 32 * len(
-        rows
-    )
+    assert CheckpointManager(folder / "run" / "dqn" / "train").latest().arrays[
+        "replay/_added"
+    ] == 32 * len(rows)
     assert status["updates"] + status["lag"] == 4 * len(rows)
     assert rows[:, 2].max() <= 8 + 4  # --dqn_max_lag, and one insert's updates.
     return work, memory

@@ -14,9 +14,9 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from tests.support import Process, logged, read_jsonl, run, toy_pairs, write_jsonl
-from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.run.metrics import MetricsWriter, read_metrics
-from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager
+from tfrl.training.metrics import MetricsWriter, read_metrics
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_full_disk_costs_the_steps_since_the_last_save(tfrl, tmp_path, model, 
         "No space left", "Free some space", "could not be saved", "Step 150 is saved", status=1
     )
     assert len(logged(seen / "default")) > 150
-    assert Keeper(seen / "default" / "train").steps() == [100, 125, 150]
+    assert CheckpointManager(seen / "default" / "train").steps() == [100, 125, 150]
     assert not list(seen.rglob("*.partial"))
 
     shutil.copytree(seen / "default", tmp_path / "roomy")
@@ -87,7 +87,7 @@ def test_what_a_full_disk_cuts_short_is_not_taken_for_whole(tfrl, tmp_path, mode
 
 
 def test_a_checkpoint_that_outgrows_the_quota_leaves_the_last_one(tmp_path):
-    keeper, limits = Keeper(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    keeper, limits = CheckpointManager(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     keeper.save(Checkpoint(1, {"w": np.ones(3)}, {}))
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
     try:
@@ -122,7 +122,7 @@ def test_a_run_with_only_damaged_checkpoints_is_left_as_it_is(tfrl, model):
     for file in (model / "train").glob("*.data-*"):
         truncate(file)
     tfrl("train", log_root=model.parent, max_iter=151).refused("No other checkpoint", "Restore")
-    assert Keeper(model / "train").steps() == [100, 125, 150]
+    assert CheckpointManager(model / "train").steps() == [100, 125, 150]
 
 
 def test_a_damaged_token_cache_is_made_again(tfrl, data, model, eager):
@@ -173,11 +173,13 @@ def numbered(step, value=None):
 @pytest.mark.parametrize("step", [3, 4], ids=["the same step", "a new step"])
 def test_a_crash_anywhere_in_a_save_leaves_only_whole_checkpoints(monkeypatch, tmp_path, step):
     for earlier in (1, 2, 3):
-        Keeper(tmp_path / "run").save(numbered(earlier))
-    for copy in crashes(monkeypatch, tmp_path / "run", lambda f: Keeper(f).save(numbered(step, 9))):
-        keeper = Keeper(copy)
+        CheckpointManager(tmp_path / "run").save(numbered(earlier))
+    for copy in crashes(
+        monkeypatch, tmp_path / "run", lambda f: CheckpointManager(f).save(numbered(step, 9))
+    ):
+        keeper = CheckpointManager(copy)
         found = [keeper.read(number) for number in keeper.steps()]
-        assert all(len(c.note["value"]) == c.arrays["w"] for c in found)
+        assert all(len(c.metadata["value"]) == c.arrays["w"] for c in found)
         assert step - 1 in keeper.steps()
         keeper.save(numbered(5))
         assert len(list(copy.iterdir())) == 2 * len(keeper.steps()) + 1  # And the pointer.
@@ -199,7 +201,7 @@ def test_a_crash_anywhere_in_the_eval_jobs_bookkeeping_keeps_the_best(
         after = BestModels(copy)
         kept = [after.keeper.read(step).step for step in after.ranking()]
         assert kept[0] in (2, 4)
-        assert 2 in after.keeper.steps() + Keeper(copy / "earlier", "bestmodel").steps()
+        assert 2 in after.keeper.steps() + CheckpointManager(copy / "earlier", "bestmodel").steps()
 
 
 def test_resumed_metrics_drop_lost_and_damaged_rows_also_in_tensorboard(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import TINY, Process, logged, run
-from tfrl.run.checkpoints import Keeper
+from tfrl.training.checkpoints import CheckpointManager
 
 LONG = pytest.mark.long
 
@@ -23,7 +23,7 @@ class Summarizer:
         self.flags |= flags
 
     def keeper(self, folder):
-        return Keeper(folder / "train")
+        return CheckpointManager(folder / "train")
 
 
 class Rules:
@@ -35,7 +35,7 @@ class Rules:
         self.flags |= {"dropout": 0.1, "resplit": True, "batch_size": 16}
 
     def keeper(self, folder):
-        return Keeper(folder / "ckpt", "model")
+        return CheckpointManager(folder / "ckpt", "model")
 
 
 def system(name, request, folder, length):

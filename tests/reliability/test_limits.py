@@ -15,15 +15,13 @@ import pyarrow.parquet
 import pytest
 
 from tfrl.errors import InputError
-from tfrl.files.limits import MAX_RECORD
-from tfrl.files.reading import read_bytes
+from tfrl.files.reading import MAX_RECORD, read_bytes
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.sources import read_source
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
 from tfrl.text.rouge import Rouge
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_pairs
 
 MIB, MANY = 2**20, 200_000
 # The commands' own readers. With TensorFlow loaded, no cap on memory could be tight.

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import Process, children, logged, toy_pairs, wait_until, write_jsonl
+from tfrl.files.guards import is_locked, locked
 from tfrl.rules.learning import trainer
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.folder import is_locked, locked
-from tfrl.summarizer.evaluation.best import BestModels
-from tfrl.summarizer.evaluation.validation import Validation
-from tfrl.summarizer.objectives.combined import Objective
+from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.objectives import Objective
+from tfrl.summarizer.validation import Validation
+from tfrl.training.checkpoints import CheckpointManager
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_a_second_trainer_is_refused_and_a_killed_eval_job_is_replaced(tfrl, tmp
         assert (model / "settings.json").read_text() == before
 
         first.kill()
-        newest = Keeper(model / "train").steps()[-1]
+        newest = CheckpointManager(model / "train").steps()[-1]
         process.until(lambda: BestModels(model / "eval").last_step > newest)
         (second,) = children(process, "eval")
         process.finish(signal.SIGHUP).refused("is started again", "is saved", status=1)
@@ -89,7 +89,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(tfrl, model, m
         ), figures
 
     monkeypatch.setattr(Objective, "inputs", spoiled)
-    keeper = Keeper(model / "train")
+    keeper = CheckpointManager(model / "train")
     outcome = tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1)
     assert outcome.json["skipped_steps"] == 2
     assert "Step 151 is skipped" in outcome.err
@@ -123,7 +123,7 @@ def test_eval_goes_on_when_checkpoints_vanish_and_ranks_again_without_its_state(
 
     def score(self, checkpoint):
         if checkpoint.step == 100:
-            Keeper(model / "train").retain([150])
+            CheckpointManager(model / "train").keep([150])
         return plain(self, checkpoint)
 
     monkeypatch.setattr(Validation, "score", score)

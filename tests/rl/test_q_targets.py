@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.rl.policy_losses import all_action_loss
-from tfrl.rl.q_targets import best_path_values, q_lambda_returns
+from tfrl.rl.losses import all_action_loss
+from tfrl.rl.returns import best_path_values, q_lambda_returns
 
 # The online network prefers action 0 at step 1 and action 1 at step 2; the target, the opposite.
 EPISODE = {

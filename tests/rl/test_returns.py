@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrl.rl.policy_losses import clipped_surrogate_loss
-from tfrl.rl.q_targets import one_step_returns
-from tfrl.rl.returns import Steps, generalized_advantages, v_trace
+from tfrl.rl.losses import clipped_surrogate_loss
+from tfrl.rl.returns import Steps, generalized_advantages, one_step_returns, v_trace
 
 
 def worked(discounts=(0.9, 0.9, 0.9), ends=(False,) * 3, next_values=(1.0, 1.5, 2.0)):

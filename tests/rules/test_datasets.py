@@ -389,7 +389,7 @@ def test_a_released_run_keeps_the_files_that_it_read(tmp_path):
     before = build(read(config), config, shuffled=True)
     note = {"data": before.fingerprint(), "relations": before.relations, "words": []}
     write_folder(tmp_path, eval=ROWS[:4], test_data=ROWS[4:8])
-    assert load_for(config, types.SimpleNamespace(note=note)).fingerprint() == note["data"]
+    assert load_for(config, types.SimpleNamespace(metadata=note)).fingerprint() == note["data"]
 
 
 def test_a_folders_files_are_read_or_named(tmp_path, caplog):

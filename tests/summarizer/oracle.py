@@ -7,10 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.summarizer.config import ModelConfig
-from tfrl.summarizer.model.pointer_generator import PointerGenerator
-from tfrl.text.encoder import Batch
-from tfrl.text.special import PAD, START, UNK
-from tfrl.text.spelling import TRAITS
+from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.text.tokenizer import TRAITS, Batch
+from tfrl.text.vocabulary import PAD, START, UNK
 
 PAULUS = {"use_temporal_attention": True, "intradecoder": True, "share_decoder_weights": True}
 

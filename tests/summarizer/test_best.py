@@ -1,8 +1,8 @@
 import numpy as np
 import tensorflow as tf
 
-from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.summarizer.evaluation.best import BestModels
+from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 
 
 def offer(folder, step, loss, rouge=0.0, metric="loss", objective="MLE"):
@@ -37,4 +37,4 @@ def test_a_new_objective_starts_afresh_and_sets_the_old_best_aside(tmp_path):
     offer(tmp_path, 2, 2.0)
     best = offer(tmp_path, 3, 9.0, objective="actor-critic")
     assert best.ranking() == best.keeper.steps() == [3]
-    assert Keeper(tmp_path / "earlier", "bestmodel").steps() == [1, 2]
+    assert CheckpointManager(tmp_path / "earlier", "bestmodel").steps() == [1, 2]

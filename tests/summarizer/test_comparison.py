@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import write_jsonl
-from tfrl.summarizer.evaluation.comparison import resampled_means
+from tfrl.summarizer.compare import resampled_means
 
 
 def spread(first, second):

@@ -12,20 +12,16 @@ from tests.critic import toy
 from tests.summarizer.oracle import PAULUS, random_model
 from tests.summarizer.test_model import BATCH, PAGE
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import Estimates
 from tfrl.critic.learner import Learner
-from tfrl.critic.validation import checked
-from tfrl.nn.parallel import Shares, compiled
-from tfrl.nn.updates import compiled_descent
-from tfrl.run.cluster import Cluster
-from tfrl.summarizer.actor_critic.actor import Actor
-from tfrl.summarizer.actor_critic.step import ActorCritic
+from tfrl.critic.types import Estimates, checked
+from tfrl.summarizer.actor_critic import Actor, ActorCritic
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.decoding.inference import plain_search
-from tfrl.summarizer.objectives.combined import Objective
-from tfrl.summarizer.objectives.likelihood import TeacherForcing
-from tfrl.summarizer.objectives.scheduled_sampling import ScheduledSampling
-from tfrl.summarizer.objectives.self_critic import SelfCritic
+from tfrl.summarizer.inference import plain_search
+from tfrl.summarizer.objectives import Objective, TeacherForcing
+from tfrl.summarizer.scheduled_sampling import ScheduledSampling
+from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.training.distribute import Cluster, DataParallel, compiled
+from tfrl.training.optimize import make_train_step
 
 CONFIG = RunConfig.from_flat(
     {"dropout": 0.1, "word_dropout": 0.1, "hidden_dim": 4, "max_dec_steps": 4, "candidates": 3}
@@ -70,7 +66,9 @@ def test_sampling_and_the_update(kind):
         pieces = teacher, SelfCritic(model, CONFIG, reward, checking)
     objective, optimizer = Objective(model, CONFIG, *pieces), keras.optimizers.Adam()
     optimizer.build(model.variables)
-    update = compiled_descent(objective.loss, Shares(Cluster(), 1, model.variables), optimizer, 2)
+    update = make_train_step(
+        objective.loss, DataParallel(Cluster(), 1, model.variables), optimizer, 2
+    )
     found.append(foreign_operations(update, objective.inputs([PAGE], 1)[0]))
     assert found == [[], []]
 

@@ -12,14 +12,12 @@ from tests.summarizer.oracle import (
     random_model,
     softmax,
 )
-from tfrl.run.checkpoints import Checkpoint, Keeper, by_path, values
-from tfrl.summarizer.actor_critic.actor import Actor
-from tfrl.summarizer.actor_critic.step import ActorCritic, Experience
+from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience
 from tfrl.summarizer.config import ModelConfig, RunConfig
-from tfrl.summarizer.model.pointer_generator import PointerGenerator
-from tfrl.summarizer.objectives.combined import Inputs, Objective
-from tfrl.summarizer.objectives.likelihood import TeacherForcing, reference_losses
-from tfrl.text.special import PAD, STOP, UNK
+from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing, reference_losses
+from tfrl.text.vocabulary import PAD, STOP, UNK
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager, by_path, values
 
 # The vocabulary has 9 words. There are repeats, copied unknown words, UNK, and a cut target.
 SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
@@ -187,6 +185,6 @@ def test_the_papers_sizes_give_the_papers_parameter_count():
 def test_a_fresh_model_restored_from_a_checkpoint_agrees(tmp_path):
     saved, fresh = random_model(seed=1, **PAULUS), random_model(seed=2, **PAULUS)
     assert not np.allclose(saved(BATCH), fresh(BATCH))
-    Keeper(tmp_path).save(Checkpoint(1, values(by_path(saved.variables)), {}))
-    Keeper(tmp_path).latest().restore(by_path(fresh.variables))
+    CheckpointManager(tmp_path).save(Checkpoint(1, values(by_path(saved.variables)), {}))
+    CheckpointManager(tmp_path).latest().restore(by_path(fresh.variables))
     np.testing.assert_array_equal(saved(BATCH), fresh(BATCH))

@@ -18,16 +18,15 @@ from tests.summarizer.oracle import (
     softmax,
 )
 from tests.summarizer.test_model import PAGE, SOURCE, TARGET, likelihood
+from tfrl.summarizer import objectives
+from tfrl.summarizer import rewards as overlap
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.objectives import schedules
-from tfrl.summarizer.objectives.combined import Objective
-from tfrl.summarizer.objectives.likelihood import TeacherForcing
-from tfrl.summarizer.objectives.scheduled_sampling import ScheduledSampling
-from tfrl.summarizer.objectives.self_critic import SelfCritic
-from tfrl.summarizer.rewards import overlap
-from tfrl.summarizer.rewards.paying import allowed_reward
-from tfrl.summarizer.training.trainer import learning_rate
-from tfrl.text.special import PAD, STOP, UNK
+from tfrl.summarizer.objectives import Objective, TeacherForcing
+from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.scheduled_sampling import ScheduledSampling
+from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.summarizer.train import learning_rate
+from tfrl.text.vocabulary import PAD, STOP, UNK
 
 ALWAYS = {"sampling_probability": 1.0, "fixed_sampling_probability": True, "coverage": False}
 
@@ -47,20 +46,22 @@ def configured(**flags):
     ],
 )
 def test_the_mix_at_step_300(flags, weights):
-    assert schedules.mix(configured(cov_loss_wt=2.0, **flags), 300) == pytest.approx(weights)
+    assert objectives.loss_weights(configured(cov_loss_wt=2.0, **flags), 300) == pytest.approx(
+        weights
+    )
 
 
 def test_zeta_rises_from_its_start_towards_where_eta_ends():
     config = configured(eta=0.001, rl_start_step=600, zeta_clipping=0.6)
-    assert [schedules.zeta(config, s) for s in (0, 700, 999)] == pytest.approx([0, 0.25, 0.6])
-    assert schedules.zeta(configured(max_iter=80), 20) == 0.25
-    assert schedules.zeta(configured(fixed_zeta=True, zeta=0.9), 20) == 0.9
+    assert [objectives.zeta(config, s) for s in (0, 700, 999)] == pytest.approx([0, 0.25, 0.6])
+    assert objectives.zeta(configured(max_iter=80), 20) == 0.25
+    assert objectives.zeta(configured(fixed_zeta=True, zeta=0.9), 20) == 0.9
 
 
 def test_each_decay_function():
     def chance(name, rate, step):
         config = configured(decay_function=name, sampling_probability=rate).objective.sampling
-        return schedules.sampling_chance(config, step)
+        return objectives.sampling_chance(config, step)
 
     assert [chance("linear", 0.01, step) for step in (0, 30, 200)] == [0, 0.3, 1]
     assert chance("exponential", 0.5, 3) == 0.875

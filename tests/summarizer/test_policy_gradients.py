@@ -18,17 +18,15 @@ from tests.summarizer.oracle import (
     random_model,
 )
 from tfrl.critic.learner import Learner
-from tfrl.critic.validation import checked
-from tfrl.nn.noise import seeds_of
-from tfrl.summarizer.actor_critic import critic_inputs
-from tfrl.summarizer.actor_critic.actor import Actor, act
-from tfrl.summarizer.actor_critic.step import ActorCritic
+from tfrl.critic.types import checked
+from tfrl.nn.dropout import seeds_of
+from tfrl.summarizer import critic_features
+from tfrl.summarizer.actor_critic import Actor, ActorCritic, act
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.objectives.combined import Objective
-from tfrl.summarizer.objectives.likelihood import TeacherForcing
-from tfrl.summarizer.objectives.self_critic import SelfCritic
-from tfrl.summarizer.rewards.paying import allowed_reward
-from tfrl.text.special import PAD, STOP
+from tfrl.summarizer.objectives import Objective, TeacherForcing
+from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.text.vocabulary import PAD, STOP
 
 STEPS, REFERENCE = 3, [5, 4]
 PURE = {"hidden_dim": 4, "max_dec_steps": STEPS, "eta": 1.0, "fixed_eta": True, "cov_loss_wt": 0.0}
@@ -102,7 +100,7 @@ def test_the_self_critics_mean_gradient_is_that_of_expected_reward(flags):
 @pytest.mark.parametrize("flags", [{}, {"k": 2, "reward_function": "rouge_1/f_score"}], ids=str)
 def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(flags):
     toy = Toy([4, 5, 4], ac_training=True, dqn_lambda=1.0, dqn_temperature=math.inf, **flags)
-    schema, noise = critic_inputs.schema(toy.model, toy.config), np.zeros(toy.words.shape, "f")
+    schema, noise = critic_features.schema(toy.model, toy.config), np.zeros(toy.words.shape, "f")
     for row, summary in zip(noise, toy.summaries, strict=True):
         for step, (p, word) in enumerate(zip(toy.policies(summary), summary, strict=True)):
             row[step] = p[p > p[word]].sum() + p[word] / 2

@@ -3,14 +3,13 @@ import pytest
 import tensorflow as tf
 
 from tests.summarizer.oracle import Oracle, batch_of, lcs, random_model, spelling_of
-from tfrl.critic.episodes import Episodes
-from tfrl.critic.validation import checked_for_replay
-from tfrl.nn.noise import seeds_of
-from tfrl.summarizer.actor_critic import critic_inputs
+from tfrl.critic.types import Episodes, checked_for_replay
+from tfrl.nn.dropout import seeds_of
+from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.decoding.sampling import roll_out, sample
-from tfrl.text.encoder import Batch
-from tfrl.text.special import PAD, STOP, UNK
+from tfrl.summarizer.decoding import roll_out, sample
+from tfrl.text.tokenizer import Batch
+from tfrl.text.vocabulary import PAD, STOP, UNK
 
 STEPS, K = 6, 4
 CONFIG = RunConfig.from_flat({"hidden_dim": 4, "max_dec_steps": STEPS, "candidates": K})
@@ -30,7 +29,7 @@ def random_batch(count, seed):
 def act(model, batch, noise, prefix=None):
     batch = Batch(*map(tf.constant, batch))
     rollout = roll_out(model, model.encode(batch), K, tf.constant(noise), prefix)
-    episodes = critic_inputs.episodes(critic_inputs.schema(model, CONFIG), batch, rollout)
+    episodes = critic_features.episodes(critic_features.schema(model, CONFIG), batch, rollout)
     return tf.nest.map_structure(np.asarray, (rollout, episodes))
 
 
@@ -92,7 +91,7 @@ def test_a_prefix_is_written_whatever_the_model_prefers(model):
 def test_rewards_and_features_match_brute_force(model):
     batch, noise = random_batch(40, 1)
     rollout, episodes = act(model, batch, noise)
-    schema = critic_inputs.schema(model, CONFIG)
+    schema = critic_features.schema(model, CONFIG)
     checked_for_replay(episodes, schema)
     for b, (source, target, _) in enumerate(zip(*batch, strict=True)):
         reference = [word for word in target if word not in (PAD, STOP)]
@@ -148,7 +147,7 @@ def test_exactly_the_privileged_features_depend_on_the_reference(model):
     batch, noise = random_batch(40, 2)
     _, one = act(model, batch, noise)
     _, other = act(model, batch._replace(target=batch.target[::-1].copy()), noise)
-    schema = critic_inputs.schema(model, CONFIG)
+    schema = critic_features.schema(model, CONFIG)
     for kind in ("state_features", "candidate_features"):
         for column, feature in enumerate(getattr(schema, kind)):
             same = np.array_equal(*(getattr(e, kind)[..., column] for e in (one, other)))

@@ -5,13 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.summarizer.oracle import PAULUS, Oracle, batch_of, random_model
-from tfrl.critic.episodes import Estimates
-from tfrl.critic.validation import checked
-from tfrl.summarizer.actor_critic import critic_inputs
-from tfrl.summarizer.actor_critic.guided_search import GuidedSearch
+from tfrl.critic.types import Estimates, checked
+from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodingConfig, RunConfig
-from tfrl.summarizer.decoding.search import beam_search
-from tfrl.text.special import PAD, STOP, UNK
+from tfrl.summarizer.decoding import beam_search
+from tfrl.summarizer.guided_decoding import GuidedSearch
+from tfrl.text.vocabulary import PAD, STOP, UNK
 
 # The vocabulary has 6 words, so only 4, 5 and an article's own 6 and 7 can be written.
 SOURCES = np.array(
@@ -113,7 +112,7 @@ def test_a_critic_scores_each_hypothesis_by_itself_and_may_be_negative(eager):
     model, sources = random_model(6, seed=2, scale=0.9), np.int32([[4, 5, 4], [5, 5, PAD]])
     flags = {"beam_size": 2, "min_dec_steps": 3, "max_dec_steps": 6, "avoid_trigrams": True}
     config = RunConfig.from_flat(flags | {"hidden_dim": 4})
-    schema = critic_inputs.schema(model, config)
+    schema = critic_features.schema(model, config)
     written = [feature.name for feature in schema.candidate_features].index("written")
 
     def estimate(asked):

@@ -1,8 +1,7 @@
 import pytest
 
 from tfrl.errors import InputError
-from tfrl.text.embeddings import read_embeddings
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import Vocabulary, read_embeddings
 
 VOCABULARY = Vocabulary(dict.fromkeys(["the", "paris", "é", "absent", "7"], 1))
 GLOVE = "The 9 9\nthe 1 2\nthe end 8 8\nParis -3 4e-1\nother 5 5\né 6 7\n7 0 1\n"

@@ -16,8 +16,7 @@ import tensorflow as tf
 from tests.support import read_jsonl, record, write_jsonl
 from tfrl.errors import InputError
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_articles, read_pairs
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_articles, read_pairs
 
 PAIRS = [
     ("Le café est fermé depuis hier.", "Café fermé."),

@@ -9,8 +9,8 @@ import pytest
 from tests.support import read_jsonl, toy_pairs, write_jsonl
 from tfrl.errors import InputError
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import article_files
 from tfrl.text.dataset import Dataset
+from tfrl.text.sources import article_files
 
 ROWS = list(toy_pairs(60))
 TRAIN, VALID, TEST = ROWS[:40], ROWS[40:50], ROWS[50:]

@@ -7,10 +7,9 @@ import pytest
 
 from tests.support import read_jsonl, record, toy_pairs, write_jsonl
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import read_pairs
 from tfrl.text.dataset import Dataset
 from tfrl.text.docstrings import pairs_of_file
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_pairs
 
 PAIRS = [
     ("Le café est fermé, dit-on; voilà.", "Café fermé"),

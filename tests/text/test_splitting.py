@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from tfrl.text.examples import Example
-from tfrl.text.split_names import marked_splits
-from tfrl.text.splitting import hash_position, hold_out, split_by_hash
+from tfrl.text.splits import hash_position, hold_out, marked_splits, split_by_hash
 
 FRACTIONS = {"valid": 0.1, "test": 0.2}
 

@@ -7,14 +7,11 @@ import tensorflow as tf
 
 from tfrl.errors import InputError
 from tfrl.text import tokenizer
-from tfrl.text.detokenizer import Detokenizer
-from tfrl.text.encoder import Encoder
+from tfrl.text.detokenizer import Detokenizer, Orthography
 from tfrl.text.examples import Example, is_blank
-from tfrl.text.orthography import Orthography
-from tfrl.text.special import PAD, STOP, UNK
-from tfrl.text.spelling import spellings
 from tfrl.text.tokenized import Tokenized
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.tokenizer import Encoder, spellings
+from tfrl.text.vocabulary import PAD, STOP, UNK, Vocabulary
 
 
 def words(text):

@@ -12,8 +12,8 @@ from tfrl.agents.networks import ActorCritic, QNetwork
 from tfrl.agents.playing import Players, Purpose, episode_seeds, returns
 from tfrl.agents.policy import Array, Policy
 from tfrl.agents.task import Task
-from tfrl.run.checkpoints import Arrays, Checkpoint, by_path, values
-from tfrl.run.loop import Advance
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.solo import StepResult
 
 
 class Agent(abc.ABC):
@@ -37,7 +37,7 @@ class Agent(abc.ABC):
         self._random = np.random.default_rng(self._key)
 
     @abc.abstractmethod
-    def advance(self, step: int) -> Advance: ...
+    def advance(self, step: int) -> StepResult: ...
 
     def policy(self) -> Policy:
         return Policy(self.weights(), self.task.spaces, self.activation)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.run.solo_settings import RunKind
 from tfrl.settings import Settings, seed_setting, setting
+from tfrl.training.solo import RunKind
 
 COMMANDS = ("dqn", "ppo", "impala")
 _FIXED = ("env", "max_episode_steps", "seed", "hidden1", "hidden2", "init_w", "double", "dueling")

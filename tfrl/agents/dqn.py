@@ -12,12 +12,12 @@ from tfrl.agents.playing import Unrolls
 from tfrl.agents.policy import Array, Policy
 from tfrl.agents.task import Task
 from tfrl.errors import InputError
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend, in_turn
-from tfrl.rl.q_targets import one_step_returns
 from tfrl.rl.replay import Replay
-from tfrl.run.checkpoints import Arrays, Checkpoint
-from tfrl.run.loop import Advance
+from tfrl.rl.returns import one_step_returns
+from tfrl.training.checkpoints import Arrays, Checkpoint
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
+from tfrl.training.solo import StepResult
 
 _REPLAY = "replay/"
 
@@ -47,14 +47,14 @@ class DQN(Agent):
     def state(self) -> Arrays:
         return super().state() | {_REPLAY + k: x for k, x in self._replay.state().items()}
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         config, epsilon = self._config, self._config.epsilon(step)
         choose = functools.partial(self._explore, self.policy(), epsilon)
         unrolls, episodes = self._players.play(choose, config.round_steps)
         self._replay.add({name: array[0] for name, array in unrolls._asdict().items()})
         figures = self._learn(step) if step + config.round_steps >= config.pre_step else {}
         rows = [episode.row() for episode in episodes]
-        return Advance(config.round_steps, figures | {"epsilon": epsilon}, rows)
+        return StepResult(config.round_steps, figures | {"epsilon": epsilon}, rows)
 
     def _explore(self, policy: Policy, epsilon: float, observations: Array) -> Array:
         if self._random.random() < epsilon:
@@ -95,7 +95,9 @@ class DQN(Agent):
             q = tf.reduce_sum(taken * self._online(batch.observations), -1)
             errors = targets - q
             loss = tf.reduce_mean(weights * (_huber(errors) if config.huber else errors**2))
-        norm = descend(tape, loss, self._online.variables, self._optimizer, config.max_grad_norm)
+        norm = apply_gradients(
+            tape, loss, self._online.variables, self._optimizer, config.max_grad_norm
+        )
         return {"loss": loss, "q": q, "td_error": errors, "gradient_norm": norm}
 
 

@@ -11,14 +11,13 @@ from tfrl.agents.policy import Spaces
 from tfrl.agents.stored import best_policy
 from tfrl.agents.task import Task
 from tfrl.errors import InputError
-from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
+from tfrl.training.solo import Plan, RunDir, fit
 
 _LOGGED_ROWS = 200
 
 
 def train(
-    run: SoloRun, command: str, agent: Agent, config: AgentConfig, stop: threading.Event
+    run: RunDir, command: str, agent: Agent, config: AgentConfig, stop: threading.Event
 ) -> dict[str, float]:
     """The caller owns the run."""
     run.settle(run_kind(command), config, config.steps)
@@ -32,7 +31,7 @@ def train(
     return figures | {"steps_per_second": figures["step"] / figures["seconds"]}
 
 
-def test(run: SoloRun, task: Task, seed: int, episodes: int) -> dict[str, float]:
+def test(run: RunDir, task: Task, seed: int, episodes: int) -> dict[str, float]:
     """On seeds that neither training nor validation can meet."""
     policy, best = best_policy(run)
     _check_spaces(run, policy.spaces, task)
@@ -42,11 +41,11 @@ def test(run: SoloRun, task: Task, seed: int, episodes: int) -> dict[str, float]
         "return_std": float(totals.std()),
         "episodes": episodes,
         "best_step": best.step,
-        "valid_return": best.note["score"],
+        "valid_return": best.metadata["score"],
     }
 
 
-def _check_spaces(run: SoloRun, trained: Spaces, task: Task) -> None:
+def _check_spaces(run: RunDir, trained: Spaces, task: Task) -> None:
     if str(trained) != str(task.spaces):
         raise InputError(
             f"{run.path} was trained with {trained}, but {task.id} has {task.spaces}. Change --env"

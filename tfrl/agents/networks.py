@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfrl.agents.config import ActorCriticConfig, DQNConfig
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.policy import LOG_DEVIATION, Spaces
-from tfrl.nn.dense import dense, times
+from tfrl.nn.ops import dense, matmul
 from tfrl.rl.returns import Steps
 
 
@@ -30,7 +30,7 @@ class _Stack:
     def activations(self, inputs: tf.Tensor) -> list[tf.Tensor]:
         outputs = [inputs]
         for layer in self._layers:
-            scores = times(outputs[-1], layer.kernel.value) + layer.bias.value
+            scores = matmul(outputs[-1], layer.kernel.value) + layer.bias.value
             outputs.append(scores if layer is self._layers[-1] else self._activation(scores))
         return outputs[1:]
 

@@ -10,7 +10,7 @@ import numpy as np
 from tfrl.agents.policy import Array, Policy, Spaces
 from tfrl.agents.task import Task
 from tfrl.errors import Error
-from tfrl.run.imports import blamed
+from tfrl.training.imports import blamed
 
 _SEEDS_EACH = 2**29
 

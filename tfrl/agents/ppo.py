@@ -11,12 +11,12 @@ from tfrl.agents.config import PPOConfig
 from tfrl.agents.networks import ActorCritic
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.task import Task
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend, in_turn
-from tfrl.rl.policy_losses import clipped_surrogate_loss
+from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
-from tfrl.run.checkpoints import Checkpoint
-from tfrl.run.loop import Advance
+from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
+from tfrl.training.solo import StepResult
 
 _FIGURES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clipped_share", "gradient_norm")
 
@@ -46,7 +46,7 @@ class PPO(Agent):
         super().start(resumed)
         self._players = self._open_players(self._config.envs)
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         config, size = self._config, self._config.envs * self._config.rollout_steps
         choose = functools.partial(self.policy().sample, random=self._random)
         unrolls, episodes = self._players.play(choose, config.rollout_steps)
@@ -55,7 +55,7 @@ class PPO(Agent):
         clip = self._annealed(config.clip, config.anneal_clip, step)
         figures = self._learn(unrolls, order.reshape(-1, config.minibatch), rate, clip)
         rows = [episode.row() for episode in episodes]
-        return Advance(size, {name: float(x.numpy()) for name, x in figures.items()}, rows)
+        return StepResult(size, {name: float(x.numpy()) for name, x in figures.items()}, rows)
 
     def _update_all(
         self, unrolls: Unrolls, order: tf.Tensor, rate: tf.Tensor, clip: tf.Tensor
@@ -87,13 +87,17 @@ class PPO(Agent):
             policy_loss = tf.reduce_mean(clipped_surrogate_loss(log_ratios, batch.advantages, clip))
             entropy = tf.reduce_mean(policy.entropy())
             loss = policy_loss - config.entropy_weight * entropy
-        policy_norm = descend(tape, loss, network.acting, self._policy_adam, config.max_grad_norm)
+        policy_norm = apply_gradients(
+            tape, loss, network.acting, self._policy_adam, config.max_grad_norm
+        )
         with tf.GradientTape() as tape:
             errors = network.value(batch.observations) - batch.value_targets
             loss = value_loss = tf.reduce_mean(errors**2)
             if config.critic_l2:
                 loss += config.critic_l2 * sum(tf.reduce_sum(v.value**2) for v in network.judging)
-        value_norm = descend(tape, loss, network.judging, self._value_adam, config.max_grad_norm)
+        value_norm = apply_gradients(
+            tape, loss, network.judging, self._value_adam, config.max_grad_norm
+        )
         moves = tf.math.expm1(log_ratios)
         return {
             "policy_loss": policy_loss,

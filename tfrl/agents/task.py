@@ -9,7 +9,7 @@ import gymnasium
 from tfrl.agents.config import USUAL_TIME_LIMIT
 from tfrl.agents.policy import Spaces
 from tfrl.errors import InputError
-from tfrl.run.imports import blamed, users_module
+from tfrl.training.imports import blamed, users_module
 
 Environment = gymnasium.Env[Any, Any]
 

@@ -12,15 +12,13 @@ from tfrl.bin.flags import Given, require
 from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation, check_output
-from tfrl.run.imports import require_extra
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
-from tfrl.run.workers import processes_setting, workers
+from tfrl.files.guards import check_output
+from tfrl.files.writing import write_text
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.imports import require_extra
+from tfrl.training.processes import processes_setting, stop_requests, workers
+from tfrl.training.run_dir import RunLocation
 
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}

@@ -12,11 +12,10 @@ from tfrl.bin.flags import Given, shipped_recipe
 from tfrl.bin.modes import flags_for_mode
 from tfrl.errors import InputError
 from tfrl.rpc.config import Listening
-from tfrl.run.config import CPU
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.imports import require_extra
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import CPU, start_tensorflow
+from tfrl.training.imports import require_extra
+from tfrl.training.processes import stop_requests
 
 if TYPE_CHECKING:
     from tfrl.agents.agent import Agent
@@ -56,9 +55,9 @@ def run_agent(
         start_tensorflow(job.gpu_num, threads=1)  # These networks are too small to share out.
         from tfrl.agents.job import test, train
         from tfrl.agents.task import Task
-        from tfrl.run.solo import SoloRun
+        from tfrl.training.solo import RunDir
 
-        run = SoloRun(folder)
+        run = RunDir(folder)
         stored = run.flags(command) if job.mode == "eval" else run.earlier_flags(command)
         flags = (stored or _own_recipe(command, asked.env, given)) | overrides
         config = type(asked).from_flat(flags)

@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.bin.flags import Given, require
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
+from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.tables import TABLES, table
+from tfrl.files.writing import write_text
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.rules.run_settings import read_flags
-from tfrl.run.folder import check_output
-from tfrl.run.moved import may_be_moved_data, namesakes
-from tfrl.run.progress import progress_bar
 from tfrl.settings import Settings, setting
+from tfrl.training.metrics import progress_bar
 
 if TYPE_CHECKING:
     from tfrl.rules.asking.answering import Answer, Answerer, Proof

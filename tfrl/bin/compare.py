@@ -15,12 +15,11 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import comparison_table
 from tfrl.errors import InputError
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import run_flags
+from tfrl.interop.originals import RESULTS, decode_prefix
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.jobs import DecodeJob, ModelChoice
-from tfrl.summarizer.originals import RESULTS, decode_prefix
+from tfrl.summarizer.config import DecodeJob, ModelChoice
+from tfrl.training.devices import gpu_setting, start_tensorflow
+from tfrl.training.run_dir import run_flags
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if not all((path / RESULTS).is_file() for paths in matches.values() for path in paths):
         start_tensorflow(options.gpu_num)
     groups = {name: [_decoded(p, options.split) for p in paths] for name, paths in matches.items()}
-    from tfrl.summarizer.evaluation.comparison import compare
+    from tfrl.summarizer.compare import compare
 
     result = compare(groups)
     print(comparison_table(result))
@@ -65,10 +64,10 @@ def _folders(pattern: str) -> list[Path]:
 def _decoded(folder: Path, split: str) -> Path:
     if (folder / RESULTS).is_file():
         return folder
-    from tfrl.summarizer.decoding.job import Decoder, current_decoding
-    from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.decode import Decoder, current_decoding
+    from tfrl.summarizer.run import SummarizerRun
 
-    run, job = Run(folder), DecodeJob(ModelChoice(str(folder)), split=split)
+    run, job = SummarizerRun(folder), DecodeJob(ModelChoice(str(folder)), split=split)
     if run.has_data and (decoder := Decoder(job, {})).dataset.has(split):
         found = current_decoding(decoder)
     else:
@@ -79,7 +78,7 @@ def _decoded(folder: Path, split: str) -> Path:
 
 def _only_decoding(run: Path, split: str, step: int) -> Path:
     """For a run whose own data is gone or has no such split, find its one other decoding."""
-    from tfrl.summarizer.decoding.folder import holds_result
+    from tfrl.summarizer.decode import holds_result
 
     names = (f"{decode_prefix(split)}*-ckpt-{step}{end}" for end in ("", "_*"))
     folders = [folder for name in names for folder in run.glob(name) if holds_result(folder)]

@@ -8,10 +8,10 @@ from typing import Any
 
 from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.local import located
-from tfrl.run.devices import start_tensorflow
+from tfrl.critic.local_server import located
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.jobs import ModelChoice
+from tfrl.summarizer.config import ModelChoice
+from tfrl.training.devices import start_tensorflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(article=options.article)
     start_tensorflow()
-    from tfrl.summarizer.actor_critic.query import Question, next_words
-    from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.guided_decoding import Question, next_words
+    from tfrl.summarizer.run import SummarizerRun
 
-    folder, server = Run(options.choice.path), options.server
+    folder, server = SummarizerRun(options.choice.path), options.server
     model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
     server = located(server, folder.path)
     question = Question(

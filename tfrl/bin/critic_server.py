@@ -9,10 +9,10 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
+from tfrl.training.devices import start_tensorflow
+from tfrl.training.processes import stop_requests
+from tfrl.training.run_dir import RunLocation
 from tfrl_server.config import ServerConfig
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
-from tfrl.critic.identity import own_critic_id
-from tfrl.critic.local import located
+from tfrl.critic.local_server import located, own_critic_id
 from tfrl.errors import Error
-from tfrl.run.folder import RunLocation
 from tfrl.settings import Settings
+from tfrl.training.run_dir import RunLocation
 
 DEFAULTS = {"critic_wait_seconds": 5.0}
 

@@ -5,14 +5,10 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.jobs import DecodeJob
-from tfrl.summarizer.objectives.config import RewardConfig
+from tfrl.summarizer.config import DecodeJob, DecodingConfig, RewardConfig
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.processes import stop_requests
 
 FROM_RUN = tuple(DecodingConfig().flat())
 
@@ -29,9 +25,8 @@ class Options(Settings):
 @memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.decoding.inference import truncation_notice
-    from tfrl.summarizer.decoding.job import Decoder, decode
-    from tfrl.summarizer.decoding.watching import watch
+    from tfrl.summarizer.decode import Decoder, decode, watch
+    from tfrl.summarizer.inference import truncation_notice
 
     is_guided = options.job.guided or bool(options.job.critic.critic_address)
     decoder = Decoder(dataclasses.replace(options.job, guided=is_guided), given.values)

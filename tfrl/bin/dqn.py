@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tfrl.agents.config import DQNConfig
 from tfrl.bin import agents
 from tfrl.bin.flags import Given
-from tfrl.run.memory import memory_advice
 from tfrl.settings import Settings
+from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
     from tfrl.agents.agent import Agent

@@ -7,14 +7,10 @@ import dataclasses
 from typing import Any
 
 from tfrl.bin.flags import Given
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings
-from tfrl.summarizer.config import EvalConfig, Lengths
-from tfrl.summarizer.jobs import EvalJob
-from tfrl.summarizer.objectives.config import RewardConfig, TargetCorpus
+from tfrl.summarizer.config import EvalConfig, EvalJob, Lengths, RewardConfig, TargetCorpus
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.processes import stop_requests
 
 FROM_RUN = (*EvalConfig().flat(), *Lengths().flat(), "partial_data_path")
 
@@ -32,7 +28,7 @@ class Options(Settings):
 @memory_advice("Lower --max_enc_steps or --max_dec_steps, or change --gpu_num.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.evaluation.job import described, evaluate
+    from tfrl.summarizer.evaluate import described, evaluate
 
     with stop_requests() as stop:
         result = evaluate(options.job, given.values, stop)

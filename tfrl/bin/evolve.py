@@ -14,12 +14,11 @@ from tfrl.bin.flags import Given, shipped_recipe
 from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
-from tfrl.run.imports import require_extra
-from tfrl.run.signals import stop_requests
-from tfrl.run.workers import processes_setting, workers
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import start_tensorflow
+from tfrl.training.imports import require_extra
+from tfrl.training.processes import processes_setting, stop_requests, workers
+from tfrl.training.run_dir import RunLocation
 
 if TYPE_CHECKING:
     from tfrl.applications.evolution.results import Outcome, Result
@@ -73,14 +72,14 @@ def _train(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop, workers(options.processes) as mapped:
         start_tensorflow()  # It only writes the checkpoints.
         from tfrl.applications.evolution.job import by_task, evolve
-        from tfrl.run.solo import SoloRun
+        from tfrl.training.solo import RunDir
 
         recipe = (
             {}
             if given.recipe or "benchmark" in given.values
             else shipped_recipe(COMMAND, "classic")
         )
-        flags = (SoloRun(folder).earlier_flags(COMMAND) or recipe) | given.values
+        flags = (RunDir(folder).earlier_flags(COMMAND) or recipe) | given.values
         by_seed = by_task(evolve(folder, flags, options.env_module, mapped, stop))
     print(f"{folder}: champions' returns on fresh episodes, with the standard error over seeds.")
     print(_table(by_seed))

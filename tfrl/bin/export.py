@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.bin.flags import Given, require
-from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.jobs import ModelChoice
+from tfrl.summarizer.config import DecodingConfig, ModelChoice
+from tfrl.training.devices import start_tensorflow
 
 FROM_RUN = tuple(DecodingConfig().flat())
 
@@ -25,10 +24,10 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.summarizer.decoding.exporting import export
-    from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.export import export
+    from tfrl.summarizer.run import SummarizerRun
 
-    folder = Run(options.choice.path)
+    folder = SummarizerRun(options.choice.path)
     config = folder.config_with(given.values).decoding
     version = export(folder, options.choice.prefers_best, config, Path(options.output_dir))
     print(

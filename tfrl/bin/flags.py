@@ -42,7 +42,7 @@ class _RecordingFlag(flags.Flag):
     """An absl flag that keeps every value that it is given, and not only the last."""
 
     def __init__(self, declaration: Declaration) -> None:
-        name, kind, _, description = declaration
+        name, kind, description = declaration.name, declaration.kind, declaration.description
         super().__init__(_PARSERS[kind], None, name, None, description, boolean=kind is bool)
         self.values: list[Any] = []
 

@@ -12,8 +12,8 @@ from tfrl.agents.config import ImpalaConfig
 from tfrl.bin import agents
 from tfrl.bin.flags import Given
 from tfrl.rpc.config import Listening
-from tfrl.run.memory import memory_advice
 from tfrl.settings import Settings
+from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
     from tfrl.agents.agent import Agent

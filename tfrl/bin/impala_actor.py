@@ -8,8 +8,8 @@ from typing import Any
 from tfrl.agents.config import env_setting
 from tfrl.bin.flags import Given, require
 from tfrl.rpc.config import Credentials
-from tfrl.run.imports import require_extra
 from tfrl.settings import Settings, setting
+from tfrl.training.imports import require_extra
 
 
 @dataclasses.dataclass(frozen=True)

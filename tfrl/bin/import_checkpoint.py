@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.bin.flags import Given, require
-from tfrl.files.config import FileOptions
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
+from tfrl.files.reading import FileOptions
+from tfrl.interop import originals
 from tfrl.settings import Settings, setting
-from tfrl.summarizer import originals
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.devices import start_tensorflow
+from tfrl.training.run_dir import RunLocation
 
 DEFAULTS = originals.POINTER_GENERATOR
 
@@ -32,10 +32,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
     vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
     start_tensorflow()
-    from tfrl.summarizer.runs import Run
-    from tfrl.summarizer.training.importing import import_checkpoint
+    from tfrl.interop.tf1_checkpoints import import_checkpoint
+    from tfrl.summarizer.run import SummarizerRun
 
-    folder = Run(options.location.path)
+    folder = SummarizerRun(options.location.path)
     step = import_checkpoint(Path(options.checkpoint), vocabulary, folder, options.decoding.flat())
     print(f"{folder.path}: step {step}.")
     return {"run_dir": str(folder.path), "step": step}

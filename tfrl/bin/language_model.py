@@ -10,12 +10,10 @@ from typing import Any
 from tfrl.applications.language_model.config import COMMAND, RunConfig, Sampling
 from tfrl.bin.flags import Given
 from tfrl.bin.modes import flags_for_mode
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.processes import stop_requests
+from tfrl.training.run_dir import RunLocation
 
 _log = logging.getLogger(__name__)
 

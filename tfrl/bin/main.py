@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from tfrl.bin import flags
 from tfrl.errors import Error, InputError, OutOfMemory, explained
-from tfrl.run.children import stop_with_parent
-from tfrl.run.memory import memory_advice
+from tfrl.training.devices import memory_advice
+from tfrl.training.processes import stop_with_parent
 
 COMMANDS = {
     "quickstart": "Train and compare a small summarizer in a few minutes.",

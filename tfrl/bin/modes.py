@@ -6,7 +6,7 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.errors import InputError
-from tfrl.run.solo_settings import is_same, stored_flags
+from tfrl.training.solo import is_same, stored_flags
 
 
 def flags_for_mode(

@@ -13,9 +13,8 @@ from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import rank_table
 from tfrl.errors import InputError
 from tfrl.rules.config import Job, RankingConfig, RunConfig, TripleOptions
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.memory import memory_advice
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import memory_advice, start_tensorflow
 
 DEFAULT_RECIPE = "original"  # The settings' own defaults.
 _FOR_PREDS = {"preds", "truths", "datadir", "query_is_language", "raw", "v", "seed"}

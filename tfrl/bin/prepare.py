@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.bin.flags import Given, require
-from tfrl.run.devices import start_tensorflow
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import Architecture, Lengths
 from tfrl.text.config import PrepareConfig
+from tfrl.training.devices import start_tensorflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +29,8 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(input=options.input, output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.text.corpus import described
-    from tfrl.text.preparation import Limits, prepare
-    from tfrl.text.sources import listing
+    from tfrl.text.dataset import Limits, prepare
+    from tfrl.text.sources import described, listing
 
     lengths = options.lengths
     limits = Limits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)

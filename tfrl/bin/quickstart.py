@@ -17,18 +17,17 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
-from tfrl.files.documents import Format
-from tfrl.files.objects import own_rows
-from tfrl.files.tables import json_lines
-from tfrl.run.children import child, failure
+from tfrl.files.documents import DictFormat
+from tfrl.files.tables import json_lines, own_rows
+from tfrl.files.writing import write_text
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
 from tfrl.text.docstrings import docstring_pairs
+from tfrl.training.processes import child, failure
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = Format("tfrl quick start", 1, {"flags": dict[str, Any]})
+_FORMAT = DictFormat("tfrl quick start", 1, {"flags": dict[str, Any]})
 _EXAMPLES_SHOWN = 3
 _SAMPLE_DOCSTRING = "read rows: Opens the given file and returns a list of its rows."
 

@@ -9,12 +9,11 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticAddress
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
+from tfrl.files.writing import write_text
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.jobs import DecodeJob, ModelChoice
+from tfrl.summarizer.config import DecodeJob, ModelChoice
 from tfrl.text.config import DataOptions
+from tfrl.training.devices import gpu_setting, start_tensorflow
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,15 +15,12 @@ from typing import Any
 from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import comparison_table, rouge_table
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.files.objects import json_rows
-from tfrl.files.reading import read_lines, suffix
-from tfrl.files.tables import JSON_LINES, TABLES, table_rows
-from tfrl.files.workbooks import WORKBOOK
+from tfrl.files.reading import FileOptions, read_lines, suffix
+from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_rows
 from tfrl.settings import Settings, setting
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import cleaned
-from tfrl.text.formats.columns import normalise
+from tfrl.text.rows import normalise
 
 # BertSum's, Pegasus's and ProphetNet's, beside the tags that every reader knows.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
@@ -41,7 +38,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(decoded=options.decoded, reference=options.reference)
-    from tfrl.summarizer.evaluation.comparison import compare_summaries
+    from tfrl.summarizer.compare import compare_summaries
     from tfrl.text.rouge import Rouge, count_words
 
     names = [name for name in (options.decoded, options.against) if name]

@@ -12,11 +12,11 @@ from tfrl.bin import decode, eval, train
 from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticConfig
 from tfrl.errors import InputError
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
+from tfrl.interop import originals
 from tfrl.settings import Settings, setting
-from tfrl.summarizer import originals
 from tfrl.summarizer.config import Architecture, RunConfig
+from tfrl.training.devices import start_tensorflow
+from tfrl.training.run_dir import RunLocation
 
 _log = logging.getLogger(__name__)
 
@@ -148,9 +148,8 @@ def _act(actions: list[str], location: RunLocation) -> dict[str, Any]:
         print("No conversion is needed. Go on with the next command, without this flag.")
         return {"run_dir": str(location.path)}
     start_tensorflow()
-    from tfrl.summarizer.runs import Run
-    from tfrl.summarizer.training.restoring import restore_best
+    from tfrl.summarizer.run import SummarizerRun, restore_best
 
-    step = restore_best(Run(location.path))
+    step = restore_best(SummarizerRun(location.path))
     print(f"{location.path}: training goes on from step {step}, the best.")
     return {"run_dir": str(location.path), "step": step}

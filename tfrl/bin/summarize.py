@@ -13,25 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.bin.flags import Given
 from tfrl.errors import Error, InputError, Interrupted, explained
-from tfrl.files.config import FileOptions
-from tfrl.files.reading import suffix
+from tfrl.files.guards import check_output
+from tfrl.files.reading import FileOptions, suffix
 from tfrl.files.resumable import ResumableOutput, is_unfinished
 from tfrl.files.tables import JSON_LINES, TABLES, json_lines, table
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import check_output
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.jobs import ModelChoice
+from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.text.config import CorpusOptions
-from tfrl.text.corpus import article_files, read_articles
 from tfrl.text.examples import Example, is_blank
-from tfrl.text.sources import single
+from tfrl.text.sources import article_files, read_articles, single
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.processes import stop_requests
 
 if TYPE_CHECKING:
-    from tfrl.summarizer.decoding.streaming import Result, SummaryStream
+    from tfrl.summarizer.inference import Result, SummaryStream
 
 _log = logging.getLogger(__name__)
 
@@ -62,11 +57,15 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             raise InputError(f"--output must end in one of {', '.join(_OUTPUTS)}.")
         check_output(path, files)
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.decoding.inference import truncation_notice, warn_if_alike
-    from tfrl.summarizer.decoding.streaming import SummaryStream, check_run_output
-    from tfrl.summarizer.runs import Run
+    from tfrl.summarizer.inference import (
+        SummaryStream,
+        check_run_output,
+        truncation_notice,
+        warn_if_alike,
+    )
+    from tfrl.summarizer.run import SummarizerRun
 
-    folder = Run(options.choice.path)
+    folder = SummarizerRun(options.choice.path)
     if path:
         check_run_output(path, folder)
     output = ResumableOutput(path) if path else None
@@ -123,7 +122,7 @@ def _write(
     stream: "SummaryStream", examples: list[Example], output: ResumableOutput
 ) -> list["Result"]:
     """Add each batch to the output as it is made. An earlier output stays until the first is."""
-    from tfrl.summarizer.decoding.streaming import Result
+    from tfrl.summarizer.inference import Result
 
     task, kind = stream.task(), suffix(output.path)
     results = output.saved(task, Result)[: len(examples)]

@@ -11,14 +11,11 @@ from tfrl.applications.text_games.config import COMMAND, RunConfig
 from tfrl.bin.flags import Given, require
 from tfrl.bin.modes import flags_for_mode
 from tfrl.bin.tables import aligned
-from tfrl.run.config import gpu_setting
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import RunLocation
-from tfrl.run.imports import require_extra
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
-from tfrl.run.workers import processes_setting
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
+from tfrl.training.imports import require_extra
+from tfrl.training.processes import processes_setting, stop_requests
+from tfrl.training.run_dir import RunLocation
 
 DEFAULT_RECIPE = "one_room"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}

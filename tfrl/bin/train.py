@@ -14,14 +14,12 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.local import critic_folder
-from tfrl.run.devices import start_tensorflow
-from tfrl.run.folder import is_locked
-from tfrl.run.memory import memory_advice
-from tfrl.run.signals import stop_requests
+from tfrl.critic.local_server import critic_folder
+from tfrl.files.guards import is_locked
 from tfrl.settings import Settings
-from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.jobs import TrainingJob
+from tfrl.summarizer.config import RunConfig, TrainingJob
+from tfrl.training.devices import memory_advice, start_tensorflow
+from tfrl.training.processes import stop_requests
 
 DEFAULT_RECIPE = "sized to the corpus"
 
@@ -46,10 +44,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         )
     placement = options.job.placement
     start_tensorflow(placement.gpu_num, split=placement)
-    from tfrl.run.cluster import join
+    from tfrl.training.distribute import join
 
     cluster = join(placement)
-    from tfrl.summarizer.training.job import train
+    from tfrl.summarizer.train import train
 
     has_recipe = bool(given.recipe) or "auto_size" in given.values
     with stop_requests() as stop:

@@ -11,7 +11,7 @@ import grpc
 
 from tfrl.critic import wire
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema, Status
+from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub

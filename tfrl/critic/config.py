@@ -5,8 +5,8 @@ from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.rpc.config import Credentials
-from tfrl.run.config import CPU
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import CPU
 
 OWN_CRITIC = "own"  # As --critic_id: the critic in the run's folder.
 

@@ -10,13 +10,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.episodes import BestActions, Episodes, Estimates, Schema
-from tfrl.critic.network import q_network
-from tfrl.critic.validation import layout
-from tfrl.nn.updates import adam, descend
-from tfrl.rl.actions import of_taken
-from tfrl.rl.q_targets import best_path_values, q_lambda_returns
-from tfrl.run.checkpoints import Checkpoint, by_path
+from tfrl.critic.networks import q_network
+from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, layout
+from tfrl.rl.losses import of_taken
+from tfrl.rl.returns import best_path_values, q_lambda_returns
+from tfrl.training.checkpoints import Checkpoint, by_path
+from tfrl.training.optimize import adam, apply_gradients
 
 Tensors = dict[str, tf.Tensor]
 _MAX_GRADIENT_NORM = 10.0
@@ -91,7 +90,7 @@ class Learner:
                 losses["blind_loss"] = tf.reduce_sum(share * error_of(withheld))
             total = tf.add_n(list(losses.values()))
         variables = self.online.trainable_variables
-        norm = descend(tape, total, variables, self._optimizer, _MAX_GRADIENT_NORM)
+        norm = apply_gradients(tape, total, variables, self._optimizer, _MAX_GRADIENT_NORM)
         self._move_target()
         errors = tf.reduce_sum(real * tf.sqrt(error), 1) / tf.reduce_sum(real, 1)
         mean_return = tf.reduce_mean(returns[:, 0])

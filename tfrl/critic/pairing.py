@@ -3,9 +3,13 @@
 A run is paired with the critic in its own folder once that has saved anything. A run that adds
 episodes to another folder's critic records that in `critic.json`, which then takes precedence.
 Only `--critic_id` changes a pairing.
+
+Q-values from a run's critic for a job that does not train it.
 """
 
 import contextlib
+import dataclasses
+import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -13,16 +17,24 @@ from typing import NamedTuple
 from tfrl.critic import wire
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
-from tfrl.critic.episodes import Episodes, Schema, Status
-from tfrl.critic.identity import own_critic_id
-from tfrl.critic.local import address_file, critic_folder, saved_checkpoints
-from tfrl.errors import InputError
-from tfrl.files.documents import Format
-from tfrl.run.checkpoints import Keeper
-from tfrl.run.folder import run_flags
+from tfrl.critic.local_server import (
+    address_file,
+    critic_folder,
+    local_server,
+    own_critic_id,
+    running_server,
+    saved_checkpoints,
+)
+from tfrl.critic.types import Episodes, Estimates, Schema, Status
+from tfrl.errors import Error, InputError
+from tfrl.files.documents import DictFormat
+from tfrl.files.guards import is_locked, wait_until_unlocked
+from tfrl.rpc.config import Credentials
 from tfrl.settings import differences
+from tfrl.training.checkpoints import CheckpointManager
+from tfrl.training.run_dir import run_flags
 
-_FORMAT = Format("tfrl critic pairing", 1, {"critic_id": str, "address": str})
+_FORMAT = DictFormat("tfrl critic pairing", 1, {"critic_id": str, "address": str})
 _FILE = "critic.json"
 
 
@@ -69,8 +81,8 @@ def check_own_critic(run: Path, server: CriticAddress, schema: Schema) -> None:
     """Refuse a trainer before it starts a server, which would store the trainer's settings."""
     check_uses_own_critic(run, server)
     folder = critic_folder(run)
-    if checkpoint := Keeper(folder / "train").latest(only=()):
-        stored = wire.schema_from_text(checkpoint.note["schema"])
+    if checkpoint := CheckpointManager(folder / "train").latest(only=()):
+        stored = wire.schema_from_text(checkpoint.metadata["schema"])
         if clash := differences(vars(stored), vars(schema)):
             raise InputError(
                 f"The critic in {folder} differs: its {clash}. Leave out the flags that change"
@@ -127,3 +139,73 @@ class _RunClient(CriticClient):
         if not found:
             return f"{remedy}."
         return f"{remedy}, or add --critic_id={found} to switch to this one."
+
+
+__all__ = ["NoCritic", "ReadOnlyCritic"]
+
+_PATIENCE_SECONDS = 1  # For a server that was found by its file, and may be stopping.
+
+
+class ReadOnlyCritic:
+    """Asks the given server, else the run's own, else a frozen one that it starts.
+
+    A frozen server leaves the run's folder alone, so a trainer can start at any time.
+    """
+
+    def __init__(self, run: Path, schema: Schema, server: CriticAddress) -> None:
+        self._run, self._schema, self._server = run, schema, server
+        self._open = contextlib.ExitStack()
+        self._client: CriticClient | None = None
+        self._frozen_at: list[Path] = []
+
+    def estimate(self, episodes: Episodes) -> Estimates:
+        try:
+            return self._connected().estimate(episodes)
+        except Error as error:
+            if isinstance(error, InputError) or self._server.critic_address or self._frozen_at:
+                raise
+        self.close()
+        wait_until_unlocked(critic_folder(self._run), self._server.critic_wait_seconds)
+        return self._connected().estimate(episodes)
+
+    def catch_up(self) -> None:
+        """Later answers come from the critic as it is now."""
+        if self._frozen_at != saved_checkpoints(self._run) or is_locked(critic_folder(self._run)):
+            self.close()
+
+    def close(self) -> None:
+        self._open.close()
+        self._client, self._frozen_at = None, []
+
+    def _connected(self) -> CriticClient:
+        if self._client is None:
+            server, patience = self._server, self._server.critic_wait_seconds
+            if not server.critic_address:
+                check_uses_own_critic(self._run, server)
+                if address := running_server(self._run, patience):
+                    server = dataclasses.replace(
+                        server, critic_address=address, critic_wait_seconds=_PATIENCE_SECONDS
+                    )
+                else:
+                    server = dataclasses.replace(
+                        server, critic_address=self._freeze(), credentials=Credentials()
+                    )
+            client = connect(self._run, server, self._schema)
+            self._open.callback(client.close)
+            if not client.status().updates:
+                raise NoCritic(f"The critic has learnt nothing yet. Run {self._training_command}.")
+            self._client = client
+        return self._client
+
+    def _freeze(self) -> str:
+        if not (saved := saved_checkpoints(self._run)):
+            raise NoCritic(
+                f"{self._run} has no critic. Run {self._training_command}, or give"
+                " --critic_address."
+            )
+        self._frozen_at, scratch = saved, self._open.enter_context(tempfile.TemporaryDirectory())
+        return self._open.enter_context(local_server(Path(scratch), {"frozen_from": self._run}))
+
+    @property
+    def _training_command(self) -> str:
+        return f"`tfrl train {run_flags(self._run)} --ac_training` with a higher --max_iter"

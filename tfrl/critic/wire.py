@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tfrl.critic.episodes import Episodes, Feature, Schema, Status
-from tfrl.critic.validation import MAX_FEATURES, Invalid
+from tfrl.critic.types import MAX_FEATURES, Episodes, Feature, Invalid, Schema, Status
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 
 _DTYPES = {pb.Tensor.FLOAT32: "<f4", pb.Tensor.INT32: "<i4", pb.Tensor.BOOL: "u1"}

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfrl.errors import InputError
-from tfrl.files.limits import MAX_MEMBERS, check_unpacked
-from tfrl.files.reading import read_bytes, unzipped
+from tfrl.files.reading import MAX_MEMBERS, check_unpacked, read_bytes, unzipped
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 # A RuntimeError is an encrypted or exotic zip, and the last three are headers that make no sense.

@@ -7,15 +7,15 @@ import tokenize
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
 from tfrl.files.archives import DAMAGE, zip_members
-from tfrl.files.atomic import replacing, write_text
 from tfrl.files.reading import read_bytes
+from tfrl.files.writing import replacing, write_text
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 # NumPy reads an array's header as a Python literal, and allocates what that declares.
@@ -26,8 +26,79 @@ class Damaged(InputError):
     """A file of tfrl's own is not as it was written."""
 
 
+Document = TypeVar("Document")
+
+
 @dataclasses.dataclass(frozen=True)
-class Format:
+class Format(Generic[Document]):
+    """Reads and writes one kind of JSON document, and checks it against its type.
+
+    `type` is a `msgspec.Struct`, or `dict` for a document whose keys vary.
+    """
+
+    name: str
+    version: int
+    type: type[Document]
+
+    def dumps(self, document: Document) -> str:
+        content = msgspec.to_builtins(document)
+        return json.dumps({"format": self.name, "version": self.version, **content}, indent=1)
+
+    def loads(self, data: bytes, origin: Path) -> Document:
+        """Parses a document. `origin` is the file that error messages name."""
+        try:
+            content = dict(json.loads(data))
+            name, version = content.pop("format"), int(content.pop("version"))
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise self.damaged(origin) from None
+        if name != self.name:
+            raise InputError(f"{origin}: holds a {name}, not a {self.name}. Check the path.")
+        self.check_version(version, origin)
+        try:
+            return msgspec.convert(content, self.type, str_keys=True)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise self.damaged(origin, str(error)) from None
+
+    def check_version(self, version: int, origin: Path) -> None:
+        if version > self.version:
+            raise InputError(
+                f"{origin}: {self.name} version {version} is newer than this tfrl reads"
+                f" ({self.version}). Upgrade tfrl."
+            )
+
+    def write(self, path: Path, document: Document) -> None:
+        write_text(path, self.dumps(document) + "\n")
+
+    def read(self, path: Path) -> Document:
+        return self.loads(read_bytes(path, ""), path)
+
+    def write_arrays(self, path: Path, document: Document, arrays: Mapping[str, Any]) -> None:
+        """Writes an `.npz` file that holds the arrays, and the document as its array `note`."""
+        with replacing(path) as file:
+            np.savez(file, note=np.frombuffer(self.dumps(document).encode(), np.uint8), **arrays)
+
+    def read_arrays(self, path: Path) -> tuple[Document, dict[str, Any]]:
+        data = read_bytes(path, "")
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+                arrays = {
+                    info.filename.removesuffix(".npy"): np.lib.format.read_array(
+                        zipped.open(info), allow_pickle=False
+                    )
+                    for info in zip_members(zipped, len(data), path)
+                }
+            note = arrays.pop("note").tobytes()
+        except (*DAMAGE, *NPY_DAMAGE, KeyError):
+            raise self.damaged(path) from None
+        return self.loads(note, path), arrays
+
+    def damaged(self, origin: Path, cause: str = "") -> Damaged:
+        cause = cause and f" ({cause})"
+        return Damaged(f"{origin}: damaged, or not a {self.name}{cause}. Restore it.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DictFormat:
     name: str
     version: int
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Required, with types.

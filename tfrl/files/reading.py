@@ -1,6 +1,12 @@
-"""Users' files as bytes and as text."""
+"""Settings for reading users' files.
+
+How much a user's file may hold. docs/reliability.md lists these limits.
+
+Users' files as bytes and as text.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import gzip
 import io
@@ -9,10 +15,70 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from tfrl.errors import InputError
-from tfrl.files.limits import MAX_RECORD, check_unpacked, too_long
+from tfrl.settings import Settings, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class FileOptions(Settings):
+    ON_RESUME = "free"  # A run's fingerprint of its data guards what the files hold.
+
+    encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
+    delimiter: str = setting("", "A table's separator, if not comma, semicolon or tab.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.delimiter) > 1:
+            raise InputError(f"--delimiter must be one character, but is {self.delimiter!r}.")
+        try:
+            b"text".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding={self.encoding} is not a known encoding.") from None
+
+
+MAX_RECORD = 16 * 2**20  # Bytes of a line or a record, and characters of a row. A novel has 1 MiB.
+MAX_NESTING = 100
+MAX_COLUMNS = 16_384  # As a spreadsheet.
+MAX_MEMBERS = 100_000
+MAX_UNPACKED = 8 * 2**30
+_MAX_RATIO = 100  # Prose packs to about a third.
+_ANY_RATIO_BELOW = 32 * 2**20
+
+
+def check_record(size: int, place: str | Path, unit: str) -> None:
+    if size > MAX_RECORD:
+        raise too_long(place, unit)
+
+
+def too_long(place: str | Path, unit: str) -> InputError:
+    return InputError(
+        f"{place}: the {unit} is too long; the limit is {MAX_RECORD >> 20} MiB. Split it, or check"
+        " that this is the right file."
+    )
+
+
+def check_unpacked(size: int, packed: int, path: Path) -> None:
+    if size > min(MAX_UNPACKED, _ANY_RATIO_BELOW + _MAX_RATIO * packed):
+        raise InputError(
+            f"{path}: too large when unpacked; the limit is {MAX_UNPACKED >> 30} GiB, and"
+            f" {_MAX_RATIO} times the packed size. If you trust it, unpack it yourself."
+        )
+
+
+def check_nesting(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [x for x in level if isinstance(x, list | dict)]):
+            return
+        level = [inner for x in level for inner in (x.values() if isinstance(x, dict) else x)]
+    raise too_deep(place)
+
+
+def too_deep(place: str | Path) -> InputError:
+    return InputError(f"{place}: nested too deeply; the limit is {MAX_NESTING} levels. Flatten it.")
+
 
 Unit = Literal["line", "text", ""]  # What the limit on a record applies to, if anything.
 # A program on Windows that writes CR LF to a file in text mode leaves CR CR LF.

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 import msgspec
 
 from tfrl.errors import InputError
-from tfrl.files import journal
-from tfrl.files.atomic import write_text
+from tfrl.files import writing
+from tfrl.files.writing import write_text
 
 Result = TypeVar("Result")
 _VERSION = 1
@@ -37,7 +37,7 @@ def is_unfinished(output: Path) -> bool:
 def saved_results(path: Path, task: str, kind: type[Result]) -> list[Result]:
     """Return a progress file's results for this task, up to the first missing or damaged batch."""
     results: list[Result] = []
-    for row in journal.whole_rows(path):
+    for row in writing.whole_rows(path):
         with contextlib.suppress(msgspec.ValidationError, UnicodeError):
             batch = msgspec.convert(row, _Batch[kind])  # type: ignore[valid-type]
             if (batch.version, batch.task, batch.start) == (_VERSION, task, len(results)):
@@ -87,13 +87,13 @@ class ResumableOutput:
 
     def record(self, task: str, start: int, results: list[Result]) -> None:
         """Keep a batch of results, the first of which has the number `start`."""
-        journal.add(self._progress, msgspec.to_builtins(_Batch(_VERSION, task, start, results)))
+        writing.add(self._progress, msgspec.to_builtins(_Batch(_VERSION, task, start, results)))
 
     def replace(self, text: str) -> None:
         write_text(self.path, text)
 
     def append(self, text: str) -> None:
-        journal.append(self.path, text.encode(errors="replace"))
+        writing.append(self.path, text.encode(errors="replace"))
 
     def finish(self, text: str) -> None:
         """Write the whole output durably, and only then drop the progress file."""

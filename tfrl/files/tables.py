@@ -1,10 +1,19 @@
-"""Tables as rows, each with the line on which it starts; and rows as CSV or JSON Lines."""
+"""Excel workbooks as rows of text.
+
+Tables as rows, each with the line on which it starts; and rows as CSV or JSON Lines.
+
+Rows with named fields, from JSON and Parquet. Each comes with its place, like "line 7".
+"""
 
 import csv
+import datetime
 import io
+import itertools
 import json
 import re
 import statistics
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +21,82 @@ from typing import Any
 import clevercsv
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.files.limits import MAX_RECORD, too_long
-from tfrl.files.reading import decode_verbatim, read_bytes, suffix, with_line_feeds
-from tfrl.files.workbooks import WORKBOOK, read_sheets
+from tfrl.files.archives import zip_members
+from tfrl.files.reading import (
+    MAX_NESTING,
+    MAX_RECORD,
+    FileOptions,
+    check_nesting,
+    check_unpacked,
+    decode_verbatim,
+    read_bytes,
+    read_text,
+    suffix,
+    too_deep,
+    too_long,
+    with_line_feeds,
+)
+
+WORKBOOK = ".xlsx"
+Sheets = dict[str, list[tuple[int, list[str]]]]
+_MAX_ROWS = 2**20  # Excel's own limit.
+_BYTES_PER_CELL = 8  # At least, in memory.
+
+
+def read_sheets(data: bytes, path: Path) -> Sheets:
+    """Returns the filled rows, with their numbers, of each visible sheet that has any.
+
+    A formula gives the value that was saved with it, and a cell that shows an error is empty.
+    """
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+            zip_members(zipped, len(data), path)
+        with warnings.catch_warnings(action="ignore"):  # About styles and charts, which we skip.
+            return _read_sheets(data, path)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl has no exception of its own for a damaged file.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"{path}: not a readable Excel workbook ({cause}). Save it again as .xlsx, without a"
+            " password."
+        ) from None
+
+
+def _read_sheets(data: bytes, path: Path) -> Sheets:
+    import openpyxl  # Late, because it is slow to import.
+
+    book: Any = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+    sheets: Sheets = {}
+    size = 0
+    for sheet in book.worksheets:
+        if sheet.sheet_state != "visible":
+            continue
+        sheet.reset_dimensions()  # Some programs declare a smaller range than they fill.
+        for number, row in enumerate(itertools.islice(sheet.iter_rows(), _MAX_ROWS), 1):
+            cells = [_text(cell) for cell in row]
+            # One stored string can stand in many cells, so the size shows only in reading.
+            size += _BYTES_PER_CELL * len(cells) + sum(map(len, cells))
+            check_unpacked(size, len(data), path)
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                sheets.setdefault(sheet.title, []).append((number, cells))
+    return sheets
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, str):
+        from openpyxl.utils.escape import unescape
+
+        return unescape(value).replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
@@ -237,3 +318,69 @@ def _header_delimiter(text: str, sniffed: str) -> str:
     if below and f"{sniffed} " not in below and not _LOWER_CASE_HEADER.fullmatch(lines[0]):
         return sniffed
     return next((delimiter for delimiter in ",;\t" if delimiter in lines[0]), ",")
+
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
+_BATCH_ROWS = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
+_BYTES_PER_ROW = 100  # At least, in memory.
+
+
+def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Rows:
+    """Yields the objects of a JSON Lines file or, if `may_be_array`, of a whole JSON document."""
+    text = read_text(path, options.encoding, "" if may_be_array else "line")
+    if may_be_array and (items := _array(text, path)) is not None:
+        values = ((f"item {number}", item) for number, item in enumerate(items, 1))
+    else:
+        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+        values = ((f"line {number}", _parsed(line, path, number)) for number, line in lines)
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")
+        yield place, value
+
+
+def own_rows(path: Path) -> list[dict[str, Any]]:
+    """Of a JSON Lines file that tfrl wrote."""
+    return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
+
+
+def parquet_rows(path: Path) -> Rows:
+    data = read_bytes(path, "")
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"{path}: Parquet needs tfrl's `parquet` extra. Install it.") from None
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_unpacked(sum(group.total_byte_size for group in groups), len(data), path)
+        size, rows = _BYTES_PER_ROW * file.metadata.num_rows, []
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            check_unpacked(size := size + batch.nbytes, len(data), path)
+            batch.validate(full=True)
+            rows += batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"{path}: not a whole Parquet file ({error}). Copy it again.") from None
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _array(text: str, path: Path) -> list[Any] | None:
+    """None for JSON Lines, which many programs also name `.json`."""
+    first, _, rest = text.strip().partition("\n")
+    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
+        return None
+    whole = _parsed(text, path, 1)
+    return whole if isinstance(whole, list) else [whole]
+
+
+def _parsed(text: str, path: Path, line: int) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep(f"{path}, line {line}") from None
+    except ValueError as error:
+        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value, f"{path}, line {line}")
+    return value

@@ -1,10 +1,59 @@
-"""Dropout whose draws belong to a row and a step, so resuming or splitting a batch changes none."""
+"""Random draws that belong to a row of the whole batch, however that is split into shares.
 
-from typing import NamedTuple
+Dropout whose draws belong to a row and a step, so resuming or splitting a batch changes none.
+"""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 import tensorflow as tf
 
-from tfrl.nn.noise import Seeds, uniform
+_PHILOX, _PER_COUNT = 1, 4  # Each value of its counter gives four numbers.
+_BLOCK = 64
+
+
+class Seeds(NamedTuple):
+    key: Any  # [1]
+    rows: Any  # [B, 1] consecutive places in the whole batch.
+
+
+def seeds_of(key: Sequence[int], first_row: int, rows: int) -> Seeds:
+    drawn = np.random.default_rng(key).integers(2**62, size=1)
+    return Seeds(drawn, first_row + np.arange(rows)[:, None])
+
+
+def uniform(seeds: Seeds, stream: Any, shape: tf.Tensor) -> tf.Tensor:
+    """On [0, 1). shape: [B, ...]. Each whole number `stream` gives other draws."""
+    size = tf.reduce_prod(shape[1:])
+    counts = -(-size // _PER_COUNT)
+    counter = [seeds.rows[0, 0] * tf.cast(counts, tf.int64), tf.cast(stream, tf.int64)]
+    draws = tf.raw_ops.StatelessRandomUniformV2(
+        shape=[shape[0], counts * _PER_COUNT],
+        key=tf.cast(seeds.key, tf.uint64),
+        counter=tf.cast(counter, tf.uint64),
+        alg=_PHILOX,
+    )
+    return tf.reshape(draws[:, :size], shape)
+
+
+def draw(seeds: Seeds, stream: Any, weights: tf.Tensor) -> tf.Tensor:
+    """An index in proportion to its weight. [B, N, W] -> [B, N].
+
+    It draws a block and then a place in it, since noise for every index would take most of a step.
+    """
+    shape = tf.shape(weights)
+    padded = tf.pad(weights, [[0, 0], [0, 0], [0, -shape[2] % _BLOCK]])
+    blocks = tf.reshape(padded, [shape[0], weights.shape[1], -1, _BLOCK])
+    noise = gumbel(seeds, stream, tf.stack([shape[0], shape[1], _BLOCK + tf.shape(blocks)[2]]))
+    block = tf.argmax(tf.math.log(tf.reduce_sum(blocks, -1)) + noise[..., _BLOCK:], -1, tf.int32)
+    inside = tf.math.log(tf.gather(blocks, block, batch_dims=2)) + noise[..., :_BLOCK]
+    return block * _BLOCK + tf.argmax(inside, -1, tf.int32)
+
+
+def gumbel(seeds: Seeds, stream: Any, shape: tf.Tensor) -> tf.Tensor:
+    """The largest of log p + this is a draw from p."""
+    return -tf.math.log(-tf.math.log(uniform(seeds, stream, shape) + 1e-20))
 
 
 class Dropout(NamedTuple):

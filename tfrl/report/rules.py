@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
+from tfrl.files.reading import FileOptions
 from tfrl.files.tables import table_rows
 from tfrl.report.charts import charts, series
 from tfrl.report.page import render
@@ -17,8 +17,8 @@ from tfrl.rules.asking.questions import every_question
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig
 from tfrl.rules.outputs.results import Result
-from tfrl.run.folder import run_flags
-from tfrl.run.metrics import read_metrics
+from tfrl.training.metrics import read_metrics
+from tfrl.training.run_dir import run_flags
 
 _RULES_EACH, _QUESTIONS_EACH = 5, 30
 _SHOWN = ("relation", "rule", "weight", "precision", "support")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tfrl.report.charts import charts, series
 from tfrl.report.page import render
-from tfrl.run.metrics import read_metrics
-from tfrl.run.solo import SoloRun
+from tfrl.training.metrics import read_metrics
+from tfrl.training.solo import RunDir
 
 _LEADING = {
     "Return": {"training": "episode/return", "validation": "valid/return"},
@@ -14,7 +14,7 @@ _LEADING = {
 
 
 def page(folder: Path) -> str:
-    run, rows = SoloRun(folder), read_metrics(folder)
+    run, rows = RunDir(folder), read_metrics(folder)
     shown = {"step", *(name for lines in _LEADING.values() for name in lines.values())}
     others = sorted({name for row in rows for name in row} - shown)
     panels = _LEADING | {name: {_label(name): name} for name in others}

@@ -6,21 +6,20 @@ from typing import Any
 
 from tfrl.report.charts import Chart, charts, series
 from tfrl.report.page import render
-from tfrl.run.metrics import read_metrics
-from tfrl.summarizer.decoding.explaining import explain
-from tfrl.summarizer.decoding.job import Decoder, current_decoding
-from tfrl.summarizer.evaluation.comparison import compare_summaries, texts
-from tfrl.summarizer.jobs import DecodeJob
-from tfrl.summarizer.runs import Chosen, Run
-from tfrl.text.habits import habits
-from tfrl.text.rouge import Rouge
+from tfrl.summarizer.compare import compare_summaries, texts
+from tfrl.summarizer.config import DecodeJob
+from tfrl.summarizer.decode import Decoder, current_decoding
+from tfrl.summarizer.explain import explain
+from tfrl.summarizer.run import Chosen, SummarizerRun
+from tfrl.text.rouge import Rouge, habits
+from tfrl.training.metrics import read_metrics
 
 _log = logging.getLogger(__name__)
 
 
 def page(job: DecodeJob, shown: int) -> str:
     """It scores `decode`'s summaries, and first makes them if the run has none of this data."""
-    run = Run(job.choice.path)
+    run = SummarizerRun(job.choice.path)
     chosen = run.choose(job.choice.prefers_best)
     content = {
         "name": run.path.resolve().name,
@@ -47,7 +46,7 @@ def _decoder(job: DecodeJob) -> Decoder:
     return Decoder(dataclasses.replace(job, split="train"), {})
 
 
-def _curves(run: Run) -> list[Chart]:
+def _curves(run: SummarizerRun) -> list[Chart]:
     train, valid = read_metrics(run.path), read_metrics(run.eval_folder)
 
     def both(name: str) -> dict[str, Any]:

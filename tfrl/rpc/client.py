@@ -11,8 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tfrl.errors import Error, InputError, Interrupted
-from tfrl.rpc.config import TOKEN_VARIABLE, Credentials
-from tfrl.rpc.limits import BUSY, CLIENT_PINGS, MESSAGE_OPTIONS
+from tfrl.rpc.config import BUSY, CLIENT_PINGS, MESSAGE_OPTIONS, TOKEN_VARIABLE, Credentials
 from tfrl.rpc.security import channel_credentials, is_loopback, read_token, token_header
 
 Reply = TypeVar("Reply")

@@ -9,8 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tfrl.errors import Error, InputError
-from tfrl.rpc.config import TOKEN_VARIABLE, Listening
-from tfrl.rpc.limits import MESSAGE_OPTIONS, SERVER_PINGS
+from tfrl.rpc.config import MESSAGE_OPTIONS, SERVER_PINGS, TOKEN_VARIABLE, Listening
 from tfrl.rpc.security import TokenCheck, is_loopback, read_token, server_credentials
 
 _log = logging.getLogger(__name__)

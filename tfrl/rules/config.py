@@ -3,7 +3,7 @@
 import dataclasses
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
+from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, setting
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from tfrl.files.documents import Format
+from tfrl.files.documents import DictFormat
 
-FORMAT = Format("tfrl rule run", 1, {"flags": dict[str, Any]})
+FORMAT = DictFormat("tfrl rule run", 1, {"flags": dict[str, Any]})
 _FILE = "settings.json"
 
 

@@ -1,11 +1,136 @@
-"""The summarizer's settings. The defaults are those of `--config=small`."""
+"""The objectives' settings. Names are RLSeq2Seq's and TransferRL's.
+
+The summarizer's settings. The defaults are those of `--config=small`.
+
+What one start of a command is told, and the run folder does not remember.
+"""
 
 import dataclasses
+import re
+from pathlib import Path
 from typing import Any
 
-from tfrl.critic.config import CriticConfig
+from tfrl.critic.config import (
+    CriticAddress,
+    CriticConfig,
+    critic_gpu_setting,
+    sampling_probability_setting,
+)
+from tfrl.errors import InputError
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.summarizer.objectives.config import ObjectiveConfig
+from tfrl.text.config import DataOptions
+from tfrl.training.devices import Placement
+from tfrl.training.run_dir import RunLocation
+
+LCS = "rouge_l/f_score"
+BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardConfig(Settings):
+    reward_function: str = setting(
+        LCS, f"One of {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_users and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", self.reward_function):
+            raise InputError(
+                f"--reward_function={self.reward_function} is neither one of"
+                f" {', '.join(BUILT_IN_REWARDS)} nor like package.module:function."
+            )
+
+    @property
+    def is_users(self) -> bool:
+        return self.reward_function not in BUILT_IN_REWARDS
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingConfig(Settings):
+    scheduled_sampling: bool = setting(False, "Sometimes feed the model its own last word.")
+    sampling_probability: float = sampling_probability_setting()
+    fixed_sampling_probability: bool = setting(False, "Keep that chance constant.")
+    decay_function: str = setting(
+        "linear", "How it rises otherwise.", choices=("linear", "exponential", "inv_sigmoid")
+    )
+    hard_argmax: bool = setting(True, "Feed chosen words, not a differentiable soft choice.")
+    greedy_scheduled_sampling: bool = setting(False, "Choose the likeliest words, not a sample.")
+    E2EBackProp: bool = setting(False, "Feed a mixture of --k words.")
+    alpha: float = setting(1.0, "A soft choice's sharpness is this times the step.", above=0)
+    scheduled_sampling_final_dist: bool = setting(True, "Choose among copied words too.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfCriticConfig(Settings):
+    self_critic: bool = setting(True, "Subtract the greedy summary's reward.")
+    use_intermediate_rewards: bool = setting(False, "Credit each word with its own gain alone.")
+    use_discounted_rewards: bool = setting(
+        False, "Credit it with later gains too, discounted by --gamma and normalised."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ActorConfig(Settings):
+    ac_training: bool = setting(False, "Train by actor-critic instead of maximum likelihood.")
+    candidates: int = setting(12, "Likeliest words that a sample chooses among.", at_least=2)
+    critic_warmup_batches: int = setting(
+        150, "Batches that a new critic learns from before the actor moves.", at_least=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class MixConfig(Settings):
+    mle_weight: float = setting(
+        0.1, "Weight of the MLE and coverage losses beside RL, while --eta is unset.", at_least=0
+    )
+    eta: float = setting(
+        -1.0, "RL's share of the loss rises by this per step; -1 is unset.", at_least=-1, at_most=1
+    )
+    fixed_eta: bool = setting(False, "That share is --eta itself.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetCorpus(Settings):
+    partial_data_path: str = setting("", "TransferRL's small target corpus, beside --data_path.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TransferConfig(Settings):
+    target: TargetCorpus = TargetCorpus()
+    zeta: float = setting(
+        0.0, "With --fixed_zeta, the target corpus's share of the RL loss.", at_least=0, at_most=1
+    )
+    fixed_zeta: bool = setting(False, "Use --zeta instead of a rising share.")
+    zeta_clipping: float = setting(0.5, "The most that the share rises to.", above=0, at_most=1)
+    rl_start_step: int = setting(0, "The step from which it rises.", at_least=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveConfig(Settings):
+    rl_training: bool = setting(False, "Train by policy gradient: self-critic, or --ac_training.")
+    k: int = setting(1, "RL's samples per article, and E2EBackProp's words.", at_least=1)
+    reward: RewardConfig = RewardConfig()
+    mix: MixConfig = MixConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    self_critical: SelfCriticConfig = SelfCriticConfig()
+    actor: ActorConfig = ActorConfig()
+    transfer: TransferConfig = TransferConfig()
+
+    @property
+    def policy(self) -> str:
+        """The kind of RL, if there is any."""
+        return "actor-critic" if self.actor.ac_training else "self-critic" * self.rl_training
+
+    @property
+    def transfers(self) -> bool:
+        return bool(self.policy and self.transfer.target.partial_data_path)
+
+    def __str__(self) -> str:
+        name, reward = self.policy or "MLE", self.reward.reward_function
+        name += f" on {reward}" * (bool(self.policy) and reward != LCS)
+        return (
+            name + ", TransferRL" * self.transfers + ", sampled" * self.sampling.scheduled_sampling
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +271,90 @@ class RunConfig(Settings):
     evaluation: EvalConfig = EvalConfig()
 
     @property
-    def aim(self) -> str:
+    def objective_name(self) -> str:
         """Checkpoints with different aims are not ranked against each other."""
         return str(self.objective) + " with coverage" * self.model.coverage
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingJob(Settings):
+    location: RunLocation = RunLocation()
+    data: DataOptions = DataOptions()
+    vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
+    init_from: str = setting("", "A run whose model this one starts from, at step zero.")
+    keep_vocabulary: bool = setting(
+        False, "Keep that run's words, or a resumed one's, on other data."
+    )
+    auto_size: bool = setting(
+        False, "Size a new run's vocabulary, lengths and steps to its corpus."
+    )
+    embedding: str = setting("", "GloVe, word2vec or fastText text to start a new model from.")
+    critic: CriticAddress = CriticAddress()
+    dqn_pretrain: bool = setting(False, "Train only the critic, on the frozen actor's samples.")
+    dqn_pretrain_steps: int = setting(10_000, "The critic's update at which that ends.", at_least=1)
+    eval: bool = setting(False, "Run the eval job beside training; on without --config.")
+    eval_data_path: str = setting("", "That job's data, if it is not --data_path.")
+    placement: Placement = Placement()
+    dqn_gpu_num: int = critic_gpu_setting()
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalJob(Settings):
+    location: RunLocation = RunLocation()
+    data: DataOptions = DataOptions()
+    critic: CriticAddress = CriticAddress()
+    once: bool = setting(False, "Score the checkpoints that are there now, and exit.")
+    rerank: bool = setting(
+        False, "Choose the best checkpoints anew by the given data or lengths; else only score."
+    )
+    wait_seconds: float = setting(
+        60.0, "How long to wait for a trainer that has not started or was killed.", at_least=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChoice(Settings):
+    model: str = setting("", "A run folder; by default LOG_ROOT/EXP_NAME.")
+    location: RunLocation = RunLocation()
+    decode_from: str = setting(
+        "eval",
+        "Take the eval job's best checkpoint if there is one, or training's latest.",
+        choices=("eval", "train"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_named = self.location.exp_name not in ("", RunLocation().exp_name)
+        if self.model and is_named and Path(self.model).resolve() != self.location.path.resolve():
+            raise InputError(
+                f"--model={self.model} and --exp_name={self.location.exp_name} name different runs."
+                " Give one of them."
+            )
+
+    @property
+    def path(self) -> Path:
+        return Path(self.model) if self.model else self.location.path
+
+    @property
+    def prefers_best(self) -> bool:
+        return self.decode_from == "eval"
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeJob(Settings):
+    choice: ModelChoice = ModelChoice()
+    data: DataOptions = DataOptions()
+    split: str = setting("test", "What to summarize.", choices=("train", "valid", "test"))
+    all_references: bool = setting(False, "Score against the best of each row's references.")
+    decode_after: int = setting(0, "Skip this many examples.", at_least=0)
+    decode_name: str = setting("", "A label in the output folder's name.")
+    guided: bool = setting(False, "Let the run's critic, or --critic_address, guide the search.")
+    critic_weight: float = setting(
+        1.0, "β: the search ranks by log P + β Q.", at_least=0, at_most=1e6
+    )
+    critic: CriticAddress = CriticAddress()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "/" in self.decode_name:
+            raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")

@@ -1,4 +1,7 @@
-"""An article with its summaries, and what every reader does to their text."""
+"""An article with its summaries, and what every reader does to their text.
+
+What the tokenizer, ROUGE and Lead must agree on, in a syntax that RE2 and `regex` share.
+"""
 
 import re
 from typing import NamedTuple
@@ -36,3 +39,11 @@ def cleaned(text: str) -> str:
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     parts = _LINE_TAG.split(text) if "<" in text else [text]
     return "\n".join(filter(None, map(str.strip, parts)))
+
+
+# Written without spaces, and so split into characters. Goes inside a character class.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+# A letter, digit or mark of any other script.
+SPACED_CHARACTER = rf"(?:[^\P{{L}}{UNSPACED}]|[\p{{N}}\p{{M}}])"
+UNSPACED_CHARACTER = rf"[{UNSPACED}]\p{{M}}*"
+SENTENCE_END = "[.!?。！？]"

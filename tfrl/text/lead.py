@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from tfrl.text.examples import Example
+from tfrl.text.examples import UNSPACED, UNSPACED_CHARACTER, Example
 from tfrl.text.rouge import Rouge
-from tfrl.text.scripts import UNSPACED, UNSPACED_CHARACTER
 
 _WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
 _SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")

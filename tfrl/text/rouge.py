@@ -1,9 +1,13 @@
-"""ROUGE-1, ROUGE-2 and summary-level ROUGE-L, on texts with a sentence per line."""
+"""ROUGE-1, ROUGE-2 and summary-level ROUGE-L, on texts with a sentence per line.
+
+How summaries are written: their length, their repetition, and what is not from the article.
+"""
 
 import dataclasses
 import functools
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -13,7 +17,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
-from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED_CHARACTER
+from tfrl.text.examples import SPACED_CHARACTER, UNSPACED_CHARACTER
 
 METRICS = ("rouge1", "rouge2", "rougeL")
 MEASURES = ("precision", "recall", "f_score")
@@ -121,3 +125,31 @@ def _is_english(texts: list[str]) -> bool:
     ):
         return False
     return sum(foreign) <= _FOREIGN_SHARE * sum(map(len, texts))
+
+
+class Habits(NamedTuple):
+    words: float  # The mean. The rest are shares of all n-grams of their size.
+    repeated_words: float
+    repeated_triples: float
+    novel_words: float
+    novel_pairs: float
+    novel_triples: float
+
+
+def habits(articles: Sequence[str], summaries: Sequence[str]) -> Habits:
+    total, repeated, novel = np.zeros((3, 3))
+    for article, summary in zip(articles, summaries, strict=True):
+        source, written = unicode_words(article.lower()), unicode_words(summary.lower())
+        for index in range(3):
+            known, grams = set(_grams(source, index + 1)), _grams(written, index + 1)
+            total[index] += len(grams)
+            repeated[index] += len(grams) - len(set(grams))
+            novel[index] += sum(gram not in known for gram in grams)
+    total = np.maximum(total, 1)
+    return Habits(
+        count_words(summaries), *(repeated / total)[::2].tolist(), *(novel / total).tolist()
+    )
+
+
+def _grams(words: list[str], size: int) -> list[tuple[str, ...]]:
+    return list(zip(*(words[start:] for start in range(size)), strict=False))

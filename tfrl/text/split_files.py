@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tfrl.errors import InputError
 from tfrl.text.sources import SPLITS, marked_splits, matches, split_of, visible_files
-from tfrl.text.split_names import check_training_names, is_plainly_marked, with_eval_resolved
+from tfrl.text.splits import check_training_names, is_plainly_marked, with_eval_resolved
 
 _log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.impala.service import NAME, Service
-from tfrl.files.atomic import write_text
+from tfrl.files.writing import write_text
 from tfrl.protos.impala.v1.impala_pb2_grpc import add_LearnerServicer_to_server
 from tfrl.rpc.config import Listening
 from tfrl.rpc.security import is_loopback
 from tfrl.rpc.server import Server
-from tfrl.run.children import child, kept_alive
+from tfrl.training.processes import child, kept_alive
 
 _log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from tfrl.agents.impala.service import Service
 from tfrl.agents.networks import ActorCritic
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.task import Task
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import Listening
-from tfrl.run.checkpoints import Checkpoint
-from tfrl.run.children import failure
-from tfrl.run.loop import Advance
+from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients
+from tfrl.training.processes import failure
+from tfrl.training.solo import StepResult
 
 _WAIT_SECONDS = 0.2  # For a batch, before looking at signals and actors again.
 
@@ -44,11 +44,11 @@ class Impala(Agent):
         hosting = hosted(self._service, self._config, *place, lambda: self._is_finished)
         self._actors = self.resources.enter_context(hosting)
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         config = self._config
         self._watch_actors()
         if not (batch := self._service.take(config.batch_size // config.envs, _WAIT_SECONDS)):
-            return Advance(0, {})
+            return StepResult(0, {})
         unrolls = Unrolls(*map(np.concatenate, zip(*(x.unrolls for x in batch), strict=True)))
         played = np.concatenate([x.log_probabilities for x in batch])
         results = self._learn(unrolls, played, self._annealed(config.lr, config.anneal_lr, step))
@@ -57,7 +57,7 @@ class Impala(Agent):
         self._version += 1
         self._service.publish(self.weights(), self._version)
         self._is_finished = step + played.size >= config.steps
-        return Advance(played.size, figures, [e.row() for x in batch for e in x.episodes])
+        return StepResult(played.size, figures, [e.row() for x in batch for e in x.episodes])
 
     def _watch_actors(self) -> None:
         self._service.dismiss_silent()
@@ -85,7 +85,7 @@ class Impala(Agent):
             "value_loss": value_loss,
             "entropy": entropy,
             "log_ratio": tf.reduce_mean(tf.abs(taken - played)),
-            "gradient_norm": descend(
+            "gradient_norm": apply_gradients(
                 tape, loss, self._trained, self._optimizer, config.max_grad_norm
             ),
         }

@@ -18,7 +18,7 @@ from tfrl.agents.task import Task
 from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerServicer
-from tfrl.rpc.limits import BUSY
+from tfrl.rpc.config import BUSY
 
 _log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from tfrl.applications.active_learning.config import RunConfig
 from tfrl.applications.active_learning.sheet import Sentence
 from tfrl.errors import InputError
 from tfrl.files.reading import read_lines, suffix
-from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.text.sources import format_of, matches, visible_files
 from tfrl.text.split_files import files_by_split, input_files, version_1_split_of
-from tfrl.text.splitting import hash_position, split_by_hash
+from tfrl.text.splits import hash_position, split_by_hash
+from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
 

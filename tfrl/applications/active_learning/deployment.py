@@ -16,9 +16,9 @@ from tfrl.applications.active_learning.selection import (
     in_threads,
 )
 from tfrl.applications.active_learning.tagger import write_tagger
-from tfrl.files.documents import Format
+from tfrl.files.documents import DictFormat
 
-_QUERIES = Format("tfrl active learning queries", 1)
+_QUERIES = DictFormat("tfrl active learning queries", 1)
 Rows = list[dict[str, Any]]
 
 

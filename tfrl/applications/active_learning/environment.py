@@ -12,7 +12,7 @@ from tfrl.applications.active_learning.reweighting import Weigh
 from tfrl.applications.active_learning.sheet import Sheet
 from tfrl.applications.active_learning.tagger import Tagger
 from tfrl.errors import InputError
-from tfrl.run.workers import Map
+from tfrl.training.processes import Map
 
 _POOL_PER_JUDGE = 3
 

@@ -9,8 +9,7 @@ from tfrl.applications.active_learning.config import Architecture
 from tfrl.applications.active_learning.environment import State
 from tfrl.applications.active_learning.sheet import OFFSETS, Sheet, padded
 from tfrl.applications.active_learning.tagger import Tagger
-from tfrl.text.special import PAD, UNK
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, UNK, Vocabulary
 
 COUNTS = 3
 _KEPT_WEIGHTS = 4096  # The largest of the CRF's. Its L1 penalty leaves fewer from 100 sentences.

@@ -23,12 +23,9 @@ from tfrl.applications.active_learning.schemes import SCHEMES
 from tfrl.applications.active_learning.selection import Policy
 from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
 from tfrl.errors import InputError
-from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
-from tfrl.run.solo_settings import absolute
-from tfrl.run.workers import Map
-from tfrl.text.embeddings import read_embeddings
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import Vocabulary, read_embeddings
+from tfrl.training.processes import Map
+from tfrl.training.solo import Plan, RunDir, absolute, fit
 
 _MOST_WORDS = 2000
 
@@ -37,7 +34,7 @@ def train(
     folder: Path, overrides: Mapping[str, Any], mapped: Map, stop: threading.Event
 ) -> dict[str, Any]:
     """Returns each method's test accuracy at the end of the deployment episodes."""
-    run = SoloRun(folder)
+    run = RunDir(folder)
     flags = {**run.earlier_flags(COMMAND), **overrides}
     (
         config := RunConfig.from_flat(absolute(flags, "data_path", "target_path", "embedding"))
@@ -84,7 +81,7 @@ def train(
     return {**figures, "episodes": finals, "tokens": tokens}
 
 
-def _vocabulary(run: SoloRun, sentences: Sequence[Sentence], is_new: bool) -> Vocabulary:
+def _vocabulary(run: RunDir, sentences: Sequence[Sentence], is_new: bool) -> Vocabulary:
     if not is_new:
         return Vocabulary.read(run.path / "vocab", "utf-8")
     counts = collections.Counter(word_of(token) for one in sentences for token in one.tokens)

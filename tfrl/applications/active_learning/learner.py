@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfrl.applications.active_learning.config import Training
 from tfrl.applications.active_learning.q_function import Slope, Transition, Weights
-from tfrl.nn.updates import adam, moments
 from tfrl.rl.replay import Replay
-from tfrl.run.checkpoints import by_path
+from tfrl.training.checkpoints import by_path
+from tfrl.training.optimize import adam, moments
 
 _MOMENT_RATE = 0.05
 

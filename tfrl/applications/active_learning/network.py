@@ -9,9 +9,9 @@ import tensorflow as tf
 from tfrl.applications.active_learning.config import Architecture
 from tfrl.applications.active_learning.inputs import COUNTS, Candidates, Context
 from tfrl.applications.active_learning.sheet import OFFSETS
-from tfrl.nn.dense import dense
-from tfrl.nn.lstm import LSTM
-from tfrl.text.special import PAD
+from tfrl.nn.ops import dense
+from tfrl.nn.rnn import LSTM
+from tfrl.text.vocabulary import PAD
 
 FILTERS = 16
 _TRELLIS_UNITS = 384

@@ -18,8 +18,8 @@ from tfrl.applications.active_learning.reweighting import weigher
 from tfrl.applications.active_learning.selection import Policy
 from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels
 from tfrl.errors import InputError
-from tfrl.run.solo import SoloRun
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.solo import RunDir
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def pick(
     folder: Path, overrides: Mapping[str, Any], pool_path: str, labelled_path: str, count: int
 ) -> list[dict[str, Any]]:
     """The best first. Repeats, and sequences that are labelled already, are passed over."""
-    run = SoloRun(folder)
+    run = RunDir(folder)
     stored = {name: x for name, x in run.flags(COMMAND).items() if name not in _FILE_FLAGS}
     config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
     labelled = corpus.read_labelled(labelled_path, config.files.encoding) if labelled_path else []
@@ -46,7 +46,7 @@ def pick(
         drawn = np.random.default_rng(config.seed).permutation(len(pool))
         ranked = [(place, None) for place in drawn[: count or config.spending.init]]
     else:
-        vocabulary, trained = Vocabulary.read(folder / "vocab", "utf-8"), best.note["labels"]
+        vocabulary, trained = Vocabulary.read(folder / "vocab", "utf-8"), best.metadata["labels"]
         sheet = Sheet(pool + labelled, _columns(trained, ranked_labels(labelled)))
         q = QFunction(QNetwork(config.architecture, len(vocabulary), len(trained)), 0)
         encoder = Encoder(sheet, vocabulary, len(trained), config.architecture)

@@ -11,9 +11,9 @@ from tfrl.applications.active_learning.environment import State
 from tfrl.applications.active_learning.inputs import Candidates, Context, Encoder
 from tfrl.applications.active_learning.network import FILTERS, QNetwork
 from tfrl.errors import InputError
-from tfrl.nn.parallel import compiled
-from tfrl.rl.q_targets import one_step_returns
-from tfrl.run.checkpoints import Checkpoint
+from tfrl.rl.returns import one_step_returns
+from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.distribute import compiled
 
 _CHUNK = 100  # Candidates per call.
 

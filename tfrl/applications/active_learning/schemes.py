@@ -14,8 +14,8 @@ from tfrl.applications.active_learning.inputs import Candidates, Context, Encode
 from tfrl.applications.active_learning.learner import Learner, Memory
 from tfrl.applications.active_learning.q_function import QFunction, Transition, Weights
 from tfrl.applications.active_learning.selection import Policy, Purpose, episode, in_threads
-from tfrl.run.checkpoints import Arrays, Checkpoint, values
-from tfrl.run.loop import Advance
+from tfrl.training.checkpoints import Arrays, Checkpoint, values
+from tfrl.training.solo import StepResult
 
 Figures = dict[str, float]
 _UPDATE = "loss", "gradient_norm"
@@ -30,7 +30,12 @@ class _View(NamedTuple):
 
 class Scheme(abc.ABC):
     def __init__(
-        self, q: QFunction, encoder: Encoder, setting: Setting, shares: Shares, config: RunConfig
+        self,
+        q: QFunction,
+        encoder: Encoder,
+        setting: Setting,
+        shares: Shares,
+        config: RunConfig,
     ) -> None:
         self._q, self._encoder, self._setting, self._shares = q, encoder, setting, shares
         self._config, self._seed, self._spending = config.training, config.seed, config.spending
@@ -44,7 +49,7 @@ class Scheme(abc.ABC):
         """How many steps, networks and replays it has."""
 
     @abc.abstractmethod
-    def advance(self, step: int) -> Advance: ...
+    def advance(self, step: int) -> StepResult: ...
 
     def start(self, resumed: Checkpoint | None) -> None:
         """Replays hold a few episodes, so a resumed run fills them again."""
@@ -132,7 +137,7 @@ class Asynchronous(Scheme):
     def _sizes(self) -> tuple[int, int, int]:
         return self._config.episode_train, 1, self._config.workers
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         def work(n: int) -> list[Figures]:
             return self._work(
                 self._first_state(step + n), self._memories[n], [self._seed, step + n]
@@ -149,7 +154,7 @@ class PerHorizon(Scheme):
         horizons = self._spending.budget - self._spending.init
         return self._config.episode_train, horizons, horizons
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         random, learners, rows = np.random.default_rng([self._seed, step]), self._learners, []
         played = self._explore(
             self._first_state(step), lambda s: learners[s.left - 1].weights, random
@@ -178,7 +183,7 @@ class Rehearsal(Scheme):
     def state(self) -> Arrays:
         return super().state() | {"labelled": np.array(self._real.labelled)}
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         known, rows = self._real.labelled, []
         count = self._config.practice_episodes * (1 + len(known) // _LABELS_PER_RAISE / 2)
         for number in range(int(count) * (step + 1 >= _FIRST_REHEARSED)):
@@ -190,10 +195,10 @@ class Rehearsal(Scheme):
         return _advance(1, rows)
 
 
-def _advance(steps: int, rows: Sequence[Mapping[str, float]]) -> Advance:
+def _advance(steps: int, rows: Sequence[Mapping[str, float]]) -> StepResult:
     updates = [row for row in rows if "loss" in row]
     means = {k: float(np.mean([row[k] for row in updates])) for k in _UPDATE if updates}
-    return Advance(steps, means, [{k: row[k] for k in row if k not in _UPDATE} for row in rows])
+    return StepResult(steps, means, [{k: row[k] for k in row if k not in _UPDATE} for row in rows])
 
 
 SCHEMES: dict[str, type[Scheme]] = {

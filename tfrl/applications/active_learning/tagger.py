@@ -12,8 +12,8 @@ import numpy as np
 import pycrfsuite
 
 from tfrl.applications.active_learning.sheet import OFFSETS, Sheet, padded
-from tfrl.files.atomic import replacing
-from tfrl.run.workers import Map
+from tfrl.files.writing import replacing
+from tfrl.training.processes import Map
 
 _TRAINING = {"c1": 0.1, "c2": 0.1, "max_iterations": 100, "feature.possible_transitions": True}
 _Examples = list[tuple[list[list[str]], list[str]]]

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from tfrl.files.config import FileOptions
-from tfrl.run.solo_settings import RunKind
+from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
+from tfrl.training.solo import RunKind
 
 COMMAND = "evolve"
 LONGEST_HEAD = 100

@@ -13,12 +13,10 @@ from tfrl.applications.evolution.config import COMMAND, RUN_KIND, RunConfig
 from tfrl.applications.evolution.playing import Task, task_of
 from tfrl.applications.evolution.trial import Trial
 from tfrl.errors import Interrupted
-from tfrl.run.checkpoints import Checkpoint
-from tfrl.run.loop import resumable
-from tfrl.run.metrics import MetricsWriter
-from tfrl.run.progress import SaveSchedule, progress_bar
-from tfrl.run.solo import SoloRun
-from tfrl.run.workers import Map
+from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.metrics import MetricsWriter, SaveSchedule, progress_bar
+from tfrl.training.processes import Map
+from tfrl.training.solo import RunDir, resumable
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +26,7 @@ _FIRST_SAVE_SECONDS = 2
 def evolve(
     folder: Path, flags: Mapping[str, Any], module: str, mapped: Map, stop: threading.Event
 ) -> list[results.Result]:
-    run = SoloRun(folder)
+    run = RunDir(folder)
     config = RunConfig.from_flat(flags)
     if not shipped(config.benchmark):
         config = config.overridden({"benchmark": str(Path(config.benchmark).absolute())})
@@ -69,7 +67,7 @@ def _steps(config: RunConfig) -> int:
 
 
 def _finish(
-    run: SoloRun,
+    run: RunDir,
     config: RunConfig,
     tasks: Mapping[str, Sequence[Task]],
     trials: Sequence[tuple[str, int]],

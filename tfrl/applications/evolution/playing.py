@@ -13,8 +13,8 @@ from tfrl.applications.evolution.benchmark import Entry
 from tfrl.applications.evolution.genes import Genes, Layout
 from tfrl.applications.evolution.programs import Program
 from tfrl.errors import Error, InputError
-from tfrl.run.imports import blamed, users_module
-from tfrl.run.workers import Map
+from tfrl.training.imports import blamed, users_module
+from tfrl.training.processes import Map
 
 # A program, an action that is always taken, or None for random play.
 Player = Program | int | None

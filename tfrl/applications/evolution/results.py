@@ -11,7 +11,7 @@ from tfrl.applications.evolution.genes import Layout
 from tfrl.applications.evolution.playing import Task
 from tfrl.applications.evolution.programs import Program
 from tfrl.errors import InputError
-from tfrl.files.documents import Count, Format
+from tfrl.files.documents import Count, DictFormat
 
 MULTI_TASK, SINGLE_TASK, RANDOM_SEARCH = METHODS = "multi_task", "single_task", "random_search"
 BASELINES = "constant_action", "random_play"
@@ -42,7 +42,7 @@ class Result(msgspec.Struct):
     tasks: Annotated[list[Outcome], _SOME]
 
 
-_FORMAT = Format("tfrl evolution result", 1, {"result": Result})
+_FORMAT = DictFormat("tfrl evolution result", 1, {"result": Result})
 
 
 def path_of(run: Path, instance: str, seed: int) -> Path:

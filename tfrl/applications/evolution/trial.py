@@ -17,7 +17,7 @@ from tfrl.applications.evolution.results import (
     Outcome,
 )
 from tfrl.applications.evolution.search import Evolution, Population, RandomSearch
-from tfrl.run.workers import Map
+from tfrl.training.processes import Map
 
 _COLUMNS = "best", "mean", "std", "evaluations"
 

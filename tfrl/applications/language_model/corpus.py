@@ -13,12 +13,12 @@ import regex
 from tfrl.applications.language_model.config import Preparation, RunConfig, Tokens
 from tfrl.errors import InputError
 from tfrl.files.reading import decode, read_lines, suffix, unzipped
-from tfrl.run.solo_settings import SPLIT_VERSION
-from tfrl.text.scripts import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
+from tfrl.text.examples import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 from tfrl.text.sources import SPLITS, format_of, marked_splits, matches, split_of, visible_files
 from tfrl.text.split_files import files_by_split, input_files, listed, version_1_split_of
-from tfrl.text.split_names import with_eval_resolved
+from tfrl.text.splits import with_eval_resolved
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
 

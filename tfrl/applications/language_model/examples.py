@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfrl.text.special import PAD, SPECIAL_WORDS, STOP, UNK
 from tfrl.text.tokenized import Integers
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK, Vocabulary
 
 
 class Examples:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tfrl.applications.language_model.config import Sampling
 from tfrl.applications.language_model.model import LanguageModel
-from tfrl.text.special import PAD, START, STOP, UNK
+from tfrl.text.vocabulary import PAD, START, STOP, UNK
 
 
 def continuations(

@@ -20,12 +20,9 @@ from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.language_model.scoring import Scorer, perplexity
 from tfrl.applications.language_model.trainer import Trainer
 from tfrl.errors import InputError
-from tfrl.run.checkpoints import by_path
-from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
-from tfrl.run.solo_settings import absolute
-from tfrl.text.special import UNK
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import UNK, Vocabulary
+from tfrl.training.checkpoints import by_path
+from tfrl.training.solo import Plan, RunDir, absolute, fit
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +33,7 @@ def train(
     folder: Path, overrides: Mapping[str, Any], vocab_path: str, stop: threading.Event
 ) -> Figures:
     """Returns the best checkpoint's figures on the test split."""
-    run = SoloRun(folder)
+    run = RunDir(folder)
     config = _config(run, overrides, vocab_path)
     split_version = run.split_version(COMMAND)
     splits, counted = corpus.read_splits(config, split_version)
@@ -64,13 +61,13 @@ def train(
             "targets": int(examples["test"].lengths.sum()),
             "vocabulary": len(vocabulary),
             "best_step": best.step,
-            "valid_perplexity": best.note["score"],
+            "valid_perplexity": best.metadata["score"],
         }
         run.write_result(figures)
     return figures
 
 
-def _config(run: SoloRun, overrides: Mapping[str, Any], vocab_path: str) -> RunConfig:
+def _config(run: RunDir, overrides: Mapping[str, Any], vocab_path: str) -> RunConfig:
     implied = {"tokenizer": "whitespace"} if vocab_path else {}
     flags = {**implied, **run.earlier_flags(COMMAND), **overrides}
     Architecture.from_flat(flags).check()
@@ -80,7 +77,7 @@ def _config(run: SoloRun, overrides: Mapping[str, Any], vocab_path: str) -> RunC
 
 
 def _vocabulary(
-    run: SoloRun, config: RunConfig, path: str, counted: list[corpus.Sentence], is_resumed: bool
+    run: RunDir, config: RunConfig, path: str, counted: list[corpus.Sentence], is_resumed: bool
 ) -> Vocabulary:
     size = config.preparation.vocab_size
     given = Vocabulary.read(Path(path), config.files.encoding).cut(size) if path else None
@@ -117,7 +114,7 @@ class Trained:
 
     def __init__(self, folder: Path, overrides: Mapping[str, Any], vocab_path: str = "") -> None:
         """Loads the run. A `vocab_path` must hold the vocabulary that it was trained with."""
-        run = SoloRun(folder)
+        run = RunDir(folder)
         stored = run.flags(COMMAND)
         self.config, best = RunConfig.from_flat({**stored, **overrides}), run.best()
         self._vocabulary = _vocabulary(

@@ -6,11 +6,10 @@ import keras
 import tensorflow as tf
 
 from tfrl.applications.language_model.config import Architecture
-from tfrl.nn.dense import times
 from tfrl.nn.dropout import NO_DROPOUT, Dropout
-from tfrl.nn.gru import GRU
-from tfrl.nn.softmax import log_softmax_at
-from tfrl.text.special import PAD, START
+from tfrl.nn.ops import log_softmax_at, matmul
+from tfrl.nn.rnn import GRU
+from tfrl.text.vocabulary import PAD, START
 
 
 class LanguageModel:
@@ -54,7 +53,7 @@ class LanguageModel:
         outputs = [tf.gather(self._embedding.value, words)]
         for layer, state in zip(self._layers, states, strict=True):
             outputs.append(layer.step(outputs[-1], state))
-        return times(outputs[-1], self._output()) + self._bias, outputs[1:]
+        return matmul(outputs[-1], self._output()) + self._bias, outputs[1:]
 
     def _output(self) -> tf.Tensor:
         if self._config.tie_weights:

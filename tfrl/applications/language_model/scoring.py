@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from tfrl.applications.language_model.examples import Examples
 from tfrl.applications.language_model.model import LanguageModel
-from tfrl.nn.parallel import compiled
 from tfrl.text.batching import bucket_widths
+from tfrl.training.distribute import compiled
 
 _BUCKETS = 2
 

@@ -8,13 +8,12 @@ from tfrl.applications.language_model.config import RunConfig
 from tfrl.applications.language_model.examples import Examples
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.language_model.scoring import Scorer, perplexity
-from tfrl.nn.dropout import Dropout
-from tfrl.nn.noise import Seeds, seeds_of
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import descend
-from tfrl.run.checkpoints import Arrays, Checkpoint, by_path, values
-from tfrl.run.loop import Advance
+from tfrl.nn.dropout import Dropout, Seeds, seeds_of
 from tfrl.text.batching import Shuffler
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import apply_gradients
+from tfrl.training.solo import StepResult
 
 _BUCKETS = 3
 _OPTIMIZERS = {"adam": keras.optimizers.Adam, "adagrad": keras.optimizers.Adagrad}
@@ -41,12 +40,12 @@ class Trainer:
         if resumed:
             resumed.restore(self._variables)
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         rows, rate = self._batches[step], self._config.rate(step)
         seeds = seeds_of([self._seed, step], 0, len(rows.indices))
         total, norm = self._step(self._train.padded(*rows), seeds, np.array(rate, np.float32))
         loss = float(total) / self._train.lengths[rows.indices].sum()
-        return Advance(1, {"loss": loss, "gradient_norm": float(norm), "learning_rate": rate})
+        return StepResult(1, {"loss": loss, "gradient_norm": float(norm), "learning_rate": rate})
 
     def validate(self) -> float:
         return perplexity(self.scorer(self._valid), self._valid)
@@ -63,4 +62,6 @@ class Trainer:
             drop = Dropout(self._config.dropout, seeds=seeds)
             total = -tf.reduce_sum(self._model.log_probabilities(targets, drop))
             loss = total / self._usual_targets
-        return total, descend(tape, loss, self._model.variables, self._optimizer, self._config.clip)
+        return total, apply_gradients(
+            tape, loss, self._model.variables, self._optimizer, self._config.clip
+        )

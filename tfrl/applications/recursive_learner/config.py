@@ -3,9 +3,9 @@
 import dataclasses
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.run.solo_settings import RunKind
+from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
+from tfrl.training.solo import RunKind
 
 COMMAND = "recursive-learner"
 MOST_TERMS = 200

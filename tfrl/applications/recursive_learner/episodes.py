@@ -7,8 +7,8 @@ import tensorflow as tf
 from tfrl.applications.recursive_learner.modules import IDENTITY, STOP, Modules, State
 from tfrl.applications.recursive_learner.networks import Model, View
 from tfrl.applications.recursive_learner.problems import Problems
-from tfrl.nn.noise import Seeds, gumbel
-from tfrl.nn.scan import scan
+from tfrl.nn.dropout import Seeds, gumbel
+from tfrl.nn.ops import scan
 
 
 class Episodes(NamedTuple):

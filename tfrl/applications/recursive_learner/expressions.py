@@ -11,10 +11,10 @@ from tfrl.applications.recursive_learner.config import MOST_TERMS, RunConfig
 from tfrl.applications.recursive_learner.languages import MINUS, PLUS, SYMBOLS, TIMES, parse
 from tfrl.errors import InputError
 from tfrl.files.reading import read_lines
-from tfrl.run.solo_settings import SPLIT_VERSION
 from tfrl.text.sources import SPLITS, matches, visible_files
 from tfrl.text.split_files import files_by_split, input_files
-from tfrl.text.splitting import split_by_hash
+from tfrl.text.splits import split_by_hash
+from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
 

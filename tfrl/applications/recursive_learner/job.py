@@ -13,17 +13,15 @@ from tfrl.applications.recursive_learner.networks import Model
 from tfrl.applications.recursive_learner.scoring import Score
 from tfrl.applications.recursive_learner.tracing import Tracer
 from tfrl.applications.recursive_learner.trainer import Trainer
-from tfrl.run.checkpoints import by_path
-from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
-from tfrl.run.solo_settings import absolute
+from tfrl.training.checkpoints import by_path
+from tfrl.training.solo import Plan, RunDir, absolute, fit
 
 _ROWS_PER_VALIDATION = 4
 
 
 def train(folder: Path, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
     """Returns the best checkpoint's figures on the test expressions."""
-    run = SoloRun(folder)
+    run = RunDir(folder)
     config = RunConfig.from_flat(absolute({**run.earlier_flags(COMMAND), **overrides}, "data_path"))
     splits = corpus(config, run.split_version(COMMAND))
     training, pairs = config.training, pairs_by_split(config.task.nlang)
@@ -35,7 +33,7 @@ def train(folder: Path, overrides: Mapping[str, Any], stop: threading.Event) -> 
         periods = training.max_episodes, -(-every // _ROWS_PER_VALIDATION), every
         figures = fit(run, trainer, Plan(*periods, "accuracy", "--lr"), note, stop)
         (best := run.best()).restore(by_path(model.variables))
-        figures |= {"best_step": best.step, "valid_accuracy": best.note["score"]}
+        figures |= {"best_step": best.step, "valid_accuracy": best.metadata["score"]}
         held, seen = (trainer.scorer(splits["test"], pairs[name]) for name in ("test", "train"))
         tables = {f"{name}_by_terms": _by_terms(held, name) for name in Score._fields[2:]}
         tables["seen_pairs_by_terms"] = _by_terms(seen, "accuracy")
@@ -53,7 +51,7 @@ def _by_terms(scores: Sequence[Score], figure: str) -> dict[str, float]:
 
 
 def tracer(folder: Path) -> Tracer:
-    run = SoloRun(folder)
+    run = RunDir(folder)
     config = RunConfig.from_flat(run.flags(COMMAND))
     model = Model(config.architecture, config.task.nlang)
     run.best().restore(by_path(model.variables))

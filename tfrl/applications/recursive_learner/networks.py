@@ -9,8 +9,8 @@ from tfrl.applications.recursive_learner.config import Architecture
 from tfrl.applications.recursive_learner.languages import SYMBOLS
 from tfrl.applications.recursive_learner.modules import Modules
 from tfrl.applications.recursive_learner.problems import WINDOW
-from tfrl.nn.dense import dense
-from tfrl.nn.gru import BidirectionalGRU
+from tfrl.nn.ops import dense
+from tfrl.nn.rnn import BidirectionalGRU
 
 _NEVER = -1e9
 _STOP, _TRANSLATE, _REDUCE = range(3)

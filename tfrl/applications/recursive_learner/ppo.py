@@ -8,10 +8,10 @@ import tensorflow as tf
 from tfrl.applications.recursive_learner.config import Training
 from tfrl.applications.recursive_learner.episodes import Episodes
 from tfrl.applications.recursive_learner.networks import Model, View
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend
-from tfrl.rl.policy_losses import clipped_surrogate_loss
+from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import Steps, generalized_advantages
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients
 
 MAX_NORM = 40.0
 
@@ -78,12 +78,12 @@ class Ppo:
             )
             entropy = -tf.reduce_mean(tf.reduce_sum(tf.exp(log_policy) * log_policy, -1))
             loss = surrogate - config.entropy_weight * entropy
-        norm = descend(tape, loss, controller.variables, self.optimizers[0], MAX_NORM)
+        norm = apply_gradients(tape, loss, controller.variables, self.optimizers[0], MAX_NORM)
         with tf.GradientTape() as tape:
             value_loss = tf.reduce_mean((critic(batch.view)[0][:, 0] - batch.returns) ** 2)
             penalty = sum(tf.reduce_sum(variable.value**2) for variable in critic.variables)
             loss = value_loss + config.critic_l2 * penalty
-        descend(tape, loss, critic.variables, self.optimizers[1], MAX_NORM)
+        apply_gradients(tape, loss, critic.variables, self.optimizers[1], MAX_NORM)
         return {"value_loss": value_loss, "entropy": entropy, "gradient_norm": norm}
 
 

@@ -11,7 +11,7 @@ from tfrl.applications.recursive_learner.expressions import Rows
 from tfrl.applications.recursive_learner.languages import SYMBOLS, Pair
 from tfrl.applications.recursive_learner.networks import Model
 from tfrl.applications.recursive_learner.problems import Problems, posed
-from tfrl.nn.parallel import compiled
+from tfrl.training.distribute import compiled
 
 _BATCH = 150
 

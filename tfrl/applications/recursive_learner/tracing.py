@@ -12,7 +12,7 @@ from tfrl.applications.recursive_learner.modules import FIRST_TRANSLATOR, IDENTI
 from tfrl.applications.recursive_learner.networks import Model
 from tfrl.applications.recursive_learner.problems import WINDOW, posed
 from tfrl.errors import InputError
-from tfrl.nn.parallel import compiled
+from tfrl.training.distribute import compiled
 
 
 class Tracer:

@@ -11,11 +11,11 @@ from tfrl.applications.recursive_learner.networks import Model
 from tfrl.applications.recursive_learner.ppo import MAX_NORM, Ppo
 from tfrl.applications.recursive_learner.problems import Curriculum, Problems
 from tfrl.applications.recursive_learner.scoring import Scorer
-from tfrl.nn.noise import Seeds, seeds_of
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend, moments
-from tfrl.run.checkpoints import Arrays, Checkpoint, by_path, values
-from tfrl.run.loop import Advance
+from tfrl.nn.dropout import Seeds, seeds_of
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
+from tfrl.training.solo import StepResult
 
 
 class Trainer:
@@ -36,7 +36,7 @@ class Trainer:
         if resumed:
             resumed.restore(self._variables())
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         size, turns = self._config.module_episodes, range(self._config.module_updates)
         random = np.random.default_rng([self._seed, step])
         batches = [self._curriculum.sample(step, size, random) for _ in turns]
@@ -54,7 +54,7 @@ class Trainer:
             "timeouts": 1 - episodes.stopped.mean(),
             "terms": self._curriculum.longest(step),
         }
-        return Advance(len(targets), figures)
+        return StepResult(len(targets), figures)
 
     def validate(self) -> float:
         scores = self.scorer(self._valid, self._pairs["valid"])
@@ -75,10 +75,10 @@ class Trainer:
         episodes = play(model, problems, seeds)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(answer_losses(model.modules, problems, episodes.actions))
-        descend(tape, loss, model.modules.variables, self._module_adam, MAX_NORM)
+        apply_gradients(tape, loss, model.modules.variables, self._module_adam, MAX_NORM)
         with tf.GradientTape() as tape:
             logits = model.direct_logits(problems.tokens, problems.targets)
             direct = tf.nn.sparse_softmax_cross_entropy_with_logits(problems.answers, logits)
             direct = tf.reduce_mean(direct)
-        descend(tape, direct, model.baseline.variables, self._baseline_adam, MAX_NORM)
+        apply_gradients(tape, direct, model.baseline.variables, self._baseline_adam, MAX_NORM)
         return episodes, {"module_loss": loss, "baseline_loss": direct}

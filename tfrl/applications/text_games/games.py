@@ -14,15 +14,14 @@ import textworld.challenges
 
 from tfrl.applications.text_games.config import Generation
 from tfrl.errors import Error, InputError, Interrupted
-from tfrl.files.atomic import move_together, remove_leftovers, scratch_beside
 from tfrl.files.reading import read_bytes
-from tfrl.run.progress import progress_bar
-from tfrl.run.solo_settings import SPLIT_VERSION
-from tfrl.run.workers import Map
+from tfrl.files.writing import move_together, remove_leftovers, scratch_beside
 from tfrl.text.sources import SPLITS, split_of, visible_files
 from tfrl.text.split_files import listed, version_1_split_of
-from tfrl.text.split_names import with_eval_resolved
-from tfrl.text.splitting import split_by_hash
+from tfrl.text.splits import split_by_hash, with_eval_resolved
+from tfrl.training.metrics import progress_bar
+from tfrl.training.processes import Map
+from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
 

@@ -21,18 +21,15 @@ from tfrl.applications.text_games.playing import (
 )
 from tfrl.applications.text_games.trainer import TEST, Trainer
 from tfrl.applications.text_games.transcripts import transcript
-from tfrl.files.atomic import write_text
-from tfrl.files.documents import Format
-from tfrl.run.checkpoints import by_path
-from tfrl.run.loop import Plan, fit
-from tfrl.run.solo import SoloRun
-from tfrl.run.solo_settings import absolute
-from tfrl.run.workers import workers
-from tfrl.text.embeddings import read_embeddings
+from tfrl.files.documents import DictFormat
+from tfrl.files.writing import write_text
 from tfrl.text.sources import SPLITS
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import Vocabulary, read_embeddings
+from tfrl.training.checkpoints import by_path
+from tfrl.training.processes import workers
+from tfrl.training.solo import Plan, RunDir, absolute, fit
 
-_PLAYS = Format("tfrl text game plays", 1)
+_PLAYS = DictFormat("tfrl text game plays", 1)
 _LOGGED_ROWS = 50
 
 
@@ -40,7 +37,7 @@ def train(
     folder: Path, overrides: Mapping[str, Any], processes: int, stop: threading.Event
 ) -> dict[str, float]:
     """Returns the best checkpoint's figures on the test games, and the baselines'."""
-    run = SoloRun(folder)
+    run = RunDir(folder)
     flags = absolute({**run.earlier_flags(COMMAND), **overrides}, "games_dir", "embedding")
     config = RunConfig.from_flat(flags)
     if config.games_dir:
@@ -67,7 +64,7 @@ def train(
 
 
 def watch(folder: Path, overrides: Mapping[str, Any], game: Path) -> tuple[Outcome, list[Decision]]:
-    run = SoloRun(folder)
+    run = RunDir(folder)
     config = RunConfig.from_flat({**run.flags(COMMAND), **overrides})
     games.metadata(game)
     best, vocabulary = run.best(), Vocabulary.read(folder / "vocab", "utf-8")
@@ -76,7 +73,7 @@ def watch(folder: Path, overrides: Mapping[str, Any], game: Path) -> tuple[Outco
     return next(player.outcomes([game], 1, [config.seed, TEST]))
 
 
-def _network(run: SoloRun, config: RunConfig, paths: Sequence[Path]) -> tuple[Network, Vocabulary]:
+def _network(run: RunDir, config: RunConfig, paths: Sequence[Path]) -> tuple[Network, Vocabulary]:
     if is_new := not run.checkpoints.steps():
         met_vocabulary(paths, config.rules, config.seed).write(run.path / "vocab")
     vocabulary = Vocabulary.read(run.path / "vocab", "utf-8")

@@ -7,10 +7,9 @@ import tensorflow as tf
 
 from tfrl.applications.text_games.config import Architecture
 from tfrl.applications.text_games.observations import FIELD_WORDS, Observation
-from tfrl.nn.dense import dense
-from tfrl.nn.gru import GRU, BidirectionalGRU
-from tfrl.nn.scan import scan
-from tfrl.text.special import PAD
+from tfrl.nn.ops import dense, scan
+from tfrl.nn.rnn import GRU, BidirectionalGRU
+from tfrl.text.vocabulary import PAD
 
 _HEAD_UNITS = 16
 _NEVER = -1e9

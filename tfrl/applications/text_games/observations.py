@@ -11,8 +11,7 @@ from tfrl.applications.text_games.config import Rules
 from tfrl.applications.text_games.episode import Episode
 from tfrl.applications.text_games.memory import Candidate, Fields
 from tfrl.applications.text_games.reading import words
-from tfrl.text.special import PAD, UNK
-from tfrl.text.vocabulary import Vocabulary
+from tfrl.text.vocabulary import PAD, UNK, Vocabulary
 
 # How many words of each are read.
 FIELD_WORDS = dict(zip(Fields._fields, (24, 32, 12, 2, 128, 32, 8, 12), strict=True))

@@ -12,7 +12,7 @@ from tfrl.applications.text_games.episode import ADMISSIBLE, Episode, Outcome
 from tfrl.applications.text_games.memory import Candidate
 from tfrl.applications.text_games.network import Network
 from tfrl.applications.text_games.observations import Observation, Observer
-from tfrl.nn.parallel import compiled
+from tfrl.training.distribute import compiled
 
 
 class Decision(NamedTuple):

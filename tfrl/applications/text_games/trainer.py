@@ -14,12 +14,12 @@ from tfrl.applications.text_games.games import Splits
 from tfrl.applications.text_games.network import Judgement, Network, is_offered
 from tfrl.applications.text_games.observations import Observation
 from tfrl.applications.text_games.playing import Player, Turn, stacked
-from tfrl.nn.parallel import compiled
-from tfrl.nn.updates import Scalars, adam, descend, moments
-from tfrl.rl.actions import of_taken
+from tfrl.rl.losses import of_taken
 from tfrl.rl.returns import Steps, generalized_advantages
-from tfrl.run.checkpoints import Arrays, Checkpoint, by_path, values
-from tfrl.run.loop import Advance
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.distribute import compiled
+from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
+from tfrl.training.solo import StepResult
 
 _ORDER, _TRAINING, _VALIDATION, TEST = range(1, 5)  # Streams of random numbers.
 
@@ -75,7 +75,7 @@ class Trainer:
         if resumed:
             resumed.restore(self._variables)
 
-    def advance(self, step: int) -> Advance:
+    def advance(self, step: int) -> StepResult:
         games, length, updates = self._games["train"], self._config.update_every, []
         epoch, first = divmod(step, len(games))
         order = np.random.default_rng([self._seed, _ORDER, epoch]).permutation(len(games))
@@ -91,7 +91,7 @@ class Trainer:
             for x in map(Episode.outcome, episodes)
         ]
         figures |= zip(("score", "wins", "game_steps"), np.mean(rows, 0).tolist(), strict=True)
-        return Advance(len(episodes), figures)
+        return StepResult(len(episodes), figures)
 
     def validate(self) -> float:
         played = self._player.outcomes(self._games["valid"], self._plays, [self._seed, _VALIDATION])
@@ -109,5 +109,5 @@ class Trainer:
             terms = losses(network(unroll.seen, unroll.state), unroll, config)
             loss = terms["policy_loss"] + config.value_weight * terms["value_loss"]
             loss -= config.entropy_weight * terms["entropy"]
-        norm = descend(tape, loss, network.variables, self._adam, config.max_grad_norm)
+        norm = apply_gradients(tape, loss, network.variables, self._adam, config.max_grad_norm)
         return terms | {"gradient_norm": norm}

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.files.reading import read_bytes
+from tfrl.files.reading import FileOptions, read_bytes
 from tfrl.rules.asking.answering import OPEN
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.data import columns

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.documents import Count, Format
+from tfrl.files.documents import Count, DictFormat
 from tfrl.rules.asking.calibration import FEATURES, Calibration, Calibrator, Witness
 from tfrl.rules.config import ScoreConfig, TripleOptions
 from tfrl.rules.data import dataset, splits
@@ -22,7 +22,7 @@ from tfrl.rules.scoring.scorer import Scorer
 _log = logging.getLogger(__name__)
 
 FILE = "model.npz"
-_FORMAT = Format(
+_FORMAT = DictFormat(
     "tfrl rule model",
     1,
     dict.fromkeys(("entities", "relations", "topics"), list[str])

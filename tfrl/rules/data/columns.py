@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfrl.errors import InputError
-from tfrl.files.config import FileOptions
-from tfrl.files.reading import Unit, decode, suffix
-from tfrl.files.tables import csv_rows, separator, table_rows
-from tfrl.files.workbooks import WORKBOOK
+from tfrl.files.reading import FileOptions, Unit, decode, suffix
+from tfrl.files.tables import WORKBOOK, csv_rows, separator, table_rows
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.names import clean
 

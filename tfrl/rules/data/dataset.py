@@ -19,7 +19,7 @@ from tfrl.rules.data.graph import Graph, Ints, Questions
 from tfrl.rules.data.names import Names, clean
 from tfrl.rules.data.sources import SPLITS, Source, read_source
 from tfrl.rules.data.triples import Triples
-from tfrl.text.splitting import split_by_hash
+from tfrl.text.splits import split_by_hash
 
 _log = logging.getLogger(__name__)
 

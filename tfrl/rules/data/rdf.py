@@ -8,8 +8,7 @@ from typing import Any
 import pyoxigraph
 
 from tfrl.errors import InputError
-from tfrl.files.limits import MAX_NESTING, too_deep
-from tfrl.files.reading import suffix
+from tfrl.files.reading import MAX_NESTING, suffix, too_deep
 from tfrl.rules.data.names import clean
 
 FORMATS = {

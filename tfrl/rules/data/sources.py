@@ -13,7 +13,7 @@ from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.columns import record_unit
 from tfrl.rules.data.names import clean
 from tfrl.rules.data.triples import OTHER_FORMATS, SUFFIXES, Triples, read_triples
-from tfrl.text.split_names import assign_splits, marked_splits, split_of
+from tfrl.text.splits import assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tfrl.errors import InputError
 from tfrl.files.reading import decode, suffix
-from tfrl.files.workbooks import WORKBOOK
+from tfrl.files.tables import WORKBOOK
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data import columns, rdf
 from tfrl.rules.data.column_checks import check_columns

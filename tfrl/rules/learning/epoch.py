@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrl.rules.config import RunConfig
 from tfrl.rules.data.graph import Floats
-from tfrl.run.checkpoints import Checkpoint, Keeper, Unreadable, values
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable, values
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +29,12 @@ class Tally:
 
 class Epoch:
     def __init__(
-        self, keeper: Keeper, variables: dict[str, Any], step: int, config: RunConfig, data: str
+        self,
+        keeper: CheckpointManager,
+        variables: dict[str, Any],
+        step: int,
+        config: RunConfig,
+        data: str,
     ) -> None:
         """A saved part is taken up only if it began with these weights, settings and data."""
         self._keeper, self._variables = keeper, variables
@@ -71,8 +76,8 @@ class Epoch:
         except Unreadable:
             _log.warning("What %s holds is damaged. The epoch starts again.", self._keeper.folder)
             return
-        if part and part.note["start"] == self._start:
+        if part and part.metadata["start"] == self._start:
             part.restore(self._variables)
-            self.tally, self._losses = Tally(**part.note["tally"]), [part.arrays[_LOSSES]]
+            self.tally, self._losses = Tally(**part.metadata["tally"]), [part.arrays[_LOSSES]]
             self.saved = self.tally.batches
             _log.info("Resuming within an epoch, after its batch %d.", self.saved)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
+from tfrl.files.guards import check_free, check_links, locked
+from tfrl.files.writing import write_text
 from tfrl.rules import run_settings
 from tfrl.rules.asking import reasoner
 from tfrl.rules.config import Job, ModelConfig, RankingConfig, RunConfig, ScoreConfig, TripleOptions
@@ -26,10 +27,10 @@ from tfrl.rules.outputs import pickles, predictions, rule_files
 from tfrl.rules.outputs.results import Result
 from tfrl.rules.scoring.attention import Attention
 from tfrl.rules.scoring.ranking import Ranks
-from tfrl.run.checkpoints import Checkpoint, by_path
-from tfrl.run.folder import check_free, check_kind, check_links, locked, refuse_unused_changes
-from tfrl.run.signals import stop_requests
 from tfrl.settings import differences
+from tfrl.training.checkpoints import Checkpoint, by_path
+from tfrl.training.processes import stop_requests
+from tfrl.training.run_dir import check_kind, refuse_unused_changes
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = F
 def _settle(
     stored: Mapping[str, Any], origin: Checkpoint | None, flags: Mapping[str, Any]
 ) -> RunConfig:
-    model = origin.note["model"] if origin else {}
+    model = origin.metadata["model"] if origin else {}
     config = RunConfig.from_flat({**model, **stored, **flags})
     fixed = {name: value for name, value in model.items() if name not in config.model.scores.flat()}
     if clash := differences(fixed, config.flat()):
@@ -130,7 +131,7 @@ def _start(run: Run, job: Job, resumed: Checkpoint | None) -> str | None:
     given = job.from_model_ckpt and str(Path(job.from_model_ckpt).resolve()).removesuffix(".index")
     if not resumed:
         return given
-    recorded: str | None = resumed.note.get("from_model_ckpt")
+    recorded: str | None = resumed.metadata.get("from_model_ckpt")
     home = Run(run.path.resolve())
     own = (home.path, home.checkpoints.folder, home.checkpoints.path(resumed.step))
     if job.no_train or not given or Path(given) in own:
@@ -177,13 +178,13 @@ def _load(
     """Load the graph, and refuse one that the weights or the resumed run do not fit."""
     dataset = provenance.load_for(config.data, origin)
     if origin:
-        relations, words = origin.note["relations"], origin.note["words"]
+        relations, words = origin.metadata["relations"], origin.metadata["words"]
         if new := dataset.relations[len(relations) :] or (dataset.vocabulary or [])[len(words) :]:
             raise InputError(
                 f"{config.data.datadir}: the trained model lacks {', '.join(map(repr, new[:5]))}."
                 " Train a new run under another --exp_name."
             )
-    if resumed and resumed.note["data"] != dataset.fingerprint():
+    if resumed and resumed.metadata["data"] != dataset.fingerprint():
         changed = [name for name in _SPLITTING if config.flat()[name] != stored.get(name)]
         cause = "".join(f", with --{name}={stored.get(name)}" for name in changed if stored)
         raise InputError(
@@ -197,7 +198,9 @@ def _domains(dataset: Dataset, config: ModelConfig, origin: Checkpoint | None) -
     if not config.type_check:
         return None
     return (
-        np.array(origin.note["domains"]) if origin else choose_domains(dataset, config.domain_size)
+        np.array(origin.metadata["domains"])
+        if origin
+        else choose_domains(dataset, config.domain_size)
     )
 
 

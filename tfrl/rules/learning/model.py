@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.nn.lstm import LSTMState, lstm_step
+from tfrl.nn.rnn import LSTMState, lstm_step
 from tfrl.rules.config import ModelConfig
 from tfrl.rules.data.graph import Floats, Ints
 from tfrl.rules.scoring.attention import Attention

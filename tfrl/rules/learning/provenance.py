@@ -19,7 +19,7 @@ from tfrl.rules.data.graph import Ints
 from tfrl.rules.data.sources import Source
 from tfrl.rules.data.triples import Triples
 from tfrl.rules.run_settings import read_flags
-from tfrl.run.checkpoints import Checkpoint
+from tfrl.training.checkpoints import Checkpoint
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def load_for(config: DataConfig, checkpoint: Checkpoint | None) -> Dataset:
     """Load a graph with the checkpoint's ids, and with its splits if it trained on that graph."""
     if checkpoint is None:
         return dataset.load(config)
-    note = checkpoint.note
+    note = checkpoint.metadata
     if note.get("shuffled", True) and (same := _read_as_shuffled(config, checkpoint)):
         return same
     return dataset.load(config, note["relations"], note["words"])
@@ -42,7 +42,7 @@ def trained_triples(data: Dataset, origin: Checkpoint | None, origin_run: Path) 
     inherited = _NOTHING
     if origin and TRAINED in origin.arrays:
         inherited = origin.arrays[TRAINED]
-    elif origin and origin.note["data"] != data.fingerprint():
+    elif origin and origin.metadata["data"] != data.fingerprint():
         inherited = _recovered(origin, origin_run)
     return np.union1d(inherited, _training_hashes(data))
 
@@ -76,7 +76,7 @@ def _read_as_shuffled(config: DataConfig, checkpoint: Checkpoint) -> Dataset | N
 
 def _as_shuffled(source: Source, config: DataConfig, checkpoint: Checkpoint) -> Dataset | None:
     """Return the graph as tfrl 0.1 split it, if that is what the checkpoint was trained on."""
-    note = checkpoint.note
+    note = checkpoint.metadata
     try:
         data = dataset.build(source, config, note["relations"], note["words"], shuffled=True)
     except InputError:

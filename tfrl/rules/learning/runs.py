@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.files.atomic import write_text
-from tfrl.files.documents import Format
+from tfrl.files.documents import DictFormat
+from tfrl.files.writing import write_text
 from tfrl.rules.config import Job, RunConfig, TrainingConfig
 from tfrl.rules.data.graph import Floats
 from tfrl.rules.data.sources import SPLITS
 from tfrl.rules.run_settings import read_flags, write_flags
-from tfrl.run.checkpoints import Checkpoint, Keeper
-from tfrl.run.progress import warm_median
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager
+from tfrl.training.metrics import warm_median
 
-_EXAMPLES = Format("tfrl rule epoch", 1)
+_EXAMPLES = DictFormat("tfrl rule epoch", 1)
 _CHECKPOINT = re.compile(r"model-([0-9]+)(\.index)?")
 _KEPT = 5
 
@@ -64,8 +64,10 @@ class History:
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Keeper(path / "ckpt", "model")
-        self.unfinished = Keeper(path / "ckpt" / "unfinished", "step")  # Within an epoch.
+        self.checkpoints = CheckpointManager(path / "ckpt", "model")
+        self.unfinished = CheckpointManager(
+            path / "ckpt" / "unfinished", "step"
+        )  # Within an epoch.
 
     def best(self, past: History) -> Checkpoint | None:
         kept = self.checkpoints.steps()
@@ -85,7 +87,7 @@ class Run:
 
     def save(self, checkpoint: Checkpoint, examples: Mapping[str, Floats]) -> None:
         """Keeps the last five and the best; also the best before, should this one be damaged."""
-        epoch, epochs = checkpoint.step, checkpoint.note["history"]
+        epoch, epochs = checkpoint.step, checkpoint.metadata["history"]
         _EXAMPLES.write_arrays(self._examples(epoch), {}, dict(examples))
         self.checkpoints.write(checkpoint)
         kept = {
@@ -93,9 +95,9 @@ class Run:
             History(epochs[:-1]).best(),
             *range(epoch - _KEPT + 1, epoch + 1),
         }
-        self.checkpoints.retain(sorted(kept.intersection(self.checkpoints.steps())))
+        self.checkpoints.keep(sorted(kept.intersection(self.checkpoints.steps())))
         if self.unfinished.steps():
-            self.unfinished.retain([])
+            self.unfinished.keep([])
 
     def examples(self, epoch: int) -> dict[str, Floats]:
         return _EXAMPLES.read_arrays(self._examples(epoch))[1]
@@ -105,7 +107,7 @@ class Run:
 
 
 def history(checkpoint: Checkpoint | None) -> History:
-    return History(list(checkpoint.note["history"]) if checkpoint else [])
+    return History(list(checkpoint.metadata["history"]) if checkpoint else [])
 
 
 def run_of(name: str) -> Path:
@@ -120,7 +122,7 @@ def named_checkpoint(name: str) -> Checkpoint:
     """`RUN/ckpt/model-7`, or the best of `RUN`."""
     path, run = Path(name), Run(run_of(name))
     if match := _CHECKPOINT.fullmatch(path.name):
-        keeper = Keeper(path.parent, "model")
+        keeper = CheckpointManager(path.parent, "model")
         if int(match[1]) in keeper.steps():
             return keeper.read(int(match[1]))
     elif best := run.best(history(run.checkpoints.latest(only=()))):

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.nn.updates import descend
 from tfrl.rules.config import RunConfig
 from tfrl.rules.data.graph import Floats, Questions
 from tfrl.rules.learning.model import Controller
 from tfrl.rules.learning.plan import Plan, Planner
 from tfrl.rules.learning.propagation import contrastive_loss, likelihood_loss, propagate
+from tfrl.training.optimize import apply_gradients
 
 _ELEMENT_LIMIT = 5.0
 _NO_NORM_LIMIT = 1e18
@@ -81,7 +81,9 @@ class Trainer:
             else:
                 losses = likelihood_loss(scores, plan, floor)
             loss = tf.reduce_mean(losses)
-        norm = descend(tape, loss, self._model.trainable_variables, self.optimizer, _NO_NORM_LIMIT)
+        norm = apply_gradients(
+            tape, loss, self._model.trainable_variables, self.optimizer, _NO_NORM_LIMIT
+        )
         return tf.where(tf.math.is_finite(norm), losses, float("nan"))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfrl.errors import Error, Interrupted, explained
-from tfrl.files.atomic import write_text
+from tfrl.files.writing import write_text
 from tfrl.rules.data.graph import Floats, Ints
 from tfrl.rules.data.sources import SPLITS
 from tfrl.rules.learning.epoch import Epoch
@@ -17,11 +17,10 @@ from tfrl.rules.learning.provenance import TRAINED
 from tfrl.rules.learning.runs import History, Run, history
 from tfrl.rules.learning.task import Task
 from tfrl.rules.learning.trainer import Trainer
-from tfrl.run.checkpoints import Checkpoint, by_path, values
-from tfrl.run.divergence import LONGEST_STREAK, Streak
-from tfrl.run.folder import run_flags
-from tfrl.run.metrics import MetricsWriter
-from tfrl.run.progress import SaveSchedule, progress_bar
+from tfrl.training.checkpoints import Checkpoint, by_path, values
+from tfrl.training.loop import MOST_SKIPPED_STEPS, NonFiniteGuard
+from tfrl.training.metrics import MetricsWriter, SaveSchedule, progress_bar
+from tfrl.training.run_dir import run_flags
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class _Training:
             resumed.restore(self._variables)
             _log.info("Resuming after epoch %d.", resumed.step)
         self._epoch = self._next_epoch()
-        self._streak, self._schedule = Streak("--learning_rate"), SaveSchedule()
+        self._streak, self._schedule = NonFiniteGuard("--learning_rate"), SaveSchedule()
         self._metrics = MetricsWriter(run.path, run.path / "events", self._epoch.tally.step)
 
     def finish(self, stop: threading.Event) -> None:
@@ -102,7 +101,7 @@ class _Training:
         marks = set(np.linspace(0, len(batches), self._config.print_per_batch + 1).astype(int))
         for losses in self._trainer.epoch(number, batches[tally.batches :]):
             is_finite = epoch.add(losses)
-            self._streak.count(tally.step, is_finite, min(LONGEST_STREAK, len(batches)))
+            self._streak.count(tally.step, is_finite, min(MOST_SKIPPED_STEPS, len(batches)))
             if is_finite and tally.batches in marks:
                 self._metrics.write(tally.step, {"train/running_loss": float(epoch.losses.mean())})
             is_stopped = stop.is_set()

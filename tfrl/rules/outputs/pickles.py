@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.files.atomic import replacing
+from tfrl.files.writing import replacing
 from tfrl.rules.data.graph import Floats
 from tfrl.rules.outputs.weights import Body
 from tfrl.rules.scoring.attention import Attention

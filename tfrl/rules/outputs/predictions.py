@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.atomic import replacing
 from tfrl.files.reading import read_text, suffix
 from tfrl.files.tables import csv_rows
+from tfrl.files.writing import replacing
 from tfrl.rules.config import Job, TripleOptions
 from tfrl.rules.data import dataset, splits
 from tfrl.rules.data.graph import Floats, Graph, Ints

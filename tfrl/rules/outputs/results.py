@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfrl.files.documents import Format
+from tfrl.files.documents import DictFormat
 
-_FORMAT = Format(
+_FORMAT = DictFormat(
     "tfrl rule results", 1, {"figures": dict[str, Any], "per_relation": dict[str, dict[str, float]]}
 )
 _FILE = "results.json"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tfrl.files.atomic import write_text
 from tfrl.files.tables import table
+from tfrl.files.writing import write_text
 from tfrl.rules.data import splits
 from tfrl.rules.data.dataset import Dataset
 from tfrl.rules.data.graph import Graph
@@ -14,7 +14,7 @@ from tfrl.rules.outputs.measures import Rule, inverted, measure, without_circula
 from tfrl.rules.outputs.notation import Notation
 from tfrl.rules.outputs.weights import Body, shares
 from tfrl.rules.scoring.scorer import Scorer
-from tfrl.run.progress import progress_bar
+from tfrl.training.metrics import progress_bar
 
 Weights = dict[int, dict[Body, float]]  # By query, heaviest first.
 

@@ -1,1 +1,0 @@
-"""What every run needs: a folder, checkpoints, metrics, progress, signals and devices."""

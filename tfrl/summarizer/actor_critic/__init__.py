@@ -1,1 +1,0 @@
-"""The summarizer's side of the critic: `step.py` is the training step."""

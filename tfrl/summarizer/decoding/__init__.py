@@ -1,1 +1,0 @@
-"""From a model to summaries: search, sampling, `decode`, `summarize` and `export`."""

@@ -1,1 +1,0 @@
-"""The eval job, and `compare`."""

@@ -1,1 +1,0 @@
-"""The network: encoder, decoder and their options."""

@@ -1,0 +1,1 @@
+"""The networks that implement the `Seq2Seq` protocol."""

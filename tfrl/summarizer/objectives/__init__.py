@@ -1,1 +1,0 @@
-"""What training minimises: small pieces, which `combined` weighs and adds."""

@@ -1,1 +1,0 @@
-"""What a summary is paid."""

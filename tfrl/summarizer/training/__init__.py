@@ -1,1 +1,0 @@
-"""`train`: its start, its loop, and the ways to take up earlier weights."""

@@ -1,1 +1,0 @@
-"""One reader for each way in which people store pairs of texts."""

@@ -1,0 +1,321 @@
+"""Which split a file belongs to by its name and folder, and which layouts leave that unclear.
+
+Holding out validation and test data by a hash, so that edits do not reshuffle a corpus.
+"""
+
+import collections
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tfrl.errors import InputError
+from tfrl.files.reading import suffix
+from tfrl.text.examples import Example
+
+_log = logging.getLogger(__name__)
+
+SPLITS = ("train", "valid", "test")
+_SPLIT_OF_NAME = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "development", "testa"), "valid"),
+    **dict.fromkeys(("eval", "evaluation"), "valid"),
+    **dict.fromkeys(("test", "testing", "testb", "heldout", "holdout"), "test"),
+}
+# Words that may stand beside a split's name without making it the name of something else.
+_NEUTRAL_WORDS = {"data", "dataset", "set", "split", "part", "partial", "shard", "chunk", "of"}
+_NEUTRAL_WORDS |= {"all", "full", "final", "clean", "cleaned", "new", "my", "small", "v"}
+_TITLE_WORDS = {"the", "an", "and", "on", "from", "with", "without"}
+_EVAL_WORDS = {"eval", "evaluation"}
+_VERSION = re.compile(r"v\d{1,3}(\.\d+)*|\d{1,3}(\.\d+)+", re.IGNORECASE)
+
+
+def split_of(name: str) -> str:
+    """Returns the split that a whole word of a name mentions, or "".
+
+    Of several, the last counts, except in a phrase like `test_from_training_site`.
+    """
+    words = _words(name)
+    if (leading := _leading_split(name)) and _TITLE_WORDS.intersection(words):
+        return leading
+    return next(filter(None, map(_SPLIT_OF_NAME.get, reversed(words))), "")
+
+
+def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
+    """Returns the split that each file's name or folder plainly marks, or "" for none.
+
+    The files are judged together, because a name can mention a split without meaning it. These
+    names mark one:
+
+    - `train.txt`, `train_data/`, `partial-train/`, `test_000.bin`, `ptb.train.txt` and
+      `train_from_web.csv`, always;
+    - `news-test.txt` and `test_with_answers.txt`, beside a name that marks a split;
+    - any that mentions a split, beside the same name with another split or none, or if all the
+      names mention one.
+
+    So `the-night-train.txt` among other stories marks none. A file's own name comes first, then its
+    folders from the inside out. The folder that holds all the files marks nothing.
+    """
+    parts = _parts(files)
+    of_file = _marks({file.name for file in parts})
+    of_folder = _marks({name for names in parts.values() for name in names[:-1]})
+    marks = {}
+    for file, (*folders, name) in parts.items():
+        candidates = [of_file[name], *(of_folder[folder] for folder in reversed(folders))]
+        marks[file] = next(filter(None, candidates), "")
+    return marks
+
+
+def _marks(names: set[str]) -> dict[str, str]:
+    """Returns the split that each of some files' or folders' names marks among the others."""
+    mentioned = {name: split_of(name) for name in names}
+    subjects = {name: _subject(name) for name in names}
+    splits_of_subject = collections.defaultdict(set)
+    for name in names:
+        splits_of_subject[subjects[name]].add(mentioned[name])
+    marked = {
+        name
+        for name in names
+        if mentioned[name]
+        and (
+            _is_plain(name)
+            or len(splits_of_subject[subjects[name]]) > 1
+            or _leading_split(name) == "train"
+        )
+    }
+    if all(mentioned.values()):
+        return mentioned
+    if marked:
+        marked |= {n for n in names if _leading_split(n) or _TITLE_WORDS.isdisjoint(subjects[n])}
+    return {name: mentioned[name] if name in marked else "" for name in names}
+
+
+def _is_plain(name: str) -> bool:
+    """Tells whether a name can only mean its split, as `train_data` and `ptb.train.txt` do."""
+    return not _subject(name) or not _SPLIT_OF_NAME.keys().isdisjoint(name.lower().split("."))
+
+
+def _leading_split(name: str) -> str:
+    return _SPLIT_OF_NAME.get(next(iter(_words(name)), ""), "")
+
+
+def _subject(name: str) -> tuple[str, ...]:
+    """Returns what a name says beside its split, its numbers and its ending."""
+    words = _words(Path(name.removesuffix(".gz")).stem)
+    return tuple(w for w in words if w not in _SPLIT_OF_NAME and w not in _NEUTRAL_WORDS)
+
+
+def _words(name: str) -> list[str]:
+    """Splits a name into lower-case words, also within `TrainData` and `testset`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
+    spaced = re.sub(r"(held|hold)[-_ ]out", r"\1out", spaced)
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=(data|set)(?![a-z]))", " ", spaced))
+
+
+def assign_splits(files: Sequence[Path]) -> dict[Path, str]:
+    """Returns the split of each file of a corpus, and refuses a layout that leaves one unclear.
+
+    Either every file gets a split or none does. Files without a mark are training data if only
+    held-out files have one, and `eval` is the test split if another file is the validation split.
+    """
+    splits, parts = marked_splits(files), _parts(files)
+    _check_versions(parts)
+    _check_copies(parts, splits)
+    check_training_names(splits)
+
+    unmarked = [file for file in files if not splits[file]]
+    if training := next((file for file in files if splits[file] == "train"), None):
+        if unmarked:
+            raise InputError(
+                f"{unmarked[0]} lies beside {training}, and its name gives no split, so it may hold"
+                " test rows. Put `train`, `valid` or `test` in its name, move it away, or give a"
+                " glob that leaves it out."
+            )
+    elif any(splits.values()):
+        splits |= dict.fromkeys(unmarked, "train")
+    return with_eval_resolved(splits)
+
+
+def with_eval_resolved(splits: Mapping[Path, str]) -> dict[Path, str]:
+    """Returns the splits with `eval` as the test, if another name gives the validation split."""
+    parts = _parts(splits)
+    valid = [file for file, split in splits.items() if split == "valid"]
+    evals = [f for f in valid if _EVAL_WORDS.intersection(_words(_marking(parts[f])[0]))]
+    if not evals or len(evals) == len(valid):
+        return dict(splits)
+    if "test" in splits.values():
+        raise InputError(
+            f"{evals[0]} may be validation or test data, since there are files for both. Put"
+            " `valid` or `test` in its name instead, or move it away."
+        )
+    return {**splits, **dict.fromkeys(evals, "test")}
+
+
+def is_plainly_marked(splits: Mapping[Path, str], split: str) -> bool:
+    """Tells whether each file of a split has it from a name like `train.txt` or `train_data/`."""
+    return all(
+        any(split_of(name) == split and _is_plain(name) for name in names)
+        for file, names in _parts(splits).items()
+        if splits[file] == split
+    )
+
+
+def _parts(files: Iterable[Path]) -> dict[Path, tuple[str, ...]]:
+    """Returns each file's folders and name, below the folder that holds all the files."""
+    places = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
+    if not places:
+        return {}
+    depth = len(Path(os.path.commonpath({place.parent for place in places.values()})).parts)
+    return {file: place.parts[depth:] for file, place in places.items()}
+
+
+def _marking(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the end of a path, from the last name that mentions a split."""
+    return parts[max((n for n, name in enumerate(parts) if split_of(name)), default=0) :]
+
+
+def _check_versions(parts: dict[Path, tuple[str, ...]]) -> None:
+    """Refuses folders like `1.0.0/` and `2.0.0/` side by side."""
+    first: dict[tuple[str, ...], str] = {}
+    for file, names in parts.items():
+        for depth, name in enumerate(names[:-1]):
+            if (
+                _VERSION.fullmatch(name)
+                and (other := first.setdefault(names[:depth], name)) != name
+            ):
+                folder = file.absolute().parents[len(names) - depth - 2]
+                raise InputError(
+                    f"{folder.with_name(other)} and {folder} look like two versions of the same"
+                    " examples. Give one of those folders."
+                )
+
+
+def _check_copies(parts: dict[Path, tuple[str, ...]], splits: dict[Path, str]) -> None:
+    """Refuses `train.csv` beside `train.jsonl`, and `a/train.csv` beside `b/train.csv`."""
+    first: dict[tuple[str, ...], Path] = {}
+    for file, names in parts.items():
+        *folders, name = _marking(names) if splits[file] else names
+        is_shard = "-of-" in suffix(file)  # TFDS numbers its shards after the ending.
+        stem = name if is_shard else Path(name.lower().removesuffix(".gz")).stem
+        other = first.setdefault((splits[file], *folders, stem), file)
+        if other != file and stem != "*":  # That stands for a folder's stories.
+            raise InputError(
+                f"{other} and {file} look like the same examples. Move one away, or give a folder"
+                " or a glob that holds only one."
+            )
+
+
+def check_training_names(splits: Mapping[Path, str]) -> None:
+    """Refuses a file that would train although its name or a folder's may mean otherwise."""
+    for file, names in _parts(splits).items():
+        for name in names if splits[file] in ("", "train") else ():
+            if split_of(name) in ("", "train") or "train" in _words(name):
+                continue
+            if _is_story_title(name):
+                _log.warning("%s is taken for a title, and not for held-out data.", file)
+            elif not splits[file] or _is_plain(name):
+                raise InputError(
+                    f"{file}: cannot tell whether {name!r} means the {split_of(name)} split. Name"
+                    f" it `{split_of(name)}` if so, or take that word out of its name."
+                )
+
+
+def _is_story_title(name: str) -> bool:
+    """Tells whether a name is like `the-acid-test.txt`."""
+    return suffix(Path(name)) == ".txt" and _words(name)[0] == "the" and len(_subject(name)) > 1
+
+
+def hash_position(key: str, seed: int) -> float:
+    """Returns a number in [0, 1) that is uniform over keys, and the same on every machine."""
+    digest = hashlib.sha256(f"{seed}\0{key}".encode(errors="surrogatepass")).digest()
+    return (int.from_bytes(digest[:8]) >> 11) / 2**53
+
+
+def split_by_hash(keys: Sequence[str], fractions: Mapping[str, float], seed: int) -> list[str]:
+    """Returns the split of each item: one of the names in `fractions`, or "train".
+
+    An item's split depends on the seed and on its own key alone, so items with equal keys stay
+    together, and adding, deleting or reordering items moves no other. The fractions are met on
+    average, not exactly.
+
+    Two exceptions serve small corpora. A split that would be empty borrows the key whose hash came
+    nearest to it, as long as another split can spare one. That choice changes only if the borrowed
+    key is deleted or a nearer one is added. And a key that most of the items share always trains.
+    """
+    sizes = collections.Counter(keys)
+    positions = {key: hash_position(key, seed) for key in sizes}
+    intervals = _intervals(fractions)
+    dominant = {key for key, size in sizes.items() if 2 * size > len(keys)}
+    splits = dict.fromkeys(sizes, "train")
+    for split, (low, high) in intervals.items():
+        splits |= {k: split for k, x in positions.items() if low <= x < high and k not in dominant}
+
+    for split, (low, high) in intervals.items():
+        counts = collections.Counter(splits.values())
+        if counts[split]:
+            continue
+        spare = [key for key in sizes if counts[splits[key]] > 1 and key not in dominant]
+        if not spare and split == "train":
+            spare = list(sizes)
+        if spare:
+            distances = [(max(low - positions[k], positions[k] - high), k) for k in spare]
+            splits[min(distances)[1]] = split
+    return [splits[key] for key in keys]
+
+
+def _intervals(fractions: Mapping[str, float]) -> dict[str, tuple[float, float]]:
+    """Returns the range of hash positions that each split takes, with "train" first.
+
+    The test split grows from 0 and the others from 1, so that neither the validation split nor the
+    test split depends on the other's fraction.
+    """
+    bottom, top = fractions.get("test", 0.0), 1.0
+    held_out = {}
+    for split, fraction in fractions.items():
+        if fraction and split == "test":
+            held_out[split] = (0.0, fraction)
+        elif fraction:
+            held_out[split] = (top - fraction, top)
+            top -= fraction
+    return {"train": (bottom, top), **held_out}
+
+
+def text_key(text: str) -> str:
+    """Returns a key that is equal for texts that differ only in letter case and spacing."""
+    return " ".join(text.casefold().split())
+
+
+def hold_out(
+    examples: list[Example], fractions: Mapping[str, float], seed: int
+) -> dict[str, list[Example]]:
+    """Divides examples into "train" and the splits of `fractions`, by their group or article."""
+    splits: dict[str, list[Example]] = {split: [] for split in ("train", *fractions)}
+    names = split_by_hash(_linked_keys(examples), fractions, seed)
+    for example, split in zip(examples, names, strict=True):
+        splits[split].append(example)
+    return splits
+
+
+def _linked_keys(examples: list[Example]) -> list[str]:
+    """Returns a key for each example, which is shared by all that a group or an article links.
+
+    The key is the name of the group, or the article where there is no group. Groups that have an
+    article in common go by the first of their names in alphabetical order.
+    """
+    parents: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while (parent := parents.get(key, key)) != key:
+            parents[key] = parents.get(parent, parent)
+            key = parents[key]
+        return key
+
+    # "group" sorts before "text", so a group's name is preferred to an article.
+    articles = [f"text:{text_key(example.article)}" for example in examples]
+    for example, article in zip(examples, articles, strict=True):
+        if example.group:
+            first, second = sorted((root(f"group:{example.group}"), root(article)))
+            parents[second] = first
+    return [root(article) for article in articles]

@@ -1,0 +1,234 @@
+"""The devices and processes that train one model together, through `tf.distribute`.
+
+Running a function of a batch in shares: on several devices at once, and several times in turn.
+
+Arguments of two or more axes are split along the first. Scalars and vectors go to every share.
+
+Each worker keeps the weights on its first device, and lends them to the others for a call. So the
+model and the optimizer are the ones that a single device uses, and its update is compiled whole.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrl.errors import Error, InputError, Interrupted, NotFinite
+from tfrl.training.devices import Placement
+
+_log = logging.getLogger(__name__)
+
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+_ANOTHER_STOPPED = "Another worker has stopped, and its message says why."
+_BROKEN_LINK = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+class WorkerLost(Error):
+    """Another worker has gone, so no more steps can be taken."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    hosts: tuple[str, ...] = ("localhost",)  # Of each worker. The first is the chief.
+    worker: int = 0  # This process's place among them.
+
+
+class Cluster:
+    """By default, one process with one device."""
+
+    def __init__(
+        self, strategy: tf.distribute.Strategy | None = None, roster: Roster | None = None
+    ) -> None:
+        self.strategy = strategy or tf.distribute.get_strategy()
+        self.roster = roster or Roster()
+        self.workers = len(self.roster.hosts)
+        self.replicas: int = self.strategy.num_replicas_in_sync
+        self.own_replicas = self.replicas // self.workers
+        self.is_chief = self.roster.worker == 0
+        self._reduce = tf.function(self._mean, autograph=False)
+
+    def mean(self, per_replica: Any) -> Any:
+        """Over every worker's replicas, for nested tensors. It waits for all workers to call it."""
+        try:
+            return self._reduce(per_replica)
+        except _BROKEN_LINK:
+            raise WorkerLost("Another worker is gone. Start all of them again to resume.") from None
+
+    def mean_of_workers(self, figures: Mapping[str, Any]) -> dict[str, float]:
+        values = np.array(list(figures.values()), np.float64)
+        if self.workers > 1 and figures:
+            values = self.mean(tf.constant(values)).numpy()
+        return dict(zip(figures, values.tolist(), strict=True))
+
+    def reduce_any(self, holds: bool) -> bool:
+        return self.mean_of_workers({"share": holds})["share"] > 0
+
+    def barrier(self) -> None:
+        """Waits until every worker has called this."""
+        self.reduce_any(False)
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Runs a block in every worker. If it raises in one of them, it raises in all.
+
+        Otherwise the others would wait for that worker at the next gradient update.
+        """
+        try:
+            yield
+        except Error as error:
+            is_skip = isinstance(error, NotFinite)
+            with contextlib.suppress(WorkerLost):
+                others = self.mean_of_workers({"failed": not is_skip, "skipped": is_skip})
+                if is_skip and others["failed"]:
+                    raise Interrupted(_ANOTHER_STOPPED) from None
+            raise
+        others = self.mean_of_workers({"failed": False, "skipped": False})
+        if others["failed"]:
+            raise Interrupted(_ANOTHER_STOPPED)
+        if others["skipped"]:
+            raise NotFinite("Another worker's outputs are not finite.")
+
+    def _mean(self, per_replica: Any) -> Any:
+        def reduce(values: Any) -> Any:
+            placed = tf.nest.map_structure(tf.identity, values)  # An argument has no device.
+            return tf.distribute.get_replica_context().all_reduce("MEAN", placed)
+
+        reduced = self.strategy.run(reduce, (per_replica,))
+        return self.strategy.experimental_local_results(reduced)[0]
+
+
+SINGLE = Cluster()
+
+
+def join(placement: Placement) -> Cluster:
+    """Call this before any op runs, and before signal handlers are set: it replaces SIGTERM's."""
+    if placement.strategy == "none":
+        return SINGLE
+    if placement.strategy == "mirrored":
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        cluster = Cluster(tf.distribute.MirroredStrategy([device.name for device in devices]))
+    else:
+        roster = _roster()
+        if not placement.insecure:
+            raise InputError(
+                "--strategy=multi_worker opens a port on every network interface, without"
+                " authentication, and anyone who reaches it can run code in this process. Add"
+                " --insecure if you trust the network, or use --strategy=mirrored on one machine."
+            )
+        _log.info("Waiting for all %d workers.", len(roster.hosts))
+        try:
+            cluster = Cluster(tf.distribute.MultiWorkerMirroredStrategy(), roster)
+        except tf.errors.OpError as error:
+            cause = error.message.partition("\n")[0]
+            raise Error(f"The workers could not meet: {cause}. Check TF_CONFIG.") from None
+    if cluster.replicas > 1:
+        _log.info("Each batch is shared among %d devices.", cluster.replicas)
+    else:
+        _log.warning("There is only one device, so --strategy has no effect.")
+    return cluster
+
+
+def _roster() -> Roster:
+    try:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        jobs = resolver.cluster_spec().as_dict()
+        tasks = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
+        hosts = tuple(jobs[job][number].rsplit(":", 1)[0] for job, number in tasks)
+        return Roster(hosts, tasks.index((resolver.task_type, resolver.task_id)))
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(
+            "--strategy=multi_worker needs TF_CONFIG to list the workers and name this one, like"
+            f" {_EXAMPLE}. It is {os.environ.get('TF_CONFIG') or 'not set'}."
+        ) from None
+
+
+Function = Callable[..., Any]
+Compiler = Callable[[Function], Function]
+
+
+def compiled(function: Function) -> Function:
+    result: Function = tf.function(function, jit_compile=True, autograph=False)
+    return result
+
+
+class DataParallel:
+    def __init__(self, cluster: Cluster, turns: int, variables: Sequence[keras.Variable]) -> None:
+        """`variables` are all that the functions read."""
+        self.cluster, self.variables = cluster, variables
+        self._strategy, self._turns = cluster.strategy, turns
+        self.is_whole = cluster.replicas * turns == 1
+
+    def joined(self, function: Function) -> Function:
+        """For a function with results for each row. Other workers take no part."""
+        if self.is_whole:
+            return compiled(function)
+        on_device = self._with_lent_weights(function)
+
+        @tf.function(autograph=False)
+        def turn(arguments: Any) -> Any:
+            results = self._strategy.run(on_device, (self._weights(), arguments))
+            return self._strategy.experimental_local_results(results)
+
+        def join(*parts: tf.Tensor | None) -> tf.Tensor | None:
+            return None if parts[0] is None else tf.concat(parts, 0)
+
+        def run(*arguments: Any) -> Any:
+            results = [result for share in self._split(arguments) for result in turn(share)]
+            return tf.nest.map_structure(join, *results)
+
+        return run
+
+    def averaged(self, function: Function) -> Function:
+        """For a function whose results are means over its rows. Every worker must call it."""
+        on_device = self._with_lent_weights(function)
+
+        def add(total: Any, weights: list[tf.Tensor], arguments: Any) -> Any:
+            part = tf.nest.map_structure(lambda x: x / self._turns, on_device(weights, arguments))
+            return part if total is None else tf.nest.map_structure(tf.add, total, part)
+
+        @tf.function(autograph=False)
+        def turn(total: Any, arguments: Any) -> Any:
+            return self._strategy.run(add, (total, self._weights(), arguments))
+
+        def run(*arguments: Any) -> Any:
+            total = None
+            for share in self._split(arguments):
+                total = turn(total, share)
+            return self.cluster.mean(total)
+
+        return run
+
+    def _weights(self) -> list[tf.Tensor]:
+        return [tf.convert_to_tensor(variable) for variable in self.variables]
+
+    def _with_lent_weights(self, function: Function) -> Function:
+        def run(weights: list[tf.Tensor], arguments: Any) -> Any:
+            with keras.StatelessScope(list(zip(self.variables, weights, strict=True))):
+                return function(*arguments)
+
+        return compiled(run)
+
+    def _split(self, arguments: Any) -> Iterator[Any]:
+        """For each turn, the arguments of each of this worker's devices."""
+        devices = self.cluster.own_replicas
+        count = devices * self._turns
+        columns = [
+            tf.split(x, count) if x.shape.rank > 1 else [x] * count
+            for x in map(tf.convert_to_tensor, tf.nest.flatten(arguments))
+        ]
+        shares = (tf.nest.pack_sequence_as(arguments, row) for row in zip(*columns, strict=True))
+        for _ in range(self._turns):  # It asks for its devices' values in order.
+            yield self._strategy.experimental_distribute_values_from_function(
+                lambda _: next(shares)
+            )

@@ -1,0 +1,123 @@
+"""A job's figures, as `metrics.jsonl` and as TensorBoard events.
+
+Progress bars on stderr, and the clocks of a long loop.
+"""
+
+import io
+import math
+import statistics
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+from tfrl.files import writing
+
+_FILE = "metrics.jsonl"
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    return list(filter(_is_row, writing.whole_rows(folder / _FILE)))
+
+
+def _is_row(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and "step" in row
+        and all(isinstance(x, int | float) and abs(x) <= sys.float_info.max for x in row.values())
+    )
+
+
+class MetricsWriter:
+    """It writes at once. TensorBoard's own writer has a thread, which a full disk would kill."""
+
+    def __init__(self, folder: Path, events: Path, resumed_step: int | None = None) -> None:
+        """Rows beyond `resumed_step` describe work that was lost, and are dropped."""
+        self._rows = folder / _FILE
+        last = math.inf if resumed_step is None else resumed_step
+        writing.start(self._rows, (row for row in read_metrics(folder) if row["step"] <= last))
+        events.mkdir(parents=True, exist_ok=True)
+        self._events = events / f"events.out.tfevents.{time.time_ns()}"
+        self._add(file_version="brain.Event:2")
+        if resumed_step is not None:  # TensorBoard forgets what it has from this step on.
+            self._add(step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        writing.add(self._rows, {"step": step, **finite})
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
+        self._add(step=step, summary=Summary(value=scalars))
+
+    def _add(self, **fields: Any) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        writing.append(self._events, record.getvalue())
+
+
+SAVE_SECONDS = 60
+_TIMED_STEPS = 1000
+
+
+def progress_bar(
+    label: str, total: int, unit: str, initial: int = 0, is_hidden: bool = False
+) -> "tqdm[NoReturn]":
+    """Returns a progress bar on stderr. In a log file it is redrawn only now and then."""
+    pause = 0.2 if sys.stderr.isatty() else 20
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        initial=initial,
+        mininterval=pause,
+        maxinterval=3 * pause,
+        dynamic_ncols=True,
+        disable=is_hidden,
+    )
+
+
+class StepTimer:
+    """The median time between calls of `lap`."""
+
+    def __init__(self) -> None:
+        self._last = time.perf_counter()
+        self._laps: deque[float] = deque(maxlen=_TIMED_STEPS)
+
+    def lap(self) -> float:
+        start, self._last = self._last, time.perf_counter()
+        self._laps.append(self._last - start)
+        return self._laps[-1]
+
+    def median(self) -> float:
+        return warm_median(list(self._laps))
+
+
+def warm_median(seconds: list[float]) -> float:
+    """Without the first, which compiles."""
+    return statistics.median(seconds[1:] or seconds or [0.0])
+
+
+class SaveSchedule:
+    """Every `steps` steps, or once a minute if that is 0.
+
+    From a shorter `first_seconds`, each pause is twice the last until they are a minute long.
+    """
+
+    def __init__(self, steps: int = 0, first_seconds: float = SAVE_SECONDS) -> None:
+        self._steps = steps
+        self._pause = first_seconds
+        self._last = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._steps:
+            return step % self._steps == 0
+        if time.monotonic() - self._last < self._pause:
+            return False
+        self._last, self._pause = time.monotonic(), min(2 * self._pause, SAVE_SECONDS)
+        return True
