@@ -1,8 +1,6 @@
-"""Where a job's arithmetic runs. A run folder remembers none of this.
+"""Starting TensorFlow and Keras: the backend, the devices, and the process's memory.
 
-The process's memory: reusing it from step to step, and running out of it.
-
-Starting TensorFlow in a process of our own.
+This module imports neither of them until it is asked to, since they must be configured first.
 """
 
 import contextlib
@@ -31,6 +29,8 @@ def gpu_setting() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Placement(Settings):
+    """The devices that training runs on. A run folder does not store them."""
+
     gpu_num: int = gpu_setting()
     strategy: str = setting(
         "none",
@@ -55,23 +55,28 @@ class Placement(Settings):
             )
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
-    """XLA allocates its scratch space on every step. By default glibc maps it afresh each time, and
-    the page faults take about a quarter of a small model's step."""
+def _keep_freed_memory() -> None:
+    """Tells glibc to reuse freed memory, and not to give it back to the system.
+
+    XLA allocates its scratch space on every step. By default glibc maps it afresh each time, and
+    the page faults take about a quarter of a small model's step.
+    """
     if _GLIBC:
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever they are told.
         _GLIBC.mallopt(_M_MMAP_MAX, 0)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextlib.contextmanager
 def trimmed_if_grown() -> Iterator[None]:
-    """Around a step. One that grows the heap often leaves its scratch space split by a small
-    allocation, so that the next takes another. Giving the pages back keeps only one resident."""
+    """Gives unused pages back to the system, if the training step inside has grown the heap.
+
+    Such a step often leaves its scratch space split by a small allocation, so that the next step
+    takes another. Giving the pages back keeps only one of them resident.
+    """
     if not _GLIBC:
         yield
         return
@@ -84,7 +89,7 @@ def trimmed_if_grown() -> Iterator[None]:
 
 @contextlib.contextmanager
 def memory_advice(remedy: str) -> Iterator[None]:
-    """Turns running out of memory, on any device, into one line."""
+    """Turns running out of memory, on any device, into an `OutOfMemory` that gives the remedy."""
     try:
         yield
     except Exception as error:
@@ -99,13 +104,21 @@ def memory_advice(remedy: str) -> Iterator[None]:
 def start_tensorflow(
     gpu: int = CPU, *, threads: int = 0, graphs: int = 0, split: Placement | None = None
 ) -> None:
-    """Import it quietly and set up its devices. Call this before anything else imports it.
+    """Imports TensorFlow quietly, and sets up its devices, in a process that tfrl owns.
 
-    `threads` limits those of an op, and `graphs` how many ops run side by side.
+    Call this before anything else imports TensorFlow.
+
+    Args:
+        gpu: The only GPU to leave visible, or -1 for none.
+        threads: The most threads that one op uses; 0 leaves that to TensorFlow.
+        graphs: The most ops that run side by side; 0 takes `threads`.
+        split: If it has a strategy, all GPUs stay visible.
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    keep_freed_memory()
+    _keep_freed_memory()
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever they are told.
     with (
         _silenced_stderr() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" else contextlib.ExitStack()
     ):
@@ -114,10 +127,7 @@ def start_tensorflow(
     tf.get_logger().setLevel(logging.ERROR)
     gpus = present if split and split.strategy != "none" else present[gpu : gpu + 1]
     if present and not gpus:
-        raise InputError(
-            f"There is no GPU {gpu}: TensorFlow sees {len(present)}, numbered from 0. Give one of"
-            " those, or -1 for the CPU."
-        )
+        raise _no_such_gpu(gpu, len(present))
     tf.config.set_visible_devices(gpus, "GPU")
     for device in gpus:  # So that a trainer, its eval job and its critic can share a card.
         tf.config.experimental.set_memory_growth(device, True)
@@ -129,6 +139,65 @@ def start_tensorflow(
         tf.config.threading.set_inter_op_parallelism_threads(graphs or threads)
     if gpu != CPU:
         _announce(tf, gpus)
+
+
+def import_keras() -> None:
+    """Imports Keras with its TensorFlow backend, whatever `keras.json` or the environment names."""
+    if "keras" not in sys.modules:
+        # `import tensorflow` tries to import Keras. If the backend in `keras.json` is not
+        # installed, it hides the failure and leaves some modules behind that have chosen it.
+        for name in [name for name in sys.modules if name.startswith("keras.")]:
+            del sys.modules[name]
+        named = os.environ.get("KERAS_BACKEND")
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+        try:
+            importlib.import_module("keras")
+        finally:  # The program's own child processes keep the backend that it chose.
+            del os.environ["KERAS_BACKEND"]
+            os.environ.update({"KERAS_BACKEND": named} if named else {})
+    if (backend := sys.modules["keras"].backend.backend()) != "tensorflow":
+        raise InputError(
+            f"Keras is already imported with its {backend} backend, and tfrl needs the TensorFlow"
+            " one. Set the environment variable KERAS_BACKEND=tensorflow before Keras or TensorFlow"
+            " is imported, or use the `tfrl` command, which has a process of its own."
+        )
+
+
+@contextlib.contextmanager
+def borrowed_tensorflow(placement: Placement) -> Iterator[None]:
+    """Runs the block on the chosen device, in a process that belongs to the user's program.
+
+    Unlike `start_tensorflow`, it hides no device, and puts back the settings that it changes.
+    """
+    import_keras()
+    keras, tf = sys.modules["keras"], importlib.import_module("tensorflow")
+    gpus = tf.config.get_visible_devices("GPU")
+    if placement.gpu_num >= len(gpus) > 0:
+        raise _no_such_gpu(placement.gpu_num, len(gpus))
+    with contextlib.suppress(RuntimeError, ValueError):  # The program has set up its GPUs already.
+        for gpu in gpus:  # So that the eval job and the critic can share the card.
+            tf.config.experimental.set_memory_growth(gpu, True)
+    device = f"GPU:{placement.gpu_num}" if gpus and placement.gpu_num != CPU else "CPU:0"
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    _keep_freed_memory()
+    try:
+        with tf.device(device) if placement.strategy == "none" else contextlib.nullcontext():
+            yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+        if _GLIBC:  # These are the limits that glibc's own adjustment ends at.
+            _GLIBC.mallopt(_M_MMAP_MAX, 2**16)
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)
+            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**26)
+            _GLIBC.malloc_trim(ctypes.c_size_t(0))
+
+
+def _no_such_gpu(gpu: int, count: int) -> InputError:
+    return InputError(
+        f"There is no GPU {gpu}: TensorFlow sees {count}, numbered from 0. Give one of those, or -1"
+        " for the CPU."
+    )
 
 
 def _announce(tf: Any, gpus: list[Any]) -> None:
@@ -155,7 +224,7 @@ def _has_nvidia_card() -> bool:
 
 @contextlib.contextmanager
 def _silenced_stderr() -> Iterator[None]:
-    """Native libraries print before they read the log level."""
+    """Hides what native libraries print before they have read the log level."""
     sys.stderr.flush()
     saved, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, 2)
