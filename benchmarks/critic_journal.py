@@ -50,7 +50,7 @@ def random_episodes() -> Episodes:
 
 def serve_until_killed(run: Path, has_journal: bool) -> None:
     start_tensorflow(threads=1, graphs=2)
-    from tfrl_server.config import ServerConfig
+    from tfrl.critic.config import ServerConfig
     from tfrl_server.journal import Journal
     from tfrl_server.serving import serve
 

@@ -31,7 +31,7 @@ _HOMES = {
     **dict.fromkeys(("Summarizer", "rouge"), "api"),
     **dict.fromkeys(("Trained", "train"), "api"),
     "CriticClient": "critic.client",
-    **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.episodes"),
+    **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.types"),
     **dict.fromkeys(("Error", "InputError"), "errors"),
 }
 

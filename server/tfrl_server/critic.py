@@ -14,28 +14,19 @@ from collections.abc import Callable, Iterable
 import keras
 import numpy as np
 
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.learner import Learner
-from tfrl.critic.types import (
-    BestActions,
-    Episodes,
-    Estimates,
-    Invalid,
-    Schema,
-    Status,
-    check_schema,
-    check_top_k,
-    checked,
-    checked_for_replay,
-)
+from tfrl.critic.learner import CriticLearner
+from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.errors import Error, explained
-from tfrl.rl.replay import Replay
+from tfrl.rl.replay import ReplayBuffer
+from tfrl.rpc.codec import InvalidMessage
 from tfrl.rpc.server import THREADS
 from tfrl.settings import differences
 from tfrl.training.checkpoints import Checkpoint, values
 from tfrl_server.journal import Insert
 from tfrl_server.storage import Storage
+from tfrl_server.validation import check_schema, check_top_k, validate_episodes, validate_for_replay
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +91,7 @@ class NotStored(Error):
 @dataclasses.dataclass(frozen=True)
 class _Opened:
     schema: Schema
-    learner: Learner
+    learner: CriticLearner
 
 
 class Critic:
@@ -117,7 +108,7 @@ class Critic:
         self._seed = seed
         self._changed = threading.Condition()
         self._opened: _Opened | None = None
-        self._replay = Replay(config.dqn_replay_buffer_size, config.dqn_priority_exponent)
+        self._replay = ReplayBuffer(config.dqn_replay_buffer_size, config.dqn_priority_exponent)
         self._sequences: dict[str, int] = {}  # The last insert of each client, oldest first.
         self._waiting: collections.deque[object] = collections.deque()
         self._estimating = threading.Semaphore(_ESTIMATES_AT_ONCE)
@@ -134,18 +125,18 @@ class Critic:
             if self._opened is None:
                 check_schema(schema, self._config)
                 keras.utils.set_random_seed(self._seed)
-                self._opened = _Opened(schema, Learner(schema, self._config))
+                self._opened = _Opened(schema, CriticLearner(schema, self._config))
             elif clash := differences(vars(self._opened.schema), vars(schema)):
                 raise SchemaClash(f"This critic's {clash}. Use a server with another run folder.")
 
     def estimate(self, episodes: Episodes) -> Estimates:
         opened = self._require_open()
         with self._estimating:
-            return opened.learner.estimate(checked(episodes, opened.schema))
+            return opened.learner.estimate(validate_episodes(episodes, opened.schema))
 
     def best_actions(self, episodes: Episodes, count: int) -> BestActions:
         opened = self._require_open()
-        episodes = checked(episodes, opened.schema)
+        episodes = validate_episodes(episodes, opened.schema)
         check_top_k(count, episodes, opened.schema, self._config)
         with self._estimating:
             return opened.learner.best_actions(episodes.states, count)
@@ -156,12 +147,12 @@ class Critic:
 
     def add(self, episodes: Episodes, client: str, sequence: int, patience: float) -> None:
         if not 0 < len(client) <= _LONGEST_CLIENT_ID or sequence < 1:
-            raise Invalid(
+            raise InvalidMessage(
                 f"Give a client_id of 1 to {_LONGEST_CLIENT_ID} characters and a sequence."
             )
         if self._is_frozen:
             raise SchemaClash("This critic is frozen. Train against one without --frozen_from.")
-        padded = checked_for_replay(episodes, self._require_open().schema)
+        padded = validate_for_replay(episodes, self._require_open().schema)
         config = self._config
 
         def is_repeat() -> bool:
@@ -201,7 +192,7 @@ class Critic:
         update = self._require_open().learner.update(Episodes(**sample.items), sample.weights)
         with self._changed:
             self._failed_draws, self._moved_at = 0, time.monotonic()
-            self._replay.set_errors(sample.serials, update.errors)
+            self._replay.update_priorities(sample.ids, update.errors)
             self._updates += 1
             self._owed -= 1
             self._loss = update.figures["loss"]
@@ -230,7 +221,7 @@ class Critic:
             arrays |= {_REPLAY + name: array for name, array in self._replay.state().items()}
             note = {
                 "settings": self._config.flat(),
-                "schema": wire.schema_as_text(opened.schema),
+                "schema": types.schema_as_text(opened.schema),
                 "sequences": dict(self._sequences),
                 "owed": self._owed,
                 "loss": self._loss,
@@ -241,7 +232,7 @@ class Critic:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Only before the first call."""
         note, arrays = checkpoint.metadata, checkpoint.arrays
-        self.open(wire.schema_from_text(note["schema"]))
+        self.open(types.schema_from_text(note["schema"]))
         self._require_open().learner.restore(checkpoint)
         self._replay.restore(
             {
@@ -258,7 +249,7 @@ class Critic:
         schema = self._require_open().schema
         for episodes, client, sequence in inserts:
             if sequence > self._sequences.get(client, 0):
-                self._apply(Insert(checked_for_replay(episodes, schema), client, sequence))
+                self._apply(Insert(validate_for_replay(episodes, schema), client, sequence))
 
     def _write_ahead(self, insert: Insert) -> None:
         if not self._storage:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.types import Episodes
 from tfrl.files.documents import DictFormat
 from tfrl.files.writing import RecordWriter, read_records
@@ -53,7 +53,7 @@ class Journal:
         request = pb.AddEpisodesRequest(
             client_id=insert.client,
             sequence=insert.sequence,
-            episodes=wire.pack_episodes(insert.episodes),
+            episodes=types.pack_episodes(insert.episodes),
         )
         header = [] if self._writer.size else [_FORMAT.dumps({}).encode()]
         self._writer.append(*header, request.SerializeToString())
@@ -100,7 +100,7 @@ def read_segment(path: Path) -> Iterator[Insert]:
             except DecodeError:
                 raise _FORMAT.damaged(path) from None
             yield Insert(
-                wire.unpack_episodes(request.episodes), request.client_id, request.sequence
+                types.unpack_episodes(request.episodes), request.client_id, request.sequence
             )
     if not is_whole:
         _log.warning(

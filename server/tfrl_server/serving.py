@@ -13,22 +13,22 @@ from typing import Any
 
 import grpc
 
-from tfrl.critic import wire
-from tfrl.critic.config import CriticConfig
+from tfrl.critic import types
+from tfrl.critic.config import CriticConfig, ServerConfig
 from tfrl.critic.local_server import address_file, critic_folder, establish_id, own_critic_id
-from tfrl.critic.types import Invalid, Status
+from tfrl.critic.types import Status
 from tfrl.errors import Error, InputError, explained
 from tfrl.files.documents import Damaged, DictFormat
 from tfrl.files.guards import check_free, check_links, locked
 from tfrl.files.writing import write_text
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer, add_CriticServicer_to_server
+from tfrl.rpc.codec import InvalidMessage
 from tfrl.rpc.config import BUSY
 from tfrl.rpc.server import Server
 from tfrl.settings import differences
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 from tfrl.training.metrics import MetricsWriter, SaveSchedule
-from tfrl_server.config import ServerConfig
 from tfrl_server.critic import Behind, Critic, LearnerDown, NotStored, SchemaClash, Stuck, watch
 from tfrl_server.storage import Storage
 
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
 _CODES: dict[type[Exception], grpc.StatusCode] = {
-    Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    InvalidMessage: grpc.StatusCode.INVALID_ARGUMENT,
     SchemaClash: grpc.StatusCode.FAILED_PRECONDITION,
     Behind: grpc.StatusCode.UNAVAILABLE,
     Stuck: grpc.StatusCode.UNAVAILABLE,
@@ -59,7 +59,7 @@ class Service(CriticServicer):
                 grpc.StatusCode.ABORTED, f"This server holds another critic, {self._critic_id}."
             )
         with _status_codes(context):
-            self._critic.open(wire.unpack_schema(request.schema))
+            self._critic.open(types.unpack_schema(request.schema))
         return pb.OpenResponse(instance_id=self._instance_id)
 
     def Estimate(
@@ -67,13 +67,13 @@ class Service(CriticServicer):
     ) -> pb.EstimateResponse:
         self._check_instance(request.instance_id, context)
         with _status_codes(context):
-            episodes = wire.unpack_episodes(request.episodes)
+            episodes = types.unpack_episodes(request.episodes)
             arrays = self._critic.estimate(episodes)._asdict()
             if request.top_k:
                 best = self._critic.best_actions(episodes, request.top_k)
                 arrays |= {"best_actions": best.actions, "best_q": best.q}
         return pb.EstimateResponse(
-            **{n: wire.pack(x, n) for n, x in arrays.items() if x is not None}
+            **{n: types.pack(x, n) for n, x in arrays.items() if x is not None}
         )
 
     def AddEpisodes(
@@ -81,7 +81,7 @@ class Service(CriticServicer):
     ) -> pb.AddEpisodesResponse:
         self._check_instance(request.instance_id, context)
         with _status_codes(context):
-            episodes = wire.unpack_episodes(request.episodes)
+            episodes = types.unpack_episodes(request.episodes)
             self._critic.add(episodes, request.client_id, request.sequence, _PATIENCE_SECONDS)
         return pb.AddEpisodesResponse(status=self._status())
 
@@ -89,7 +89,7 @@ class Service(CriticServicer):
         return self._status()
 
     def _status(self) -> pb.Status:
-        return wire.pack_status(self._critic.status(), self._critic_id)
+        return types.pack_status(self._critic.status(), self._critic_id)
 
     def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
         if instance_id != self._instance_id:

@@ -24,7 +24,7 @@ from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub
 from tfrl.rpc.client import Connection
-from tfrl.rpc.config import Credentials, Listening
+from tfrl.rpc.config import Credentials, ListenConfig
 from tfrl.training.checkpoints import by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "envs": 2, "batch_size": 2, "unroll_length": 8, "lr": 0.02}
@@ -77,7 +77,7 @@ def test_an_outside_actor_needs_the_token_and_ends_with_the_training(tfrl, tmp_p
     for name, blob in blobs.items():
         blob.write_to_path(tmp_path / name)
     (token := tmp_path / "token").write_text("sesame")
-    listening = Listening(
+    listening = ListenConfig(
         port=0,
         tls_cert=str(tmp_path / "cert"),
         tls_key=str(tmp_path / "key"),
@@ -105,7 +105,7 @@ def learning(folder, env, listening=None, actors=0):
     config = ImpalaConfig(task.id, actors=actors, queue_unrolls=4, **SMALL)
     served = service.Service(task, config, np.random.default_rng(0))
     served.publish(values(by_path(ActorCritic(task.spaces, config).acting)), 3)
-    with hosted(served, config, listening or Listening(port=0), folder, lambda: True):
+    with hosted(served, config, listening or ListenConfig(port=0), folder, lambda: True):
         yield served, (folder / "address").read_text().strip()
 
 

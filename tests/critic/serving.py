@@ -5,7 +5,7 @@ import contextlib
 import threading
 
 from tests.support import wait_until
-from tfrl_server.config import ServerConfig
+from tfrl.critic.config import ServerConfig
 from tfrl_server.serving import serve
 
 

@@ -15,7 +15,7 @@ from tests.critic import toy
 from tests.critic.serving import served
 from tests.support import serving, wait_until
 from tfrl.critic.client import CriticClient
-from tfrl.critic.learner import Learner, Update
+from tfrl.critic.learner import CriticLearner, Update
 from tfrl.errors import Error
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -25,7 +25,9 @@ NO_UPDATES = {"dqn_replay_ratio": 1e-9}
 @pytest.fixture(autouse=True)
 def instant_updates(monkeypatch):
     """Tracing a real update takes each server seconds, and only replay matters here."""
-    monkeypatch.setattr(Learner, "update", lambda _, batch, weights: Update({"loss": 0.0}, weights))
+    monkeypatch.setattr(
+        CriticLearner, "update", lambda _, batch, weights: Update({"loss": 0.0}, weights)
+    )
 
 
 def numbered(first, count=4):

@@ -8,22 +8,25 @@ import pytest
 
 from tests.critic import toy
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.learner import Learner
-from tfrl.critic.types import Episodes, checked
+from tfrl.critic.learner import CriticLearner
+from tfrl.critic.types import Episodes
 from tfrl_server.critic import MOST_DEATHS, Behind, Critic, LearnerDown, watch
+from tfrl_server.validation import validate_episodes
 
 
 def make(schema=toy.SCHEMA, **flags):
     keras.utils.set_random_seed(0)
-    return Learner(schema, CriticConfig.from_flat(flags))
+    return CriticLearner(schema, CriticConfig.from_flat(flags))
 
 
 def update(learner, episodes, schema=toy.SCHEMA):
-    return learner.update(checked(episodes, schema), np.ones(len(episodes.states), np.float32))
+    return learner.update(
+        validate_episodes(episodes, schema), np.ones(len(episodes.states), np.float32)
+    )
 
 
 def q_of(learner, episodes, schema=toy.SCHEMA):
-    return learner.estimate(checked(episodes, schema)).q[0]
+    return learner.estimate(validate_episodes(episodes, schema)).q[0]
 
 
 @pytest.mark.parametrize(

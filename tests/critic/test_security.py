@@ -13,7 +13,7 @@ from tfrl import CriticClient, Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
 from tfrl.rpc.client import Connection
-from tfrl.rpc.config import Credentials, Listening
+from tfrl.rpc.config import Credentials, ListenConfig
 from tfrl.rpc.server import check_exposure
 
 TOKEN = "correct-horse-7Zq"
@@ -81,14 +81,14 @@ def test_a_token_is_not_sent_unencrypted_beyond_loopback(files, monkeypatch):
 
 
 def test_beyond_loopback_it_needs_both_or_insecure(tfrl, tmp_path, caplog, monkeypatch):
-    secured = Listening("0.0.0.0", tls_cert="cert", tls_key="key")
+    secured = ListenConfig("0.0.0.0", tls_cert="cert", tls_key="key")
     check_exposure(secured, TOKEN)
     assert not caplog.text
     with pytest.raises(InputError, match="lacks a token"):
         check_exposure(secured, "")
     with pytest.raises(InputError, match="lacks TLS"):
-        check_exposure(Listening("::"), TOKEN)
-    check_exposure(Listening("::", insecure=True), "")
+        check_exposure(ListenConfig("::"), TOKEN)
+    check_exposure(ListenConfig("::", insecure=True), "")
     assert "beyond loopback" in caplog.text
     monkeypatch.delattr(grpc, "server")  # So that nothing can listen.
     tfrl("critic-server", host="0.0.0.0", log_root=tmp_path).refused("--insecure")

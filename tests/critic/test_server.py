@@ -16,13 +16,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.critic import toy
 from tests.support import run, serving, wait_until
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.types import Episodes, Schema, check_schema, checked_for_replay
+from tfrl.critic.types import Episodes, Schema
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
+from tfrl_server.validation import check_schema, validate_for_replay
 
 SERVICE = "tfrl.critic.v1.Critic"
 HEALTH = health_pb2.HealthCheckResponse
@@ -54,7 +55,7 @@ def client(address):
 def raw(address):
     with grpc.insecure_channel(address) as channel:
         stub = CriticStub(channel)
-        request = pb.OpenRequest(schema=wire.pack_schema(toy.SCHEMA))
+        request = pb.OpenRequest(schema=types.pack_schema(toy.SCHEMA))
         yield stub, stub.Open(request, timeout=60).instance_id
 
 
@@ -95,7 +96,7 @@ def test_a_retried_insert_counts_once(raw, client):
         instance_id=instance,
         client_id="c",
         sequence=1,
-        episodes=wire.pack_episodes(toy.episodes(8)),
+        episodes=types.pack_episodes(toy.episodes(8)),
     )
     before = client.status().episodes
     assert [stub.AddEpisodes(request, timeout=60).status.episodes for _ in "ab"] == [before + 8] * 2
@@ -132,7 +133,7 @@ def test_malformed_episodes_are_refused_and_change_nothing(client, cause):
 
 def test_a_tensor_must_fill_its_shape_and_a_caller_must_open_first(raw):
     stub, instance = raw
-    episodes = wire.pack_episodes(GOOD)
+    episodes = types.pack_episodes(GOOD)
     episodes.states.shape[0] = 2**31
     for name, code in ((instance, "INVALID_ARGUMENT"), ("stale", "ABORTED")):
         with pytest.raises(grpc.RpcError) as refusal:
@@ -197,7 +198,7 @@ def test_padding_cannot_inflate_a_small_insert():
     short = Episodes(np.zeros((500, 1, 600), np.float32), ones[..., None])
     short = short._replace(lengths=ones[:, 0], taken=0 * ones, rewards=np.float32(ones))
     with pytest.raises(InputError, match="too many for one call"):
-        checked_for_replay(short, schema)
+        validate_for_replay(short, schema)
 
 
 def test_a_port_in_use_is_refused(address, tmp_path):

@@ -36,7 +36,7 @@ from tfrl.applications.recursive_learner import expressions
 from tfrl.applications.recursive_learner.config import RunConfig as ArithmeticConfig
 from tfrl.applications.text_games import games
 from tfrl.bin import flags, train
-from tfrl.critic import types, wire
+from tfrl.critic import types
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.local_server import own_critic_id
 from tfrl.critic.pairing import remote_critic
@@ -63,6 +63,7 @@ from tfrl.text.tokenized import Tokenized
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.metrics import read_metrics
+from tfrl_server import validation
 from tfrl_server.journal import read_segment
 
 ROWS = [
@@ -177,19 +178,19 @@ def message(kind, path):
 
 
 def episodes(path):
-    given = wire.unpack_episodes(message(pb.Episodes, path))
-    query = types.checked(given, toy.SCHEMA)
+    given = types.unpack_episodes(message(pb.Episodes, path))
+    query = validation.validate_episodes(given, toy.SCHEMA)
     assert all(np.isfinite(array).all() for array in query.present().values())
-    added = types.checked_for_replay(given, toy.SCHEMA)
+    added = validation.validate_for_replay(given, toy.SCHEMA)
     assert added.states.shape == (len(added.lengths), 2, 2)
     assert np.isin(added.actions, [0, 1]).all()
     assert np.isin(added.taken, [0, 1]).all()
 
 
 def schema(path):
-    read = wire.unpack_schema(message(pb.Schema, path))
-    types.check_schema(read, CriticConfig())
-    assert wire.unpack_schema(wire.pack_schema(read)) == read
+    read = types.unpack_schema(message(pb.Schema, path))
+    validation.check_schema(read, CriticConfig())
+    assert types.unpack_schema(types.pack_schema(read)) == read
 
 
 def critic_journal(path):
@@ -371,7 +372,7 @@ TARGETS = {
     "rule_results": Target("rules/results.json", lambda path: rule_page(path.parent, 0)),
     "rule_table": Target("rules/rules.csv", lambda path: rule_page(path.parent, 0)),
     "episodes": Target(
-        "a.pb", episodes, lambda: [wire.pack_episodes(toy.episodes(2)).SerializeToString()]
+        "a.pb", episodes, lambda: [types.pack_episodes(toy.episodes(2)).SerializeToString()]
     ),
     "critic_journal": Target("run/dqn/journal/inserts-0.log", critic_journal),
     "critic_identity": Target("run/dqn/identity.json", lambda path: own_critic_id(path.parents[1])),
@@ -391,5 +392,5 @@ TARGETS = {
     ),
     "unrolls": Target("a.pb", unrolls, _unrolls),
     "weights": Target("a.pb", weights, _weights),
-    "schema": Target("a.pb", schema, lambda: [wire.pack_schema(toy.SCHEMA).SerializeToString()]),
+    "schema": Target("a.pb", schema, lambda: [types.pack_schema(toy.SCHEMA).SerializeToString()]),
 }

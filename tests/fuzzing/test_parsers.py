@@ -11,7 +11,7 @@ import pytest
 
 from tests.fuzzing.targets import TARGETS, accepts, samples_of, unpack_examples
 from tests.support import record
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.text.config import CorpusOptions
 from tfrl.text.sources import find_sources, read_pairs
@@ -105,6 +105,6 @@ def test_a_tensor_survives_the_wire_in_any_layout():
         shape = generator.integers(0, 4, generator.integers(5))
         kind = generator.choice(["<f4", ">f4", "f8", "i1", ">i4", "i8", "u2", "?"])
         array = np.asarray(generator.integers(0, 100, shape)).astype(kind).T
-        sent = pb.Tensor.FromString(wire.pack(array, "x").SerializeToString())
-        found = wire.unpack(sent, "x")
+        sent = pb.Tensor.FromString(types.pack(array, "x").SerializeToString())
+        found = types.unpack(sent, "x")
         assert (found.shape, found.tolist()) == (array.shape, array.tolist())

@@ -13,13 +13,13 @@ import pytest
 from tests.critic import toy
 from tests.reliability import load
 from tests.support import Process, children, logged, serving, wait_until
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import CriticConfig
 from tfrl.errors import Error, Interrupted
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub, add_CriticServicer_to_server
-from tfrl.rpc.config import Listening
+from tfrl.rpc.config import ListenConfig
 from tfrl.rpc.server import Server
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl_server import critic
@@ -29,12 +29,12 @@ from tfrl_server import serving as service
 def add(address, sequence):
     """As a client that retries by itself."""
     with grpc.insecure_channel(address) as channel:
-        stub, schema = CriticStub(channel), wire.pack_schema(toy.SCHEMA)
+        stub, schema = CriticStub(channel), types.pack_schema(toy.SCHEMA)
         request = pb.AddEpisodesRequest(
             instance_id=stub.Open(pb.OpenRequest(schema=schema), timeout=120).instance_id,
             client_id="retrying",
             sequence=sequence,
-            episodes=wire.pack_episodes(toy.episodes(32, sequence)),
+            episodes=types.pack_episodes(toy.episodes(32, sequence)),
         )
         return stub.AddEpisodes(request, timeout=120).status
 
@@ -86,7 +86,7 @@ def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model):
 def test_a_client_waits_for_a_busy_server_but_not_for_a_stuck_one(monkeypatch):
     monkeypatch.setattr(service, "_PATIENCE_SECONDS", 0.05)
     state = critic.Critic(CriticConfig(dqn_max_lag=0, dqn_replay_ratio=1), 0)
-    server, stop = Server(service.NAME, Listening(port=0)), threading.Event()
+    server, stop = Server(service.NAME, ListenConfig(port=0)), threading.Event()
     add_CriticServicer_to_server(service.Service(state), server.grpc_server)
     server.start()
     with contextlib.ExitStack() as stack, concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -3,12 +3,12 @@ import pytest
 import tensorflow as tf
 
 from tfrl.rl.losses import clipped_surrogate_loss
-from tfrl.rl.returns import Steps, generalized_advantages, one_step_returns, v_trace
+from tfrl.rl.returns import Transitions, generalized_advantages, one_step_returns, v_trace
 
 
 def worked(discounts=(0.9, 0.9, 0.9), ends=(False,) * 3, next_values=(1.0, 1.5, 2.0)):
     parts = (1.0, 0.0, 2.0), discounts, ends, (0.5, 1.0, 1.5), next_values
-    return Steps(*(tf.constant([part]) for part in parts))
+    return Transitions(*(tf.constant([part]) for part in parts))
 
 
 def test_gae_gives_the_worked_numbers():
@@ -47,7 +47,7 @@ def test_both_equal_the_papers_sums_over_random_episodes():
                 break
     following = np.where(ends, after, np.column_stack([vs[:, 1:], after[:, -1]]))
 
-    steps = Steps(*map(tf.constant, (r, d, ends, v, after)))
+    steps = Transitions(*map(tf.constant, (r, d, ends, v, after)))
     with tf.GradientTape() as tape:
         tape.watch(steps.values)
         found = (

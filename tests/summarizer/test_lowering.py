@@ -12,8 +12,8 @@ from tests.critic import toy
 from tests.summarizer.oracle import PAULUS, random_model
 from tests.summarizer.test_model import BATCH, PAGE
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.learner import Learner
-from tfrl.critic.types import Estimates, checked
+from tfrl.critic.learner import CriticLearner
+from tfrl.critic.types import Estimates
 from tfrl.summarizer.actor_critic import Actor, ActorCritic
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.inference import plain_search
@@ -22,6 +22,7 @@ from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.training.distribute import Cluster, DataParallel, compiled
 from tfrl.training.optimize import make_train_step
+from tfrl_server.validation import validate_episodes
 
 CONFIG = RunConfig.from_flat(
     {"dropout": 0.1, "word_dropout": 0.1, "hidden_dim": 4, "max_dec_steps": 4, "candidates": 3}
@@ -83,7 +84,7 @@ def test_beam_search():
     ids=["default", "wide"],
 )
 def test_the_critics_update_and_estimate(flags):
-    learner = Learner(toy.SCHEMA, CriticConfig.from_flat(flags))
-    inputs = checked(toy.episodes(4), toy.SCHEMA).present()
+    learner = CriticLearner(toy.SCHEMA, CriticConfig.from_flat(flags))
+    inputs = validate_episodes(toy.episodes(4), toy.SCHEMA).present()
     assert not foreign_operations(compiled(learner._update), inputs, np.ones(4, np.float32))
     assert not foreign_operations(compiled(learner._estimate), inputs, learner._snapshot)

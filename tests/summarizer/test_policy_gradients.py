@@ -17,8 +17,7 @@ from tests.summarizer.oracle import (
     page_of,
     random_model,
 )
-from tfrl.critic.learner import Learner
-from tfrl.critic.types import checked
+from tfrl.critic.learner import CriticLearner
 from tfrl.nn.dropout import seeds_of
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.actor_critic import Actor, ActorCritic, act
@@ -27,6 +26,7 @@ from tfrl.summarizer.objectives import Objective, TeacherForcing
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.text.vocabulary import PAD, STOP
+from tfrl_server.validation import validate_episodes
 
 STEPS, REFERENCE = 3, [5, 4]
 PURE = {"hidden_dim": 4, "max_dec_steps": STEPS, "eta": 1.0, "fixed_eta": True, "cov_loss_wt": 0.0}
@@ -105,10 +105,10 @@ def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(fla
         for step, (p, word) in enumerate(zip(toy.policies(summary), summary, strict=True)):
             row[step] = p[p > p[word]].sum() + p[word] / 2
     keras.utils.set_random_seed(0)
-    critic = Learner(schema, toy.config.critic)
+    critic = CriticLearner(schema, toy.config.critic)
     critic._snapshot = [tf.random.normal(weight.shape, stddev=0.2) for weight in critic._snapshot]
     actor = Actor(toy.model, toy.config, toy.reward)
-    policy = ActorCritic(actor, lambda asked: critic.estimate(checked(asked, schema)))
+    policy = ActorCritic(actor, lambda asked: critic.estimate(validate_episodes(asked, schema)))
     samples = toy.config.objective.k
     noise = np.repeat(noise, samples, 0)
     actor._act = lambda batch, _: act(toy.model, schema, samples, batch, noise)

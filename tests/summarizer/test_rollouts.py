@@ -3,13 +3,14 @@ import pytest
 import tensorflow as tf
 
 from tests.summarizer.oracle import Oracle, batch_of, lcs, random_model, spelling_of
-from tfrl.critic.types import Episodes, checked_for_replay
+from tfrl.critic.types import Episodes
 from tfrl.nn.dropout import seeds_of
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.decoding import roll_out, sample
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD, STOP, UNK
+from tfrl_server.validation import validate_for_replay
 
 STEPS, K = 6, 4
 CONFIG = RunConfig.from_flat({"hidden_dim": 4, "max_dec_steps": STEPS, "candidates": K})
@@ -92,7 +93,7 @@ def test_rewards_and_features_match_brute_force(model):
     batch, noise = random_batch(40, 1)
     rollout, episodes = act(model, batch, noise)
     schema = critic_features.schema(model, CONFIG)
-    checked_for_replay(episodes, schema)
+    validate_for_replay(episodes, schema)
     for b, (source, target, _) in enumerate(zip(*batch, strict=True)):
         reference = [word for word in target if word not in (PAD, STOP)]
 

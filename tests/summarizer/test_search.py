@@ -5,12 +5,13 @@ import pytest
 import tensorflow as tf
 
 from tests.summarizer.oracle import PAULUS, Oracle, batch_of, random_model
-from tfrl.critic.types import Estimates, checked
+from tfrl.critic.types import Estimates
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodingConfig, RunConfig
 from tfrl.summarizer.decoding import beam_search
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.text.vocabulary import PAD, STOP, UNK
+from tfrl_server.validation import validate_episodes
 
 # The vocabulary has 6 words, so only 4, 5 and an article's own 6 and 7 can be written.
 SOURCES = np.array(
@@ -116,7 +117,7 @@ def test_a_critic_scores_each_hypothesis_by_itself_and_may_be_negative(eager):
     written = [feature.name for feature in schema.candidate_features].index("written")
 
     def estimate(asked):
-        checked(asked, schema)
+        validate_episodes(asked, schema)
         wave = np.sin(30 * asked.states[..., :1] + asked.actions)
         return Estimates(wave - 2 * asked.candidate_features[..., written] - 3, None)
 

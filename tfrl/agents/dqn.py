@@ -12,7 +12,7 @@ from tfrl.agents.playing import Unrolls
 from tfrl.agents.policy import Array, Policy
 from tfrl.agents.task import Task
 from tfrl.errors import InputError
-from tfrl.rl.replay import Replay
+from tfrl.rl.replay import ReplayBuffer
 from tfrl.rl.returns import one_step_returns
 from tfrl.training.checkpoints import Arrays, Checkpoint
 from tfrl.training.distribute import compiled
@@ -30,7 +30,7 @@ class DQN(Agent):
             raise InputError(
                 f"--env={task.id} has the action space Box, but DQN needs Discrete. Use `tfrl ppo`."
             )
-        self._config, self._replay = config, Replay(config.rmsize, config.priority_exponent)
+        self._config, self._replay = config, ReplayBuffer(config.rmsize, config.priority_exponent)
         self._online, self._target = (QNetwork(task.spaces, config, x) for x in ("", "target_"))
         self._optimizer = adam("optimizer", self._online.variables, config.lr, 1e-8)
         variables = [*self._online.variables, *self._target.variables, *self._optimizer.variables]
@@ -70,7 +70,7 @@ class DQN(Agent):
         rate = self._annealed(config.lr, config.anneal_lr, step)
         errors, figures = self._round(batches, sample.weights.reshape(shape), copies, rate)
         if config.priority_exponent and np.isfinite(errors).all():
-            self._replay.set_errors(sample.serials, errors.numpy().ravel())
+            self._replay.update_priorities(sample.ids, errors.numpy().ravel())
         return {name: float(value.numpy()) for name, value in figures.items()}
 
     def _update_all(

@@ -11,7 +11,7 @@ from tfrl.agents.config import ActorCriticConfig, DQNConfig
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.policy import LOG_DEVIATION, Spaces
 from tfrl.nn.ops import dense, matmul
-from tfrl.rl.returns import Steps
+from tfrl.rl.returns import Transitions
 
 
 class _Stack:
@@ -99,7 +99,7 @@ class ActorCritic:
         """[..., O] -> [...]."""
         return self._value(observations)[..., 0]
 
-    def valued(self, unrolls: Unrolls) -> Steps:
+    def valued(self, unrolls: Unrolls) -> Transitions:
         discounts = tf.where(unrolls.terminated, 0.0, float(self._discount))
         values = self.value(unrolls.observations), self.value(unrolls.next_observations)
-        return Steps(unrolls.rewards, discounts, unrolls.ends, *values)
+        return Transitions(unrolls.rewards, discounts, unrolls.ends, *values)

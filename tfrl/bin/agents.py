@@ -11,7 +11,7 @@ from tfrl.agents.config import AgentConfig, run_kind
 from tfrl.bin.flags import Given, shipped_recipe
 from tfrl.bin.modes import flags_for_mode
 from tfrl.errors import InputError
-from tfrl.rpc.config import Listening
+from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import CPU, start_tensorflow
 from tfrl.training.imports import require_extra
@@ -49,7 +49,7 @@ def run_agent(
     require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
     name = job.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', asked.env)}"
     folder = Path(job.log_root, name)
-    modes = {"train": (*asked.flat(), *Listening().flat()), "eval": _EVAL_FLAGS}
+    modes = {"train": (*asked.flat(), *ListenConfig().flat()), "eval": _EVAL_FLAGS}
     overrides = flags_for_mode(given, job.mode, modes, folder)
     with stop_requests() as stop:
         start_tensorflow(job.gpu_num, threads=1)  # These networks are too small to share out.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.local_server import located
+from tfrl.critic.local_server import find_server
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import ModelChoice
 from tfrl.training.devices import start_tensorflow
@@ -33,7 +33,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
     folder, server = SummarizerRun(options.choice.path), options.server
     model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
-    server = located(server, folder.path)
+    server = find_server(server, folder.path)
     question = Question(
         options.article, options.prefix, options.reference, options.top_k, options.by_q
     )

@@ -8,12 +8,11 @@ import dataclasses
 from typing import Any
 
 from tfrl.bin.flags import Given
-from tfrl.critic.config import CriticConfig
+from tfrl.critic.config import CriticConfig, ServerConfig
 from tfrl.settings import Settings
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.processes import stop_requests
 from tfrl.training.run_dir import RunLocation
-from tfrl_server.config import ServerConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfrl.bin.flags import Given
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
-from tfrl.critic.local_server import located, own_critic_id
+from tfrl.critic.local_server import find_server, own_critic_id
 from tfrl.errors import Error
 from tfrl.settings import Settings
 from tfrl.training.run_dir import RunLocation
@@ -25,7 +25,7 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.critic.client import inspect
 
-    server = located(options.server, options.location.path)
+    server = find_server(options.server, options.location.path)
     status, critic_id, is_serving = inspect(server)
     print(
         f"{server.critic_address}: {'SERVING' if is_serving else 'NOT_SERVING'}\n"

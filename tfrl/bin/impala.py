@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tfrl.agents.config import ImpalaConfig
 from tfrl.bin import agents
 from tfrl.bin.flags import Given
-from tfrl.rpc.config import Listening
+from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 
@@ -27,7 +27,7 @@ DEFAULTS = {"port": 0}
 class Options(Settings):
     job: agents.Job = agents.Job()
     config: ImpalaConfig = ImpalaConfig()
-    listening: Listening = Listening()
+    listening: ListenConfig = ListenConfig()
 
 
 @memory_advice("Lower --queue_unrolls, --batch_size or --unroll_length.")

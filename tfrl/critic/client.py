@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.errors import Error, InputError
@@ -59,20 +59,20 @@ class CriticClient:
 
     def open(self) -> None:
         """Agree on the schema now, instead of at the first call that needs it."""
-        self._connection.call(self._open)
+        self._connection.retry(self._open)
 
     def estimate(self, episodes: Episodes) -> Estimates:
-        request = pb.EstimateRequest(episodes=wire.pack_episodes(episodes))
+        request = pb.EstimateRequest(episodes=types.pack_episodes(episodes))
         reply = self._call(self._stub.Estimate, request)
-        returns = wire.unpack(reply.returns, "returns") if reply.HasField("returns") else None
-        return Estimates(wire.unpack(reply.q, "q"), returns)
+        returns = types.unpack(reply.returns, "returns") if reply.HasField("returns") else None
+        return Estimates(types.unpack(reply.q, "q"), returns)
 
     def best_actions(self, episodes: Episodes, count: int) -> BestActions:
         """Among all actions, not only the candidates. Only a vocabulary-wide network has them."""
-        request = pb.EstimateRequest(episodes=wire.pack_episodes(episodes), top_k=count)
+        request = pb.EstimateRequest(episodes=types.pack_episodes(episodes), top_k=count)
         reply = self._call(self._stub.Estimate, request)
         return BestActions(
-            wire.unpack(reply.best_actions, "actions"), wire.unpack(reply.best_q, "q")
+            types.unpack(reply.best_actions, "actions"), types.unpack(reply.best_q, "q")
         )
 
     def add(self, episodes: Episodes) -> Status:
@@ -81,12 +81,12 @@ class CriticClient:
         request = pb.AddEpisodesRequest(
             client_id=self._client_id,
             sequence=self._sequence,
-            episodes=wire.pack_episodes(episodes),
+            episodes=types.pack_episodes(episodes),
         )
-        return wire.unpack_status(self._call(self._stub.AddEpisodes, request).status)
+        return types.unpack_status(self._call(self._stub.AddEpisodes, request).status)
 
     def status(self) -> Status:
-        return wire.unpack_status(self._connection.call(self._identify))
+        return types.unpack_status(self._connection.retry(self._identify))
 
     def close(self) -> None:
         self._connection.channel.close()
@@ -112,7 +112,7 @@ class CriticClient:
         return "Connect to the right critic's server."
 
     def _open(self, timeout: float) -> None:
-        schema = wire.pack_schema(self._schema)
+        schema = types.pack_schema(self._schema)
         self._identify(timeout)
         # The id is sent too, since the server could change again between the two calls.
         request = pb.OpenRequest(schema=schema, critic_id=self._critic_id)
@@ -137,7 +137,7 @@ class CriticClient:
             _log.warning("The %s has restarted, with the same critic.", _SERVER)
             return send(timeout)
 
-        return self._connection.call(attempt)
+        return self._connection.retry(attempt)
 
 
 def inspect(server: CriticAddress) -> tuple[Status, str, bool]:
@@ -145,5 +145,5 @@ def inspect(server: CriticAddress) -> tuple[Status, str, bool]:
     where = server.critic_address, server.critic_wait_seconds, server.credentials
     connection = Connection(_SERVER, *where)
     with connection.channel:
-        reply = connection.ask(CriticStub(connection.channel).GetStatus, pb.GetStatusRequest())
-        return wire.unpack_status(reply), reply.critic_id, connection.is_serving()
+        reply = connection.request(CriticStub(connection.channel).GetStatus, pb.GetStatusRequest())
+        return types.unpack_status(reply), reply.critic_id, connection.is_serving()

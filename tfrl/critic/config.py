@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.rpc.config import Credentials
-from tfrl.settings import Settings, setting
+from tfrl.rpc.config import Credentials, ListenConfig
+from tfrl.settings import Settings, seed_setting, setting
 from tfrl.training.devices import CPU
 
 OWN_CRITIC = "own"  # As --critic_id: the critic in the run's folder.
@@ -45,7 +45,7 @@ class NetworkConfig(Settings):
             raise InputError(f"--dqn_layers must be widths like 64,64, but is {self.dqn_layers!r}.")
 
     @property
-    def is_wide(self) -> bool:
+    def is_vocabulary_wide(self) -> bool:
         return self.dqn_network == "vocabulary"
 
     @property
@@ -98,5 +98,18 @@ class CriticAddress(Settings):
     critic_wait_seconds: float = setting(60.0, "How long to wait for an absent server.", at_least=0)
     credentials: Credentials = Credentials()
 
-    def at(self, address: str) -> "CriticAddress":
+    def with_address(self, address: str) -> "CriticAddress":
         return dataclasses.replace(self, critic_address=address)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerConfig(Settings):
+    listening: ListenConfig = ListenConfig()
+    checkpoint_steps: int = setting(
+        0,
+        "Updates between checkpoints; 0 saves once a minute, and more often at first.",
+        at_least=0,
+    )
+    frozen_from: str = setting("", "Serve this other run's saved critic, and learn nothing.")
+    dqn_gpu_num: int = critic_gpu_setting()
+    seed: int = seed_setting()

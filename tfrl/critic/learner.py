@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.networks import q_network
 from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, layout
-from tfrl.rl.losses import of_taken
+from tfrl.rl.losses import gather_taken
 from tfrl.rl.returns import best_path_values, q_lambda_returns
 from tfrl.training.checkpoints import Checkpoint, by_path
 from tfrl.training.optimize import adam, apply_gradients
@@ -27,7 +27,7 @@ class Update(NamedTuple):
     errors: NDArray[np.float32]  # [B] each episode's mean absolute error.
 
 
-class Learner:
+class CriticLearner:
     """One thread may update while others estimate: they read the last finished update's weights.
 
     Its graphs take any B, T and K and are not XLA-compiled, so no request can make it compile.
@@ -84,7 +84,7 @@ class Learner:
         with tf.GradientTape() as tape:
             error = error_of(inputs)
             losses = {"loss": tf.reduce_sum(share * error)}
-            if "candidate_rewards" in inputs and not self._config.network.is_wide:
+            if "candidate_rewards" in inputs and not self._config.network.is_vocabulary_wide:
                 # The same targets calibrate the blind tower.
                 withheld = {name: x for name, x in inputs.items() if name != "candidate_rewards"}
                 losses["blind_loss"] = tf.reduce_sum(share * error_of(withheld))
@@ -112,7 +112,7 @@ class Learner:
 
         def error(seen: Tensors) -> tf.Tensor:
             q = self.online(seen)
-            estimated = (of_taken(q, inputs["taken"]) - returns) ** 2
+            estimated = (gather_taken(q, inputs["taken"]) - returns) ** 2
             return tf.where(is_estimated, estimated, tf.reduce_mean((q - true_q) ** 2, -1))
 
         return error
@@ -120,9 +120,9 @@ class Learner:
     def _q_of_taken(self, inputs: Tensors) -> tf.Tensor:
         taken = inputs["taken"]
         if self._config.network.dueling_net:  # An advantage depends on the other candidates.
-            return of_taken(self.online(inputs), taken)
+            return gather_taken(self.online(inputs), taken)
         alone = {
-            n: of_taken(x, taken)[:, :, None] for n, x in inputs.items() if n in _PER_CANDIDATE
+            n: gather_taken(x, taken)[:, :, None] for n, x in inputs.items() if n in _PER_CANDIDATE
         }
         return self.online(inputs | alone)[..., 0]
 

@@ -88,10 +88,10 @@ def running_server(run: Path, seconds: float) -> str:
     return ""
 
 
-def located(server: CriticAddress, run: Path) -> CriticAddress:
+def find_server(server: CriticAddress, run: Path) -> CriticAddress:
     """The given one, else the one that is running on the run's folder."""
     if address := server.critic_address or running_server(run, server.critic_wait_seconds):
-        return server.at(address)
+        return server.with_address(address)
     raise InputError(
         f"No server is running on {run}. Start `tfrl critic-server {run_flags(run)}`, or give"
         " --critic_address."

@@ -15,7 +15,7 @@ _OUTPUT_SCALE = 0.05  # Of Glorot's, so that Q starts near the immediate reward.
 
 def q_network(schema: Schema, config: NetworkConfig) -> keras.Model:
     """Its input is the fields that are present in some `Episodes`, and its output Q [B, T, K]."""
-    return (WideNetwork if config.is_wide else QNetwork)(schema, config)
+    return (WideNetwork if config.is_vocabulary_wide else QNetwork)(schema, config)
 
 
 class WideNetwork(keras.Model):

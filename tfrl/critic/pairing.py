@@ -14,7 +14,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from tfrl.critic import wire
+from tfrl.critic import types
 from tfrl.critic.client import CriticClient
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
 from tfrl.critic.local_server import (
@@ -82,7 +82,7 @@ def check_own_critic(run: Path, server: CriticAddress, schema: Schema) -> None:
     check_uses_own_critic(run, server)
     folder = critic_folder(run)
     if checkpoint := CheckpointManager(folder / "train").latest(only=()):
-        stored = wire.schema_from_text(checkpoint.metadata["schema"])
+        stored = types.schema_from_text(checkpoint.metadata["schema"])
         if clash := differences(vars(stored), vars(schema)):
             raise InputError(
                 f"The critic in {folder} differs: its {clash}. Leave out the flags that change"
@@ -168,7 +168,7 @@ class ReadOnlyCritic:
         wait_until_unlocked(critic_folder(self._run), self._server.critic_wait_seconds)
         return self._connected().estimate(episodes)
 
-    def catch_up(self) -> None:
+    def refresh(self) -> None:
         """Later answers come from the critic as it is now."""
         if self._frozen_at != saved_checkpoints(self._run) or is_locked(critic_folder(self._run)):
             self.close()

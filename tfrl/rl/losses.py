@@ -6,7 +6,7 @@ Losses whose gradients are policy gradients. Shapes: B episodes, T steps, K acti
 import tensorflow as tf
 
 
-def of_taken(values: tf.Tensor, taken: tf.Tensor) -> tf.Tensor:
+def gather_taken(values: tf.Tensor, taken: tf.Tensor) -> tf.Tensor:
     """values: [B, T, K, ...]; taken: [B, T] -> [B, T, ...]."""
     taken.shape.assert_has_rank(2)
     return tf.gather(values, taken, axis=2, batch_dims=2)
@@ -25,7 +25,7 @@ def all_action_loss(
     q, returns = tf.stop_gradient(q), tf.stop_gradient(returns)
     log_policy = tf.nn.log_softmax(logits)
     expected = tf.reduce_sum(tf.exp(log_policy) * q, -1)
-    return -expected - (returns - of_taken(q, taken)) * of_taken(log_policy, taken)
+    return -expected - (returns - gather_taken(q, taken)) * gather_taken(log_policy, taken)
 
 
 def clipped_surrogate_loss(

@@ -13,11 +13,11 @@ _ERRORS, _ADDED = "_errors", "_added"
 
 class Sample(NamedTuple):
     items: Arrays
-    serials: NDArray[np.int64]  # [B] the items' numbers in order of arrival.
+    ids: NDArray[np.int64]  # [B] the items' numbers in order of arrival.
     weights: NDArray[np.float32]  # [B] undo the priorities' bias; their expectation is 1.
 
 
-class Replay:
+class ReplayBuffer:
     """Not thread-safe. The first `add` fixes the fields and their shapes."""
 
     def __init__(self, capacity: int, priority_exponent: float = 0.0) -> None:
@@ -52,14 +52,14 @@ class Replay:
             weights = 1 / (self._size * chances[places])
         else:
             places, weights = generator.integers(self._size, size=count), np.ones(count)
-        serials = oldest + places
-        items = {name: array[serials % self._capacity] for name, array in self._fields.items()}
-        return Sample(items, serials, weights.astype(np.float32))
+        ids = oldest + places
+        items = {name: array[ids % self._capacity] for name, array in self._fields.items()}
+        return Sample(items, ids, weights.astype(np.float32))
 
-    def set_errors(self, serials: NDArray[np.int64], errors: NDArray[np.floating]) -> None:
+    def update_priorities(self, ids: NDArray[np.int64], errors: NDArray[np.floating]) -> None:
         """Items that were replaced since they were sampled are passed over."""
-        held = serials >= self.added - self._size
-        self._errors[serials[held] % self._capacity] = np.abs(errors[held]) + _SMALLEST_ERROR
+        held = ids >= self.added - self._size
+        self._errors[ids[held] % self._capacity] = np.abs(errors[held]) + _SMALLEST_ERROR
 
     def state(self) -> Arrays:
         """A copy of everything, oldest first."""

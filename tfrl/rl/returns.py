@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfrl.rl.losses import of_taken
+from tfrl.rl.losses import gather_taken
 
 
-class Steps(NamedTuple):
+class Transitions(NamedTuple):
     """All are [B, T]."""
 
     rewards: tf.Tensor
@@ -32,13 +32,13 @@ class Targets(NamedTuple):
     advantages: tf.Tensor
 
 
-def generalized_advantages(steps: Steps, trace_decay: float) -> Targets:
+def generalized_advantages(steps: Transitions, trace_decay: float) -> Targets:
     """A_t = δ_t + γλ A_{t+1} (Schulman et al. 2016, eq. 16). λ = 1 gives Monte Carlo returns."""
     advantages = _backward_sums(_td_errors(steps), trace_decay * _links(steps))
     return Targets(tf.stop_gradient(steps.values + advantages), tf.stop_gradient(advantages))
 
 
-def v_trace(steps: Steps, log_ratios: tf.Tensor, rho_bar: float, c_bar: float) -> Targets:
+def v_trace(steps: Transitions, log_ratios: tf.Tensor, rho_bar: float, c_bar: float) -> Targets:
     """Espeholt et al. 2018, eq. 1 and section 4.2. log_ratios: log π/μ of the actions, [B, T]."""
     log_ratios.shape.assert_has_rank(2)
     rho, c = (tf.minimum(tf.exp(log_ratios), bar) for bar in (rho_bar, c_bar))
@@ -48,13 +48,13 @@ def v_trace(steps: Steps, log_ratios: tf.Tensor, rho_bar: float, c_bar: float) -
     return Targets(tf.stop_gradient(steps.values + corrections), tf.stop_gradient(advantages))
 
 
-def _td_errors(steps: Steps) -> tf.Tensor:
+def _td_errors(steps: Transitions) -> tf.Tensor:
     for part in steps:
         part.shape.assert_has_rank(2)
     return steps.rewards + steps.discounts * steps.next_values - steps.values
 
 
-def _links(steps: Steps) -> tf.Tensor:
+def _links(steps: Transitions) -> tf.Tensor:
     return tf.where(steps.ends, 0.0, steps.discounts)
 
 
@@ -115,7 +115,7 @@ def q_lambda_returns(
     steps = tf.shape(rewards)[1]
     real = tf.sequence_mask(lengths, steps)
     value = double_q_value(online_q, target_q, log_policy, temperature)
-    bootstrap = tf.where(real, value - trace_decay * of_taken(target_q, taken), 0.0)
+    bootstrap = tf.where(real, value - trace_decay * gather_taken(target_q, taken), 0.0)
     increments = tf.where(real, rewards, 0.0) + discount * tf.pad(
         bootstrap[:, 1:], [[0, 0], [0, 1]]
     )

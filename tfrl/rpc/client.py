@@ -70,7 +70,7 @@ class Connection:
         self._wait_seconds = wait_seconds
         self._stop = stop
 
-    def call(self, attempt: Callable[[float], Reply]) -> Reply:
+    def retry(self, attempt: Callable[[float], Reply]) -> Reply:
         """Repeat `attempt(timeout)` while the failure may pass. It must be safe to repeat."""
         deadline = time.monotonic() + self._wait_seconds
         pause = _PAUSE_SECONDS
@@ -108,13 +108,13 @@ class Connection:
         finally:
             reply.cancel()
 
-    def ask(self, method: Any, request: Any) -> Any:
-        return self.call(lambda timeout: self.send(method, request, timeout))
+    def request(self, method: Any, request: Any) -> Any:
+        return self.retry(lambda timeout: self.send(method, request, timeout))
 
     def is_serving(self) -> bool:
         check = health_pb2_grpc.HealthStub(self.channel).Check
         return bool(
-            (reply := self.ask(check, health_pb2.HealthCheckRequest())).status == reply.SERVING
+            (reply := self.request(check, health_pb2.HealthCheckRequest())).status == reply.SERVING
         )
 
     def _refuse_unless_passing(self, error: grpc.RpcError, cause: str) -> None:

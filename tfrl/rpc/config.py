@@ -49,7 +49,7 @@ class Credentials(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Listening(Settings):
+class ListenConfig(Settings):
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(50051, "The port; 0 takes a free one.", at_least=0, at_most=65535)
     tls_cert: str = setting("", "Use TLS, with this certificate chain (PEM).")

@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tfrl.errors import Error, InputError
-from tfrl.rpc.config import MESSAGE_OPTIONS, SERVER_PINGS, TOKEN_VARIABLE, Listening
+from tfrl.rpc.config import MESSAGE_OPTIONS, SERVER_PINGS, TOKEN_VARIABLE, ListenConfig
 from tfrl.rpc.security import TokenCheck, is_loopback, read_token, server_credentials
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _EVERYWHERE = ("0.0.0.0", "[::]")  # No other host can call these.
 class Server:
     """Binds its port at once. Add the service to `grpc_server`, then `start` it."""
 
-    def __init__(self, service: str, config: Listening) -> None:
+    def __init__(self, service: str, config: ListenConfig) -> None:
         self._service, token = service, read_token(config.token_file)
         check_exposure(config, token)
         self.grpc_server = grpc.server(
@@ -66,7 +66,7 @@ class Server:
         self.grpc_server.stop(_GRACE_SECONDS).wait()
 
 
-def check_exposure(config: Listening, token: str) -> None:
+def check_exposure(config: ListenConfig, token: str) -> None:
     needs = {
         "TLS (--tls_cert and --tls_key)": config.tls_cert,
         f"a token (--token_file or {TOKEN_VARIABLE})": token,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfrl.critic.types import Episodes, Feature, Schema
-from tfrl.rl.losses import of_taken
+from tfrl.rl.losses import gather_taken
 from tfrl.summarizer import rewards as lcs
 from tfrl.summarizer.config import LCS, RunConfig
 from tfrl.summarizer.decoding import Rollout, candidate_count
@@ -52,13 +52,13 @@ Values = dict[str, tf.Tensor]  # By feature.
 def schema(model: PointerGenerator, config: RunConfig) -> Schema:
     """Only LCS gives every candidate's reward. With any other, nothing is privileged."""
     reward = config.objective.reward.reward_function
-    known, is_wide = reward == LCS, config.critic.network.is_wide
+    known, is_vocabulary_wide = reward == LCS, config.critic.network.is_vocabulary_wide
     return Schema(
         reward="lcs_f1" if known else reward,
         state_width=config.model.architecture.decoder_width,
         max_steps=config.decoding.lengths.max_dec_steps,
         candidates=candidate_count(model, config.objective.actor.candidates),
-        action_count=model.vocab_size * is_wide,
+        action_count=model.vocab_size * is_vocabulary_wide,
         state_features=tuple(f for f in _STATE_FEATURES if known or not f.privileged),
         candidate_features=tuple(f for f in _CANDIDATE_FEATURES if known or not f.privileged),
         rewards_known=known,
@@ -80,7 +80,7 @@ def episodes(schema: Schema, batch: Batch, rollout: Rollout) -> Episodes:
         return blind(schema, batch.source, choices)._replace(**outcome)
     state, candidate, rewards = _privileged(batch, rollout, schema.max_steps)
     return _query(schema, batch.source, choices, state, candidate)._replace(
-        **outcome, candidate_rewards=rewards, rewards=of_taken(rewards, rollout.taken)
+        **outcome, candidate_rewards=rewards, rewards=gather_taken(rewards, rollout.taken)
     )
 
 

@@ -408,7 +408,7 @@ def _critic(
         stack.enter_context(local_server(run.path, run.config.critic.flat() | flags))
     cluster.barrier()
     address = given or address_file(run.path).read_text().strip()
-    client = connect(run.path, job.critic.at(address), schema, stop)
+    client = connect(run.path, job.critic.with_address(address), schema, stop)
     return stack.enter_context(contextlib.closing(client))
 
 

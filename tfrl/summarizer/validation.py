@@ -68,7 +68,7 @@ class PolicyValidation:
     def score(self, texts: DataLoader, step: int) -> dict[str, float]:
         if self._objective is None:
             return {}
-        self._critic.catch_up()
+        self._critic.refresh()
         rows, sizes = [], []
         for page in itertools.islice(texts.in_order(), _PAGES):
             try:

@@ -38,7 +38,7 @@ class Actor:
             continuous=spaces.is_continuous,
             name=f"{socket.gethostname()}/{os.getpid()}",
         )
-        terms: pb.JoinResponse = self._connection.ask(self._stub.Join, request)
+        terms: pb.JoinResponse = self._connection.request(self._stub.Join, request)
         return terms
 
     def _play(self, terms: pb.JoinResponse) -> bool:
@@ -53,7 +53,7 @@ class Actor:
                 played = policy.log_probabilities(unrolls.observations, unrolls.actions)
                 submission = wire.Submission(unrolls, played, weights.version, episodes)
                 request = wire.pack_submission(submission, terms.actor_id, sequence)
-                reply = self._connection.call(functools.partial(self._submit, request))
+                reply = self._connection.retry(functools.partial(self._submit, request))
                 if reply is None or reply.finished:
                     break
                 weights, self.steps = reply.weights, self.steps + played.size

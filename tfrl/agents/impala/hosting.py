@@ -11,7 +11,7 @@ from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.impala.service import NAME, Service
 from tfrl.files.writing import write_text
 from tfrl.protos.impala.v1.impala_pb2_grpc import add_LearnerServicer_to_server
-from tfrl.rpc.config import Listening
+from tfrl.rpc.config import ListenConfig
 from tfrl.rpc.security import is_loopback
 from tfrl.rpc.server import Server
 from tfrl.training.processes import child, kept_alive
@@ -25,7 +25,7 @@ _GRACE_SECONDS = 3  # An actor has nothing to save.
 def hosted(
     service: Service,
     config: ImpalaConfig,
-    listening: Listening,
+    listening: ListenConfig,
     folder: Path,
     is_finished: Callable[[], bool],
 ) -> Iterator[list["concurrent.futures.Future[int]"]]:
@@ -37,7 +37,7 @@ def hosted(
         _log.info("Actors can join at %s.", address)
         if config.actors and (listening.tls_cert or not is_loopback(listening.host)):
             # The certificate need not name this host, nor its issuer be known here.
-            private = Listening(port=0, token_file=listening.token_file)
+            private = ListenConfig(port=0, token_file=listening.token_file)
             address = stack.enter_context(_serving(service, private))
         flags = {"learner_address": address, "env": config.env, "token_file": listening.token_file}
         start = functools.partial(child, "impala-actor", flags, grace=_GRACE_SECONDS)
@@ -50,7 +50,7 @@ def hosted(
 
 
 @contextlib.contextmanager
-def _serving(service: Service, listening: Listening) -> Iterator[str]:
+def _serving(service: Service, listening: ListenConfig) -> Iterator[str]:
     server = Server(NAME, listening)
     add_LearnerServicer_to_server(service, server.grpc_server)
     server.start()

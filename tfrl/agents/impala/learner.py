@@ -13,7 +13,7 @@ from tfrl.agents.networks import ActorCritic
 from tfrl.agents.playing import Unrolls
 from tfrl.agents.task import Task
 from tfrl.rl.returns import v_trace
-from tfrl.rpc.config import Listening
+from tfrl.rpc.config import ListenConfig
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.distribute import compiled
 from tfrl.training.optimize import Scalars, adam, apply_gradients
@@ -25,7 +25,7 @@ _WAIT_SECONDS = 0.2  # For a batch, before looking at signals and actors again.
 
 class Impala(Agent):
     def __init__(
-        self, task: Task, config: ImpalaConfig, listening: Listening, folder: Path
+        self, task: Task, config: ImpalaConfig, listening: ListenConfig, folder: Path
     ) -> None:
         config.check()
         self._config, self._listening, self._folder = config, listening, folder

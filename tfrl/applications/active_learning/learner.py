@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfrl.applications.active_learning.config import Training
 from tfrl.applications.active_learning.q_function import Slope, Transition, Weights
-from tfrl.rl.replay import Replay
+from tfrl.rl.replay import ReplayBuffer
 from tfrl.training.checkpoints import by_path
 from tfrl.training.optimize import adam, moments
 
@@ -47,7 +47,7 @@ class Learner:
 
 class Memory:
     def __init__(self, config: Training) -> None:
-        self.replay, self._batch_size = Replay(config.replay_size), config.batch_size
+        self.replay, self._batch_size = ReplayBuffer(config.replay_size), config.batch_size
 
     def add(self, transition: Transition) -> None:
         self._like, parts = transition, enumerate(tf.nest.flatten(transition))

@@ -9,7 +9,7 @@ from tfrl.applications.recursive_learner.config import Training
 from tfrl.applications.recursive_learner.episodes import Episodes
 from tfrl.applications.recursive_learner.networks import Model, View
 from tfrl.rl.losses import clipped_surrogate_loss
-from tfrl.rl.returns import Steps, generalized_advantages
+from tfrl.rl.returns import Transitions, generalized_advantages
 from tfrl.training.distribute import compiled
 from tfrl.training.optimize import Scalars, adam, apply_gradients
 
@@ -62,7 +62,7 @@ class Ppo:
         values[taken] = np.concatenate([self._values(_rows(view, x)) for x in batches])[:count]
         paid = rewards(episodes, self._config.step_cost).astype(np.float32)
         discounts = np.where(ends, 0, self._config.gamma).astype(np.float32)
-        steps = Steps(paid.T, discounts.T, ends.T, values.T, np.roll(values, -1, 0).T)
+        steps = Transitions(paid.T, discounts.T, ends.T, values.T, np.roll(values, -1, 0).T)
         returns, advantages = (x.numpy().T[taken] for x in self._targets(steps))
         scaled = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         played = episodes.actions[taken], episodes.log_probabilities[taken]

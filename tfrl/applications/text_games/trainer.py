@@ -14,8 +14,8 @@ from tfrl.applications.text_games.games import Splits
 from tfrl.applications.text_games.network import Judgement, Network, is_offered
 from tfrl.applications.text_games.observations import Observation
 from tfrl.applications.text_games.playing import Player, Turn, stacked
-from tfrl.rl.losses import of_taken
-from tfrl.rl.returns import Steps, generalized_advantages
+from tfrl.rl.losses import gather_taken
+from tfrl.rl.returns import Transitions, generalized_advantages
 from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
 from tfrl.training.distribute import compiled
 from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
@@ -50,11 +50,13 @@ def losses(judged: Judgement, unroll: Unroll, config: Training) -> Scalars:
     log_policy, own = judged.log_policy[:-1], judged.values[:-1]
     is_last = ~tf.pad(unroll.real[1:], [[0, 1], [0, 0]])
     discounts = tf.where(unroll.has_ended, 0.0, config.gamma)
-    steps = Steps(*map(tf.transpose, (unroll.rewards, discounts, is_last, own, judged.values[1:])))
+    steps = Transitions(
+        *map(tf.transpose, (unroll.rewards, discounts, is_last, own, judged.values[1:]))
+    )
     returns, advantages = map(tf.transpose, generalized_advantages(steps, 1.0))
     offered = tf.reduce_sum(tf.cast(is_offered(unroll.seen)[:-1], tf.float32), -1)
     terms = {
-        "policy_loss": -of_taken(log_policy, unroll.choices) * advantages,
+        "policy_loss": -gather_taken(log_policy, unroll.choices) * advantages,
         "value_loss": 0.5 * (returns - own) ** 2,
         "entropy": -tf.reduce_sum(tf.exp(log_policy) * log_policy, -1) / offered,
     }

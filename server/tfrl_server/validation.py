@@ -1,0 +1,155 @@
+"""What the server accepts."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.types import MAX_MAGNITUDE, Episodes, Field, Schema, is_bounded, layout
+from tfrl.rpc.codec import InvalidMessage
+
+MAX_CANDIDATES_PER_CALL = 2**20  # B × T × K
+MAX_WIDE_VALUES = 2**26  # B × T × action_count, when the best of all actions are asked for.
+MAX_REPLAY_BYTES = 16 * 2**30
+_SCHEMA_RANGES = {
+    "state_width": (1, 2**14),
+    "max_steps": (1, 2**11),
+    "candidates": (1, 2**12),
+    "action_count": (0, 2**20),
+}
+_LONGEST_NAME = 256
+_MAX_WEIGHTS = 2**26  # Of the layers whose sizes a schema sets.
+_MAX_UNITS_PER_UPDATE = 2**28  # Of one layer, over a batch's steps and candidates.
+_MAX_PADDED_BYTES = 2**28
+_OUTCOME = ("lengths", "taken", "rewards")
+
+
+def check_schema(schema: Schema, config: CriticConfig) -> None:
+    if config.network.is_vocabulary_wide and not schema.action_count:
+        raise InvalidMessage(
+            "This critic has --dqn_network=vocabulary, which needs an action_count. Give a trainer"
+            " the same flag."
+        )
+    if config.uses_true_q and not schema.rewards_known:
+        raise InvalidMessage("This critic learns true Q-values, which need rewards_known.")
+    for name, (low, high) in _SCHEMA_RANGES.items():
+        if not low <= getattr(schema, name) <= high:
+            raise InvalidMessage(
+                f"{name} must be from {low} to {high}, but is {getattr(schema, name)}."
+            )
+    features = schema.state_features + schema.candidate_features
+    if max(map(len, [schema.reward, *(feature.name for feature in features)])) > _LONGEST_NAME:
+        raise InvalidMessage(f"A schema's names have at most {_LONGEST_NAME} characters.")
+    _check_network(schema, config)
+    size = _bytes(schema, config.dqn_replay_buffer_size)
+    if size > MAX_REPLAY_BYTES:
+        raise InvalidMessage(
+            f"Replay would take {size / 2**30:.0f} GiB, and the limit is"
+            f" {MAX_REPLAY_BYTES // 2**30}. Lower the server's --dqn_replay_buffer_size."
+        )
+
+
+def _check_network(schema: Schema, config: CriticConfig) -> None:
+    is_vocabulary_wide, width = config.network.is_vocabulary_wide, max(config.network.widths)
+    reduced = schema.state_width if is_vocabulary_wide else config.network.dqn_state_units
+    if schema.state_width * reduced + schema.action_count * width > _MAX_WEIGHTS:
+        raise InvalidMessage(
+            f"The network would have over {_MAX_WEIGHTS:,} weights. Lower state_width, action_count"
+            " or the server's --dqn_layers."
+        )
+    per_step = schema.candidates * (width + len(schema.candidate_features)) + schema.state_width
+    if config.dqn_batch_size * schema.max_steps * per_step > _MAX_UNITS_PER_UPDATE:
+        raise InvalidMessage(
+            "An update would take too much memory. Lower max_steps, candidates or the server's"
+            " --dqn_batch_size."
+        )
+
+
+def _bytes(schema: Schema, episodes: int) -> int:
+    fields = layout(schema, episodes, schema.max_steps, schema.candidates).values()
+    return sum(np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields)
+
+
+def validate_episodes(episodes: Episodes, schema: Schema) -> Episodes:
+    """`episodes` with defaults for the inputs that it may leave out."""
+    given = episodes.present()
+    if episodes.actions is None or episodes.actions.ndim != 3 or not episodes.actions.size:
+        raise InvalidMessage("actions must have the shape [B, T, K], with no empty axis.")
+    batch, steps, k = episodes.actions.shape
+    if episodes.actions.size > MAX_CANDIDATES_PER_CALL or steps > schema.max_steps:
+        raise InvalidMessage(
+            f"A call has at most {schema.max_steps} steps and {MAX_CANDIDATES_PER_CALL} candidates"
+            f" in all, but actions has the shape {episodes.actions.shape}."
+        )
+    if 0 < len(given.keys() & _OUTCOME) < len(_OUTCOME):
+        raise InvalidMessage("Give all of lengths, taken and rewards, or none.")
+    if "candidate_rewards" in given and not schema.rewards_known:
+        raise InvalidMessage(
+            "candidate_rewards is given, but the schema does not have rewards_known."
+        )
+
+    for name, field in layout(schema, batch, steps, k).items():
+        if name in given:
+            _check_array(name, given[name], field)
+        elif name == "log_probabilities":
+            given[name] = np.full(field.shape, -math.log(k), field.dtype)
+        elif name == "ends" or not math.prod(field.shape):
+            given[name] = np.zeros(field.shape, field.dtype)
+        elif name not in (*_OUTCOME, "candidate_rewards"):
+            raise InvalidMessage(f"{name} is missing.")
+    ranges = {
+        "actions": (0, (schema.action_count or 2**31) - 1),
+        "lengths": (1, steps),
+        "taken": (0, k - 1),
+        "log_probabilities": (-MAX_MAGNITUDE, 1e-3),
+    }
+    for name, (low, high) in ranges.items():
+        if name in given and not low <= given[name].min() <= given[name].max() <= high:
+            raise InvalidMessage(f"{name} must be from {low} to {high}.")
+    return Episodes(**given)
+
+
+def check_top_k(count: int, episodes: Episodes, schema: Schema, config: CriticConfig) -> None:
+    if not config.network.is_vocabulary_wide:
+        raise InvalidMessage("The best of all actions need a critic with --dqn_network=vocabulary.")
+    states = math.prod(episodes.states.shape[:2])
+    if count > schema.action_count or states * count > MAX_CANDIDATES_PER_CALL:
+        raise InvalidMessage(
+            f"top_k is at most {min(schema.action_count, MAX_CANDIDATES_PER_CALL // states)}."
+        )
+    if states * schema.action_count > MAX_WIDE_VALUES:
+        raise InvalidMessage(
+            f"With top_k, a call has at most {MAX_WIDE_VALUES // schema.action_count} states."
+        )
+
+
+def validate_for_replay(episodes: Episodes, schema: Schema) -> Episodes:
+    """Whole episodes, padded to the schema's most steps."""
+    episodes = validate_episodes(episodes, schema)
+    batch, steps, k = episodes.actions.shape
+    if episodes.lengths is None:
+        raise InvalidMessage("Replay takes whole episodes: give lengths, taken and rewards.")
+    if schema.rewards_known and episodes.candidate_rewards is None:
+        raise InvalidMessage("The schema has rewards_known, but candidate_rewards is missing.")
+    if k != schema.candidates:
+        raise InvalidMessage(f"The schema has {schema.candidates} candidates per step, not {k}.")
+    is_many = batch * schema.max_steps * k > MAX_CANDIDATES_PER_CALL
+    if is_many or _bytes(schema, batch) > _MAX_PADDED_BYTES:
+        raise InvalidMessage(f"{batch} episodes are too many for one call. Send them in several.")
+
+    def padded(array: Any) -> Any:
+        widths = [(0, schema.max_steps - steps if axis == 1 else 0) for axis in range(array.ndim)]
+        return np.pad(array, widths) if steps < schema.max_steps else array
+
+    return Episodes(**{name: padded(array) for name, array in episodes.present().items()})
+
+
+def _check_array(name: str, array: Any, field: Field) -> None:
+    if array.dtype != field.dtype or array.shape != field.shape:
+        raise InvalidMessage(
+            f"{name} must be {np.dtype(field.dtype)} {list(field.shape)}, but is {array.dtype}"
+            f" {list(array.shape)}."
+        )
+    if field.dtype is np.float32 and not is_bounded(array):
+        raise InvalidMessage(f"{name} must be finite and within ±{MAX_MAGNITUDE:g}.")
