@@ -14,7 +14,7 @@ from tfrl.training.devices import start_tensorflow
 
 def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) -> None:
     start_tensorflow()
-    from tfrl.summarizer.compare import compare_summaries, texts
+    from tfrl.summarizer.compare import compare_summaries, read_texts
     from tfrl.text.config import DataOptions
     from tfrl.text.dataset import Dataset
     from tfrl.text.lead import best_lead
@@ -26,7 +26,9 @@ def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) 
     examples = [example for example in dataset.examples(split) if example.id in scored]
     lead = best_lead(dataset.examples("valid"))[0]
     rouge = Rouge([[example.abstract] for example in examples])
-    models = {name: [texts(Path(x), "decoded") for x in group] for name, group in groups.items()}
+    models = {
+        name: [read_texts(Path(x), "decoded") for x in group] for name, group in groups.items()
+    }
     leads = {f"Lead ({lead})": [[lead(example.article) for example in examples]]}
     for summaries in (leads | models, models):
         print(comparison_table(compare_summaries(rouge, summaries)), flush=True)

@@ -20,7 +20,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience, act
     from tfrl.summarizer.config import RunConfig
     from tfrl.summarizer.data import PAGE_SIZE
-    from tfrl.summarizer.inference import plain_search
+    from tfrl.summarizer.inference import compile_beam_search
     from tfrl.summarizer.networks.pointer_generator import PointerGenerator
     from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing
     from tfrl.summarizer.train import optimizer_for
@@ -55,7 +55,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
     yield update(model, ActorCritic(Actor(model, config, unused), unused), seen)  # type: ignore[arg-type]
     full_length = config.decoding.overridden({"min_dec_steps": target})
-    yield plain_search(model, full_length), blank(PAGE_SIZE)
+    yield compile_beam_search(model, full_length), blank(PAGE_SIZE)
 
 
 def main() -> None:

@@ -69,12 +69,12 @@ def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
 def beam_per_article(folder: Path, examples: int) -> float:
     """No summary may stop early."""
     from tfrl.summarizer.data import PAGE_SIZE
-    from tfrl.summarizer.inference import by_page, plain_search
+    from tfrl.summarizer.inference import compile_beam_search, decode_batches
 
     config, model, texts = opened(folder, examples)
     decoding = config.decoding.overridden({"min_dec_steps": 10**6})
     timer = StepTimer()
-    for _ in by_page(plain_search(model, decoding), texts):
+    for _ in decode_batches(compile_beam_search(model, decoding), texts):
         timer.lap()
     return timer.median() / min(PAGE_SIZE, len(texts))
 

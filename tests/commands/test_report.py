@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import toy_pairs, write_jsonl
-from tfrl.report.charts import charts, series
+from tfrl.report.page import make_charts, series
 from tfrl.text.rouge import habits
 
 SCRIPT = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
@@ -114,10 +114,12 @@ def test_a_rule_runs_page_has_its_ranks_rules_and_proofs(tfrl, tmp_path, opened)
 
 def test_curves_lie_between_round_ticks():
     rows = [{"step": 50, "loss": 3.3}, {"step": 100}, {"step": 200, "loss": 1.5}]
-    (chart,) = charts({"Loss": {"a": series(rows, "loss")}, "None": {"b": series(rows, "other")}})
+    (chart,) = make_charts(
+        {"Loss": {"a": series(rows, "loss")}, "None": {"b": series(rows, "other")}}
+    )
     assert [label for _, label in chart.y_ticks] == ["1.5", "2", "2.5", "3", "3.5"]
     assert chart.curves[0].points == [(25, 90), (100, 0)]
-    (flat,) = charts({"Flat": {"a": series([{"step": 1, "loss": 0}], "loss")}})
+    (flat,) = make_charts({"Flat": {"a": series([{"step": 1, "loss": 0}], "loss")}})
     assert flat.curves[0].points == [(25, 0)]
 
 

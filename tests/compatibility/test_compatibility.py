@@ -17,7 +17,7 @@ from tests.support import serving
 from tfrl.critic.pairing import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.resumable import ResumableOutput
-from tfrl.summarizer.inference import Result
+from tfrl.summarizer.inference import SummaryResult
 from tfrl.training import checkpoints
 
 
@@ -99,8 +99,8 @@ def test_stored_journals_and_ids_are_read(tfrl, journals):
     with served(journals / "run") as address:
         status = tfrl("critic-status", critic_address=address).json
     assert (status["episodes"], status["critic_id"]) == (12, pairing.critic_id)
-    saved = ResumableOutput(Path("out.csv")).saved("digest", Result)
-    assert saved == [Result("Zork has eggs", -0.5, True, False)]
+    saved = ResumableOutput(Path("out.csv")).saved("digest", SummaryResult)
+    assert saved == [SummaryResult("Zork has eggs", -0.5, True, False)]
 
 
 def test_a_stored_export_loads(stored):

@@ -45,15 +45,15 @@ from tfrl.files.reading import FileOptions
 from tfrl.files.resumable import saved_results
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
-from tfrl.report.rules import page as rule_page
-from tfrl.report.solo import page as solo_page
+from tfrl.report.page import training_page
+from tfrl.report.rules import rules_page
 from tfrl.rules.asking import questions
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import DataConfig
 from tfrl.rules.data import dataset
 from tfrl.rules.outputs import predictions
 from tfrl.summarizer.best_checkpoints import BestModels
-from tfrl.summarizer.inference import Result
+from tfrl.summarizer.inference import SummaryResult
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Orthography
@@ -202,7 +202,7 @@ def critic_journal(path):
 
 
 def unfinished_output(path):
-    if not saved_results(path, "digest", Result):
+    if not saved_results(path, "digest", SummaryResult):
         raise InputError("`summarize` makes a damaged batch again.")
 
 
@@ -369,8 +369,8 @@ TARGETS = {
     ),
     "offsets": Target("dataset/tokens/offsets.npy", tokens),
     "rule_model": Target("rules/model.npz", rule_model),
-    "rule_results": Target("rules/results.json", lambda path: rule_page(path.parent, 0)),
-    "rule_table": Target("rules/rules.csv", lambda path: rule_page(path.parent, 0)),
+    "rule_results": Target("rules/results.json", lambda path: rules_page(path.parent, 0)),
+    "rule_table": Target("rules/rules.csv", lambda path: rules_page(path.parent, 0)),
     "episodes": Target(
         "a.pb", episodes, lambda: [types.pack_episodes(toy.episodes(2)).SerializeToString()]
     ),
@@ -379,8 +379,8 @@ TARGETS = {
     "critic_pairing": Target("trainer/critic.json", lambda path: remote_critic(path.parent)),
     "unfinished_output": Target(".out.csv.unfinished", unfinished_output),
     "sentences": Target("a.txt", sentences, lambda: [3 * "It's a café, 好.\n\nA café.\n".encode()]),
-    "solo_settings": Target("dqn/settings.json", lambda path: solo_page(path.parent)),
-    "solo_result": Target("dqn/result.json", lambda path: solo_page(path.parent)),
+    "solo_settings": Target("dqn/settings.json", lambda path: training_page(path.parent)),
+    "solo_result": Target("dqn/result.json", lambda path: training_page(path.parent)),
     "columns": Target("a.txt", columns, lambda: [3 * "The DT B\ncafé\tNN I\n\n".encode()]),
     "equations": Target(
         "a.txt", equations, lambda: [b"# A\n8+8*5-8=0\n1+1=2\n2*3=6\nsix plus one=7"]

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from tests.support import write_jsonl
-from tfrl.summarizer.compare import resampled_means
+from tfrl.summarizer.compare import bootstrap_means
 
 
 def spread(first, second):
-    means = resampled_means([first[..., None], second[..., None]])
+    means = bootstrap_means([first[..., None], second[..., None]])
     return np.std(means[1] - means[0])
 
 

@@ -16,7 +16,7 @@ from tfrl.critic.learner import CriticLearner
 from tfrl.critic.types import Estimates
 from tfrl.summarizer.actor_critic import Actor, ActorCritic
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.inference import plain_search
+from tfrl.summarizer.inference import compile_beam_search
 from tfrl.summarizer.objectives import Objective, TeacherForcing
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
@@ -75,7 +75,7 @@ def test_sampling_and_the_update(kind):
 
 
 def test_beam_search():
-    assert not foreign_operations(plain_search(random_model(), CONFIG.decoding), BATCH)
+    assert not foreign_operations(compile_beam_search(random_model(), CONFIG.decoding), BATCH)
 
 
 @pytest.mark.parametrize(

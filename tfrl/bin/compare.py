@@ -15,7 +15,7 @@ from typing import Any
 from tfrl.bin.flags import Given
 from tfrl.bin.tables import comparison_table
 from tfrl.errors import InputError
-from tfrl.interop.originals import RESULTS, decode_prefix
+from tfrl.interop.decode_outputs import RESULTS, decode_prefix
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, ModelChoice
 from tfrl.training.devices import gpu_setting, start_tensorflow
@@ -43,9 +43,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if not all((path / RESULTS).is_file() for paths in matches.values() for path in paths):
         start_tensorflow(options.gpu_num)
     groups = {name: [_decoded(p, options.split) for p in paths] for name, paths in matches.items()}
-    from tfrl.summarizer.compare import compare
+    from tfrl.summarizer.compare import compare_folders
 
-    result = compare(groups)
+    result = compare_folders(groups)
     print(comparison_table(result))
     if alone := [label for label, folders in groups.items() if len(folders) == 1]:
         _log.warning("With one run in %s, intervals leave out its luck of seed.", ", ".join(alone))

@@ -33,20 +33,19 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError("--output must end in .html.")
     if (folder / "option.txt").exists():  # As Neural-LP names its settings.
-        from tfrl.report import rules
+        from tfrl.report.rules import rules_page
 
-        page = rules.page(folder, options.examples)
+        page = rules_page(folder, options.examples)
     elif (folder / "best").is_dir():
-        start_tensorflow()
-        from tfrl.report import solo
+        from tfrl.report.page import training_page
 
-        page = solo.page(folder)
+        page = training_page(folder)
     else:
         start_tensorflow(options.gpu_num)
-        from tfrl.report import summarizer
+        from tfrl.report.summarizer import summarizer_page
 
         job = DecodeJob(options.choice, options.data, options.split, critic=options.critic)
-        page = summarizer.page(job, options.examples)
+        page = summarizer_page(job, options.examples)
     write_text(output, page)
     print(f"Wrote {output}")
     return {"output": str(output)}

@@ -26,7 +26,7 @@ from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
 if TYPE_CHECKING:
-    from tfrl.summarizer.inference import Result, SummaryStream
+    from tfrl.summarizer.inference import SummaryResult, SummaryStream
 
 _log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _read_examples(files: list[Path], options: Options, given: Given) -> list[Ex
     return examples
 
 
-def _print(stream: "SummaryStream") -> list["Result"]:
+def _print(stream: "SummaryStream") -> list["SummaryResult"]:
     results = []
     for batch in stream.batches():
         print("\n".join(result.summary for result in batch), flush=True)
@@ -120,12 +120,12 @@ def _print(stream: "SummaryStream") -> list["Result"]:
 
 def _write(
     stream: "SummaryStream", examples: list[Example], output: ResumableOutput
-) -> list["Result"]:
+) -> list["SummaryResult"]:
     """Add each batch to the output as it is made. An earlier output stays until the first is."""
-    from tfrl.summarizer.inference import Result
+    from tfrl.summarizer.inference import SummaryResult
 
     task, kind = stream.task(), suffix(output.path)
-    results = output.saved(task, Result)[: len(examples)]
+    results = output.saved(task, SummaryResult)[: len(examples)]
     if results:
         _log.info("Resuming after %d articles.", len(results))
     elif is_unfinished(output.path):
@@ -155,7 +155,7 @@ def _write(
 
 
 def _formatted(
-    kind: str, examples: Sequence[Example], results: Sequence["Result"], start: int = 0
+    kind: str, examples: Sequence[Example], results: Sequence["SummaryResult"], start: int = 0
 ) -> str:
     """Return the output's text for the results from `start` on."""
     rows = [(examples[n].id, results[n].summary) for n in range(start, len(results))]

@@ -1,4 +1,4 @@
-"""The originals' defaults, where they are not `train`'s, and their names for decoded output."""
+"""The originals' defaults, where they are not `train`'s."""
 
 from typing import Any
 
@@ -27,10 +27,3 @@ RLSEQ2SEQ = POINTER_GENERATOR | {
     "gamma": 0.99,
 }
 TRANSFER_RL = RLSEQ2SEQ | {"avoid_trigrams": False, "train_size": 287_226}
-
-RESULTS = "ROUGE_results.txt"  # Written last, so it marks a whole folder.
-
-
-def decode_prefix(split: str) -> str:
-    """How the name of a folder of decoded summaries starts."""
-    return f"decode_{'val' if split == 'valid' else split}_"

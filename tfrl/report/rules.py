@@ -10,8 +10,7 @@ import numpy as np
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.files.tables import table_rows
-from tfrl.report.charts import charts, series
-from tfrl.report.page import render
+from tfrl.report.page import make_charts, render, series
 from tfrl.rules.asking.answering import Answerer
 from tfrl.rules.asking.questions import every_question
 from tfrl.rules.asking.reasoner import Reasoner
@@ -25,7 +24,7 @@ _SHOWN = ("relation", "rule", "weight", "precision", "support")
 _SPLITS = {"train": "training", "valid": "validation"}
 
 
-def page(run: Path, shown: int) -> str:
+def rules_page(run: Path, shown: int) -> str:
     model, rows = Reasoner.read(run), read_metrics(run)
     curves = {
         title: {label: series(rows, f"{split}/{name}") for split, label in _SPLITS.items()}
@@ -36,7 +35,7 @@ def page(run: Path, shown: int) -> str:
         name=run.resolve().name,
         model=model,
         result=Result.read(run),
-        charts=charts(curves),
+        charts=make_charts(curves),
         rules=_rules(run / "rules.csv"),
         links=list(itertools.islice(_links(model.sweeping()), shown)),
     )

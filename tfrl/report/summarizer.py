@@ -4,9 +4,8 @@ import dataclasses
 import logging
 from typing import Any
 
-from tfrl.report.charts import Chart, charts, series
-from tfrl.report.page import render
-from tfrl.summarizer.compare import compare_summaries, texts
+from tfrl.report.page import Chart, make_charts, render, series
+from tfrl.summarizer.compare import compare_summaries, read_texts
 from tfrl.summarizer.config import DecodeJob
 from tfrl.summarizer.decode import Decoder, current_decoding
 from tfrl.summarizer.explain import explain
@@ -17,7 +16,7 @@ from tfrl.training.metrics import read_metrics
 _log = logging.getLogger(__name__)
 
 
-def page(job: DecodeJob, shown: int) -> str:
+def summarizer_page(job: DecodeJob, shown: int) -> str:
     """It scores `decode`'s summaries, and first makes them if the run has none of this data."""
     run = SummarizerRun(job.choice.path)
     chosen = run.choose(job.choice.prefers_best)
@@ -57,7 +56,7 @@ def _curves(run: SummarizerRun) -> list[Chart]:
         "training, sampled": series(train, "reward"),
         "validation, greedy": series(valid, "reward"),
     }
-    return charts(
+    return make_charts(
         {
             "Loss per token": both("loss"),
             "Validation ROUGE-L": rouge,
@@ -71,7 +70,7 @@ def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
     examples, folder = decoder.examples(), current_decoding(decoder)
     lead, articles = decoder.lead(examples), [example.article for example in examples]
     references = [example.abstract for example in examples]
-    systems = {"Lead": [lead(text) for text in articles], "Model": texts(folder, "decoded")}
+    systems = {"Lead": [lead(text) for text in articles], "Model": read_texts(folder, "decoded")}
     rouge = Rouge([[reference] for reference in references])
     some = examples[:: -(-len(examples) // shown)]
     return {

@@ -32,12 +32,12 @@ from tfrl.files.documents import Damaged, DictFormat
 from tfrl.files.guards import check_links, locked
 from tfrl.files.tables import json_lines
 from tfrl.files.writing import write_text
-from tfrl.interop.originals import RESULTS, decode_prefix
+from tfrl.interop.decode_outputs import RESULTS, decode_prefix
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodeJob, RewardConfig
 from tfrl.summarizer.data import PAGE_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
-from tfrl.summarizer.inference import Decoded, Search, by_page, plain_search
+from tfrl.summarizer.inference import Decoded, Search, compile_beam_search, decode_batches
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.run import Chosen, SummarizerRun, unseen_examples
@@ -256,7 +256,7 @@ class Decoder:
         job, chosen = self.job, self.run.choose(self.job.choice.prefers_best)
         model = self.run.load_model(chosen.checkpoint)
         if not job.guided:
-            yield chosen, model, plain_search(model, self.config)
+            yield chosen, model, compile_beam_search(model, self.config)
             return
         schema = critic_features.schema(model, self.run.config)
         with contextlib.closing(ReadOnlyCritic(self.run.path, schema, job.critic)) as critic:
@@ -345,7 +345,7 @@ def _fill(
 ) -> None:
     tokens = Tokenized.from_examples(examples, decoder.dataset.pretokenized)
     texts, timer = DataLoader(decoder.run, tokens, decoder.config.lengths), StepTimer()
-    for page in by_page(search, texts, decoder.reward, len(folder.summaries)):
+    for page in decode_batches(search, texts, decoder.reward, len(folder.summaries)):
         folder.add(page, timer.lap())
         if stop.is_set():
             raise Interrupted("Stopped.")

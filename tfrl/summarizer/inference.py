@@ -56,7 +56,7 @@ class Summarizer:
         self._run = SummarizerRun(path)
         model = self._run.load_model(self._run.choose(prefer_best).checkpoint)
         config = self._run.config_with(overrides).decoding
-        self.lengths, self._search = config.lengths, plain_search(model, config)
+        self.lengths, self._search = config.lengths, compile_beam_search(model, config)
         if is_reused:
             self._search = _padded(self._search, config.lengths.max_enc_steps)
 
@@ -94,7 +94,7 @@ def truncation_notice(articles: int, summaries: int, total: int, lengths: Length
     return " ".join(notices)
 
 
-def plain_search(model: PointerGenerator, config: DecodingConfig) -> Search:
+def compile_beam_search(model: PointerGenerator, config: DecodingConfig) -> Search:
     return compiled(lambda batch: beam_search(model, model.encode(batch), config))
 
 
@@ -111,7 +111,7 @@ def _padded(search: Search, width: int) -> Search:
 
 def summarize(search: Search, texts: DataLoader) -> Decoded:
     whole = Decoded([], [], [], [], [])
-    for page in by_page(search, texts):
+    for page in decode_batches(search, texts):
         whole.summaries.extend(page.summaries)
         whole.scores.extend(page.scores)
         whole.truncated_articles.extend(page.truncated_articles)
@@ -119,7 +119,7 @@ def summarize(search: Search, texts: DataLoader) -> Decoded:
     return whole
 
 
-def by_page(
+def decode_batches(
     search: Search, texts: DataLoader, reward: Reward | None = None, done: int = 0
 ) -> Iterator[Decoded]:
     """Without the first `done` articles, which are whole pages."""
@@ -142,7 +142,7 @@ def rewards_of(reward: Reward, page: TextBatch, words: tf.Tensor) -> list[float]
 _RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
 
 
-class Result(msgspec.Struct):
+class SummaryResult(msgspec.Struct):
     """What is made of one article."""
 
     summary: str
@@ -180,17 +180,19 @@ class SummaryStream:
             digest.update(json.dumps(example.article).encode())
         return digest.hexdigest()
 
-    def batches(self, done: int = 0) -> Iterator[list[Result]]:
+    def batches(self, done: int = 0) -> Iterator[list[SummaryResult]]:
         """Yield the results in order, after the `done` articles that earlier batches held.
 
         The batches and their padding do not depend on `done`, so neither do the results.
         """
-        search = plain_search(self._run.load_model(self._checkpoint), self.config)
+        search = compile_beam_search(self._run.load_model(self._checkpoint), self.config)
         tokens = Tokenized.from_examples(self._examples, self._pretokenized)
-        for page in by_page(search, DataLoader(self._run, tokens, self.config.lengths), done=done):
+        for page in decode_batches(
+            search, DataLoader(self._run, tokens, self.config.lengths), done=done
+        ):
             texts = [summary.text for summary in page.summaries]
             columns = texts, page.scores, page.truncated_articles, page.truncated_summaries
-            yield [Result(*row) for row in zip(*columns, strict=True)]
+            yield [SummaryResult(*row) for row in zip(*columns, strict=True)]
 
 
 def check_run_output(output: Path, run: SummarizerRun) -> None:
