@@ -8,7 +8,7 @@ from pathlib import Path
 
 from commands import decoded, trained
 from tfrl.bin.tables import comparison_table
-from tfrl.files.tables import own_rows
+from tfrl.files.tables import read_json_lines
 from tfrl.training.devices import start_tensorflow
 
 
@@ -17,12 +17,11 @@ def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) 
     from tfrl.summarizer.compare import compare_summaries, read_texts
     from tfrl.text.config import DataOptions
     from tfrl.text.dataset import Dataset
-    from tfrl.text.lead import best_lead
-    from tfrl.text.rouge import Rouge
+    from tfrl.text.metrics import Rouge, best_lead
 
     dataset = Dataset(data_path, DataOptions().reading)
     # `decode` leaves out the articles that training had too.
-    scored = {row["id"] for row in own_rows(Path(groups["MLE"][0], "decoded.jsonl"))}
+    scored = {row["id"] for row in read_json_lines(Path(groups["MLE"][0], "decoded.jsonl"))}
     examples = [example for example in dataset.examples(split) if example.id in scored]
     lead = best_lead(dataset.examples("valid"))[0]
     rouge = Rouge([[example.abstract] for example in examples])

@@ -8,7 +8,7 @@ import numpy as np
 
 from commands import measured
 from floors import SIZES, Size
-from tfrl.files.tables import json_lines, own_rows
+from tfrl.files.tables import read_json_lines, to_json_lines
 from tfrl.training.devices import start_tensorflow
 
 _BATCHES = 1000
@@ -18,13 +18,17 @@ def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
     """The share of each kind of work that padding takes, and of all of a step's matrix work."""
     from tfrl.nn.ops import chunk_size
     from tfrl.summarizer.data import sorting_lengths
-    from tfrl.text.batching import Shuffler
-    from tfrl.text.tokenized import Tokenized
+    from tfrl.text.batching import BucketSampler
+    from tfrl.text.tokenized import TokenizedCorpus
 
-    tokens, batch, longest = Tokenized.read(data / "tokens"), size.batch_size, size.max_dec_steps
+    tokens, batch, longest = (
+        TokenizedCorpus.read(data / "tokens"),
+        size.batch_size,
+        size.max_dec_steps,
+    )
     articles = tokens.article_lengths.clip(1, size.max_enc_steps)
     summaries = np.minimum(tokens.abstract_lengths + 1, longest)
-    shuffler = Shuffler(articles, sorting_lengths(tokens, longest), batch, buckets, 0)
+    shuffler = BucketSampler(articles, sorting_lengths(tokens, longest), batch, buckets, 0)
     chunk = chunk_size(batch * longest)
     needed, done = np.zeros((2, len(size.weights)))
     for rows, width in map(shuffler.__getitem__, range(_BATCHES)):
@@ -61,7 +65,7 @@ def main() -> None:
         copies.mkdir()
         for split in ("train", "valid", "test"):
             (copies / f"{split}.jsonl").write_text(
-                10 * json_lines(own_rows(data / f"{split}.jsonl"))
+                10 * to_json_lines(read_json_lines(data / f"{split}.jsonl"))
             )
         prepare_and_start("Ten copies", str(copies), Path(scratch, "tenfold"))
         start_tensorflow()

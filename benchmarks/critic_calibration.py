@@ -29,12 +29,12 @@ def main() -> None:
     from tfrl.summarizer.run import SummarizerRun
     from tfrl.text.config import CorpusOptions
     from tfrl.text.dataset import Dataset
-    from tfrl.text.tokenized import Tokenized
+    from tfrl.text.tokenized import TokenizedCorpus
 
     run = SummarizerRun(options.model)
     config, dataset = run.config, Dataset(run.data_path, CorpusOptions())
     model = run.load_model(run.choose(prefer_best=False).checkpoint)
-    tokens = Tokenized.from_examples(dataset.examples(options.split), dataset.pretokenized)
+    tokens = TokenizedCorpus.from_examples(dataset.examples(options.split), dataset.pretokenized)
     schema = critic_features.schema(model, config)
     sample = tf.function(lambda *inputs: act(model, schema, 1, *inputs)[2])
     generator = np.random.default_rng(0)

@@ -24,7 +24,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     from tfrl.summarizer.networks.pointer_generator import PointerGenerator
     from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing
     from tfrl.summarizer.train import optimizer_for
-    from tfrl.text.tokenizer import TRAITS, Batch
+    from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
     from tfrl.training.distribute import Cluster, DataParallel, compiled
     from tfrl.training.optimize import make_train_step
 
@@ -34,7 +34,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 
     def blank(rows: int) -> Batch:
         ids = (np.zeros((rows, width), np.int32) for width in (source, target))
-        return Batch(next(ids), next(ids), np.zeros((rows, source, TRAITS), bool))
+        return Batch(next(ids), next(ids), np.zeros((rows, source, NUM_SPELLING_FEATURES), bool))
 
     batch = blank(rows)
 

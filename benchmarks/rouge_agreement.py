@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from tfrl.files.reading import FileOptions
-from tfrl.files.tables import json_lines, json_rows
+from tfrl.files.tables import json_rows, to_json_lines
 from tfrl.files.writing import write_text
 from tfrl.text.config import RougeConfig
-from tfrl.text.rouge import METRICS, Rouge
+from tfrl.text.metrics import METRICS, Rouge
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -36,7 +36,7 @@ def main() -> None:
         command = [sys.executable, "-m", "tfrl", "rouge"]
         for flag, field in (("decoded", "pointer-gen-cov"), ("reference", "reference")):
             path = Path(folder, f"{field}.jsonl")
-            write_text(path, json_lines({"text": row[field]} for row in rows))
+            write_text(path, to_json_lines({"text": row[field]} for row in rows))
             command.append(f"--{flag}={path}")
         subprocess.run(command, check=True)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from commands import measured
-from tfrl.files.tables import table
+from tfrl.files.tables import to_csv
 from tfrl.rules.asking.reasoner import Reasoner
 
 _GRAPHS = ("kinship", "umls", "family", "wn18rr")
@@ -48,7 +48,7 @@ def ask(root: Path, run: Path) -> None:
         rows.add((model.entities[head], model.relations[relation], "?"))
         rows.add(("?", model.relations[relation], model.entities[tail]))
     chosen = np.random.default_rng(0).permutation(sorted(rows))[:_QUESTIONS].tolist()
-    (root / "questions.csv").write_text(table(chosen, ","))
+    (root / "questions.csv").write_text(to_csv(chosen, ","))
     files = f"--queries={root / 'questions.csv'}", f"--output={root / 'answers.csv'}"
     result = measured("ask", f"--model={run}", *files)
     print(

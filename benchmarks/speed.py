@@ -17,7 +17,7 @@ import numpy as np
 
 from commands import measured
 from floors import SIZES, Size, matrix_rate
-from tfrl.files.tables import json_lines
+from tfrl.files.tables import to_json_lines
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.metrics import StepTimer
 
@@ -37,7 +37,7 @@ def made_up_dataset(folder: Path, size: Size) -> Path:
         for article, abstract in zip(*np.split(texts, [size.max_enc_steps], 1), strict=True)
     )
     folder.mkdir()
-    (folder / "corpus.jsonl").write_text(json_lines(rows))
+    (folder / "corpus.jsonl").write_text(to_json_lines(rows))
     measured("prepare", f"--input={folder / 'corpus.jsonl'}", f"--output_dir={folder / 'data'}")
     (folder / "data" / "vocab").write_text("".join(f"w{rank} 1\n" for rank in ranks))
     return folder / "data"
@@ -58,11 +58,11 @@ def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
     from tfrl.summarizer.run import SummarizerRun
     from tfrl.text.config import CorpusOptions
     from tfrl.text.dataset import Dataset
-    from tfrl.text.tokenized import Tokenized
+    from tfrl.text.tokenized import TokenizedCorpus
 
     run = SummarizerRun(folder)
     pairs = Dataset(run.data_path, CorpusOptions()).examples("train")[:examples]
-    texts = DataLoader(run, Tokenized.from_examples(pairs), run.config.decoding.lengths)
+    texts = DataLoader(run, TokenizedCorpus.from_examples(pairs), run.config.decoding.lengths)
     return run.config, run.load_model(run.choose().checkpoint), texts
 
 

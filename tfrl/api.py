@@ -25,7 +25,8 @@ from tfrl.rules.asking.questions import question
 from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import Example, cleaned
+from tfrl.text.examples import Example
+from tfrl.text.patterns import clean_text
 from tfrl.training.processes import child
 
 _FAILURE = "tfrl train: "  # How its message starts.
@@ -89,7 +90,7 @@ class Summarizer:
         """
         from tfrl.summarizer.inference import truncation_notice
 
-        examples = [Example("", cleaned(text)) for text in _texts("articles", articles)]
+        examples = [Example("", clean_text(text)) for text in _texts("articles", articles)]
         if not examples:
             return []
         decoded = self._summarizer(examples)
@@ -113,7 +114,7 @@ def rouge(
 
     Where an example has several references, each metric takes its best.
     """
-    from tfrl.text.rouge import Rouge
+    from tfrl.text.metrics import Rouge
 
     written = _texts("summaries", summaries)
     if isinstance(references, str):

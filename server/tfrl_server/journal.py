@@ -16,8 +16,8 @@ from google.protobuf.message import DecodeError
 
 from tfrl.critic import types
 from tfrl.critic.types import Episodes
+from tfrl.files.appending import RecordWriter, read_records
 from tfrl.files.documents import DictFormat
-from tfrl.files.writing import RecordWriter, read_records
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 
 _log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from tfrl.summarizer import defaults as sizing
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.run import SummarizerRun
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.metrics import SaveSchedule
@@ -29,7 +29,7 @@ def random_corpus(seed):
     offsets = np.cumsum([0, *lengths.ravel()])
     words = np.ceil(offsets[-1] / 10 / np.arange(1, random.integers(2, 3000))).astype(int)
     vocabulary = Vocabulary.from_counts({f"w{n}": int(x) for n, x in enumerate(words)})
-    return Tokenized([""], np.zeros(0, np.int32), offsets, False), vocabulary, lengths.T
+    return TokenizedCorpus([""], np.zeros(0, np.int32), offsets, False), vocabulary, lengths.T
 
 
 def assert_shortest_that_covers(limit, lengths, most):

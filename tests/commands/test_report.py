@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import toy_pairs, write_jsonl
 from tfrl.report.page import make_charts, series
-from tfrl.text.rouge import habits
+from tfrl.text.metrics import ngram_stats
 
 SCRIPT = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 
@@ -124,7 +124,7 @@ def test_curves_lie_between_round_ticks():
 
 
 def test_habits_count_n_grams():
-    found = habits(["A b c.", "x"], ["a B c a b c d", ""])
+    found = ngram_stats(["A b c.", "x"], ["a B c a b c d", ""])
     assert found == pytest.approx((3.5, 3 / 7, 1 / 5, 1 / 7, 2 / 6, 3 / 5))
 
 

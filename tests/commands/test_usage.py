@@ -9,7 +9,7 @@ from tfrl.bin.main import COMMANDS
 from tfrl.errors import InputError
 from tfrl.summarizer import defaults
 from tfrl.summarizer.config import Lengths, RunConfig
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 
 
@@ -187,7 +187,7 @@ def test_the_command_line_overrides_a_flag_file_in_any_order(tmp_path):
 def test_auto_sizes_follow_the_corpus():
     def sized(count, article, summary, words):
         lengths = np.tile([article, summary], count)
-        tokens = Tokenized([""], np.zeros(0), np.cumsum([0, *lengths]), False)
+        tokens = TokenizedCorpus([""], np.zeros(0), np.cumsum([0, *lengths]), False)
         counts = {f"w{rank}": count // rank for rank in range(1, words)}
         sizes = defaults.model_sizes(tokens, Vocabulary(counts))
         return sizes | defaults.schedule(count, Lengths.from_flat(sizes), is_tuning=False)

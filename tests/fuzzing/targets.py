@@ -41,8 +41,8 @@ from tfrl.critic.config import CriticConfig
 from tfrl.critic.local_server import own_critic_id
 from tfrl.critic.pairing import remote_critic
 from tfrl.errors import InputError
+from tfrl.files.appending import saved_results
 from tfrl.files.reading import FileOptions
-from tfrl.files.resumable import saved_results
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
@@ -57,9 +57,9 @@ from tfrl.summarizer.inference import SummaryResult
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Orthography
-from tfrl.text.examples import is_blank
+from tfrl.text.patterns import is_blank
 from tfrl.text.sources import find_sources, read_pairs
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.metrics import read_metrics
@@ -161,7 +161,7 @@ def eval_state(path):
 
 
 def tokens(path):
-    read = Tokenized.read(path.parent)
+    read = TokenizedCorpus.read(path.parent)
     read.articles(np.arange(len(read)), 8)
     read.pair(len(read) - 1)
 

@@ -20,7 +20,7 @@ from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.sources import read_source
 from tfrl.text.config import CorpusOptions
-from tfrl.text.rouge import Rouge
+from tfrl.text.metrics import Rouge
 from tfrl.text.sources import find_sources, read_pairs
 
 MIB, MANY = 2**20, 200_000
@@ -32,13 +32,13 @@ from tfrl.errors import InputError
 from tfrl.rules import config
 from tfrl.rules.asking import reasoner
 from tfrl.rules.data import sources
-from tfrl.text import corpus
+
 from tfrl.text.config import CorpusOptions
-from tfrl.text.sources import find_sources
+from tfrl.text.sources import find_sources, read_articles, read_pairs
 import pyarrow.parquet
 read = {
-    "corpus": lambda path: corpus.read_pairs(find_sources(str(path)), CorpusOptions()),
-    "article": lambda path: corpus.read_articles(path, CorpusOptions(), None),
+    "corpus": lambda path: read_pairs(find_sources(str(path)), CorpusOptions()),
+    "article": lambda path: read_articles(path, CorpusOptions(), None),
     "graph": lambda path: sources.read_source(path, config.TripleOptions()),
     "rules": reasoner.Reasoner.read,
 }[sys.argv[1]]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfrl.summarizer.config import ModelConfig
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
-from tfrl.text.tokenizer import TRAITS, Batch
+from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
 from tfrl.text.vocabulary import PAD, START, UNK
 
 PAULUS = {"use_temporal_attention": True, "intradecoder": True, "share_decoder_weights": True}
@@ -26,7 +26,7 @@ def random_model(vocab_size=9, coverage=True, seed=0, scale=0.5, precision="floa
 
 def spelling_of(ids):
     """Made up from the ids' bits, so that the oracle needs no more than those."""
-    return np.asarray(ids)[..., None] >> np.arange(TRAITS) & 1 == 1
+    return np.asarray(ids)[..., None] >> np.arange(NUM_SPELLING_FEATURES) & 1 == 1
 
 
 def batch_of(source, target=None):

@@ -5,8 +5,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from tests.support import write_jsonl
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example
-from tfrl.text.lead import Lead, best_lead
-from tfrl.text.rouge import Rouge
+from tfrl.text.metrics import Lead, Rouge, best_lead
 
 
 def test_summary_level_rouge_l_takes_the_union_over_sentences():

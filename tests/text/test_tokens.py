@@ -8,8 +8,9 @@ import tensorflow as tf
 from tfrl.errors import InputError
 from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer, Orthography
-from tfrl.text.examples import Example, is_blank
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.examples import Example
+from tfrl.text.patterns import is_blank
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Encoder, spellings
 from tfrl.text.vocabulary import PAD, STOP, UNK, Vocabulary
 
@@ -65,7 +66,7 @@ def test_unknown_words_are_numbered_per_article_by_first_appearance():
 
 
 def test_a_word_that_truncation_cut_off_cannot_be_a_target():
-    tokens = Tokenized.from_examples([Example("", "the yak saw zed", "zed yak")])
+    tokens = TokenizedCorpus.from_examples([Example("", "the yak saw zed", "zed yak")])
     rows = np.array([0])
     batch = Encoder(vocabulary("the saw"))(tokens.articles(rows, 3), tokens.abstracts(rows, 3))
     assert batch.target.numpy().tolist() == [[UNK, 6, STOP]]
@@ -77,7 +78,9 @@ def test_decomposed_accents_have_the_same_id():
 
 
 def test_tokenized_text_keeps_its_tokens_and_cannot_smuggle_in_special_ones():
-    tokens = Tokenized.from_examples([Example("", "US us 1\u00a01/2 [STOP] [PAD]", "x")], True)
+    tokens = TokenizedCorpus.from_examples(
+        [Example("", "US us 1\u00a01/2 [STOP] [PAD]", "x")], True
+    )
     rows = np.array([0])
     encode = Encoder(Vocabulary({"us": 3, "US": 2, "1\u00a01/2": 1}), pretokenized=True)
     batch = encode(tokens.articles(rows, 6), tokens.abstracts(rows, 2))
@@ -86,7 +89,7 @@ def test_tokenized_text_keeps_its_tokens_and_cannot_smuggle_in_special_ones():
 
 def test_a_word_of_one_example_stays_out_of_the_vocabulary():
     examples = [Example("", "Ann Ann Ann the cat", "ann"), Example("", "The dog", "the Cat")]
-    assert Tokenized.from_examples(examples).vocabulary().counts == {"the": 3, "cat": 2}
+    assert TokenizedCorpus.from_examples(examples).vocabulary().counts == {"the": 3, "cat": 2}
 
 
 def test_vocab_files_split_at_ascii_spaces_and_skip_what_is_wrong(tmp_path, caplog):
@@ -94,7 +97,7 @@ def test_vocab_files_split_at_ascii_spaces_and_skip_what_is_wrong(tmp_path, capl
     path.write_bytes("the 9\r\nThe 8\r\n1\u00a01/2 7\r\nthe 6\r\nlone\r\n[UNK] 5\r\nend 1".encode())
     assert Vocabulary.read(path).words[4:] == ["the", "The", "1\u00a01/2", "end"]
     assert "repeat a word, from line 4" in caplog.text
-    assert Vocabulary.read(path).cut(6).words == [
+    assert Vocabulary.read(path).truncate(6).words == [
         "[UNK]",
         "[PAD]",
         "[START]",
@@ -116,7 +119,7 @@ CORPUS = [
 
 
 def render(article, summary, corpus=CORPUS):
-    tokens = Tokenized.from_examples(corpus)
+    tokens = TokenizedCorpus.from_examples(corpus)
     known = tokens.vocabulary()
     source, target, _ = Encoder(known)(pieces([article]), pieces([summary]))
     assert UNK not in target.numpy()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tfrl.bin.flags import Given, require
 from tfrl.errors import InputError
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
-from tfrl.files.tables import TABLES, table
+from tfrl.files.tables import TABLES, to_csv
 from tfrl.files.writing import write_text
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.rules.run_settings import read_flags
@@ -172,7 +172,7 @@ def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -
 
 
 def _write(options: Options, rows: Sequence[Sequence[str]]) -> None:
-    text = table(rows, "\t" if options.output.lower().endswith(".tsv") else ",")
+    text = to_csv(rows, "\t" if options.output.lower().endswith(".tsv") else ",")
     if options.output:
         write_text(Path(options.output), text)
     else:

@@ -29,18 +29,19 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(input=options.input, output_dir=options.output_dir)
     start_tensorflow()
+    from tfrl.files.reading import format_paths
     from tfrl.text.dataset import Limits, prepare
-    from tfrl.text.sources import described, listing
+    from tfrl.text.sources import describe_skipped
 
     lengths = options.lengths
     limits = Limits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)
     account = prepare(options.input, Path(options.output_dir), options.preparation, limits)
-    causes = f" ({described(account.skipped_by_cause)})" * bool(account.skipped)
+    causes = f" ({describe_skipped(account.skipped_by_cause)})" * bool(account.skipped)
     splits = ", ".join(f"{count:,} {split}" for split, count in account.splits.items())
     print(f"Read {account.examples + account.skipped:,} rows; skipped {account.skipped:,}{causes}.")
     for split, files in account.files.items():
         if files:
-            print(f"  {split}: {listing(list(map(Path, files)))}")
+            print(f"  {split}: {format_paths(list(map(Path, files)))}")
         elif account.splits[split]:
             print(f"  {split}: held out of the training files")
     print(f"Wrote {options.output_dir}: {splits}.")

@@ -18,7 +18,7 @@ from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
 from tfrl.files.documents import DictFormat
-from tfrl.files.tables import json_lines, own_rows
+from tfrl.files.tables import read_json_lines, to_json_lines
 from tfrl.files.writing import write_text
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
@@ -56,8 +56,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     before, after = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
     page = _stage("report", model=root / "actor_critic")["output"]
 
-    examples = own_rows(root / "data" / "test.jsonl")
-    _show_examples(examples, own_rows(Path(after["output_dir"], "decoded.jsonl")))
+    examples = read_json_lines(root / "data" / "test.jsonl")
+    _show_examples(examples, read_json_lines(Path(after["output_dir"], "decoded.jsonl")))
     print(f"\nROUGE F1 on {after['examples']:,} held-out examples:\n")
     lead = after["lead"]
     print(rouge_table({f"Lead ({lead['rule']})": lead, "MLE": before, "Actor-critic": after}))
@@ -89,7 +89,7 @@ def _prepare(options: Options, given: Given, root: Path) -> None:
     if not (corpus := options.corpus):
         _log.info("Collecting docstrings from the installed Python code.")
         corpus = str(root / "docstrings.jsonl")
-        write_text(Path(corpus), json_lines(docstring_pairs()))
+        write_text(Path(corpus), to_json_lines(docstring_pairs()))
         flags = {"group_field": "file", "test_fraction": 0.1} | flags
     account = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
     if not all(account["splits"].values()):

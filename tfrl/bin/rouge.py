@@ -19,8 +19,8 @@ from tfrl.files.reading import FileOptions, read_lines, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_rows
 from tfrl.settings import Settings, setting
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import cleaned
-from tfrl.text.rows import normalise
+from tfrl.text.examples import normalize_name
+from tfrl.text.patterns import clean_text
 
 # BertSum's, Pegasus's and ProphetNet's, beside the tags that every reader knows.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
@@ -39,7 +39,7 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(decoded=options.decoded, reference=options.reference)
     from tfrl.summarizer.compare import compare_summaries
-    from tfrl.text.rouge import Rouge, count_words
+    from tfrl.text.metrics import Rouge, count_words
 
     names = [name for name in (options.decoded, options.against) if name]
     references, *systems = _aligned(options.reference, names, FileOptions(options.encoding))
@@ -84,13 +84,13 @@ def _read(path: Path, files: FileOptions) -> list[str]:
         texts = _table_texts(path, files)
     else:
         texts = read_lines(path, files.encoding)
-    return [cleaned(_SENTENCE_MARKER.sub("\n", text)) for text in texts]
+    return [clean_text(_SENTENCE_MARKER.sub("\n", text)) for text in texts]
 
 
 def _json_texts(path: Path, files: FileOptions) -> list[str]:
     texts = []
     for place, row in json_rows(path, files, may_be_array=suffix(path) == ".json"):
-        fields = {normalise(name): value for name, value in row.items()}
+        fields = {normalize_name(name): value for name, value in row.items()}
         if not isinstance(text := fields.get(_field(fields)), str):
             raise InputError(f"{path}, {place}: no string named `text`. Each row needs one.")
         texts.append(text)
@@ -100,7 +100,7 @@ def _json_texts(path: Path, files: FileOptions) -> list[str]:
 def _table_texts(path: Path, files: FileOptions) -> list[str]:
     rows = [cells for _, cells in table_rows(path, files, keep_empty=True)]
     header, *body = list(itertools.dropwhile(lambda cells: not any(cells), rows)) or [[]]
-    names = [normalise(name) for name in header]
+    names = [normalize_name(name) for name in header]
     if not (field := _field(names)):
         raise InputError(
             f"{path}: no column is named `summary` or `text`. Name it so in the first row, or give"

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.bin.flags import Given
 from tfrl.errors import Error, InputError, Interrupted, explained
+from tfrl.files.appending import ResumableOutput, is_unfinished
 from tfrl.files.guards import check_output
 from tfrl.files.reading import FileOptions, suffix
-from tfrl.files.resumable import ResumableOutput, is_unfinished
-from tfrl.files.tables import JSON_LINES, TABLES, json_lines, table
+from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, is_blank
-from tfrl.text.sources import article_files, read_articles, single
+from tfrl.text.examples import Example
+from tfrl.text.patterns import is_blank
+from tfrl.text.sources import article_files, file_source, read_articles
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
@@ -72,7 +73,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     with output.locked() if output else contextlib.nullcontext():
         checkpoint = folder.choose(options.choice.prefers_best).checkpoint
         examples = _read_examples(files, options, given)
-        pretokenized = all(single(file).is_tokenized for file in files)
+        pretokenized = all(file_source(file).is_tokenized for file in files)
         stream = SummaryStream(folder, checkpoint, given.values, examples, pretokenized)
         results = _write(stream, examples, output) if output else _print(stream)
 
@@ -160,8 +161,8 @@ def _formatted(
     """Return the output's text for the results from `start` on."""
     rows = [(examples[n].id, results[n].summary) for n in range(start, len(results))]
     if kind in JSON_LINES:
-        return json_lines({"id": name, "summary": summary} for name, summary in rows)
+        return to_json_lines({"id": name, "summary": summary} for name, summary in rows)
     if kind in TABLES:
         header = [] if start else [("id", "summary")]
-        return table([*header, *rows], "\t" if kind == ".tsv" else ",")
+        return to_csv([*header, *rows], "\t" if kind == ".tsv" else ",")
     return "".join(f"{summary}\n" for _, summary in rows)

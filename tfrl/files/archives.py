@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfrl.errors import InputError
-from tfrl.files.reading import MAX_MEMBERS, check_unpacked, read_bytes, unzipped
+from tfrl.files.reading import MAX_MEMBERS, check_unpacked, read_bytes, read_stream
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 # A RuntimeError is an encrypted or exotic zip, and the last three are headers that make no sense.
@@ -46,7 +46,7 @@ def read_collection(path: Path, choose: Choice) -> dict[Path, bytes]:
     def take(members: dict[Path, Any], opened: Callable[[Any], IO[bytes] | None]) -> None:
         for name in chosen(list(members)):
             if file := opened(members[name]):
-                files[name] = unzipped(file, name, "line", count)
+                files[name] = read_stream(file, name, "line", count)
 
     try:
         if path.suffix.lower() == ".zip":

@@ -8,12 +8,14 @@ Users' files as bytes and as text.
 import contextlib
 import dataclasses
 import functools
+import glob
 import gzip
 import io
 import json
+import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -94,7 +96,7 @@ def suffix(path: Path) -> str:
 
 def read_bytes(path: Path, unit: Unit = "line") -> bytes:
     with _opened(path) as file:
-        data = unzipped(file, path, unit)
+        data = read_stream(file, path, unit)
     _refuse_pointer(data, path)
     return data
 
@@ -119,7 +121,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
 
 
-def unzipped(
+def read_stream(
     file: IO[bytes], path: Path, unit: Unit, count: Callable[[int], object] = int
 ) -> bytes:
     """All of it, unless it passes a limit on the way. `count` is told the size so far."""
@@ -193,3 +195,54 @@ def with_line_feeds(text: str) -> str:
     if "\n" not in text:
         return text.replace("\r", "\n")
     return _WINDOWS_LINE_END.sub("\n", text).replace("\r", " ")
+
+
+_log = logging.getLogger(__name__)
+
+
+def format_paths(paths: Sequence[Path], limit: int = 10) -> str:
+    """Names the first few paths, and counts the rest."""
+    rest = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
+    return ", ".join(map(str, paths[:limit])) + rest
+
+
+def expand_glob(pattern: str) -> list[Path]:
+    """A file, a folder, or what a glob matches. There is at least one."""
+    names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
+    if not names:
+        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+    return [Path(name) for name in names]
+
+
+def visible_files(folder: Path, deep: bool) -> list[Path]:
+    """Returns a folder's files and, if `deep`, those of its folders. Hidden ones are left out.
+
+    A link to a folder is followed unless its files are listed anyway. A broken link counts as a
+    file, so that reading it fails by name.
+    """
+    roots = [folder.resolve()]
+
+    def is_new(link: Path) -> bool:
+        target = link.resolve()
+        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+            _log.warning("%s is a link to files that are also reached without it.", link)
+            return False
+        roots.append(target)
+        return True
+
+    def walk(current: Path, depth: int) -> list[Path]:
+        if depth > MAX_NESTING:
+            raise too_deep(folder)
+        entries = visible_entries(current)
+        files = [entry for entry in entries if entry.is_file() or not entry.exists()]
+        for entry in entries if deep else []:
+            if entry.is_dir() and (not entry.is_symlink() or is_new(entry)):
+                files += walk(entry, depth + 1)
+        return files
+
+    return walk(folder, 0)
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """Leaves out hidden names, and the lock file that Excel keeps beside an open workbook."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))

@@ -134,7 +134,7 @@ def table_rows(
     # Excel for Windows ends rows in CR LF, and has bare line feeds only inside quoted cells.
     has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
     text = with_line_feeds(text)
-    delimiter = separator(text, path, options)
+    delimiter = detect_delimiter(text, path, options)
     if not options.delimiter and suffix(path) != ".tsv":
         delimiter = _header_delimiter(text, delimiter)
     if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks, path):
@@ -161,7 +161,7 @@ def several_sheets(path: Path, names: Iterable[str]) -> InputError:
     )
 
 
-def separator(text: str, path: Path, options: FileOptions) -> str:
+def detect_delimiter(text: str, path: Path, options: FileOptions) -> str:
     return options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
 
 
@@ -283,11 +283,11 @@ def _parsed_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
         ) from None
 
 
-def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def table(rows: Iterable[Sequence[str]], delimiter: str) -> str:
+def to_csv(rows: Iterable[Sequence[str]], delimiter: str) -> str:
     """Rows as CSV. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     output = io.StringIO()
     csv.writer(output, delimiter=delimiter).writerows(
@@ -339,7 +339,7 @@ def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> R
         yield place, value
 
 
-def own_rows(path: Path) -> list[dict[str, Any]]:
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
     """Of a JSON Lines file that tfrl wrote."""
     return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
 

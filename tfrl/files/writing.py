@@ -6,17 +6,12 @@ They hold either JSON Lines, or binary records that each have a length and a che
 """
 
 import contextlib
-import json
 import os
 import shutil
-import struct
 import uuid
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
-
-from tfrl.files.reading import read_bytes
+from typing import BinaryIO
 
 _PARTIAL = ".partial"
 
@@ -89,87 +84,3 @@ def _remove(path: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
-
-
-_UINT32 = struct.Struct("<I")
-_RECORD_HEADER = struct.Struct("<II")  # The length, and a CRC-32 of the length and the data.
-
-
-def whole_rows(path: Path) -> Iterator[Any]:
-    """Without those that are damaged or half written. A missing file has none."""
-    for line in read_bytes(path, "").split(b"\n")[:-1] if path.is_file() else ():
-        with contextlib.suppress(ValueError, RecursionError):
-            yield json.loads(line)
-
-
-def start(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-
-
-def add(path: Path, row: Any) -> None:
-    append(path, json.dumps(row).encode() + b"\n")
-
-
-def append(path: Path, data: bytes) -> None:
-    try:
-        with path.open("ab") as file:
-            file.write(data)
-    except OSError as error:
-        error.filename = str(path)  # A failed write names none.
-        raise
-
-
-class RecordWriter:
-    """Appends binary records to a new file, which is created with the first of them."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.size = 0  # The bytes that have been appended successfully.
-
-    def append(self, *records: bytes) -> None:
-        """Return once the records would survive a power cut. A failed call adds none of them."""
-        data = b"".join(_RECORD_HEADER.pack(len(x), _checksum(x)) + x for x in records)
-        try:
-            if not self.size:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._path.touch()
-                _sync_folder(self._path.parent)
-                _sync_folder(self._path.parent.parent)
-            with self._path.open("r+b") as file:
-                file.seek(self.size)  # Not the end, where a failed call may have left something.
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                os.truncate(self._path, self.size)
-            error.filename = str(self._path)
-            raise
-        self.size += len(data)
-
-
-def read_records(path: Path) -> Iterator[bytes | None]:
-    """Yield what a `RecordWriter` wrote, with None for a record that is incomplete or damaged."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        while header := file.read(_RECORD_HEADER.size):
-            length, checksum = _RECORD_HEADER.unpack(header.ljust(_RECORD_HEADER.size, b"\xff"))
-            if len(header) < _RECORD_HEADER.size or length > size - file.tell():
-                yield None
-                return
-            record = file.read(length)
-            yield record if _checksum(record) == checksum else None
-
-
-def _checksum(record: bytes) -> int:
-    """It covers the length too, so that the zeros that a power cut can leave are no record."""
-    return zlib.crc32(record, zlib.crc32(_UINT32.pack(len(record))))
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Some network file systems cannot do this.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

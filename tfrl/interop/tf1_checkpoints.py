@@ -72,7 +72,7 @@ def import_checkpoint(
     weights, accumulators = _renamed(tensors, path)
     config = RunConfig.from_flat(originals.POINTER_GENERATOR | dict(flags) | _sizes(weights))
     size = config.model.architecture.vocab_size
-    if len(vocab := vocab.cut(size)) < size:
+    if len(vocab := vocab.truncate(size)) < size:
         raise InputError(
             f"--vocab_path has {len(vocab):,} words, the special ones included, but {path} has"
             f" {size:,}. Give the file that it was trained with."

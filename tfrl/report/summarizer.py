@@ -10,7 +10,7 @@ from tfrl.summarizer.config import DecodeJob
 from tfrl.summarizer.decode import Decoder, current_decoding
 from tfrl.summarizer.explain import explain
 from tfrl.summarizer.run import Chosen, SummarizerRun
-from tfrl.text.rouge import Rouge, habits
+from tfrl.text.metrics import Rouge, ngram_stats
 from tfrl.training.metrics import read_metrics
 
 _log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _results(decoder: Decoder, chosen: Chosen, shown: int) -> dict[str, Any]:
         "lead": str(lead),
         "scores": compare_summaries(rouge, {label: [x] for label, x in systems.items()}),
         "habits": {
-            label: habits(articles, summaries)
+            label: ngram_stats(articles, summaries)
             for label, summaries in (systems | {"References": references}).items()
         },
         "examples": explain(decoder, chosen.checkpoint, some),

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfrl.errors import InputError
-from tfrl.files.tables import own_rows
-from tfrl.text.rouge import METRICS, Rouge, count_words
+from tfrl.files.tables import read_json_lines
+from tfrl.text.metrics import METRICS, Rouge, count_words
 
 Floats = NDArray[np.float64]
 Comparison = dict[str, dict[str, Any]]  # By group, what `tfrl compare --json` prints.
@@ -34,7 +34,7 @@ def compare_folders(groups: Mapping[str, Sequence[Path]]) -> Comparison:
 
 def read_texts(folder: Path, kind: str) -> list[str]:
     """Returns the "decoded" or the "reference" summaries in an output folder of `tfrl decode`."""
-    return [row["text"] for row in own_rows(folder / f"{kind}.jsonl")]
+    return [row["text"] for row in read_json_lines(folder / f"{kind}.jsonl")]
 
 
 def compare_summaries(rouge: Rouge, groups: Mapping[str, Sequence[Sequence[str]]]) -> Comparison:

@@ -11,9 +11,9 @@ import tensorflow as tf
 from tfrl.summarizer.config import Lengths, TrainingConfig
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text import tokenizer
-from tfrl.text.batching import Rows, Shuffler, in_order
+from tfrl.text.batching import BatchIndices, BucketSampler, in_order
 from tfrl.text.detokenizer import Detokenizer
-from tfrl.text.tokenized import Integers, Tokenized
+from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.tokenizer import Batch, Encoder
 from tfrl.text.vocabulary import PAD, STOP
 
@@ -26,13 +26,13 @@ class Summary(NamedTuple):
     lines: str  # A sentence per line.
 
 
-def sorting_lengths(tokens: Tokenized, most_steps: int) -> Integers:
+def sorting_lengths(tokens: TokenizedCorpus, most_steps: int) -> Integers:
     """The summaries' steps, or all zero if batches are not to be sorted by them."""
     return np.minimum(tokens.abstract_lengths + 1, most_steps * (most_steps > _SHORT_SUMMARY))
 
 
 class DataLoader:
-    def __init__(self, run: SummarizerRun, tokens: Tokenized, lengths: Lengths) -> None:
+    def __init__(self, run: SummarizerRun, tokens: TokenizedCorpus, lengths: Lengths) -> None:
         self.tokens = tokens
         self.run = run
         self.lengths = lengths
@@ -42,7 +42,7 @@ class DataLoader:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def page(self, rows: Rows, real: int | None = None, first: int = 0) -> "TextBatch":
+    def page(self, rows: BatchIndices, real: int | None = None, first: int = 0) -> "TextBatch":
         pieces = self.tokens.articles(*rows)
         abstracts = self.tokens.abstracts(rows.indices, self.lengths.max_dec_steps)
         batch = self._encode(pieces, abstracts)
@@ -58,13 +58,15 @@ class DataLoader:
         """This worker's part of each step's batch."""
         steps = sorting_lengths(self.tokens, self.lengths.max_dec_steps)
         sizes = config.batch_size, config.length_buckets
-        shuffler = Shuffler(self._widths, steps, *sizes, config.seed, config.bucketing_cache_size)
+        shuffler = BucketSampler(
+            self._widths, steps, *sizes, config.seed, config.bucketing_cache_size
+        )
         size = config.batch_size // workers
         first = worker * size
 
         def own(step: int) -> TextBatch:
             indices, width = shuffler[step]
-            return self.page(Rows(indices[first : first + size], width), first=first)
+            return self.page(BatchIndices(indices[first : first + size], width), first=first)
 
         return own
 

@@ -27,10 +27,10 @@ import tensorflow as tf
 
 from tfrl.critic.pairing import ReadOnlyCritic
 from tfrl.errors import Error, InputError, Interrupted, explained
-from tfrl.files import writing
+from tfrl.files import appending
 from tfrl.files.documents import Damaged, DictFormat
 from tfrl.files.guards import check_links, locked
-from tfrl.files.tables import json_lines
+from tfrl.files.tables import to_json_lines
 from tfrl.files.writing import write_text
 from tfrl.interop.decode_outputs import RESULTS, decode_prefix
 from tfrl.summarizer import critic_features
@@ -42,12 +42,11 @@ from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.run import Chosen, SummarizerRun, unseen_examples
 from tfrl.text import tokenizer
-from tfrl.text.batching import Rows
+from tfrl.text.batching import BatchIndices
 from tfrl.text.dataset import Dataset
 from tfrl.text.examples import Example
-from tfrl.text.lead import Lead, best_lead
-from tfrl.text.rouge import MEASURES, Rouge, Scores, count_words
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.metrics import MEASURES, Lead, Rouge, RougeScores, best_lead, count_words
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.metrics import StepTimer, warm_median
@@ -111,7 +110,7 @@ class DecodedFolder:
         self._pages: list[_Page] = []
         self._is_started = False
         self.summaries: list[str] = []
-        for row in writing.whole_rows(self._journal):
+        for row in appending.complete_rows(self._journal):
             try:
                 page = msgspec.convert(row, _Page)
             except msgspec.ValidationError:
@@ -146,16 +145,16 @@ class DecodedFolder:
             self._task, start, summaries, decoded.rewards, seconds, self._first, *truncated
         )
         self._write_texts(page)
-        writing.add(self._journal, msgspec.to_builtins(page))
+        appending.append_row(self._journal, msgspec.to_builtins(page))
         self._pages.append(page)
         self.summaries += summaries
 
-    def finish(self, scores: Scores) -> None:
+    def finish(self, scores: RougeScores) -> None:
         self._start()
         abstracts = [example.abstract for example in self._examples]
         for kind, texts in zip(_KINDS, (abstracts, self.summaries), strict=True):
             rows = ({"id": e.id, "text": x} for e, x in zip(self._examples, texts, strict=True))
-            write_text(self._path / f"{kind}.jsonl", json_lines(rows))
+            write_text(self._path / f"{kind}.jsonl", to_json_lines(rows))
         write_text(self._path / RESULTS, _results(scores))
         self._journal.unlink()
 
@@ -166,7 +165,7 @@ class DecodedFolder:
         for name in (RESULTS, *(f"{kind}.jsonl" for kind in _KINDS)):
             (self._path / name).unlink(missing_ok=True)
         _NOTE.write(self._path / _NOTE_FILE, {"task": self._task, "first": self._first})
-        writing.start(self._journal, msgspec.to_builtins(self._pages))
+        appending.write_rows(self._journal, msgspec.to_builtins(self._pages))
         for kind in _KINDS:
             if not self._first and not self._pages:  # Otherwise this goes on from what is there.
                 shutil.rmtree(self._path / kind, ignore_errors=True)
@@ -184,7 +183,7 @@ class DecodedFolder:
                 scratch.replace(self._path / kind / f"{self._first + place:06d}_{kind}.txt")
 
 
-def _results(scores: Scores) -> str:
+def _results(scores: RougeScores) -> str:
     means, (low, high) = scores.values.mean(0), scores.interval()
     lines = []
     for row, metric in enumerate("12l"):
@@ -343,7 +342,7 @@ def _fill(
     search: Search,
     stop: threading.Event,
 ) -> None:
-    tokens = Tokenized.from_examples(examples, decoder.dataset.pretokenized)
+    tokens = TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized)
     texts, timer = DataLoader(decoder.run, tokens, decoder.config.lengths), StepTimer()
     for page in decode_batches(search, texts, decoder.reward, len(folder.summaries)):
         folder.add(page, timer.lap())
@@ -359,7 +358,7 @@ def watch(decoder: Decoder, stop: threading.Event) -> dict[str, Any]:
     run, lengths = decoder.run, decoder.config.lengths
     examples = decoder.dataset.examples(decoder.job.split)  # Nothing is scored, so any will do.
     texts = DataLoader(
-        run, Tokenized.from_examples(examples, decoder.dataset.pretokenized), lengths
+        run, TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized), lengths
     )
     rows = itertools.cycle(np.random.default_rng(run.config.training.seed).permutation(len(texts)))
     output, count = run.path / "decode" / "attn_vis_data.json", 0
@@ -367,7 +366,9 @@ def watch(decoder: Decoder, stop: threading.Event) -> dict[str, Any]:
         until = time.monotonic() + _RELOAD_SECONDS
         with decoder.loaded() as (_, model, search):
             while time.monotonic() < until and not stop.wait(_PAUSE_SECONDS * bool(count)):
-                page = texts.page(Rows(np.array([row := next(rows)]), lengths.max_enc_steps))
+                page = texts.page(
+                    BatchIndices(np.array([row := next(rows)]), lengths.max_enc_steps)
+                )
                 words = search(page.batch).words
                 write_text(output, json.dumps(_attention(model, run.vocabulary.words, page, words)))
                 shown = *texts.tokens.pair(row), page.written(words)[0].text

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfrl.summarizer.config import Lengths, RunConfig
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import SPECIAL_WORDS, Vocabulary
 
 # What the quick start's own corpus gets. Other corpora get about the same amount of arithmetic.
@@ -26,7 +26,7 @@ _SIGHTINGS = 40  # A word that training meets less often is copied, not learnt.
 _FEWEST_WORDS, _AUTO_MOST_WORDS = 200, 5000
 
 
-def model_sizes(tokens: Tokenized, vocabulary: Vocabulary) -> dict[str, Any]:
+def model_sizes(tokens: TokenizedCorpus, vocabulary: Vocabulary) -> dict[str, Any]:
     """As `train`'s flags."""
     sizes = covering_lengths(tokens, _LONGEST)
     lengths = Lengths.from_flat(sizes)
@@ -37,7 +37,7 @@ def model_sizes(tokens: Tokenized, vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def covering_lengths(tokens: Tokenized, longest: Lengths) -> dict[str, int]:
+def covering_lengths(tokens: TokenizedCorpus, longest: Lengths) -> dict[str, int]:
     """Return the shortest lengths, up to `longest`, that leave 95% of the texts whole."""
     article = int(np.percentile(tokens.article_lengths, 95, method="inverted_cdf"))
     short, long = np.percentile(tokens.abstract_lengths, [5, 95], method="inverted_cdf").tolist()
@@ -93,13 +93,15 @@ _EVAL_EXAMPLES = 1000
 _FEWEST_FOR_ROUGE = 200  # On fewer validation examples, the loss ranks checkpoints more steadily.
 
 
-def model_defaults(tokens: Tokenized, vocabulary: Vocabulary) -> dict[str, Any]:
+def model_defaults(tokens: TokenizedCorpus, vocabulary: Vocabulary) -> dict[str, Any]:
     """Return the architecture and decoding of a model that is trained from scratch."""
     vocab_size = vocabulary_size(vocabulary, _LEAST_COUNT, _MOST_WORDS)
     return _MODEL | {"vocab_size": vocab_size} | covering_lengths(tokens, LONGEST)
 
 
-def fine_tuning_defaults(tokens: Tokenized, is_same_corpus: bool, is_rl: bool) -> dict[str, Any]:
+def fine_tuning_defaults(
+    tokens: TokenizedCorpus, is_same_corpus: bool, is_rl: bool
+) -> dict[str, Any]:
     """Return what changes from the model that --init_from names."""
     lr = _FINE_TUNING_LR if is_same_corpus or is_rl else _ADAPTING_LR
     return {"lr": lr} | ({} if is_same_corpus else covering_lengths(tokens, LONGEST))

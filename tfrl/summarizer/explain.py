@@ -13,9 +13,9 @@ from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.decode import Decoder
 from tfrl.summarizer.decoding import Rollout, beam_search, roll_out
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
-from tfrl.text.batching import Rows
+from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint
 
@@ -50,9 +50,11 @@ class Explained(NamedTuple):
 
 def explain(decoder: Decoder, checkpoint: Checkpoint, examples: list[Example]) -> list[Explained]:
     """For a few examples, so nothing is compiled."""
-    run, tokens = decoder.run, Tokenized.from_examples(examples, decoder.dataset.pretokenized)
+    run, tokens = decoder.run, TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized)
     width = min(int(tokens.article_lengths.max()), decoder.config.lengths.max_enc_steps)
-    page = DataLoader(run, tokens, decoder.config.lengths).page(Rows(np.arange(len(tokens)), width))
+    page = DataLoader(run, tokens, decoder.config.lengths).page(
+        BatchIndices(np.arange(len(tokens)), width)
+    )
     model = run.load_model(checkpoint)
     memory = model.encode(page.batch)
     words = beam_search(model, memory, decoder.config).words

@@ -13,7 +13,7 @@ from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer
-from tfrl.text.examples import LINE_TAGS
+from tfrl.text.patterns import LINE_TAGS
 from tfrl.text.tokenizer import Encoder
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import write_failure

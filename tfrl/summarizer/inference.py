@@ -15,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import InputError
+from tfrl.files.appending import is_unfinished
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
-from tfrl.files.resumable import is_unfinished
+from tfrl.files.reading import expand_glob
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import PAGE_SIZE, DataLoader, Summary, TextBatch
 from tfrl.summarizer.decoding import Found, beam_search
@@ -24,8 +25,9 @@ from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.run import WEIGHTS, SummarizerRun, config_of
 from tfrl.text.examples import Example
-from tfrl.text.sources import SPLITS, is_dataset, matches
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.sources import is_dataset
+from tfrl.text.splits import SPLITS
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint
@@ -61,7 +63,7 @@ class Summarizer:
             self._search = _padded(self._search, config.lengths.max_enc_steps)
 
     def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
-        tokens = Tokenized.from_examples(examples, pretokenized)
+        tokens = TokenizedCorpus.from_examples(examples, pretokenized)
         decoded = summarize(self._search, DataLoader(self._run, tokens, self.lengths))
         warn_if_alike(examples, [summary.text for summary in decoded.summaries])
         return decoded
@@ -186,7 +188,7 @@ class SummaryStream:
         The batches and their padding do not depend on `done`, so neither do the results.
         """
         search = compile_beam_search(self._run.load_model(self._checkpoint), self.config)
-        tokens = Tokenized.from_examples(self._examples, self._pretokenized)
+        tokens = TokenizedCorpus.from_examples(self._examples, self._pretokenized)
         for page in decode_batches(
             search, DataLoader(self._run, tokens, self.config.lengths), done=done
         ):
@@ -207,7 +209,7 @@ def check_run_output(output: Path, run: SummarizerRun) -> None:
     target, gone = run.config.objective.transfer.target.partial_data_path, []
     for pattern in filter(None, (run.data_path, target, run.provenance.eval_data_path)):
         try:
-            paths += matches(pattern)
+            paths += expand_glob(pattern)
         except InputError:
             gone.append(pattern)  # A run can summarize without its data.
     check_output(output, paths)

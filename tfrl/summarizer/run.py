@@ -31,7 +31,7 @@ from tfrl.text.config import CorpusOptions, DataOptions
 from tfrl.text.dataset import Dataset
 from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import Example
-from tfrl.text.tokenized import Hashes, Tokenized, article_hashes
+from tfrl.text.tokenized import Hashes, TokenizedCorpus, article_hashes
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable, by_path
 from tfrl.training.run_dir import check_kind, run_flags
@@ -285,7 +285,7 @@ def unseen_examples(
             f"{resplit} has changed since the model of {run.path} was trained on it, so its"
             " held-out splits may hold training articles. Give other data as --data_path."
         )
-    hashes = article_hashes(Tokenized.from_examples(examples, dataset.pretokenized))
+    hashes = article_hashes(TokenizedCorpus.from_examples(examples, dataset.pretokenized))
     is_seen = np.isin(hashes, trained_articles(run, options))
     if is_seen.all():
         raise InputError(
@@ -310,7 +310,7 @@ def resplit_dataset(run: SummarizerRun) -> str:
     if not run.data_path or not (folder / "dataset.json").is_file():
         return ""
     size, own = run.config.model.architecture.vocab_size, run.vocabulary
-    offered = Dataset(run.data_path, CorpusOptions()).vocabulary.cut(size)
+    offered = Dataset(run.data_path, CorpusOptions()).vocabulary.truncate(size)
     # The same words can come from another split, but hardly with the same counts.
     has_other_counts = offered.counts.keys() == own.counts.keys() and offered.counts != own.counts
     has_other_words = run.data_vocabulary not in (None, offered.fingerprint())

@@ -30,7 +30,7 @@ from tfrl.summarizer.run import (
     trained_articles,
 )
 from tfrl.text.dataset import Dataset
-from tfrl.text.tokenized import Tokenized, article_hashes, corpus_digest
+from tfrl.text.tokenized import TokenizedCorpus, article_hashes, corpus_digest
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.devices import CPU
@@ -53,7 +53,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Materials:
-    corpora: list[Tokenized]  # A second is TransferRL's target.
+    corpora: list[TokenizedCorpus]  # A second is TransferRL's target.
     reward: Reward | None  # For RL.
     start: Checkpoint | None
     is_resumed: bool  # Whether `start` is the run's own.
@@ -126,7 +126,7 @@ def check_vocabulary(run: SummarizerRun, job: TrainingJob, dataset: Dataset | No
     size = run.config.model.architecture.vocab_size
     if job.vocab_path:
         given = Vocabulary.read(Path(job.vocab_path), job.data.reading.files.encoding)
-        if clash := run.vocabulary.difference(given.cut(size)):
+        if clash := run.vocabulary.difference(given.truncate(size)):
             raise InputError(
                 f"{job.vocab_path} is not the vocabulary of {run.path}, whose {clash}."
                 " Leave it out."
@@ -136,7 +136,7 @@ def check_vocabulary(run: SummarizerRun, job: TrainingJob, dataset: Dataset | No
         and not job.keep_vocabulary
         and run.data_vocabulary not in (None, offered_words(dataset, size))
         and dataset.has_vocabulary
-        and (clash := run.vocabulary.difference(dataset.vocabulary.cut(size)))
+        and (clash := run.vocabulary.difference(dataset.vocabulary.truncate(size)))
     ):
         raise InputError(
             f"{dataset.path} has another vocabulary than {run.path}, whose {clash}. Add"
@@ -146,7 +146,7 @@ def check_vocabulary(run: SummarizerRun, job: TrainingJob, dataset: Dataset | No
 
 def offered_words(dataset: Dataset, size: int) -> str:
     """Their fingerprint. A run that began with other words may go on with this same data."""
-    return dataset.vocabulary.cut(size).fingerprint() if dataset.has_vocabulary else ""
+    return dataset.vocabulary.truncate(size).fingerprint() if dataset.has_vocabulary else ""
 
 
 _SIZED_MODEL = {"hidden_dim": 96}
@@ -240,7 +240,7 @@ class Setup:
         """For workers other than the one that writes it."""
         return self._materials(self._corpora())
 
-    def _materials(self, corpora: list[Tokenized]) -> Materials:
+    def _materials(self, corpora: list[TokenizedCorpus]) -> Materials:
         start, vectors, vocabulary = self._own, None, self.run.vocabulary
         if self._origin and not self._is_resumed:
             best = self._origin.choose().checkpoint
@@ -254,7 +254,7 @@ class Setup:
     def _own(self) -> Checkpoint | None:
         return self.run.checkpoints.latest() if self._is_resumed else None
 
-    def _corpora(self) -> list[Tokenized]:
+    def _corpora(self) -> list[TokenizedCorpus]:
         return [
             data.training_tokens for data in self.datasets[: 1 + self.config.objective.transfers]
         ]
@@ -335,8 +335,8 @@ class Setup:
             is_same = dataset.path.resolve() == Path(origin.data_path).resolve()
             is_same &= size == origin.config.model.architecture.vocab_size
             if self.job.keep_vocabulary or is_same or not dataset.has_vocabulary:
-                return origin.vocabulary.cut(size)
-        return self._offered_vocabulary().cut(size)
+                return origin.vocabulary.truncate(size)
+        return self._offered_vocabulary().truncate(size)
 
     def _offered_vocabulary(self) -> Vocabulary:
         if self.job.vocab_path:

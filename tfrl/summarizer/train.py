@@ -39,7 +39,7 @@ from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.summarizer.setup import Materials, Result, Setup, how_to_go_on
 from tfrl.text.sources import find_sources
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.training.checkpoints import Checkpoint, by_path, values
 from tfrl.training.devices import trimmed_if_grown
 from tfrl.training.distribute import Cluster, DataParallel, WorkerLost
@@ -335,7 +335,7 @@ def fit(
         return result
 
 
-def _count_truncated(corpora: list[Tokenized], lengths: Lengths) -> tuple[int, int]:
+def _count_truncated(corpora: list[TokenizedCorpus], lengths: Lengths) -> tuple[int, int]:
     """Return how many articles and summaries training does not see whole, and say so."""
     articles = sum(int((x.article_lengths > lengths.max_enc_steps).sum()) for x in corpora)
     summaries = sum(int((x.abstract_lengths > lengths.max_dec_steps).sum()) for x in corpora)
@@ -370,7 +370,7 @@ def _check_agreement(model: PointerGenerator, materials: Materials, cluster: Clu
 
 
 def _pages(
-    run: SummarizerRun, corpora: list[Tokenized], cluster: Cluster
+    run: SummarizerRun, corpora: list[TokenizedCorpus], cluster: Cluster
 ) -> Callable[[int], list[TextBatch]]:
     config: RunConfig = run.config
     # The target corpus has one width, since each pair of widths would compile.

@@ -31,8 +31,8 @@ from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.text.dataset import Dataset
-from tfrl.text.rouge import Rouge, count_words
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.metrics import Rouge, count_words
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch
 from tfrl.training.checkpoints import Checkpoint, by_path
 from tfrl.training.distribute import compiled
@@ -97,7 +97,7 @@ class _Corpus:
         examples = dataset.examples("valid")
         if 0 < (most := config.evaluation.eval_examples) < len(examples):
             examples = [examples[i * len(examples) // most] for i in range(most)]
-        tokens = Tokenized.from_examples(examples, dataset.pretokenized)
+        tokens = TokenizedCorpus.from_examples(examples, dataset.pretokenized)
         self.texts = DataLoader(run, tokens, config.decoding.lengths)
         self.rouge = Rouge([[example.abstract] for example in examples])
         self.pairs = [(example.article, example.abstract) for example in examples]

@@ -11,7 +11,7 @@ from tfrl.text.tokenized import Integers
 _WORTHWHILE_SAVING = 0.05  # Of all padded tokens; a width costs one more compilation.
 
 
-class Rows(NamedTuple):
+class BatchIndices(NamedTuple):
     indices: Integers
     width: int
 
@@ -33,7 +33,7 @@ def bucket_widths(lengths: Integers, most: int) -> list[int]:
     return widths
 
 
-class Shuffler:
+class BucketSampler:
     """Endless shuffled epochs. The seed fixes each step's batch, so resuming needs no state."""
 
     def __init__(
@@ -57,11 +57,11 @@ class Shuffler:
         self._epoch = functools.lru_cache(2)(self._shuffle_epoch)
         self._window = functools.lru_cache(1)(self._sort_window)
 
-    def __getitem__(self, step: int) -> Rows:
+    def __getitem__(self, step: int) -> BatchIndices:
         window, place = divmod(step, self._window_batches)
         indices = self._window(window)[place]
         longest = self._lengths[indices].max()
-        return Rows(indices, next(width for width in self._widths if width >= longest))
+        return BatchIndices(indices, next(width for width in self._widths if width >= longest))
 
     def _shuffle_epoch(self, epoch: int) -> Integers:
         return np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._lengths))
@@ -79,10 +79,10 @@ class Shuffler:
         return np.random.default_rng([self._seed, 1, window]).permutation(batches)
 
 
-def in_order(lengths: Integers, batch_size: int) -> Iterator[tuple[Rows, int]]:
+def in_order(lengths: Integers, batch_size: int) -> Iterator[tuple[BatchIndices, int]]:
     """Batches of one shape, each with its number of real rows. The last is filled by repeats."""
     batch_size = min(batch_size, len(lengths))
     width = int(lengths.max())
     for first in range(0, len(lengths), batch_size):
         indices = np.minimum(first + np.arange(batch_size), len(lengths) - 1)
-        yield Rows(indices, width), min(batch_size, len(lengths) - first)
+        yield BatchIndices(indices, width), min(batch_size, len(lengths) - first)

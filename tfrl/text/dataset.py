@@ -18,27 +18,25 @@ import numpy as np
 from tfrl.errors import InputError
 from tfrl.files.documents import Damaged, DictFormat
 from tfrl.files.guards import check_links, check_output, locked
-from tfrl.files.reading import FileOptions
-from tfrl.files.tables import json_lines
+from tfrl.files.reading import FileOptions, expand_glob, format_paths
+from tfrl.files.tables import to_json_lines
 from tfrl.files.writing import remove_leftovers, write_text
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions, PrepareConfig
 from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import Example, Wanted
-from tfrl.text.lead import best_lead
+from tfrl.text.metrics import best_lead
 from tfrl.text.sources import (
     Source,
+    file_source,
     files_read,
     find_sources,
     is_dataset,
-    listing,
-    matches,
     read_pairs,
-    single,
     without_held_out,
 )
 from tfrl.text.splits import SPLITS, hold_out
-from tfrl.text.tokenized import Integers, Tokenized
+from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -59,7 +57,7 @@ class Dataset:
             if not self._manifest["complete"]:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
             self._options = _OWN_FILES
-            own = (single(_split_file(self.path, split), split) for split in SPLITS)
+            own = (file_source(_split_file(self.path, split), split) for split in SPLITS)
             self._sources = [s for s in own if s.path.exists() and s.path.stat().st_size]
             self.pretokenized = bool(self._manifest.get("pretokenized"))
         else:
@@ -97,7 +95,7 @@ class Dataset:
         if self._manifest:
             return pairs.examples, []
         if (files := files_read(sources)) != [self.path]:
-            _log.info("Read the %s split from %s.", self.name_of(split), listing(files))
+            _log.info("Read the %s split from %s.", self.name_of(split), format_paths(files))
         others = [source for source in self._sources if source.split != split]
         if split != "train" or not self.has("train") or not others:
             return pairs.examples, []
@@ -107,24 +105,24 @@ class Dataset:
         return kept, [example for example in pairs.examples if example.article not in articles]
 
     @functools.cached_property
-    def training_tokens(self) -> Tokenized:
+    def training_tokens(self) -> TokenizedCorpus:
         tokens, count = self._training_files_tokens
         return tokens.first(count)
 
     @functools.cached_property
-    def _training_files_tokens(self) -> tuple[Tokenized, int]:
+    def _training_files_tokens(self) -> tuple[TokenizedCorpus, int]:
         """The training split followed by the rows dropped from it, and the size of the split."""
         if self._manifest and self.has("train"):
             cause = f"{self.path} has changed since `tfrl prepare`."
             try:
                 if self._tokens_are_current():
-                    tokens = Tokenized.read(self.path / _TOKENS)
+                    tokens = TokenizedCorpus.read(self.path / _TOKENS)
                     return tokens, len(tokens)
             except Damaged as error:
                 cause = str(error)
             _log.warning("%s The training split is tokenized again.", cause)
         kept, dropped = self._read("train")
-        return Tokenized.from_examples(kept + dropped, self.pretokenized), len(kept)
+        return TokenizedCorpus.from_examples(kept + dropped, self.pretokenized), len(kept)
 
     @property
     def has_vocabulary(self) -> bool:
@@ -194,7 +192,7 @@ def _written_paths(folder: Path) -> list[Path]:
 
 
 def write_dataset(
-    folder: Path, splits: dict[str, list[Example]], tokens: Tokenized, vocabulary: Vocabulary
+    folder: Path, splits: dict[str, list[Example]], tokens: TokenizedCorpus, vocabulary: Vocabulary
 ) -> None:
     """`tokens` is the training split. The manifest marks the folder unusable until the end."""
     check_writable(folder)
@@ -204,11 +202,11 @@ def write_dataset(
 
 
 def _write(
-    folder: Path, splits: dict[str, list[Example]], tokens: Tokenized, vocabulary: Vocabulary
+    folder: Path, splits: dict[str, list[Example]], tokens: TokenizedCorpus, vocabulary: Vocabulary
 ) -> None:
     _FORMAT.write(folder / _MANIFEST, {"complete": False})
     for split in SPLITS:
-        write_text(_split_file(folder, split), json_lines(map(_row, splits[split])))
+        write_text(_split_file(folder, split), to_json_lines(map(_row, splits[split])))
     vocabulary.write(folder / _VOCAB)
     Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
     tokens.write(folder / _TOKENS)
@@ -272,7 +270,7 @@ def prepare(pattern: str, output_dir: Path, config: PrepareConfig, limits: Limit
     """Writes a dataset folder. Named splits are kept, and a missing one is held out of training."""
     check_writable(output_dir)
     sources = find_sources(pattern, config.abstract_file, config.url_lists, config.reading)
-    check_inputs_survive(output_dir, matches(pattern), [f for s in sources for f in s.files])
+    check_inputs_survive(output_dir, expand_glob(pattern), [f for s in sources for f in s.files])
     by_split = _by_split(sources, pattern)
     pairs = {
         split: read_pairs(some, config.reading, config.group_field)
@@ -289,9 +287,9 @@ def prepare(pattern: str, output_dir: Path, config: PrepareConfig, limits: Limit
         if share and not splits[split]:
             _log.warning("Too few distinct articles or groups for a %s split.", split)
 
-    tokens = Tokenized.from_examples(splits["train"], all(s.is_tokenized for s in sources))
+    tokens = TokenizedCorpus.from_examples(splits["train"], all(s.is_tokenized for s in sources))
     vocabulary = tokens.vocabulary()
-    known = sum(vocabulary.cut(limits.words).counts.values())
+    known = sum(vocabulary.truncate(limits.words).counts.values())
     write_dataset(output_dir, splits, tokens, vocabulary)
     lead, figures = best_lead(splits["valid"] or splits["train"])
     return Account(
@@ -317,12 +315,13 @@ def _by_split(sources: list[Source], pattern: str) -> dict[str, list[Source]]:
         return {"train": sources}
     if not named["train"]:
         raise InputError(
-            f"{pattern}: {listing(files_read(sources))} are validation and test data, and there is"
-            " no training file. Add one with `train` in its name, or give one file to divide."
+            f"{pattern}: {format_paths(files_read(sources))} are validation and test data, and"
+            " there is no training file. Add one with `train` in its name, or give one file to"
+            " divide."
         )
     if unmarked := [source for source in sources if not source.split]:
         raise InputError(
-            f"{listing(files_read(unmarked))}: no split, beside stories that URL lists divide."
+            f"{format_paths(files_read(unmarked))}: no split, beside stories that URL lists divide."
             " Move it away, or put `train`, `valid` or `test` in its name."
         )
     return {split: some for split, some in named.items() if some}

@@ -18,8 +18,8 @@ import tensorflow as tf
 
 from tfrl.files.documents import DictFormat
 from tfrl.text import tokenizer
-from tfrl.text.examples import SENTENCE_END, UNSPACED, UNSPACED_CHARACTER
-from tfrl.text.tokenized import Tokenized
+from tfrl.text.patterns import SENTENCE_END, UNSPACED, UNSPACED_CHARACTER
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import lookup_table
 from tfrl.text.vocabulary import PAD, Vocabulary
 
@@ -39,7 +39,7 @@ class Orthography:
     capitalize: bool  # Whether summaries start with a capital.
 
     @classmethod
-    def learn(cls, corpus: Tokenized, vocabulary: Vocabulary) -> Self:
+    def learn(cls, corpus: TokenizedCorpus, vocabulary: Vocabulary) -> Self:
         pieces, words = corpus.pieces, corpus.words
         if corpus.pretokenized or not any(piece != piece.lower() for piece in pieces):
             return cls({}, {}, capitalize=True)  # Nothing to learn, so articles decide.

@@ -18,7 +18,8 @@ from google.protobuf.message import DecodeError
 from tfrl.errors import InputError
 from tfrl.files.reading import check_record, read_bytes, read_lines, read_text
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, Wanted, cleaned
+from tfrl.text.examples import Example, Wanted
+from tfrl.text.patterns import clean_text
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def from_parallel(
         )
     for number, pair in enumerate(zip(*texts, strict=True), 1):
         if "".join(pair).strip():
-            yield Example(f"{articles.name}:{number}", cleaned(pair[0]), cleaned(pair[1]))
+            yield Example(f"{articles.name}:{number}", clean_text(pair[0]), clean_text(pair[1]))
 
 
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
@@ -152,7 +153,7 @@ def from_stories(
     if wanted.group_field:
         raise InputError(f"{files[0]} has no columns. Leave --group_field out.")
     for file in files:
-        text = cleaned(read_text(file, options.files.encoding, "text"))
+        text = clean_text(read_text(file, options.files.encoding, "text"))
         article, *highlights = re.split(r"(?m)^ *@highlight *$", text)
         yield Example(_name(file), _sentences(article), _sentences("\n".join(highlights)))
 

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import glob
 import logging
 import re
 import sys
@@ -18,27 +17,27 @@ from typing import NamedTuple
 from tfrl.errors import InputError
 from tfrl.files import tables
 from tfrl.files.reading import (
-    MAX_NESTING,
     Unit,
     decode,
+    expand_glob,
+    format_paths,
     read_bytes,
+    read_stream,
     refuse_pointer,
     suffix,
-    too_deep,
-    unzipped,
+    visible_entries,
+    visible_files,
 )
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK
+from tfrl.text import examples as rows
 from tfrl.text import formats as parallel
 from tfrl.text import formats as records
 from tfrl.text import formats as stories
-from tfrl.text import rows
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, Wanted, cleaned, is_blank
+from tfrl.text.examples import Example, Wanted
 from tfrl.text.formats import side_of
-from tfrl.text.splits import SPLITS as SPLITS
-from tfrl.text.splits import assign_splits, text_key
-from tfrl.text.splits import marked_splits as marked_splits
-from tfrl.text.splits import split_of as split_of
+from tfrl.text.patterns import clean_text, is_blank
+from tfrl.text.splits import SPLITS, assign_splits, marked_splits, split_of, text_key
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ def find_sources(
     path, options = Path(pattern), options or CorpusOptions()
     if abstract_file:
         return [_pair(path, Path(abstract_file), split_of(path.name))]
-    named = matches(pattern)
+    named = expand_glob(pattern)
     files = _gathered(named, options, False) or _gathered(named, options, True)
     if not files:
         raise InputError(f"{pattern}: no corpus file is here. {_KNOWN}")
@@ -97,21 +96,15 @@ def find_sources(
     }
     splits = assign_splits([*singles, *(articles for articles, _ in pairs), *stand_ins.values()])
 
-    found = [single(file, splits[file]) for file in singles]
+    found = [file_source(file, splits[file]) for file in singles]
     found += [_pair(articles, summaries, splits[articles]) for articles, summaries in pairs]
     lists = Path(url_lists) if url_lists else path / "url_lists"
     story_splits = {file: splits[stand_ins[file.parent]] for file in tales}
     found += _stories(story_splits, lists, bool(url_lists))
     used = [*files, lists] if tales and lists.is_dir() else files
     if unread := _unread(named, used):
-        _log.warning("No examples are read from %s.", listing(unread))
+        _log.warning("No examples are read from %s.", format_paths(unread, limit=20))
     return found
-
-
-def listing(paths: Sequence[Path], most: int = 20) -> str:
-    """Names the first few paths, and counts the rest."""
-    rest = f" and {len(paths) - most:,} more" if len(paths) > most else ""
-    return ", ".join(map(str, paths[:most])) + rest
 
 
 def files_read(sources: Iterable[Source]) -> list[Path]:
@@ -120,51 +113,9 @@ def files_read(sources: Iterable[Source]) -> list[Path]:
     return list(dict.fromkeys(f.parent if format_of(f) == _STORY else f for f in files))
 
 
-def matches(pattern: str) -> list[Path]:
-    """A file, a folder, or what a glob matches. There is at least one."""
-    names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
-    if not names:
-        raise InputError(f"{pattern}: no such file or folder. Check the path.")
-    return [Path(name) for name in names]
-
-
-def single(file: Path, split: str = "") -> Source:
+def file_source(file: Path, split: str = "") -> Source:
     """For a file that has a format."""
     return Source(file, split, functools.partial(_read, file), (file,))
-
-
-def visible_files(folder: Path, deep: bool) -> list[Path]:
-    """Returns a folder's files and, if `deep`, those of its folders. Hidden ones are left out.
-
-    A link to a folder is followed unless its files are listed anyway. A broken link counts as a
-    file, so that reading it fails by name.
-    """
-    roots = [folder.resolve()]
-
-    def is_new(link: Path) -> bool:
-        target = link.resolve()
-        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
-            _log.warning("%s is a link to files that are also reached without it.", link)
-            return False
-        roots.append(target)
-        return True
-
-    def walk(current: Path, depth: int) -> list[Path]:
-        if depth > MAX_NESTING:
-            raise too_deep(folder)
-        entries = _entries(current)
-        files = [entry for entry in entries if entry.is_file() or not entry.exists()]
-        for entry in entries if deep else []:
-            if entry.is_dir() and (not entry.is_symlink() or is_new(entry)):
-                files += walk(entry, depth + 1)
-        return files
-
-    return walk(folder, 0)
-
-
-def _entries(folder: Path) -> list[Path]:
-    """Leaves out hidden names, and the lock file that Excel keeps beside an open workbook."""
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
 
 
 def is_dataset(folder: Path) -> bool:
@@ -225,7 +176,7 @@ def _gathered(named: Sequence[Path], options: CorpusOptions, with_prepared: bool
             files += [] if is_prepared(one) else [one]
         elif own := _of_corpus(inputs(one, False), options):
             # Its folders often hold the same examples again, so only another split is taken.
-            folders = [entry for entry in _entries(one) if entry.is_dir()]
+            folders = [entry for entry in visible_entries(one) if entry.is_dir()]
             marks = marked_splits([*own, *(folder / _STORY for folder in folders)])
             taken = {"", *(marks[file] for file in own)}
             others = [folder for folder in folders if marks[folder / _STORY] not in taken]
@@ -276,7 +227,7 @@ def _unread(named: Iterable[Path], read: Collection[Path]) -> list[Path]:
     def below(paths: Iterable[Path]) -> Iterator[Path]:
         for path in paths:
             if path in folders:
-                yield from below(_entries(path))
+                yield from below(visible_entries(path))
             elif path not in used:
                 yield path
 
@@ -347,7 +298,7 @@ def read_pairs(sources: Sequence[Source], options: CorpusOptions, group_field: s
             else:
                 pairs.examples.append(example)
     place = f"{sources[0].path}" + f" and {len(sources) - 1} more files" * (len(sources) > 1)
-    causes = described(pairs.skipped)
+    causes = describe_skipped(pairs.skipped)
     if not pairs.examples:
         found = f"no usable rows ({causes})" if causes else "empty"
         raise InputError(f"{place}: {found}. Each row needs an article and its summary.")
@@ -370,7 +321,7 @@ def without_held_out(training: Pairs, held_out: Iterable[Example], place: str) -
     return Pairs(kept, training.skipped + collections.Counter({"a held-out article": dropped}))
 
 
-def described(skipped: Mapping[str, int]) -> str:
+def describe_skipped(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} with {cause}" for cause, count in skipped.items())
 
 
@@ -380,23 +331,23 @@ def article_files(path: Path) -> list[Path]:
         return [path]
     files = visible_files(path, True)
     if summaries := [file for file in files if not format_of(file) and side_of(file) == "tgt"]:
-        _log.warning("Files of summaries are not read: %s.", listing(summaries))
+        _log.warning("Files of summaries are not read: %s.", format_paths(summaries, limit=20))
     return [file for file in files if file not in summaries]
 
 
 def read_articles(file: Path, options: CorpusOptions, lines: bool | None) -> list[Example]:
     """Every row, the empty too. Plain text is one article, unless `lines` or its name say so."""
     if format_of(file):
-        return list(single(file).read(options, Wanted(abstracts=False)))
+        return list(file_source(file).read(options, Wanted(abstracts=False)))
     if lines is None and (lines := side_of(file) == "src"):
         _log.info("%s: reading an article from each line. --nolines changes that.", file)
     unit: Unit = "line" if lines else "text"
     if file == Path("-"):
-        name, data = "stdin", unzipped(sys.stdin.buffer, Path("stdin"), unit)
+        name, data = "stdin", read_stream(sys.stdin.buffer, Path("stdin"), unit)
     else:
         name, data = str(file), read_bytes(file, unit)
     text = decode(data, name, options.files.encoding)
     if not lines:
-        return [Example(name, cleaned(text))]
+        return [Example(name, clean_text(text))]
     rows = enumerate(text.removesuffix("\n").split("\n"), 1)
-    return [Example(f"{name}:{number}", cleaned(line)) for number, line in rows]
+    return [Example(f"{name}:{number}", clean_text(line)) for number, line in rows]

@@ -33,7 +33,7 @@ _FEWEST_DOCUMENTS = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tokenized:
+class TokenizedCorpus:
     pieces: list[str]  # The first is "", which pads.
     tokens: Integers  # Indices into `pieces`: an article, its abstract, the next article, ...
     offsets: Integers  # [2 * examples + 1] where each text starts.
@@ -174,17 +174,17 @@ class Tokenized:
 Hashes = NDArray[np.uint64]
 
 
-def article_hashes(corpus: Tokenized) -> Hashes:
+def article_hashes(corpus: TokenizedCorpus) -> Hashes:
     """Return a hash of each article's words in order. Letter case and spacing do not count."""
     return _text_hashes(corpus)[0::2]
 
 
-def corpus_digest(corpus: Tokenized) -> str:
+def corpus_digest(corpus: TokenizedCorpus) -> str:
     """Return one digest of all the articles and summaries, in order."""
     return hashlib.sha256(_text_hashes(corpus).tobytes()).hexdigest()
 
 
-def _text_hashes(corpus: Tokenized) -> Hashes:
+def _text_hashes(corpus: TokenizedCorpus) -> Hashes:
     """Run folders store these values, so the function must never change."""
     digests = (hashlib.blake2b(w.lower().encode(), digest_size=8).digest() for w in corpus.words)
     word_hashes = np.frombuffer(b"".join(digests), "<u8")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfrl.text.examples import SPACED_CHARACTER, UNSPACED_CHARACTER
+from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED_CHARACTER
 from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK, Vocabulary
 
 # Stored in datasets and runs. Change it with any change to how text is split.
@@ -61,11 +61,11 @@ _PATTERNS = {
     "starts a line": r".*\n.*",
     "attached": r"\S.*",
 }
-TRAITS = len(_PATTERNS)
+NUM_SPELLING_FEATURES = len(_PATTERNS)
 
 
 def spellings(pieces: tf.Tensor, pretokenized: bool) -> tf.Tensor:
-    """pieces [B, S] -> bool [B, S, TRAITS]. Text that came tokenized has lost its spaces."""
+    """pieces [B, S] -> bool [B, S, NUM_SPELLING_FEATURES]."""
     distinct, places = tf.unique(tf.reshape(pieces, [-1]))
     distinct = " " + distinct if pretokenized else distinct
     traits = [tf.strings.regex_full_match(distinct, f"(?s){x}") for x in _PATTERNS.values()]
@@ -79,7 +79,7 @@ _UNKNOWN = -1
 class Batch(NamedTuple):
     source: tf.Tensor  # [B, S]
     target: tf.Tensor  # [B, T] the summary, then STOP if there is room, then PAD.
-    spellings: tf.Tensor  # bool [B, S, TRAITS] of the source.
+    spellings: tf.Tensor  # bool [B, S, NUM_SPELLING_FEATURES] of the source.
 
 
 class Encoder(tf.Module):

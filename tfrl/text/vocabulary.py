@@ -50,7 +50,7 @@ class Vocabulary:
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.words).encode()).hexdigest()
 
-    def cut(self, size: int) -> "Vocabulary":
+    def truncate(self, size: int) -> "Vocabulary":
         """The first `size` words, the special ones included; 0 keeps all."""
         if 0 < size <= len(SPECIAL_WORDS):
             raise InputError(f"--vocab_size={size} leaves no word beside the special ones.")

@@ -18,13 +18,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
-from tfrl.files import writing
+from tfrl.files import appending
 
 _FILE = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
-    return list(filter(_is_row, writing.whole_rows(folder / _FILE)))
+    return list(filter(_is_row, appending.complete_rows(folder / _FILE)))
 
 
 def _is_row(row: Any) -> bool:
@@ -42,7 +42,9 @@ class MetricsWriter:
         """Rows beyond `resumed_step` describe work that was lost, and are dropped."""
         self._rows = folder / _FILE
         last = math.inf if resumed_step is None else resumed_step
-        writing.start(self._rows, (row for row in read_metrics(folder) if row["step"] <= last))
+        appending.write_rows(
+            self._rows, (row for row in read_metrics(folder) if row["step"] <= last)
+        )
         events.mkdir(parents=True, exist_ok=True)
         self._events = events / f"events.out.tfevents.{time.time_ns()}"
         self._add(file_version="brain.Event:2")
@@ -51,14 +53,14 @@ class MetricsWriter:
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
-        writing.add(self._rows, {"step": step, **finite})
+        appending.append_row(self._rows, {"step": step, **finite})
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
         self._add(step=step, summary=Summary(value=scalars))
 
     def _add(self, **fields: Any) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        writing.append(self._events, record.getvalue())
+        appending.append_bytes(self._events, record.getvalue())
 
 
 SAVE_SECONDS = 60

@@ -12,10 +12,15 @@ import numpy as np
 from tfrl.applications.active_learning.config import RunConfig
 from tfrl.applications.active_learning.sheet import Sentence
 from tfrl.errors import InputError
-from tfrl.files.reading import read_lines, suffix
-from tfrl.text.sources import format_of, matches, visible_files
-from tfrl.text.split_files import files_by_split, input_files, version_1_split_of
-from tfrl.text.splits import hash_position, split_by_hash
+from tfrl.files.reading import expand_glob, read_lines, suffix, visible_files
+from tfrl.text.sources import format_of
+from tfrl.text.splits import (
+    files_by_split,
+    hash_position,
+    input_files,
+    split_by_hash,
+    version_1_split_of,
+)
 from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
@@ -158,7 +163,7 @@ def _in_hash_order(places: Iterable[int], texts: Sequence[str], seed: int) -> li
 
 def _version_1_corpus(config: RunConfig) -> tuple[list[Sentence], Shares]:
     """Returns the shuffled shares of a run of split version 1."""
-    found = matches(config.data_path)
+    found = expand_glob(config.data_path)
     files = [f for x in found for f in (visible_files(x, False) if x.is_dir() else [x])]
     names, encoding = {f: version_1_split_of(f.name) for f in files}, config.files.encoding
     if "train" in names.values():

@@ -86,7 +86,7 @@ def _vocabulary(run: RunDir, sentences: Sequence[Sentence], is_new: bool) -> Voc
         return Vocabulary.read(run.path / "vocab", "utf-8")
     counts = collections.Counter(word_of(token) for one in sentences for token in one.tokens)
     repeated = {word: count for word, count in counts.items() if count > 1}
-    return Vocabulary.from_counts(repeated or counts).cut(_MOST_WORDS)
+    return Vocabulary.from_counts(repeated or counts).truncate(_MOST_WORDS)
 
 
 def _weigher(config: RunConfig, sentences: Sequence[Sentence], shares: Shares) -> Weigh:

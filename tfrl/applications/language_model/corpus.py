@@ -12,11 +12,26 @@ import regex
 
 from tfrl.applications.language_model.config import Preparation, RunConfig, Tokens
 from tfrl.errors import InputError
-from tfrl.files.reading import decode, read_lines, suffix, unzipped
-from tfrl.text.examples import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
-from tfrl.text.sources import SPLITS, format_of, marked_splits, matches, split_of, visible_files
-from tfrl.text.split_files import files_by_split, input_files, listed, version_1_split_of
-from tfrl.text.splits import with_eval_resolved
+from tfrl.files.reading import (
+    decode,
+    expand_glob,
+    format_paths,
+    read_lines,
+    read_stream,
+    suffix,
+    visible_files,
+)
+from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
+from tfrl.text.sources import format_of
+from tfrl.text.splits import (
+    SPLITS,
+    files_by_split,
+    input_files,
+    marked_splits,
+    split_of,
+    version_1_split_of,
+    with_eval_resolved,
+)
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.solo import SPLIT_VERSION
 
@@ -61,7 +76,7 @@ def _is_text(file: Path) -> bool:
 def _version_1_files(pattern: str) -> dict[str, list[Path]]:
     """Returns the files of a run of split version 1, where names only count beside `train`."""
     files = []
-    for match in matches(pattern):
+    for match in expand_glob(pattern):
         inside = visible_files(match, False) if match.is_dir() else [match]
         for file in inside:
             is_named = version_1_split_of(file.name) and not format_of(file)
@@ -82,10 +97,10 @@ def lines_to_score(pattern: str, encoding: str) -> list[str]:
         marks = marked_splits(files := _text_files(pattern))
         marks = marks if "test" in marks.values() else with_eval_resolved(marks)
         files = [file for file in files if marks[file] == "test"] or files
-        _log.info("Scoring %s.", listed(files))
+        _log.info("Scoring %s.", format_paths(files))
         lines = [line for file in files for line in read_lines(file, encoding)]
     else:
-        data = unzipped(sys.stdin.buffer, Path("stdin"), "line")
+        data = read_stream(sys.stdin.buffer, Path("stdin"), "line")
         lines = decode(data, "stdin", encoding).split("\n")
     if not (lines := [line.strip() for line in lines if line.strip()]):
         raise InputError(f"{pattern or 'Standard input'}: no text. Give a sentence on each line.")

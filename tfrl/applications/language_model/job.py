@@ -80,9 +80,9 @@ def _vocabulary(
     run: RunDir, config: RunConfig, path: str, counted: list[corpus.Sentence], is_resumed: bool
 ) -> Vocabulary:
     size = config.preparation.vocab_size
-    given = Vocabulary.read(Path(path), config.files.encoding).cut(size) if path else None
+    given = Vocabulary.read(Path(path), config.files.encoding).truncate(size) if path else None
     if not is_resumed:
-        return given or corpus.build_vocabulary(counted, config.preparation).cut(size)
+        return given or corpus.build_vocabulary(counted, config.preparation).truncate(size)
     own = Vocabulary.read(run.path / "vocab", "utf-8")
     if given and (clash := own.difference(given)):
         raise InputError(

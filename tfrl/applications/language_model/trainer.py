@@ -9,7 +9,7 @@ from tfrl.applications.language_model.examples import Examples
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.language_model.scoring import Scorer, perplexity
 from tfrl.nn.dropout import Dropout, Seeds, seeds_of
-from tfrl.text.batching import Shuffler
+from tfrl.text.batching import BucketSampler
 from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
 from tfrl.training.distribute import compiled
 from tfrl.training.optimize import apply_gradients
@@ -25,7 +25,7 @@ class Trainer:
     ) -> None:
         self._model, self._train, self._valid = model, train, valid
         self._config, self._seed, size = config.training, config.seed, config.training.batch_size
-        self._batches = Shuffler(train.lengths, 0 * train.lengths, size, _BUCKETS, config.seed)
+        self._batches = BucketSampler(train.lengths, 0 * train.lengths, size, _BUCKETS, config.seed)
         # Batches hold like lengths, so their own means would weigh short sentences' words more.
         self._usual_targets = float(size * train.lengths.mean())
         self._optimizer = _OPTIMIZERS[self._config.opt](

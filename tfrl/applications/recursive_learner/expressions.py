@@ -10,10 +10,8 @@ import numpy as np
 from tfrl.applications.recursive_learner.config import MOST_TERMS, RunConfig
 from tfrl.applications.recursive_learner.languages import MINUS, PLUS, SYMBOLS, TIMES, parse
 from tfrl.errors import InputError
-from tfrl.files.reading import read_lines
-from tfrl.text.sources import SPLITS, matches, visible_files
-from tfrl.text.split_files import files_by_split, input_files
-from tfrl.text.splits import split_by_hash
+from tfrl.files.reading import expand_glob, read_lines, visible_files
+from tfrl.text.splits import SPLITS, files_by_split, input_files, split_by_hash
 from tfrl.training.solo import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
@@ -41,7 +39,7 @@ def corpus(config: RunConfig, split_version: int = SPLIT_VERSION) -> Corpus:
     if not config.data_path:
         splits = _shuffled(_drawn(config), config)
     elif split_version == 1:
-        found = matches(config.data_path)
+        found = expand_glob(config.data_path)
         files = [f for x in found for f in (visible_files(x, False) if x.is_dir() else [x])]
         splits = _shuffled(_read(files, encoding), config)
     else:

@@ -14,11 +14,9 @@ import textworld.challenges
 
 from tfrl.applications.text_games.config import Generation
 from tfrl.errors import Error, InputError, Interrupted
-from tfrl.files.reading import read_bytes
+from tfrl.files.reading import format_paths, read_bytes, visible_files
 from tfrl.files.writing import move_together, remove_leftovers, scratch_beside
-from tfrl.text.sources import SPLITS, split_of, visible_files
-from tfrl.text.split_files import listed, version_1_split_of
-from tfrl.text.splits import split_by_hash, with_eval_resolved
+from tfrl.text.splits import SPLITS, split_by_hash, split_of, version_1_split_of, with_eval_resolved
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import Map
 from tfrl.training.solo import SPLIT_VERSION
@@ -71,7 +69,7 @@ def found_in(folder: Path, seed: int, split_version: int = SPLIT_VERSION) -> Spl
     paths = [path for path in files if path.suffix.lower() == ".z8"]
     stems = {path.with_suffix("") for path in paths}  # tw-make writes other files beside a game.
     if others := [path for path in files if path.with_suffix("") not in stems]:
-        _log.warning("Not read, since only .z8 games are: %s.", listed(others))
+        _log.warning("Not read, since only .z8 games are: %s.", format_paths(others))
     own = {path: metadata(path)["split"] for path in paths}
     named = split_of if split_version > 1 else version_1_split_of
     names = {p: named(str(p.parent.relative_to(folder))) or own[p] or "train" for p in paths}
@@ -99,14 +97,14 @@ def _hashed(named: Splits, folder: Path, seed: int) -> Splits:
             first.setdefault(hashlib.sha256(read_bytes(path, "")).digest(), (path, name))
     names = dict(first.values())
     if copies := [path for paths in named.values() for path in paths if path not in names]:
-        _log.warning("Dropped as copies of other games: %s.", listed(copies))
+        _log.warning("Dropped as copies of other games: %s.", format_paths(copies))
     rest = [path for path, name in names.items() if name == "train"]
     keys = [path.relative_to(folder).as_posix() for path in rest]
     fractions = {name: share for name, share in _HELD_OUT.items() if name not in names.values()}
     names |= zip(rest, split_by_hash(keys, fractions, seed), strict=True)
     splits = {name: [path for path in names if names[path] == name] for name in SPLITS}
     for name, paths in splits.items():
-        _log.info("Games for %s: %s.", name, listed(paths) or "none")
+        _log.info("Games for %s: %s.", name, format_paths(paths) or "none")
     return splits
 
 

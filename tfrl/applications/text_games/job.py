@@ -23,7 +23,7 @@ from tfrl.applications.text_games.trainer import TEST, Trainer
 from tfrl.applications.text_games.transcripts import transcript
 from tfrl.files.documents import DictFormat
 from tfrl.files.writing import write_text
-from tfrl.text.sources import SPLITS
+from tfrl.text.splits import SPLITS
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import by_path
 from tfrl.training.processes import workers

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions, Unit, decode, suffix
-from tfrl.files.tables import WORKBOOK, csv_rows, separator, table_rows
+from tfrl.files.tables import WORKBOOK, csv_rows, detect_delimiter, table_rows
 from tfrl.rules.config import TripleOptions
 from tfrl.rules.data.names import clean
 
@@ -67,7 +67,7 @@ def _filled_rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]
     else:
         text = decode(data, str(path), options.encoding)
         tabbed = suffix(path) != ".csv" and "\t" in text and not options.delimiter
-        delimiter = "\t" if tabbed else separator(text, path, options)
+        delimiter = "\t" if tabbed else detect_delimiter(text, path, options)
         found = _tab_rows(text) if delimiter == "\t" else csv_rows(text, delimiter, path)
     for number, cells in found:
         cells = [clean(cell) for cell in cells]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfrl.files.tables import table
+from tfrl.files.tables import to_csv
 from tfrl.files.writing import write_text
 from tfrl.rules.data import splits
 from tfrl.rules.data.dataset import Dataset
@@ -53,7 +53,7 @@ def write_rules(folder: Path, dataset: Dataset, scorer: Scorer, threshold: float
     supported = [rule for rule in rules if rule.measure.support]
     clauses = (notation.prolog(rule, irreflexive) + "\n" for rule in supported)
     write_text(folder / "rules.txt", "".join(original))
-    write_text(folder / "rules.csv", table(rows, ","))
+    write_text(folder / "rules.csv", to_csv(rows, ","))
     write_text(folder / "rules.pl", _PROLOG_PREAMBLE + "".join(clauses))
     write_text(
         folder / "rules.anyburl", "".join(notation.anyburl(r) + "\n" for r in supported if r.body)

@@ -23,13 +23,13 @@ from tfrl.nn.rnn import LSTM, LSTMState
 from tfrl.summarizer.config import ModelConfig
 from tfrl.summarizer.networks import attention_decoder
 from tfrl.summarizer.networks.attention_decoder import DecoderState, Memory
-from tfrl.text.tokenizer import TRAITS, Batch
+from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
 from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, START, UNK, Vocabulary
 from tfrl.training.checkpoints import Checkpoint
 
 _log = logging.getLogger(__name__)
 
-COUNT = 4 + TRAITS
+COUNT = 4 + NUM_SPELLING_FEATURES
 
 
 def of(batch: Batch) -> tf.Tensor:

@@ -5,8 +5,9 @@ How summaries are written: their length, their repetition, and what is not from 
 
 import dataclasses
 import functools
+import itertools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import SPACED_CHARACTER, UNSPACED_CHARACTER
+from tfrl.text.examples import Example
+from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 
 METRICS = ("rouge1", "rouge2", "rougeL")
 MEASURES = ("precision", "recall", "f_score")
@@ -33,7 +35,7 @@ _LONGEST_SIDE = 5000  # Of the square that two texts' lengths may span: ROUGE-L 
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class RougeScores:
     values: NDArray[np.float64]  # [examples, METRICS, MEASURES], in [0, 1].
 
     def f1(self) -> dict[str, float]:
@@ -75,7 +77,7 @@ class Rouge:
         tokens: list[str] = _TOKENS[self.tokenizer].findall(text.lower())
         return [_stem(token) for token in tokens] if self._stem else tokens
 
-    def score(self, summaries: Sequence[str]) -> Scores:
+    def score(self, summaries: Sequence[str]) -> RougeScores:
         """With several references, each metric takes the one that scores best."""
         for number, (summary, others) in enumerate(
             zip(summaries, self._references, strict=True), 1
@@ -85,7 +87,9 @@ class Rouge:
             self._scorer.score_multi(references, summary)
             for references, summary in zip(self._references, summaries, strict=True)
         ]
-        return Scores(np.array([[row[name] for name in _LIBRARY_METRICS] for row in rows], float))
+        return RougeScores(
+            np.array([[row[name] for name in _LIBRARY_METRICS] for row in rows], float)
+        )
 
     def _check_size(self, summary: str, reference: str, number: int) -> None:
         if len(summary) * len(reference) <= _LONGEST_SIDE**2:  # In characters, which is quick.
@@ -127,7 +131,7 @@ def _is_english(texts: list[str]) -> bool:
     return sum(foreign) <= _FOREIGN_SHARE * sum(map(len, texts))
 
 
-class Habits(NamedTuple):
+class NgramStats(NamedTuple):
     words: float  # The mean. The rest are shares of all n-grams of their size.
     repeated_words: float
     repeated_triples: float
@@ -136,7 +140,7 @@ class Habits(NamedTuple):
     novel_triples: float
 
 
-def habits(articles: Sequence[str], summaries: Sequence[str]) -> Habits:
+def ngram_stats(articles: Sequence[str], summaries: Sequence[str]) -> NgramStats:
     total, repeated, novel = np.zeros((3, 3))
     for article, summary in zip(articles, summaries, strict=True):
         source, written = unicode_words(article.lower()), unicode_words(summary.lower())
@@ -146,10 +150,63 @@ def habits(articles: Sequence[str], summaries: Sequence[str]) -> Habits:
             repeated[index] += len(grams) - len(set(grams))
             novel[index] += sum(gram not in known for gram in grams)
     total = np.maximum(total, 1)
-    return Habits(
+    return NgramStats(
         count_words(summaries), *(repeated / total)[::2].tolist(), *(novel / total).tolist()
     )
 
 
 def _grams(words: list[str], size: int) -> list[tuple[str, ...]]:
     return list(zip(*(words[start:] for start in range(size)), strict=False))
+
+
+_WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
+_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")
+_LONGEST = 10_000  # Characters of a Lead, and of a reference that chooses one.
+# ROUGE-L takes the square of a length. These bound the references that choose, and so the time.
+_TUNING_CHARACTERS, _TUNING_SQUARES = 100_000, 10**8
+
+
+class Lead(NamedTuple):
+    size: int
+    unit: str  # "word" or "sentence"
+
+    def __str__(self) -> str:
+        return f"first {self.size} {self.unit}{'s' if self.size > 1 else ''}"
+
+    def __call__(self, article: str) -> str:
+        article = article[:_LONGEST].rstrip()
+        if self.unit == "sentence":
+            return "\n".join(_SENTENCE_BREAK.split(article, self.size)[: self.size])
+        words = itertools.islice(_WORD.finditer(article), self.size)
+        return " ".join("".join(word[0] for word in words).split())
+
+
+def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
+    """The size and unit with the highest ROUGE-L, and their ROUGE on the examples that decided.
+
+    It is found by climbing from a likely size.
+    """
+    sizes = np.minimum([len(example.abstract) for example in examples], _LONGEST)
+    stride = 1 + max(sizes.sum() // _TUNING_CHARACTERS, sizes @ sizes // _TUNING_SQUARES)
+    examples = [e._replace(abstract=e.abstract[:_LONGEST].rstrip()) for e in examples[::stride]]
+    rouge = Rouge([[example.abstract] for example in examples])
+
+    @functools.cache
+    def figures(lead: Lead) -> dict[str, float]:
+        return rouge.score([lead(example.article) for example in examples]).f1()
+
+    def score(lead: Lead) -> float:
+        return figures(lead)["rougeL"]
+
+    usual = max(1, int(np.median([len(_WORD.findall(e.abstract)) for e in examples])))
+    best = max(_climb(Lead(usual, "word"), score), _climb(Lead(1, "sentence"), score), key=score)
+    return best, figures(best)
+
+
+def _climb(lead: Lead, score: Callable[[Lead], float]) -> Lead:
+    while True:
+        moves = (0, -1, 1, -(lead.size // 3), lead.size // 2)
+        best = max((Lead(max(1, lead.size + move), lead.unit) for move in moves), key=score)
+        if best == lead:
+            return lead
+        lead = best
