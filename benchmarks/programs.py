@@ -42,9 +42,9 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
         loss = Objective(model, config, TeacherForcing(model), policy).loss
         shares, optimizer = (
             DataParallel(Cluster(), 1, model.variables),
-            optimizer_for(config.updates, model),
+            optimizer_for(config.optimization, model),
         )
-        step = make_train_step(loss, shares, optimizer, config.updates.max_grad_norm)
+        step = make_train_step(loss, shares, optimizer, config.optimization.max_grad_norm)
         return step, Inputs((batch,), (), experiences, np.ones(3, np.float32))
 
     yield update(model)

@@ -112,14 +112,14 @@ def baseline_step(folder: Path, steps: int) -> float:
 
     config, model, texts = opened(folder, 512)
     stock, pages = Stock(model), texts.shuffled(config.training)
-    optimizer = optimizer_for(config.updates, stock)
+    optimizer = optimizer_for(config.optimization, stock)
 
     @tf.function(autograph=False)
     def step(batch: Any) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = stock(batch)
         apply_gradients(
-            tape, loss, stock.trainable_variables, optimizer, config.updates.max_grad_norm
+            tape, loss, stock.trainable_variables, optimizer, config.optimization.max_grad_norm
         )
         return loss
 

@@ -18,6 +18,8 @@ from tfrl.errors import InputError
 # - "free": it always accepts it, since training does not depend on it.
 OnResume = Literal["fixed", "training", "free"]
 
+GENERAL = "General"  # The title of the settings whose classes have none.
+
 _BOUNDS: dict[str, Any] = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -50,12 +52,18 @@ class Declaration(NamedTuple):
     default: Any
     description: str
     on_resume: OnResume = "training"
+    group: str = GENERAL  # The title that it is listed under.
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A group of settings, which checks its fields' types and bounds when it is constructed."""
+    """A group of settings, which checks its fields' types and bounds when it is constructed.
 
+    `TITLE` is the heading of its flags in the help. A class without one takes the title of the
+    class that holds it, and classes with the same title share one heading.
+    """
+
+    TITLE: ClassVar[str] = ""
     ON_RESUME: ClassVar[OnResume] = "training"
 
     def __post_init__(self) -> None:
@@ -64,15 +72,17 @@ class Settings:
                 _check(field, kind, getattr(self, field.name))
 
     @classmethod
-    def declarations(cls) -> Iterator[Declaration]:
+    def declarations(cls, outer_title: str = GENERAL) -> Iterator[Declaration]:
+        """Yields every setting of this group and the groups in it, in the order of the fields."""
+        title = cls.TITLE or outer_title
         for field, kind in _fields(cls):
             if issubclass(kind, Settings):
-                yield from kind.declarations()
+                yield from kind.declarations(title)
             else:
                 choices = "|".join(field.metadata["choices"])
                 text = field.metadata["description"] + (f" One of {choices}." if choices else "")
                 on_resume = field.metadata["on_resume"] or cls.ON_RESUME
-                yield Declaration(field.name, kind, field.default, text, on_resume)
+                yield Declaration(field.name, kind, field.default, text, on_resume, title)
 
     @classmethod
     def names(cls, on_resume: OnResume) -> list[str]:

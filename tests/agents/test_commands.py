@@ -13,6 +13,7 @@ from tests.support import logged, run
 from tfrl.agents import config as configs
 from tfrl.agents.dqn import DQN
 from tfrl.bin import flags
+from tfrl.flags import recipes_of
 from tfrl.training.checkpoints import CheckpointManager
 
 SMALL = {"hidden1": 8, "hidden2": 8, "lr": 0.01, "exp_name": "a", "valid_episodes": 8}
@@ -119,7 +120,7 @@ def test_an_environment_brings_its_recipe_unless_one_is_given(tfrl):
 @pytest.mark.parametrize("kind", [configs.DQNConfig, configs.PPOConfig, configs.ImpalaConfig])
 def test_every_recipe_is_valid(kind):
     command = kind.__name__.removesuffix("Config").lower()
-    recipes = [flags.shipped_recipe(command, name) for name in flags.recipes_of(command)]
+    recipes = [flags.shipped_recipe(command, name) for name in recipes_of(command)]
     assert recipes
     assert all(kind.from_flat(recipe).flat().items() >= recipe.items() for recipe in recipes)
 

@@ -100,7 +100,7 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
     for name, corpus, length in (("same", data, 12), ("other", longer, 42)):
         assert tfrl("train", exp_name=name, data_path=corpus, **flags).status == 0
         config = SummarizerRun(tmp_path / name).config
-        assert config.updates.lr < RunConfig().updates.lr
+        assert config.optimization.lr < RunConfig().optimization.lr
         assert config.decoding.lengths.max_enc_steps == length
         assert config.model == SummarizerRun(model).config.model
 

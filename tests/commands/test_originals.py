@@ -47,7 +47,7 @@ RECIPES = {
 
 
 def translated(*arguments):
-    given = flags.parse("run-summarization", run_summarization, list(arguments)).values
+    given = flags.parser_of("run-summarization").parse(list(arguments)).values
     options = run_summarization.Options.from_flat(run_summarization.DEFAULTS | given)
     return run_summarization.translated(options, given)[0]
 

@@ -39,7 +39,7 @@ def test_a_finished_run_takes_its_own_flags_and_data_or_more_steps(tfrl, tmp_pat
     outcome = tfrl("train", "--keep_vocabulary", log_root=tmp_path, data_path=fewer)
     outcome.refused("is finished", "--data_path")
     assert tfrl("train", log_root=tmp_path, lr=0.001, max_iter=151).json["step"] == 151
-    assert SummarizerRun(model).config.updates.lr == 0.001
+    assert SummarizerRun(model).config.optimization.lr == 0.001
 
 
 def test_a_resume_refuses_another_starting_model(tfrl, tmp_path, model, data):

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from tfrl.bin import flags, train
+from tfrl.bin import flags
 from tfrl.bin.main import COMMANDS
 from tfrl.errors import InputError
 from tfrl.summarizer import defaults
@@ -131,7 +131,7 @@ def test_bad_usage_exits_2_with_its_cause_and_writes_nothing(
 
 
 def configured(*arguments):
-    return RunConfig.from_flat(flags.parse("train", train, list(arguments)).values)
+    return RunConfig.from_flat(flags.parser_of("train").parse(list(arguments)).values)
 
 
 def test_the_small_recipe_is_the_default():
@@ -140,7 +140,7 @@ def test_the_small_recipe_is_the_default():
 
 def test_the_command_line_overrides_a_recipe_in_any_order(tmp_path):
     config = configured("--lr=0.5", "--config=paper", "--coverage=True")
-    assert (config.updates.lr, config.updates.optimizer) == (0.5, "adagrad")
+    assert (config.optimization.lr, config.optimization.optimizer) == (0.5, "adagrad")
     assert config.model.coverage
     (own := tmp_path / "own.cfg").write_text("# mine\r\n--max_iter=7\r\n\r\n--nocoverage\r\n")
     config = configured(f"--config={own}")
@@ -149,14 +149,13 @@ def test_the_command_line_overrides_a_recipe_in_any_order(tmp_path):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_refuses_two_values_unless_it_is_meant_to_repeat(name):
-    command = flags.module_of(name)
-    for flag in flags.declared(name, command):
+    for flag in flags.parser_of(name).declarations():
         twice = [f"--{flag.name}=1", f"--{flag.name}=0"]
         if flag.kind is tuple:
-            assert flags.parse(name, command, twice).values[flag.name] == ("1", "0")
+            assert flags.parser_of(name).parse(twice).values[flag.name] == ("1", "0")
         else:
             with pytest.raises(InputError, match=f"--{flag.name} is given twice"):
-                flags.parse(name, command, twice)
+                flags.parser_of(name).parse(twice)
 
 
 @pytest.mark.parametrize(
@@ -174,14 +173,14 @@ def test_two_values_are_refused_in_any_spelling(tfrl, arguments, causes):
 
 def test_one_value_may_be_given_twice():
     config = configured("--lr=0.5", "--coverage", "--lr=5e-1", "--coverage=true")
-    assert (config.updates.lr, config.model.coverage) == (0.5, True)
+    assert (config.optimization.lr, config.model.coverage) == (0.5, True)
 
 
 def test_the_command_line_overrides_a_flag_file_in_any_order(tmp_path):
     (own := tmp_path / "own.cfg").write_text("--lr=0.25\n--max_iter=7\n")
     for arguments in ([f"--flagfile={own}", "--lr=0.5"], ["--lr=0.5", "--flagfile", str(own)]):
         config = configured(*arguments)
-        assert (config.updates.lr, config.training.max_iter) == (0.5, 7)
+        assert (config.optimization.lr, config.training.max_iter) == (0.5, 7)
 
 
 def test_auto_sizes_follow_the_corpus():

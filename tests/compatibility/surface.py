@@ -8,6 +8,7 @@ from pathlib import Path
 import tfrl
 from tfrl.bin import flags
 from tfrl.bin.main import COMMANDS
+from tfrl.flags import recipes_of
 from tfrl.protos.critic.v1 import critic_pb2
 from tfrl.protos.impala.v1 import impala_pb2
 
@@ -62,10 +63,10 @@ def _parameters(name, function):
 def _flags():
     for name in COMMANDS:
         command = flags.module_of(name)
-        for flag in flags.declared(name, command):
+        for flag in flags.parser_of(name).declarations():
             yield f"flag {name} --{flag.name} {flag.kind.__name__}"
         if hasattr(command, "DEFAULT_RECIPE"):
-            yield from (f"flag {name} --config={recipe}" for recipe in flags.recipes_of(name))
+            yield from (f"flag {name} --config={recipe}" for recipe in recipes_of(name))
 
 
 def _protocol():

@@ -167,7 +167,7 @@ def tokens(path):
 
 
 def recipe(path):
-    train.Options.from_flat(flags.parse("train", train, [f"--config={path}"]).values)
+    train.Options.from_flat(flags.parser_of("train").parse([f"--config={path}"]).values)
 
 
 def message(kind, path):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfrl.agents.config import AgentConfig, run_kind
-from tfrl.bin.flags import Given, shipped_recipe
-from tfrl.bin.modes import flags_for_mode
+from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.errors import InputError
+from tfrl.flags import Given
 from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import CPU, start_tensorflow

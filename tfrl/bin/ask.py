@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfrl.bin.flags import Given, require
 from tfrl.errors import InputError
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.tables import TABLES, to_csv
 from tfrl.files.writing import write_text
+from tfrl.flags import Given, require
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.rules.run_settings import read_flags
 from tfrl.settings import Settings, setting

@@ -12,9 +12,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.bin.tables import comparison_table
 from tfrl.errors import InputError
+from tfrl.flags import Given
 from tfrl.interop.decode_outputs import RESULTS, decode_prefix
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, ModelChoice

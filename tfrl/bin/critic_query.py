@@ -6,9 +6,9 @@ on. Without --reference, it is an average over the references that the article c
 import dataclasses
 from typing import Any
 
-from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.local_server import find_server
+from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import ModelChoice
 from tfrl.training.devices import start_tensorflow

@@ -7,8 +7,8 @@ it acknowledged, and keeps its settings where none is given."""
 import dataclasses
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig, ServerConfig
+from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.processes import stop_requests

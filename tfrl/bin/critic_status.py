@@ -6,10 +6,10 @@ is absent, holds another critic than --critic_id, or has a learner that keeps dy
 import dataclasses
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
 from tfrl.critic.local_server import find_server, own_critic_id
 from tfrl.errors import Error
+from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.training.run_dir import RunLocation
 

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
+from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, DecodingConfig, RewardConfig
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow

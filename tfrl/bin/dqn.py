@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.agents.config import DQNConfig
 from tfrl.bin import agents
-from tfrl.bin.flags import Given
+from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 

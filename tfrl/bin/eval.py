@@ -6,7 +6,7 @@ or lengths than chose the best checkpoints, it only prints scores, unless --rera
 import dataclasses
 from typing import Any
 
-from tfrl.bin.flags import Given
+from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.summarizer.config import EvalConfig, EvalJob, Lengths, RewardConfig, TargetCorpus
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfrl.applications.evolution.config import COMMAND, RunConfig
-from tfrl.bin.flags import Given, shipped_recipe
-from tfrl.bin.modes import flags_for_mode
+from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
+from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.imports import require_extra

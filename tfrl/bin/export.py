@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given, require
+from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.training.devices import start_tensorflow

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfrl.agents.config import ImpalaConfig
 from tfrl.bin import agents
-from tfrl.bin.flags import Given
+from tfrl.flags import Given
 from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from tfrl.agents.config import env_setting
-from tfrl.bin.flags import Given, require
+from tfrl.flags import Given, require
 from tfrl.rpc.config import Credentials
 from tfrl.settings import Settings, setting
 from tfrl.training.imports import require_extra

@@ -7,8 +7,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given, require
 from tfrl.files.reading import FileOptions
+from tfrl.flags import Given, require
 from tfrl.interop import originals
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig

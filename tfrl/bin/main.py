@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from tfrl.bin import flags
+from tfrl.bin.flags import module_of, parser_of
+from tfrl.bin.help import help_text
 from tfrl.errors import Error, InputError, OutOfMemory, explained
 from tfrl.training.devices import memory_advice
 from tfrl.training.processes import stop_with_parent
@@ -77,11 +78,11 @@ def _run(name: str, arguments: list[str]) -> None:
     elif name not in COMMANDS:
         raise InputError(f"{f'No command is named {name!r}. ' if name else ''}{_overview()}")
     else:
-        command = flags.module_of(name)
+        command = module_of(name)
         if {"--help", "-h", "--helpfull"} & set(arguments):
-            print(flags.usage(name, command))
+            print(help_text(name, is_full="--helpfull" in arguments))
             return
-        given = flags.parse(name, command, arguments)
+        given = parser_of(name).parse(arguments)
         options = command.Options.from_flat(getattr(command, "DEFAULTS", {}) | given.values)
         result = command.run(options, given)
         if given.json:

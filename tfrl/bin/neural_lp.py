@@ -9,9 +9,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import rank_table
 from tfrl.errors import InputError
+from tfrl.flags import Given, require
 from tfrl.rules.config import Job, RankingConfig, RunConfig, TripleOptions
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import memory_advice, start_tensorflow

@@ -8,7 +8,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given, require
+from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import Architecture, Lengths
 from tfrl.text.config import PrepareConfig

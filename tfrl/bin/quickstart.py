@@ -14,12 +14,12 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
 from tfrl.files.documents import DictFormat
 from tfrl.files.tables import read_json_lines, to_json_lines
 from tfrl.files.writing import write_text
+from tfrl.flags import Given
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
 from tfrl.text.docstrings import docstring_pairs

@@ -10,10 +10,10 @@ from typing import Any
 
 from tfrl.applications.recursive_learner.config import COMMAND, RunConfig
 from tfrl.applications.recursive_learner.languages import NAMES
-from tfrl.bin.flags import Given
-from tfrl.bin.modes import flags_for_mode
+from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
 from tfrl.errors import InputError
+from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests

@@ -6,10 +6,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticAddress
 from tfrl.errors import InputError
 from tfrl.files.writing import write_text
+from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, ModelChoice
 from tfrl.text.config import DataOptions

@@ -12,11 +12,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tfrl.bin.flags import Given, require
 from tfrl.bin.tables import comparison_table, rouge_table
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions, read_lines, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_rows
+from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import normalize_name

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from tfrl.bin import decode, eval, train
-from tfrl.bin.flags import Given, require
 from tfrl.critic.config import CriticConfig
 from tfrl.errors import InputError
+from tfrl.flags import Given, require
 from tfrl.interop import originals
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import Architecture, RunConfig

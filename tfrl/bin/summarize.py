@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfrl.bin.flags import Given
 from tfrl.errors import Error, InputError, Interrupted, explained
 from tfrl.files.appending import ResumableOutput, is_unfinished
 from tfrl.files.guards import check_output
 from tfrl.files.reading import FileOptions, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
+from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.text.config import CorpusOptions

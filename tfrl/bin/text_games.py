@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.applications.text_games.config import COMMAND, RunConfig
-from tfrl.bin.flags import Given, require
-from tfrl.bin.modes import flags_for_mode
+from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
+from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.imports import require_extra

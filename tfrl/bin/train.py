@@ -12,10 +12,10 @@ import dataclasses
 import logging
 from typing import Any
 
-from tfrl.bin.flags import Given
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.local_server import critic_folder
 from tfrl.files.guards import is_locked
+from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.summarizer.config import RunConfig, TrainingJob
 from tfrl.training.devices import memory_advice, start_tensorflow

@@ -83,7 +83,7 @@ def import_checkpoint(
             " the model needs more training here before its summaries end well."
         )
     network = PointerGenerator(config.model, size)
-    optimizer = optimizer_for(config.updates, network)
+    optimizer = optimizer_for(config.optimization, network)
     # The optimizer's first two variables are its step and its rate.
     for variable, slot in zip(network.variables, optimizer.variables[2:], strict=True):
         name = variable.path.removeprefix(f"{NAME}/")

@@ -117,17 +117,17 @@ class ObjectiveConfig(Settings):
     transfer: TransferConfig = TransferConfig()
 
     @property
-    def policy(self) -> str:
+    def rl_method(self) -> str:
         """The kind of RL, if there is any."""
         return "actor-critic" if self.actor.ac_training else "self-critic" * self.rl_training
 
     @property
     def transfers(self) -> bool:
-        return bool(self.policy and self.transfer.target.partial_data_path)
+        return bool(self.rl_method and self.transfer.target.partial_data_path)
 
     def __str__(self) -> str:
-        name, reward = self.policy or "MLE", self.reward.reward_function
-        name += f" on {reward}" * (bool(self.policy) and reward != LCS)
+        name, reward = self.rl_method or "MLE", self.reward.reward_function
+        name += f" on {reward}" * (bool(self.rl_method) and reward != LCS)
         return (
             name + ", TransferRL" * self.transfers + ", sampled" * self.sampling.scheduled_sampling
         )
@@ -136,6 +136,8 @@ class ObjectiveConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class Architecture(Settings):
     """What fixes the weights' shapes, and so cannot change during a run."""
+
+    ON_RESUME = "fixed"
 
     vocab_size: int = setting(
         5000, "Words, the four special ones included; 0 takes all.", at_least=0
@@ -265,7 +267,7 @@ class RunConfig(Settings):
     model: ModelConfig = ModelConfig()
     decoding: DecodingConfig = DecodingConfig()
     training: TrainingConfig = TrainingConfig()
-    updates: OptimizerConfig = OptimizerConfig()
+    optimization: OptimizerConfig = OptimizerConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     critic: CriticConfig = CriticConfig()
     evaluation: EvalConfig = EvalConfig()
@@ -274,6 +276,12 @@ class RunConfig(Settings):
     def objective_name(self) -> str:
         """Checkpoints with different aims are not ranked against each other."""
         return str(self.objective) + " with coverage" * self.model.coverage
+
+    @property
+    def zeta_horizon(self) -> float:
+        """The step at which TransferRL's unclipped ζ would be 1: where η is, or else the last."""
+        mix = self.objective.mix
+        return 1 / mix.eta if mix.eta > 0 and not mix.fixed_eta else self.training.max_iter
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from tfrl.errors import InputError
 from tfrl.summarizer.config import LCS, RunConfig
-from tfrl.summarizer.objectives import zeta_horizon
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def check(config: RunConfig, overrides: Mapping[str, Any]) -> None:
 def _unmet(config: RunConfig) -> dict[str, set[str]]:
     """The flags that are idle, by what they lack."""
     objective, critic, sampling = config.objective, config.critic, config.objective.sampling
-    shared, is_self_critic = {"gamma", "sampling_probability"}, objective.policy == "self-critic"
+    shared, is_self_critic = {"gamma", "sampling_probability"}, objective.rl_method == "self-critic"
     discounts = is_self_critic and objective.self_critical.use_discounted_rewards
     transfer = objective.transfer.flat().keys() - {"partial_data_path"}
     needs = {
@@ -49,8 +48,8 @@ def _unmet(config: RunConfig) -> dict[str, set[str]]:
             {"sampling_probability"},
         ),
         "--nohard_argmax": (not sampling.hard_argmax, {"alpha"}),
-        "--rl_training": (objective.policy, objective.mix.flat().keys()),
-        "--rl_training or --E2EBackProp": (objective.policy or sampling.E2EBackProp, {"k"}),
+        "--rl_training": (objective.rl_method, objective.mix.flat().keys()),
+        "--rl_training or --E2EBackProp": (objective.rl_method or sampling.E2EBackProp, {"k"}),
         "--rl_training and --noac_training": (
             is_self_critic,
             objective.self_critical.flat().keys(),
@@ -78,16 +77,16 @@ def _contradictions(config: RunConfig) -> list[tuple[Any, str]]:
     per_word = shaping.use_intermediate_rewards and not shaping.use_discounted_rewards
     return [
         (
-            objective.policy and mix.eta == 0,
+            objective.rl_method and mix.eta == 0,
             "--eta=0 would switch RL off. Give a positive one, or leave it out.",
         ),
-        (objective.policy and mix.fixed_eta and mix.eta < 0, "--fixed_eta needs an --eta."),
+        (objective.rl_method and mix.fixed_eta and mix.eta < 0, "--fixed_eta needs an --eta."),
         (
             objective.sampling.scheduled_sampling and not objective.sampling.sampling_probability,
             "--scheduled_sampling would never sample. Give a positive --sampling_probability.",
         ),
         (
-            objective.policy == "self-critic" and per_word and objective.reward.is_users,
+            objective.rl_method == "self-critic" and per_word and objective.reward.is_users,
             "--use_intermediate_rewards needs a built-in reward: yours scores whole summaries.",
         ),
         (
@@ -99,8 +98,8 @@ def _contradictions(config: RunConfig) -> list[tuple[Any, str]]:
         (
             objective.transfers
             and not transfer.fixed_zeta
-            and transfer.rl_start_step >= zeta_horizon(config),
-            f"ζ rises from --rl_start_step to step {zeta_horizon(config):.0f} (1 / --eta, or else"
+            and transfer.rl_start_step >= config.zeta_horizon,
+            f"ζ rises from --rl_start_step to step {config.zeta_horizon:.0f} (1 / --eta, or else"
             " --max_iter), which must be later.",
         ),
     ]

@@ -128,9 +128,9 @@ def eval_defaults(config: RunConfig, examples: int, given: Mapping[str, Any]) ->
     objective, training = config.objective, config.training
     chosen: dict[str, Any] = {"eval_examples": _EVAL_EXAMPLES}
     if not given.keys() & {"rouge_based_eval", "reward_based_eval"}:
-        if objective.policy and objective.reward.is_users:
+        if objective.rl_method and objective.reward.is_users:
             chosen["reward_based_eval"] = True
-        elif objective.policy or examples >= _FEWEST_FOR_ROUGE:
+        elif objective.rl_method or examples >= _FEWEST_FOR_ROUGE:
             chosen["rouge_based_eval"] = True
     if "max_iter" not in given and training.checkpoint_steps:
         checkpoints = training.max_iter / training.checkpoint_steps

@@ -73,7 +73,7 @@ class Mix(NamedTuple):
 
 def loss_weights(config: RunConfig, step: int) -> Mix:
     settings, coverage = config.objective.mix, config.training.cov_loss_wt
-    if not config.objective.policy:
+    if not config.objective.rl_method:
         return Mix(1.0, coverage, 0.0)
     if settings.eta < 0:
         return Mix(settings.mle_weight, settings.mle_weight * coverage, 1.0)
@@ -86,18 +86,8 @@ def zeta(config: RunConfig, step: int) -> float:
     settings = config.objective.transfer
     if settings.fixed_zeta:
         return settings.zeta
-    share = (step - settings.rl_start_step) / (zeta_horizon(config) - settings.rl_start_step)
+    share = (step - settings.rl_start_step) / (config.zeta_horizon - settings.rl_start_step)
     return min(max(share, 0.0), settings.zeta_clipping)
-
-
-def zeta_horizon(config: RunConfig) -> float:
-    """The step at which an unclipped ζ would be 1: where η is, or else the run's last."""
-    settings = config.objective.mix
-    return (
-        1 / settings.eta
-        if settings.eta > 0 and not settings.fixed_eta
-        else config.training.max_iter
-    )
 
 
 def sampling_chance(config: SamplingConfig, step: int) -> float:

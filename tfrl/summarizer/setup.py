@@ -115,7 +115,7 @@ def _is_own_data(run: SummarizerRun, dataset: Dataset) -> bool:
 def check_reward(run: SummarizerRun, trained: RunConfig, asked: RunConfig) -> None:
     """A run that comes from maximum likelihood may take up any."""
     before, after = (config.objective.reward.reward_function for config in (trained, asked))
-    if trained.objective.policy and asked.objective.policy and before != after:
+    if trained.objective.rl_method and asked.objective.rl_method and before != after:
         raise InputError(
             f"The run {run.path} differs: its reward_function is {before}, not {after}. Give that"
             f" one, or change --exp_name and give --init_from={run.path}."
@@ -281,7 +281,7 @@ class Setup:
         if not self._origin:
             sizes = _SIZED_MODEL | sizing.model_sizes(tokens, self._offered_vocabulary())
         lengths = self.config.decoding.lengths.overridden({**sizes, **overrides})
-        is_tuning = bool(self._origin and self.config.objective.policy)
+        is_tuning = bool(self._origin and self.config.objective.rl_method)
         sizes |= sizing.schedule(len(tokens), lengths, is_tuning)
         sizes = {name: value for name, value in sizes.items() if name not in overrides}
         _log.info("Sized to the corpus: %s", " ".join(f"--{k}={v}" for k, v in sizes.items()))
@@ -289,7 +289,7 @@ class Setup:
 
     def _take_defaults(self, given: Mapping[str, Any]) -> None:
         """Choose every flag that is not given, and remember which those were."""
-        tokens, is_rl = self.datasets[0].training_tokens, bool(self.config.objective.policy)
+        tokens, is_rl = self.datasets[0].training_tokens, bool(self.config.objective.rl_method)
         is_same = self._origin is not None and self._is_corpus_of(self._origin)
         if self._origin:
             chosen = defaults.fine_tuning_defaults(tokens, is_same, is_rl)
@@ -387,9 +387,9 @@ def _reward(config: RunConfig, overrides: Mapping[str, Any]) -> Reward | None:
     """A given one is loaded without RL too, so that a wrong name shows at once."""
     settings = config.objective.reward
     reward = allowed_reward(settings, overrides)
-    if not reward and config.objective.policy:
+    if not reward and config.objective.rl_method:
         raise InputError(
             f"The run's reward is {settings.reward_function}, and code is never loaded on a run"
             " folder's word. Give --reward_function again."
         )
-    return reward if config.objective.policy else None
+    return reward if config.objective.rl_method else None

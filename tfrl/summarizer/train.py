@@ -110,9 +110,9 @@ class Trainer:
         self._config = run.config
         self._model = model
         self._objective = objective
-        self._optimizer = optimizer_for(self._config.updates, model)
+        self._optimizer = optimizer_for(self._config.optimization, model)
         self._timer = StepTimer()
-        self._cluster, limit = shares.cluster, self._config.updates.max_grad_norm
+        self._cluster, limit = shares.cluster, self._config.optimization.max_grad_norm
         self._update = make_train_step(objective.loss, shares, self._optimizer, limit)
         self._streak = NonFiniteGuard("--lr")
         self._saved: int | None = None
@@ -129,7 +129,7 @@ class Trainer:
         """Take up its step, and its optimizer unless that or the kind of training has changed."""
 
         def kind(config: RunConfig) -> tuple[str, str]:
-            return config.updates.optimizer, config.objective.policy
+            return config.optimization.optimizer, config.objective.rl_method
 
         state = by_path(self._optimizer.variables)  # A restored best checkpoint has none.
         if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
@@ -272,7 +272,7 @@ def checkpoint_note(config: RunConfig, result: Result, last: bool) -> dict[str, 
 
 
 def learning_rate(config: RunConfig, step: int) -> float:
-    updates, training = config.updates, config.training
+    updates, training = config.optimization, config.training
     epochs = updates.train_size and step * training.batch_size // updates.train_size
     left = training.max_iter - step
     return updates.lr / max(1, epochs) * left / max(left, updates.lr_decay * training.max_iter)

@@ -56,7 +56,9 @@ class PolicyValidation:
         """`config` is the checkpoint's. Without RL or its reward, there is nothing to score."""
         self._critic = ReadOnlyCritic(run, critic_features.schema(model, config), server)
         self._objective = None
-        if config.objective.policy and (reward := allowed_reward(config.objective.reward, given)):
+        if config.objective.rl_method and (
+            reward := allowed_reward(config.objective.reward, given)
+        ):
             policy: Policy
             if config.objective.actor.ac_training:
                 policy = ActorCritic(Actor(model, config, reward), self._critic.estimate)
