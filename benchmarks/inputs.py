@@ -17,8 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tfrl.rules import dataset
 from tfrl.rules.config import DataConfig
-from tfrl.rules.data import dataset
 from tfrl.text.config import PrepareConfig
 from tfrl.training.devices import start_tensorflow
 

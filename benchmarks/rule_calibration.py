@@ -11,14 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tfrl.rules.asking.answering import OPEN, Answerer
-from tfrl.rules.asking.questions import every_question
-from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules import dataset
+from tfrl.rules.ask import OPEN, Answerer, every_question
 from tfrl.rules.config import AnswerConfig, DataConfig
-from tfrl.rules.data import dataset
-from tfrl.rules.data.graph import Questions
-from tfrl.rules.learning.provenance import load_for
-from tfrl.rules.learning.runs import Run
+from tfrl.rules.graph import Questions
+from tfrl.rules.reasoner import Reasoner
+from tfrl.rules.run import Run, load_for
 
 _EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.01)
 

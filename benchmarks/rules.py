@@ -12,7 +12,7 @@ import numpy as np
 
 from commands import measured
 from tfrl.files.tables import to_csv
-from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules.reasoner import Reasoner
 
 _GRAPHS = ("kinship", "umls", "family", "wn18rr")
 _PARTS = ("original", "tuned", "questions", "fb15k-237", "hub")

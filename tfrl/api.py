@@ -20,10 +20,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfrl.errors import Error, InputError
-from tfrl.rules.asking.answering import Answer, Answerer
-from tfrl.rules.asking.questions import question
-from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules.ask import Answer, Answerer, question
 from tfrl.rules.config import AnswerConfig, TripleOptions
+from tfrl.rules.reasoner import Reasoner
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example
 from tfrl.text.patterns import clean_text

@@ -14,8 +14,8 @@ import pytest
 from tests.rules.graphs import QUICK, planted, scored_triples, write, write_folder
 from tests.support import Process, run
 from tfrl.bin import flags
-from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import RunConfig
+from tfrl.rules.reasoner import Reasoner
 
 PLANTED = "lives in(X, Y) <- works at(X, A), hosts(Y, A)"
 ROWS = planted()
@@ -277,7 +277,7 @@ def test_a_stated_fact_is_judged_as_if_the_graph_lacked_it(tfrl, trained, tmp_pa
 
 
 def test_a_hub_too_large_to_score_whole_is_shortlisted(tfrl, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfrl.rules.asking.answering._JUDGED_EDGES", 0)
+    monkeypatch.setattr("tfrl.rules.ask._JUDGED_EDGES", 0)
     rows = [(f"p{n}", "lives in", "city") for n in range(150)] + [("city", "hosts", "firm")]
     rows += [(f"p{n}", "works at", "firm") for n in (97, 98, 99)]
     given = {"model": trained[0], "graph": write(tmp_path / "hub.tsv", rows), "tail": "city"}

@@ -16,7 +16,7 @@ FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
 RESULTS = (
     *(f"tfrl.critic.types.{name}" for name in ("Estimates", "BestActions", "Status")),
-    *("tfrl.rules.asking.answering.Answer", "tfrl.rules.asking.answering.Proof"),
+    *("tfrl.rules.ask.Answer", "tfrl.rules.ask.Proof"),
 )
 
 

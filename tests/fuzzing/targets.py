@@ -47,11 +47,9 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
 from tfrl.report.rules import rules_page
-from tfrl.rules.asking import questions
-from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules import ask, dataset, ranking
 from tfrl.rules.config import DataConfig
-from tfrl.rules.data import dataset
-from tfrl.rules.outputs import predictions
+from tfrl.rules.reasoner import Reasoner
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.inference import SummaryResult
 from tfrl.summarizer.run import SummarizerRun
@@ -151,7 +149,7 @@ def rule_model(path):
 
 def asked(path):
     model = Reasoner.read(path.parent / "rules")
-    found = questions.read_questions(path, model, "", FileOptions())
+    found = ask.read_questions(path, model, "", FileOptions())
     assert found.questions.starts.max() < len(model.entities)
 
 
@@ -346,7 +344,7 @@ TARGETS = {
     ),
     "predictions": Target(
         "rules/test_predictions.txt",
-        lambda p: predictions.read_predictions(p, None),
+        lambda p: ranking.read_predictions(p, None),
         lambda: [b'r,a,b,"x,y",a\ninv_r,b,a,x,b,y,0 more ahead; 12 more tied,b\n' * 3],
     ),
     "recipe": Target(

@@ -16,9 +16,9 @@ import pytest
 
 from tfrl.errors import InputError
 from tfrl.files.reading import MAX_RECORD, read_bytes
-from tfrl.rules.asking.reasoner import Reasoner
 from tfrl.rules.config import TripleOptions
-from tfrl.rules.data.sources import read_source
+from tfrl.rules.readers import read_source
+from tfrl.rules.reasoner import Reasoner
 from tfrl.text.config import CorpusOptions
 from tfrl.text.metrics import Rouge
 from tfrl.text.sources import find_sources, read_pairs
@@ -29,17 +29,14 @@ READER = """
 import resource, sys
 from pathlib import Path
 from tfrl.errors import InputError
-from tfrl.rules import config
-from tfrl.rules.asking import reasoner
-from tfrl.rules.data import sources
-
+from tfrl.rules import config, readers, reasoner
 from tfrl.text.config import CorpusOptions
 from tfrl.text.sources import find_sources, read_articles, read_pairs
 import pyarrow.parquet
 read = {
     "corpus": lambda path: read_pairs(find_sources(str(path)), CorpusOptions()),
     "article": lambda path: read_articles(path, CorpusOptions(), None),
-    "graph": lambda path: sources.read_source(path, config.TripleOptions()),
+    "graph": lambda path: readers.read_source(path, config.TripleOptions()),
     "rules": reasoner.Reasoner.read,
 }[sys.argv[1]]
 used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, softmax
 
-from tfrl.rules.scoring.attention import Attention
+from tfrl.rules.scores import Attention
 
 
 def random_triples(random, entities, relations, count):

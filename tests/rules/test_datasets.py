@@ -15,10 +15,9 @@ import pytest
 from tests.rules.graphs import named, planted, tsv, write, write_folder
 from tfrl.errors import InputError
 from tfrl.rules.config import DataConfig, RunConfig
-from tfrl.rules.data.dataset import build, load, read
-from tfrl.rules.learning.domains import choose_domains
-from tfrl.rules.learning.provenance import load_for
-from tfrl.rules.learning.task import Task
+from tfrl.rules.dataset import build, choose_domains, load, read
+from tfrl.rules.learner import Task
+from tfrl.rules.run import load_for
 
 ROWS = [
     *planted(people=12),

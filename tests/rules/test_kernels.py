@@ -5,7 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from tests.rules.test_step import DRUM, Case
-from tfrl.rules.learning.trainer import Trainer
+from tfrl.rules.learner import Trainer
 
 pytestmark = [
     pytest.mark.long,

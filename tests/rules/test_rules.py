@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 from tests.rules import oracle
+from tfrl.rules import rules
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.data.graph import Graph, Questions
-from tfrl.rules.outputs import measures, weights
-from tfrl.rules.outputs.measures import Measure, Rule, measure
-from tfrl.rules.outputs.notation import Notation
-from tfrl.rules.scoring.scorer import Scorer
+from tfrl.rules.graph import Graph, Questions
+from tfrl.rules.rules import Measure, Notation, Rule, measure
+from tfrl.rules.scores import Scorer
 
 
 def score_by_body(stack, operators, memories, start, config):
@@ -36,7 +35,7 @@ def score_by_body(stack, operators, memories, start, config):
 @pytest.mark.parametrize("is_drum", [False, True])
 @pytest.mark.parametrize("flags", [{}, {"no_norm": True}, {"irreflexive": True}], ids=str)
 def test_a_weight_is_the_bodys_share_of_the_scores(is_drum, flags, monkeypatch):
-    monkeypatch.setattr(weights, "_WALKERS", 20_000)
+    monkeypatch.setattr(rules, "_WALKERS", 20_000)
     random, config = np.random.default_rng(0), ScoreConfig(**flags)
     triples = oracle.random_triples(random, 8, 2, 16)
     attention = oracle.random_attention(random, 2, 3, is_drum)
@@ -48,7 +47,7 @@ def test_a_weight_is_the_bodys_share_of_the_scores(is_drum, flags, monkeypatch):
             heed = attention.operators[query], attention.memories[query]
             expected.update(score_by_body(stack, *heed, questions.starts[row], config))
         scorer = Scorer(Graph(triples, 8, 2), attention, config)
-        found = weights.shares(scorer, questions.take(asked), hide=True)
+        found = rules.shares(scorer, questions.take(asked), hide=True)
         assert list(found.values()) == sorted(found.values(), reverse=True)
         assert all(expected[body] > 0 for body in found)
         for body, score in expected.items():
@@ -59,8 +58,8 @@ def test_a_query_that_reaches_nothing_has_no_rule():
     triples = np.array([[0, 0, 1]])
     attention = oracle.random_attention(np.random.default_rng(0), 1, 2, is_drum=True)
     scorer = Scorer(Graph(triples, 2, 1), attention, ScoreConfig(irreflexive=True))
-    assert weights.shares(scorer, Questions.of(triples), hide=True) == {}
-    assert weights.shares(scorer, Questions.of(triples), hide=False) == {(0,): pytest.approx(1)}
+    assert rules.shares(scorer, Questions.of(triples), hide=True) == {}
+    assert rules.shares(scorer, Questions.of(triples), hide=False) == {(0,): pytest.approx(1)}
 
 
 @pytest.mark.parametrize("irreflexive", [False, True])
@@ -89,14 +88,14 @@ def test_a_fact_supports_a_rule_only_by_a_path_that_does_without_it(irreflexive)
         support = sum(joins(np.delete(triples, row, 0), body)[h, t] for row, h, t in facts)
         wrong = (joins(triples, body) > oracle.matrices(triples, 9, 2)[1]).sum()
         counted = measure(graph, graph, 1, body, None, irreflexive)
-        found = measures.without_circular(graph, 1, body, counted, not irreflexive)
+        found = rules.without_circular(graph, 1, body, counted, not irreflexive)
         assert found == (wrong + support, support, False)
 
 
 def test_a_body_that_joins_too_many_pairs_is_estimated(monkeypatch):
     graph = Graph(oracle.random_triples(np.random.default_rng(0), 200, 1, 4000), 200, 1)
     exact = measure(graph, graph, 0, (0, 0), None, False)
-    monkeypatch.setattr(measures, "_MOST_PAIRS", 20_000)
+    monkeypatch.setattr(rules, "_MOST_PAIRS", 20_000)
     sampled = measure(graph, graph, 0, (0, 0), None, False)
     assert (exact.estimated, sampled.estimated) == (False, True)
     assert sampled[:2] == pytest.approx(exact[:2], rel=0.1)

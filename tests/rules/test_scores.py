@@ -7,15 +7,14 @@ import pytest
 from scipy import sparse
 
 from tests.rules import oracle
-from tfrl.rules.asking import proofs
-from tfrl.rules.asking.calibration import Calibration, Examples
+from tfrl.rules import ask
+from tfrl.rules import scores as reach
+from tfrl.rules.calibration import Calibration, Examples
 from tfrl.rules.config import RankingConfig, ScoreConfig
-from tfrl.rules.data.graph import Graph, Questions
-from tfrl.rules.learning.plan import Planner
-from tfrl.rules.scoring import reach
-from tfrl.rules.scoring.attention import Attention
-from tfrl.rules.scoring.ranking import Ranks, rank, stand
-from tfrl.rules.scoring.scorer import Scorer
+from tfrl.rules.graph import Graph, Questions
+from tfrl.rules.propagation import Planner
+from tfrl.rules.ranking import Ranks, rank, stand
+from tfrl.rules.scores import Attention, Scorer
 
 ENTITIES, RELATIONS = 10, 3
 QUERIES, STARTS = np.divmod(np.arange(2 * RELATIONS * ENTITIES), ENTITIES)
@@ -45,18 +44,18 @@ def test_scores_match_the_dense_model(is_drum, hops, flags):
 
 @models
 def test_the_paths_are_all_there_and_add_up_to_the_score(is_drum, hops, monkeypatch):
-    monkeypatch.setattr(proofs, "_WALKS_AT_ONCE", 100)
+    monkeypatch.setattr(ask, "_WALKS_AT_ONCE", 100)
     triples, scorer = random_scorer(is_drum, hops)
     scores = scorer.score(QUERIES, STARTS)
     rows, answers = np.divmod(np.arange(len(STARTS) * ENTITIES), ENTITIES)
     links = Questions(QUERIES[rows], STARTS[rows], answers)
-    paths, counts = proofs.trace(scorer, links, scores.normalisers[rows], most=0)
+    paths, counts = ask.trace(scorer, links, scores.normalisers[rows], most=0)
     totals = np.bincount(paths.links, paths.contributions, len(rows))
     np.testing.assert_allclose(totals, scores.values.toarray().ravel(), rtol=1e-10)
     adjacent = oracle.matrices(triples, ENTITIES, RELATIONS)[:-1].sum(0)
     walks = sum(np.linalg.matrix_power(adjacent, length) for length in range(hops + 1))
     np.testing.assert_array_equal(counts, walks[links.starts, answers])
-    best, _ = proofs.trace(scorer, links, scores.normalisers[rows], most=1)
+    best, _ = ask.trace(scorer, links, scores.normalisers[rows], most=1)
     peaks = [paths.contributions[paths.links == link].max() for link in best.links]
     np.testing.assert_array_equal(best.contributions, peaks)
 
@@ -73,7 +72,7 @@ def test_a_stated_link_is_scored_and_proved_as_on_a_graph_without_it(is_drum, ho
         expected.append(oracle.scores(stack, *heed, start, scorer.config)[answer])
     scores, normalisers = scorer.judge(links)
     np.testing.assert_allclose(scores, expected, rtol=1e-10)
-    paths, _ = proofs.trace(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
+    paths, _ = ask.trace(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
     totals = np.bincount(paths.links, paths.contributions, len(expected))
     np.testing.assert_allclose(totals, expected, rtol=1e-10)
 

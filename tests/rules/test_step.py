@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.rules import oracle
+from tfrl.rules import propagation as planning
 from tfrl.rules.config import RunConfig
-from tfrl.rules.data.graph import Graph, Questions
-from tfrl.rules.learning import plan as planning
-from tfrl.rules.learning.model import Controller
-from tfrl.rules.learning.propagation import contrastive_loss, likelihood_loss, propagate
-from tfrl.rules.learning.trainer import Trainer
+from tfrl.rules.graph import Graph, Questions
+from tfrl.rules.learner import Trainer
+from tfrl.rules.model import NeuralLP
+from tfrl.rules.propagation import contrastive_loss, likelihood_loss, propagate
 
 ENTITIES, RELATIONS = 12, 3
 DRUM = {"architecture": "drum", "rank": 2}
@@ -24,9 +24,20 @@ class Case:
         self.batch = Questions.of(self.triples[:7], RELATIONS)
         self.words = np.arange(2 * RELATIONS)[:, None] if words is None else np.array(words)
         self.domains = domains or [range(RELATIONS)] * RELATIONS
-        settings, table = self.config.model, (2 * RELATIONS, 4)
-        allowed = domains and np.array(domains)
-        self.model = Controller(settings, self.words, table, RELATIONS, allowed, seed)
+        settings = self.config.model
+        self.model = NeuralLP(
+            RELATIONS,
+            hops=settings.hops,
+            architecture=settings.architecture,
+            rank=settings.rank,
+            units=settings.rnn_state_size,
+            num_layers=settings.num_layer,
+            embedding_dim=4,
+            query_words=words,
+            vocab_size=2 * RELATIONS if words else None,
+            domains=domains,
+            seed=seed,
+        )
         for variable in self.model.variables:  # No bias stays zero.
             variable.assign_add(0.3 * self.random.normal(size=variable.shape))
         graph = Graph(self.triples, ENTITIES, RELATIONS)
@@ -103,7 +114,7 @@ def test_losses_and_gradients_match_the_dense_model(seed, flags, waste, monkeypa
 
 
 def test_the_compiled_step_is_adam_with_each_element_clipped(monkeypatch):
-    monkeypatch.setattr("tfrl.rules.learning.trainer._ELEMENT_LIMIT", 0.01)
+    monkeypatch.setattr("tfrl.rules.learner._ELEMENT_LIMIT", 0.01)
     case = Case(0, learning_rate=0.01)
     trainer = Trainer(case.model, case.config, case.planner, hide=True)
     first, second = dict.fromkeys(case.weights(), 0), dict.fromkeys(case.weights(), 0)

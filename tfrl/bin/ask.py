@@ -18,15 +18,13 @@ from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.tables import TABLES, to_csv
 from tfrl.files.writing import write_text
 from tfrl.flags import Given, require
-from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.rules.run_settings import read_flags
+from tfrl.rules.config import AnswerConfig, TripleOptions, read_flags
 from tfrl.settings import Settings, setting
 from tfrl.training.metrics import progress_bar
 
 if TYPE_CHECKING:
-    from tfrl.rules.asking.answering import Answer, Answerer, Proof
-    from tfrl.rules.asking.questions import QuestionFile
-    from tfrl.rules.data.graph import Questions
+    from tfrl.rules.ask import Answer, Answerer, Proof, QuestionFile
+    from tfrl.rules.graph import Questions
 
 _log = logging.getLogger(__name__)
 
@@ -53,9 +51,8 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     _check(options, given)
-    from tfrl.rules.asking.answering import Answerer
-    from tfrl.rules.asking.questions import every_question, question, read_questions
-    from tfrl.rules.asking.reasoner import Reasoner
+    from tfrl.rules.ask import Answerer, every_question, question, read_questions
+    from tfrl.rules.reasoner import Reasoner
 
     model = Reasoner.read(Path(options.model))
     _log.info("Using epoch %d of %s.", model.epoch, options.model)
@@ -97,7 +94,7 @@ def _check(options: Options, given: Given) -> None:
 
 def _check_output(output: Path, options: Options) -> None:
     """Refuse an output that would replace or change the questions, a graph or the run."""
-    from tfrl.rules.data.sources import would_be_read
+    from tfrl.rules.readers import would_be_read
 
     if output.suffix.lower() not in TABLES:
         raise InputError(f"--output must end in one of {', '.join(TABLES)}.")

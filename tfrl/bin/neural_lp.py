@@ -80,14 +80,14 @@ def _learn(options: Options, given: Given) -> tuple[dict[str, Any], dict[str, An
         os.environ["CUDA_VISIBLE_DEVICES"] = options.gpu or "-1"
     # A step's kernels are too small or too serial to share; another core makes the next plan.
     start_tensorflow(gpu=0, threads=1)
-    from tfrl.rules.learning.job import learn
+    from tfrl.rules.train import learn
 
     figures, per_relation = learn(folder, options.job, given.values, bool(given.recipe))
     return figures | {"run_dir": str(folder)}, per_relation
 
 
 def _score(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    from tfrl.rules.outputs.predictions import read_predictions, read_truths
+    from tfrl.rules.ranking import read_predictions, read_truths
 
     truths, data = None, options.config.data
     if not options.job.raw:

@@ -11,11 +11,10 @@ from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.files.tables import table_rows
 from tfrl.report.page import make_charts, render, series
-from tfrl.rules.asking.answering import Answerer
-from tfrl.rules.asking.questions import every_question
-from tfrl.rules.asking.reasoner import Reasoner
+from tfrl.rules.ask import Answerer, every_question
 from tfrl.rules.config import AnswerConfig
-from tfrl.rules.outputs.results import Result
+from tfrl.rules.ranking import RuleResults
+from tfrl.rules.reasoner import Reasoner
 from tfrl.training.metrics import read_metrics
 from tfrl.training.run_dir import run_flags
 
@@ -34,7 +33,7 @@ def rules_page(run: Path, shown: int) -> str:
         "rules.html",
         name=run.resolve().name,
         model=model,
-        result=Result.read(run),
+        result=RuleResults.read(run),
         charts=make_charts(curves),
         rules=_rules(run / "rules.csv"),
         links=list(itertools.islice(_links(model.sweeping()), shown)),

@@ -1,8 +1,14 @@
-"""Settings of the rule learner. Names and defaults are the original Neural-LP's."""
+"""Settings of the rule learner. Names and defaults are the original Neural-LP's.
+
+A rule run's `settings.json`, which can be read without TensorFlow.
+"""
 
 import dataclasses
+from pathlib import Path
+from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.files.documents import DictFormat
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, setting
 
@@ -160,3 +166,16 @@ class AnswerConfig(Settings):
     )
     known: bool = setting(True, "List facts that the graph states too; off with --all.")
     max_proofs: int = setting(3, "Paths shown per answer; 0 shows all.", at_least=0)
+
+
+FORMAT = DictFormat("tfrl rule run", 1, {"flags": dict[str, Any]})
+_FILE = "settings.json"
+
+
+def read_flags(run: Path) -> dict[str, Any]:
+    """Return the flags that a run stores, or nothing if it has no settings."""
+    return dict(FORMAT.read(run / _FILE)["flags"]) if (run / _FILE).is_file() else {}
+
+
+def write_flags(run: Path, flags: dict[str, Any]) -> None:
+    FORMAT.write(run / _FILE, {"flags": flags})

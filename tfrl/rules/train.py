@@ -11,22 +11,18 @@ import numpy as np
 from tfrl.errors import InputError
 from tfrl.files.guards import check_free, check_links, locked
 from tfrl.files.writing import write_text
-from tfrl.rules import run_settings
-from tfrl.rules.asking import reasoner
+from tfrl.rules import config as run_settings
+from tfrl.rules import ranking, reasoner, rules
+from tfrl.rules import run as provenance
 from tfrl.rules.config import Job, ModelConfig, RankingConfig, RunConfig, ScoreConfig, TripleOptions
-from tfrl.rules.data.dataset import Dataset
-from tfrl.rules.data.graph import Ints
-from tfrl.rules.data.sources import SPLITS
-from tfrl.rules.learning import provenance
-from tfrl.rules.learning.domains import choose_domains
-from tfrl.rules.learning.model import Controller
-from tfrl.rules.learning.runs import History, Run, history, named_checkpoint, run_of
-from tfrl.rules.learning.task import Task
-from tfrl.rules.learning.training import Identity, train
-from tfrl.rules.outputs import pickles, predictions, rule_files
-from tfrl.rules.outputs.results import Result
-from tfrl.rules.scoring.attention import Attention
-from tfrl.rules.scoring.ranking import Ranks
+from tfrl.rules.dataset import Dataset, choose_domains
+from tfrl.rules.graph import Ints
+from tfrl.rules.learner import Identity, Task, train_epochs
+from tfrl.rules.model import NeuralLP, build_model
+from tfrl.rules.ranking import Ranks, RuleResults
+from tfrl.rules.readers import SPLITS
+from tfrl.rules.run import History, Run, history, named_checkpoint, run_of
+from tfrl.rules.scores import Attention
 from tfrl.settings import differences
 from tfrl.training.checkpoints import Checkpoint, by_path
 from tfrl.training.processes import stop_requests
@@ -34,7 +30,7 @@ from tfrl.training.run_dir import check_kind, refuse_unused_changes
 
 _log = logging.getLogger(__name__)
 
-_OUTPUTS = (*rule_files.FILES, *predictions.FILES, "vocab_embed.pckl")
+_OUTPUTS = (*rules.FILES, *ranking.PREDICTION_FILES, "vocab_embed.pckl")
 # These say how to read the data or how to report, and so apply to a finished run too.
 _NOT_TRAINING = {"datadir", "print_per_batch", *TripleOptions().flat(), *RankingConfig().flat()}
 # These are training flags, but --no_train can also score a trained model with other values.
@@ -42,7 +38,9 @@ _SCORING = {"max_degree", *ScoreConfig().flat()}
 _SPLITTING = ("seed", "valid_fraction", "test_fraction", "relations", "no_extra_facts")
 
 
-def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = False) -> Result:
+def learn(
+    folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = False
+) -> RuleResults:
     """Train, resume or evaluate the run in `folder`, and write its outputs.
 
     `flags` override the settings of a resumed run, and the defaults of a new one. Whatever is
@@ -70,7 +68,7 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = F
     dataset = provenance.without_trained(dataset, trained, config.data.datadir)
     task = Task(dataset, config)
     counts = task.survey()
-    model = _controller(dataset, config, domains)
+    model = build_model(identity.note, dataset.topics, config.data.seed)
     if origin:
         origin.restore(by_path(model.variables))
 
@@ -79,7 +77,7 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = F
         past = history(resumed)
         if not job.no_train:
             with stop_requests() as stop:
-                past = train(run, task, model, resumed, identity, stop)
+                past = train_epochs(run, task, model, resumed, identity, stop)
         if not (foreign and job.no_train) and (best := run.best(past)):
             origin = best
             origin.restore(by_path(model.variables))
@@ -91,7 +89,9 @@ def learn(folder: Path, job: Job, flags: Mapping[str, Any], has_recipe: bool = F
         _write_logs(run, past, epoch, result)
     timing = {"seconds_per_epoch": past.seconds_per_epoch(), "epochs": len(past.epochs)}
     counts |= {"skipped_steps": past.skipped_steps()}
-    return Result(result.figures | timing | {"best_epoch": epoch} | counts, result.per_relation)
+    return RuleResults(
+        result.metrics | timing | {"best_epoch": epoch} | counts, result.per_relation
+    )
 
 
 def _settle(
@@ -204,15 +204,6 @@ def _domains(dataset: Dataset, config: ModelConfig, origin: Checkpoint | None) -
     )
 
 
-def _controller(dataset: Dataset, config: RunConfig, domains: Ints | None) -> Controller:
-    model = config.model
-    width = model.vocab_embed_size if dataset.vocabulary else model.query_embed_size
-    shape = len(dataset.vocabulary or ()) or dataset.query_count, width
-    return Controller(
-        model, dataset.words(), shape, len(dataset.relations), domains, config.data.seed
-    )
-
-
 def _note(config: RunConfig, dataset: Dataset, domains: Ints | None) -> dict[str, Any]:
     """What a checkpoint's weights mean, and what they were trained on."""
     return {
@@ -225,7 +216,7 @@ def _note(config: RunConfig, dataset: Dataset, domains: Ints | None) -> dict[str
     }
 
 
-def _test(task: Task, attention: Attention, raw: bool) -> tuple[Result, Ranks]:
+def _test(task: Task, attention: Attention, raw: bool) -> tuple[RuleResults, Ranks]:
     """Return the test figures, and the ranks behind them."""
     config, dataset = task.config, task.dataset
     standings = task.evaluate("test", attention)
@@ -236,7 +227,7 @@ def _test(task: Task, attention: Attention, raw: bool) -> tuple[Result, Ranks]:
     if dataset.vocabulary:
         figures["accuracy"] = standings.filtered.figures(config.ranking, config.data.seed)["hits@1"]
     topics = [dataset.topics[q % len(dataset.topics)] for q in task.questions("test").queries]
-    result = Result(figures, ranks.figures_by(topics, config.ranking, config.data.seed))
+    result = RuleResults(figures, ranks.figures_by(topics, config.ranking, config.data.seed))
     return result, ranks.settled(config.ranking, config.data.seed)
 
 
@@ -244,7 +235,7 @@ def _write_outputs(
     run: Run,
     job: Job,
     task: Task,
-    model: Controller,
+    model: NeuralLP,
     attention: Attention,
     epoch: int,
     ranks: Ranks,
@@ -256,16 +247,16 @@ def _write_outputs(
         (run.path / name).unlink(missing_ok=True)
     stored.write(run.path)
     if not job.no_rules:
-        rule_files.write_rules(run.path, dataset, validator, job.rule_thr)
+        rules.write_rules(run.path, dataset, validator, job.rule_thr)
     if not job.no_preds:
-        predictions.write_predictions(run.path, task, attention, job, ranks)
+        ranking.write_predictions(run.path, task, attention, job, ranks)
     if job.get_vocab_embed:
-        pickles.write_vocabulary(run.path, model.embedding.numpy(), dataset.vocabulary or [])
+        rules.write_vocabulary(run.path, model.embedding.numpy(), dataset.vocabulary or [])
 
 
-def _write_logs(run: Run, past: History, epoch: int, result: Result) -> None:
+def _write_logs(run: Run, past: History, epoch: int, result: RuleResults) -> None:
     result.write(run.path)
-    figures = ", ".join(f"{name} {value:.4f}" for name, value in result.figures.items())
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items())
     write_text(run.path / "log.txt", f"{past.log()}Test, from epoch {epoch}: {figures}.\n")
     examples = [run.examples(number + 1) for number in range(len(past.epochs))]
-    pickles.write_results(run.path, examples, SPLITS)
+    rules.write_results(run.path, examples, SPLITS)

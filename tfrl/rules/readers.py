@@ -1,21 +1,214 @@
-"""What a folder, an archive or one file holds, by the role of each file."""
+"""What a folder, an archive or one file holds, by the role of each file.
+
+Files of triples, as columns of names.
+
+N-Triples and Turtle, as names.
+"""
 
 import collections
 import dataclasses
+import functools
+import itertools
 import logging
 import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyoxigraph
 
 from tfrl.errors import InputError
 from tfrl.files.archives import is_collection, read_collection
-from tfrl.files.reading import decode, read_bytes, suffix
+from tfrl.files.reading import MAX_NESTING, decode, read_bytes, suffix, too_deep
+from tfrl.files.tables import WORKBOOK
+from tfrl.rules import columns
+from tfrl.rules.columns import check_columns, record_unit
 from tfrl.rules.config import TripleOptions
-from tfrl.rules.data.columns import record_unit
-from tfrl.rules.data.names import clean
-from tfrl.rules.data.triples import OTHER_FORMATS, SUFFIXES, Triples, read_triples
+from tfrl.rules.graph import clean
 from tfrl.text.splits import assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)
+
+FORMATS = {
+    ".nt": pyoxigraph.RdfFormat.N_TRIPLES,
+    ".ntriples": pyoxigraph.RdfFormat.N_TRIPLES,
+    ".ttl": pyoxigraph.RdfFormat.TURTLE,
+}
+_XSD_STRING = "http://www.w3.org/2001/XMLSchema#string"
+_OPENING, _CLOSING = "<<(", ")>>"  # Of a triple within a triple.
+# Those two, and the strings, IRIs and comments in which they mean nothing.
+_TOKEN = re.compile(
+    r"""<<\(|\)>>|\\.|("{3}|'{3}|"|')(?:\\.?|(?!\1)[^\\])*+(?:\1|\Z)|<[^<>\n]*+>|#[^\n]*+""",
+    re.DOTALL,
+)
+_RANDOM_LABEL = re.compile(r"_:[0-9a-f]{20,32}\b")
+
+
+def read_names(path: Path, text: str) -> Iterator[str]:
+    """Yield the subject, the predicate and the object of each triple in turn."""
+    _check_nesting(path, text)
+    # The parser gives each `[]` a random label, but a run must find the same names on every read.
+    written, labels = set(_RANDOM_LABEL.findall(text)), dict[str, str]()
+
+    def lasting(label: re.Match[str]) -> str:
+        if label[0] in written:
+            return label[0]
+        return labels.setdefault(label[0], f"_:{path.name.partition('.')[0]}#{len(labels) + 1}")
+
+    syntax = FORMATS[suffix(path)]
+    try:
+        for quad in pyoxigraph.parse(text, syntax, lenient=True):
+            for term in (quad.subject, quad.predicate, quad.object):
+                yield _bare_name(term) or clean(_RANDOM_LABEL.sub(lasting, str(term)))
+    except SyntaxError as error:
+        cause = str(error.msg).partition(": ")[2] or error.msg
+        raise InputError(
+            f"{path}, line {error.lineno}: not {syntax.name} ({cause}). A triple is like"
+            " `<a> <r> <b> .`"
+        ) from None
+
+
+def _bare_name(term: Any) -> str:
+    """An IRI or a plain string is its own name. Anything else keeps its N-Triples spelling."""
+    plain = isinstance(term, pyoxigraph.Literal) and term.datatype.value == _XSD_STRING
+    return clean(term.value) if plain or isinstance(term, pyoxigraph.NamedNode) else ""
+
+
+def _check_nesting(path: Path, text: str) -> None:
+    """Refuse deeply nested triples, since thousands of levels would overflow the parser's stack."""
+    if text.count(_OPENING) <= MAX_NESTING:
+        return
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        depth = max(depth + (token[0] == _OPENING) - (token[0] == _CLOSING), 0)
+        if depth > MAX_NESTING:
+            line = text.count("\n", 0, token.start()) + 1
+            raise too_deep(f"{path}, line {line}")
+
+
+SUFFIXES = (".txt", ".tsv", ".csv", WORKBOOK, *FORMATS)
+OTHER_FORMATS = (".rdf", ".owl", ".xml", ".json", ".jsonl", ".xls", ".ods", ".parquet")
+_ID_SPACE = re.compile(r".*:(?:START|END)_ID\((.+)\)")
+
+
+class Triples(NamedTuple):
+    heads: list[str]
+    relations: list[str]
+    tails: list[str]
+
+
+def read_triples(
+    files: Mapping[Path, bytes], options: TripleOptions, questions: Collection[Path] = ()
+) -> dict[Path, Triples]:
+    """Read the files together, since all of them tell what a first row or a column is.
+
+    The middle column of the files in `questions` holds questions in words, and not relations.
+    """
+    for path in files:
+        if suffix(path) in OTHER_FORMATS:
+            raise InputError(
+                f"{path}: this format is not read. Save it as TSV, CSV, .xlsx, Turtle or N-Triples."
+            )
+    tables = [path for path in files if suffix(path) not in FORMATS]
+
+    def every_row() -> Iterator[list[str]]:
+        for path in tables:
+            yield from (cells for _, cells in columns.rows(path, files[path], options.files))
+
+    recurring = functools.cache(lambda: _recurring_middles(every_row()))
+
+    def is_fact(row: list[str]) -> bool:
+        """Tell whether other rows use this row's relation, or an end of a `head ... tail`."""
+        if len(row) > 2 and row[1] in recurring():
+            return True
+        if len(row) != 3 or columns.usual_columns(row) != [0, None, 2]:
+            return False
+        ends = set(row[::2])
+        return any(cells != row and not ends.isdisjoint(cells[::2]) for cells in every_row())
+
+    result, layouts = {}, {}
+    for path, data in files.items():
+        if path in tables:
+            rows = columns.rows(path, data, options.files)
+            top = list(itertools.islice(rows, columns.HEADER_SEARCH_ROWS))
+            layouts[path] = layout = columns.layout(path, top, options, is_fact)
+            names = _table(path, itertools.chain(top[layout.skipped :], rows), layout)
+        else:
+            names = read_names(path, decode(data, str(path), options.files.encoding))
+        flat = [sys.intern(name) for name in names]
+        if not flat:
+            raise InputError(f"{path}: no triples. Check the file.")
+        result[path] = Triples(flat[0::3], flat[1::3], flat[2::3])
+
+    doubtful = [path for path in tables if options.header == "auto" and not layouts[path].header]
+    for path in [path for path in doubtful if _starts_with_header(result[path], result)]:
+        header = [column.pop(0) for column in result[path]]
+        _log.warning(columns.TAKEN_FOR_HEADER, path, header)
+    unchecked = [] if options.relation_field else [p for p in tables if p not in questions]
+    if unchecked:  # The largest file shows it best, and all are read alike.
+        largest = max(unchecked, key=lambda path: len(result[path].heads))
+        check_columns(largest, result[largest], layouts[largest])
+    for path, layout in layouts.items():
+        result[path] = _in_id_spaces(result[path], layout)
+    return result
+
+
+def _recurring_middles(rows: Iterable[list[str]]) -> set[str]:
+    """Return the names that stand second in two different rows, as a relation's name does."""
+    first_rows: dict[str, list[str]] = {}
+    recurring = set()
+    for cells in rows:
+        if len(cells) > 2 and first_rows.setdefault(cells[1], cells) != cells:
+            recurring.add(cells[1])
+    return recurring
+
+
+def _starts_with_header(triples: Triples, files: Mapping[Path, Triples]) -> bool:
+    """Tell whether the first row's names occur in no later row, though some relation recurs."""
+    first = [column[0] for column in triples]
+    later = (itertools.islice(column, 1, None) for other in files.values() for column in other)
+    return (
+        not columns.is_everyday_fact(first)
+        and all(map(set(first).isdisjoint, later))
+        and len(set(triples.relations)) < len(triples.heads)
+    )
+
+
+def _in_id_spaces(triples: Triples, layout: columns.Layout) -> Triples:
+    """Keep apart the ids of Neo4j's `:START_ID(Person)` and `:END_ID(Movie)`, if any are equal."""
+    ends = [layout.header[column] for column in layout.columns[::2] if layout.header]
+    spaces = [match[1] for match in map(_ID_SPACE.fullmatch, ends) if match]
+    if len(set(spaces)) < 2 or set(triples.heads).isdisjoint(triples.tails):
+        return triples
+    heads = [f"{spaces[0]}:{name}" for name in triples.heads]
+    return Triples(heads, triples.relations, [f"{spaces[1]}:{name}" for name in triples.tails])
+
+
+def _table(path: Path, rows: Iterator[columns.Row], layout: columns.Layout) -> Iterator[str]:
+    nodes = 0
+    for number, cells in rows:
+        if cells == layout.header:  # Files were joined.
+            continue
+        if len(cells) > layout.width:
+            raise InputError(
+                f"{path}, line {number}: {len(cells)} columns, but the first row has"
+                f" {layout.width}. Put a name that holds the separator in quotes."
+            )
+        names = [cells[column] if column < len(cells) else "" for column in layout.columns]
+        if all(names):
+            yield from names
+        elif layout.header and not any(names):  # Neo4j exports nodes and edges as one table.
+            nodes += 1
+        else:
+            missing = names.index("")
+            raise InputError(
+                f"{path}, line {number}: no {columns.ROLES[missing]} in column"
+                f" {layout.columns[missing] + 1}. Complete the row, or remove it."
+            )
+    if nodes:
+        _log.info("%s: %d node rows, with no head, relation or tail, are skipped.", path, nodes)
+
 
 SPLITS = ("train", "valid", "test")
 _TRIPLES = ("facts", "train", "valid", "test", "train_facts", "test_facts")

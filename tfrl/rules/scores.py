@@ -1,4 +1,17 @@
-"""Every entity's score, as sparse products in double precision and without TensorFlow."""
+"""What a trained controller says about each query. Scores, rules and proofs need nothing else.
+
+One recurrence covers both architectures. From u_0, the start entity, each component computes
+
+    z_t     = sum over s <= t of memories[t, s] * u_s
+    u_{t+1} = normalised(sum over k of operators[t, k] * M_k z_t)
+
+and the score is the components' sum of z_H. Operator K is the identity. Neural-LP has one component
+and never uses the identity; DRUM always reads the newest memory.
+
+Bounds on how many edges a question follows, which size batches before anything is allocated.
+
+Every entity's score, as sparse products in double precision and without TensorFlow.
+"""
 
 import dataclasses
 import functools
@@ -9,9 +22,105 @@ import numpy as np
 from scipy import sparse
 
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.data.graph import Floats, Graph, Ints, Questions, renumber
-from tfrl.rules.scoring.attention import Attention
-from tfrl.rules.scoring.reach import cut, edges_followed
+from tfrl.rules.graph import Floats, Graph, Ints, Questions, renumber
+
+
+class Attention(NamedTuple):
+    operators: Floats  # [Q, L, H, K + 1]
+    memories: Floats  # [Q, H + 1, H + 1]
+
+    @property
+    def components(self) -> int:
+        return int(self.operators.shape[1])
+
+    @property
+    def hops(self) -> int:
+        return int(self.operators.shape[2])
+
+    @staticmethod
+    def everywhere(queries: int, hops: int, operators: int) -> "Attention":
+        """Gives every path a positive weight."""
+        return Attention(
+            np.broadcast_to(1.0, (queries, 1, hops, operators + 1)),
+            np.broadcast_to(np.eye(hops + 1), (queries, hops + 1, hops + 1)),
+        )
+
+    def weigh(self, queries: Ints, bodies: Ints, normalisers: Floats) -> Floats:
+        """What one path with each body adds to a score, over all the ways to spell the body.
+
+        queries: [P]; bodies: [P, atoms]; normalisers: [P, L, H] -> [P].
+        """
+        count, atoms = bodies.shape
+        components = np.arange(self.components)[:, None]
+        # A memory holds the weight of each prefix of the body: [P, L, atoms + 1].
+        memories = [np.zeros((count, self.components, atoms + 1))]
+        memories[0][..., 0] = 1
+
+        def read(step: int) -> Floats:
+            shares = self.memories[queries, step].T[..., None, None]
+            return np.asarray(sum(s * u for s, u in zip(shares, memories, strict=False)))
+
+        for hop in range(self.hops):
+            before, table = read(hop), self.operators[:, :, hop]
+            steps = table[queries[:, None, None], components, bodies[:, None]]
+            after = before * table[queries, :, -1:]
+            after[..., 1:] += before[..., :-1] * steps
+            memories.append(after / normalisers[..., hop, None])
+        return np.asarray(read(self.hops)[..., -1].sum(1))
+
+    def mirrored(self) -> "Attention":
+        """Gives each query's paths the weights that its inverse query gives them, walked backwards.
+
+        Without normalising, the recurrence is linear, and this is its transpose.
+        """
+        queries, relations = len(self.operators), self.operators.shape[-1] // 2
+        opposite = np.roll(np.arange(queries), queries // 2)
+        inverses = [*np.roll(np.arange(2 * relations), relations), -1]
+        return Attention(
+            self.operators[opposite, :, ::-1][..., inverses],
+            self.memories[opposite, ::-1, ::-1].swapaxes(1, 2),
+        )
+
+
+def walks(graph: Graph, length: int, ending: Floats | None = None) -> list[Floats]:
+    """For 0 to `length` edges, the number of walks from each entity, weighted by their end."""
+    counts = [np.ones(graph.entity_count) if ending is None else ending]
+    for _ in range(length):
+        sums = np.bincount(graph.sources, counts[-1][graph.targets], graph.entity_count)
+        counts.append(np.asarray(sums, float))
+    return counts
+
+
+def edges_followed(graph: Graph, hops: int, answers_only: bool = False) -> Floats:
+    """[E]: at most how many edges a question from each entity follows, over all its hops."""
+    per_hop = np.minimum(np.cumsum(walks(graph, hops)[1:], 0), len(graph.targets))
+    if answers_only:  # The last hop reads one out-degree per operator instead.
+        operators = np.diff(graph.operator_offsets).astype(float)
+        per_hop[-1] = np.minimum(np.sum(walks(graph, hops - 1, operators), 0), operators.sum())
+    return np.asarray(per_hop.sum(0) + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    mebibytes: int
+
+    def training_edges(self, components: int) -> float:
+        """Two plans' indices are alive at once, and a step's values and gradients."""
+        return self.mebibytes * 2**20 / (100 + 16 * components)
+
+    def scoring_edges(self, components: int) -> float:
+        return self.mebibytes * 2**20 / (100 * components)
+
+
+def cut(items: Ints, costs: Floats, budget: float, most: int | None = None) -> Iterator[Ints]:
+    """Consecutive runs of at least one item and at most `most`, each within the budget."""
+    totals, begin = np.cumsum(costs), 0
+    while begin < len(items):
+        end = int(np.searchsorted(totals, totals[begin] - costs[begin] + budget, "right"))
+        end = min(max(end, begin + 1), begin + (most or len(items)))
+        yield items[begin:end]
+        begin = end
+
 
 _EDGES_AT_ONCE = 4e6
 

@@ -10,14 +10,13 @@ import numpy as np
 
 from tfrl.errors import InputError
 from tfrl.files.documents import Count, DictFormat
-from tfrl.rules.asking.calibration import FEATURES, Calibration, Calibrator, Witness
+from tfrl.rules import dataset
+from tfrl.rules import graph as splits
+from tfrl.rules.calibration import FEATURES, Calibration, Calibrator, Witness
 from tfrl.rules.config import ScoreConfig, TripleOptions
-from tfrl.rules.data import dataset, splits
-from tfrl.rules.data.graph import Graph, Ints
-from tfrl.rules.data.names import Names
-from tfrl.rules.data.sources import read_source
-from tfrl.rules.scoring.attention import Attention
-from tfrl.rules.scoring.scorer import Scorer
+from tfrl.rules.graph import Graph, Ints, Names
+from tfrl.rules.readers import read_source
+from tfrl.rules.scores import Attention, Scorer
 
 _log = logging.getLogger(__name__)
 

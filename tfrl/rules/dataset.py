@@ -1,4 +1,7 @@
-"""A graph with its names and splits, from any of the layouts that users bring."""
+"""A graph with its names and splits, from any of the layouts that users bring.
+
+For `type_check`: which relations each relation's rules may use.
+"""
 
 import csv
 import dataclasses
@@ -13,12 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from tfrl.errors import InputError
+from tfrl.rules import graph
 from tfrl.rules.config import DataConfig
-from tfrl.rules.data import splits
-from tfrl.rules.data.graph import Graph, Ints, Questions
-from tfrl.rules.data.names import Names, clean
-from tfrl.rules.data.sources import SPLITS, Source, read_source
-from tfrl.rules.data.triples import Triples
+from tfrl.rules.graph import Graph, Ints, Names, Questions, clean
+from tfrl.rules.readers import SPLITS, Source, Triples, read_source
+from tfrl.rules.scores import indicator
 from tfrl.text.splits import split_by_hash
 
 _log = logging.getLogger(__name__)
@@ -56,13 +58,6 @@ class Dataset:
     @functools.cached_property
     def known(self) -> Graph:
         return Graph(self.answers, len(self.entities), len(self.topics))
-
-    def words(self) -> Ints:
-        """[queries, n]: each query's rows of the embedding, padded with -1."""
-        if not self.vocabulary:
-            return np.arange(self.query_count)[:, None]
-        rows = [self.vocabulary.encode(_words(topic)) for topic in self.topics]
-        return np.array(list(itertools.zip_longest(*rows, fillvalue=-1))).T
 
     def hashes(self, triples: Ints, are_edges: bool = False) -> Ints:
         """Return `triple_hashes` of a split's triples, or of edges."""
@@ -118,12 +113,12 @@ def build(
         parts = _without_held_out(parts, config.query_is_language)
 
     fixed = config.query_is_language or "train_facts" in parts
-    facts = parts.get("facts", parts.get("train_facts", splits.NONE))
-    given = facts if fixed else splits.unique(facts, parts["train"])
+    facts = parts.get("facts", parts.get("train_facts", graph.NONE))
+    given = facts if fixed else graph.unique(facts, parts["train"])
     held, others = _hold_out(parts, entities, topics, config, shuffled)
     if not fixed:
         made = [held[split] for split in SPLITS if split == "train" or split not in parts]
-        facts = splits.without(np.concatenate([facts, others]), np.concatenate(made))
+        facts = graph.without(np.concatenate([facts, others]), np.concatenate(made))
     hides = not (fixed or config.no_extra_facts)
     edges = np.concatenate([facts, held["train"]]) if hides else facts
     asked = [part for role, part in parts.items() if role in SPLITS or not vocabulary]
@@ -136,7 +131,7 @@ def build(
         edges,
         parts.get("test_facts", edges),
         parts.get("test_facts", given),
-        splits.unique(*asked),
+        graph.unique(*asked),
         hides,
         _domain_lists(source, relation_names),
         shuffled,
@@ -156,7 +151,7 @@ def name(source: Source, is_language: bool, relations: Sequence[str] = ()) -> tu
 
 def encode(triples: Triples, entities: Names, relations: Names) -> Ints:
     columns = zip((entities, relations, entities), triples, strict=True)
-    return splits.unique(np.stack([names.encode(column) for names, column in columns], 1))
+    return graph.unique(np.stack([names.encode(column) for names, column in columns], 1))
 
 
 def triple_hashes(triples: Ints, entities: Names, relations: Names) -> Ints:
@@ -164,6 +159,13 @@ def triple_hashes(triples: Ints, entities: Names, relations: Names) -> Ints:
     heads, middles, tails = triples.T
     ends = entities.hashes(0)[heads] ^ entities.hashes(2)[tails]
     return np.asarray(ends ^ relations.hashes(1)[middles])
+
+
+def query_words(questions: Sequence[str], vocabulary: Sequence[str]) -> Ints:
+    """Returns the word ids of each question in words, as [questions, n] padded with -1."""
+    words = Names("word", vocabulary)
+    rows = [words.encode(_words(question)) for question in questions]
+    return np.array(list(itertools.zip_longest(*rows, fillvalue=-1))).T
 
 
 def _words(question: str) -> list[str]:
@@ -196,11 +198,11 @@ def _split(line: str) -> list[str]:
 
 def _without_held_out(parts: dict[str, Ints], is_language: bool) -> dict[str, Ints]:
     """Take the validation and test files' triples out of the files that training reads."""
-    valid, test = (parts.get(split, splits.NONE) for split in SPLITS[1:])
+    valid, test = (parts.get(split, graph.NONE) for split in SPLITS[1:])
     held_out = dict.fromkeys(("train", "facts", "train_facts"), np.concatenate([valid, test]))
     held_out["test_facts"] = test
     kept = {
-        role: splits.without(parts[role], triples)
+        role: graph.without(parts[role], triples)
         for role, triples in held_out.items()
         # Questions in words are no edges, so only their own file can repeat them.
         if role in parts and len(triples) and (role == "train" or not is_language)
@@ -222,7 +224,7 @@ def _hold_out(
     if shuffled:
         left = 1.0
         for split, share in fractions.items():
-            held["train"], held[split] = splits.hold_out(held["train"], share / left, random)
+            held["train"], held[split] = graph.hold_out(held["train"], share / left, random)
             left -= share
     elif fractions:
         pool = held["train"][np.lexsort(held["train"].T)]  # So that the rows' order plays no part.
@@ -230,7 +232,7 @@ def _hold_out(
         chosen = np.array(split_by_hash(keys, fractions, config.seed), object)
         held |= {split: pool[chosen == split] for split in ("train", *fractions)}
     if not parts.keys() & {"facts", "train_facts"}:
-        facts, held["train"] = splits.hold_out(held["train"], _TRAIN_SHARE, random)
+        facts, held["train"] = graph.hold_out(held["train"], _TRAIN_SHARE, random)
         others = np.concatenate([others, facts])
     for split in SPLITS:
         if not len(held[split]):
@@ -249,3 +251,14 @@ def _domain_lists(source: Source, relations: Names) -> dict[int, list[int]]:
         if ids := [relations.find(name, place) for name in _split(line)]:
             lists[ids[0]] = list(dict.fromkeys(ids[1:]))
     return lists
+
+
+def choose_domains(dataset: Dataset, size: int) -> Ints:
+    """[R, min(size, R)]: the listed ones, then those that share the most entities with it."""
+    count = len(dataset.relations)
+    heads, relations, tails = np.concatenate([dataset.edges, dataset.splits["train"]]).T
+    shape = len(dataset.entities), count
+    touches = indicator(np.concatenate([heads, tails]), np.tile(relations, 2), shape).sign()
+    closest = np.argsort(-(touches.T @ touches).toarray(), 1, kind="stable")
+    rows = (dict.fromkeys([*dataset.domain_lists.get(r, []), *closest[r]]) for r in range(count))
+    return np.sort([list(row)[:size] for row in rows], 1)

@@ -1,10 +1,21 @@
-"""A graph's edges, indexed so that a lookup costs only what it finds."""
+"""A graph's edges, indexed so that a lookup costs only what it finds.
 
+Sets of triples, [n, 3] as head, relation and tail, and the ways to cut them.
+
+Names of entities and relations, and their ids.
+"""
+
+import difflib
 import functools
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tfrl.errors import InputError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -185,3 +196,90 @@ class Graph:
     @functools.cached_property
     def _by_operator_alone(self) -> _Index:
         return _Index(self.operators)
+
+
+NONE: Ints = np.zeros((0, 3), np.int64)
+
+
+def _keys(triples: Ints) -> Ints:
+    """A number for each triple, ordered by tail, relation and head. One key sorts faster."""
+    heads, relations, tails = triples.T
+    pairs = tails * (relations.max(initial=0) + 1) + relations
+    ranks = np.unique(pairs, return_inverse=True)[1]  # So that the product cannot overflow.
+    return np.asarray(ranks * (heads.max(initial=0) + 1) + heads)
+
+
+def unique(*parts: Ints) -> Ints:
+    """Each triple once, where it first stands."""
+    triples = np.concatenate(parts)
+    order = np.argsort(keys := _keys(triples))
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    firsts: Ints = np.minimum.reduceat(order, starts)
+    return triples[np.sort(firsts)]
+
+
+def without(triples: Ints, others: Ints) -> Ints:
+    others = unique(others)
+    return unique(others, triples)[len(others) :]
+
+
+def hold_out(triples: Ints, share: float, random: np.random.Generator) -> tuple[Ints, Ints]:
+    """Return the rest, and a random share of each relation. The rows' order plays no part."""
+    triples = random.permutation(triples[np.argsort(_keys(triples))])
+    triples = triples[np.argsort(triples[:, 1], kind="stable")]
+    held = np.diff(np.floor(np.arange(len(triples) + 1) * share + 0.5)) > 0
+    return triples[~held], triples[held]
+
+
+def linked_otherwise(triples: Ints) -> Flags:
+    """Whether another triple joins the same two entities, in either direction."""
+    ends = np.sort(triples[:, ::2], 1)
+    keys = ends[:, 0] * (ends.max() + 1) + ends[:, 1]
+    _, pairs, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.asarray(counts[pairs] > 1)
+
+
+def resplit(pool: Ints, reserve: Flags, count: int, random: np.random.Generator) -> Ints:
+    """`count` of the pool, taking reserved ones only when the others run out."""
+    chosen = np.argsort(random.random(len(pool)) + reserve)[:count]
+    return pool[chosen]
+
+
+_SUGGESTIONS = 5
+
+
+def clean(name: str) -> str:
+    """Spellings that look the same are one name."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+class Names(list[str]):
+    """Listed names in their order, then the others sorted."""
+
+    def __init__(self, kind: str, listed: Iterable[str], others: Iterable[str] = ()) -> None:
+        first = dict.fromkeys(listed)
+        super().__init__([*first, *sorted(set(others) - first.keys())])
+        self._kind = kind
+        self.ids = {name: number for number, name in enumerate(self)}
+
+    def encode(self, names: Sequence[str]) -> Ints:
+        return np.fromiter(map(self.ids.__getitem__, names), np.int64, len(names))
+
+    def hashes(self, salt: int) -> Ints:
+        """Return 64 bits for each name, which are the same on every machine."""
+        digests = (hashlib.blake2b(f"{salt} {name}".encode(), digest_size=8) for name in self)
+        return np.frombuffer(b"".join(digest.digest() for digest in digests), "<i8")
+
+    def find(self, name: str, place: str, suggest: bool = True) -> int:
+        """Return a name's id. The error for an unknown one may suggest others, which is slow."""
+        if (name := clean(name)) in self.ids:
+            return self.ids[name]
+        if not suggest:
+            raise InputError(f"{place}: no {self._kind} is named {name!r}.")
+        folded, wanted = {known.casefold(): known for known in self}, name.casefold()
+        endings = [known for known in folded if known.endswith(wanted)]  # Of an IRI, say.
+        near = difflib.get_close_matches(wanted, folded, _SUGGESTIONS) + sorted(endings, key=len)
+        shown = [folded[known] for known in dict.fromkeys(near)] or self
+        listing = ", ".join(map(repr, shown[:_SUGGESTIONS]))
+        remedy = f"Did you mean {listing}?" if near else f"Names look like {listing}."
+        raise InputError(f"{place}: no {self._kind} is named {name!r}. {remedy}")

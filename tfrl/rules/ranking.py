@@ -1,4 +1,8 @@
-"""`test_predictions.txt`: a line per test question, from which its rank can be worked out again.
+"""Ranks of held-out answers, with ties taken in expectation (Qu et al. 2021).
+
+A rule run's figures on its test split, as `results.json` stores them.
+
+`test_predictions.txt`: a line per test question, from which its rank can be worked out again.
 
 A line holds the query, the answer, the start, the entities ahead of the answer, and the answer.
 That is the original's format, which cannot tell ties. So the line of an answer that has ties goes
@@ -10,27 +14,142 @@ import contextlib
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from scipy import sparse, special
 
 from tfrl.errors import InputError
+from tfrl.files.documents import DictFormat
 from tfrl.files.reading import read_text, suffix
 from tfrl.files.tables import csv_rows
 from tfrl.files.writing import replacing
-from tfrl.rules.config import Job, TripleOptions
-from tfrl.rules.data import dataset, splits
-from tfrl.rules.data.graph import Floats, Graph, Ints
-from tfrl.rules.data.names import Names
-from tfrl.rules.data.sources import read_source
-from tfrl.rules.learning.task import Task
-from tfrl.rules.outputs.notation import Notation
-from tfrl.rules.scoring.attention import Attention
-from tfrl.rules.scoring.ranking import TIE, Ranks, known_answers
+from tfrl.rules import dataset, graph
+from tfrl.rules.config import Job, RankingConfig, TripleOptions
+from tfrl.rules.graph import Floats, Graph, Ints, Names, Questions
+from tfrl.rules.readers import read_source
+from tfrl.rules.rules import Notation
+from tfrl.rules.scores import Attention, Scorer, entry_rows, indicator
 
-FILES = ("test_predictions.txt", "test_preds_and_probs.txt")
+if TYPE_CHECKING:
+    from tfrl.rules.learner import Task
+
+TIE = 1e-9  # Scores this close, relatively, differ only by the order of their sums.
+
+
+class Ranks(NamedTuple):
+    """Per question, how many rivals score above the answer, and how many equal it."""
+
+    above: Ints
+    tied: Ints
+
+    def reciprocal(self) -> Floats:
+        first = self.above + 1
+        harmonic = special.digamma(first + self.tied + 1) - special.digamma(first)
+        return np.where(self.tied > 0, harmonic / (self.tied + 1), 1 / first)
+
+    def hits(self, k: int) -> Floats:
+        return np.clip((k - self.above) / (self.tied + 1), 0, 1)
+
+    def settled(self, config: RankingConfig, seed: int) -> "Ranks":
+        """With ties broken, if the configuration asks for that."""
+        if config.adv_rank:
+            return Ranks(self.above + self.tied, 0 * self.tied)
+        if config.rand_break:
+            ahead = np.random.default_rng(seed).integers(self.tied + 1)
+            return Ranks(self.above + ahead, 0 * self.tied)
+        return self
+
+    def figures(self, config: RankingConfig, seed: int) -> dict[str, float]:
+        ranks = self.settled(config, seed)
+        columns = {
+            "mrr": ranks.reciprocal(),
+            **{f"hits@{k}": ranks.hits(k) for k in sorted({1, 3, 10, config.top_k})},
+            "mean_rank": ranks.above + 1 + ranks.tied / 2,
+            "optimistic_mrr": 1 / (self.above + 1),
+            "optimistic_hits@1": self.above == 0,
+            "tied_share": self.tied > 0,
+        }
+        return {name: float(np.mean(column)) for name, column in columns.items()}
+
+    def figures_by(
+        self, labels: Sequence[str], config: RankingConfig, seed: int
+    ) -> dict[str, dict[str, float]]:
+        members = defaultdict(list)
+        for number, label in enumerate(labels):
+            members[label].append(number)
+        return {
+            label: Ranks(self.above[rows], self.tied[rows]).figures(config, seed)
+            | {"queries": len(rows)}
+            for label, rows in sorted(members.items())
+        }
+
+
+class Standings(NamedTuple):
+    scores: Floats  # [B] of the answers
+    raw: Ranks
+    filtered: Ranks  # Other known answers are no rivals.
+
+
+def known_answers(known: Graph, queries: Ints, starts: Ints) -> sparse.csr_array:
+    rows, edges = known.following(starts, queries)
+    return indicator(rows, known.targets[edges], (len(starts), known.entity_count))
+
+
+def stand(values: sparse.csr_array, answers: Ints, right: sparse.csr_array) -> Standings:
+    """values: [B, E] scores; right: [B, E], 1 for each known answer, `answers` among them."""
+    rows = entry_rows(values)
+    own = np.flatnonzero(values.indices == answers[rows])
+    scores = np.zeros(len(answers))
+    scores[rows[own]] = values.data[own]
+
+    def count(matrix: sparse.csr_array, candidates: Ints | int) -> Ranks:
+        rows = entry_rows(matrix)
+        above = np.bincount(rows[matrix.data > (scores * (1 + TIE))[rows]], minlength=len(scores))
+        level = np.bincount(rows[matrix.data >= (scores * (1 - TIE))[rows]], minlength=len(scores))
+        return Ranks(above, np.where(scores > 0, level, candidates) - above - 1)
+
+    raw, excused = count(values, values.shape[1]), count(values * right, np.diff(right.indptr))
+    return Standings(scores, raw, Ranks(raw.above - excused.above, raw.tied - excused.tied))
+
+
+def rank(scorer: Scorer, questions: Questions, known: Graph) -> Standings:
+    scores, counts = np.zeros(len(questions.starts)), np.zeros((4, len(questions.starts)), np.int64)
+    for chunk in scorer.chunks(questions.queries, questions.starts):
+        queries, starts, answers = questions.take(chunk)
+        right = known_answers(known, queries, starts)
+        part = stand(scorer.score(queries, starts).values, answers, right)
+        scores[chunk], counts[:, chunk] = part.scores, [*part.raw, *part.filtered]
+    return Standings(scores, Ranks(*counts[:2]), Ranks(*counts[2:]))
+
+
+_FORMAT = DictFormat(
+    "tfrl rule results", 1, {"figures": dict[str, Any], "per_relation": dict[str, dict[str, float]]}
+)
+_FILE = "results.json"
+_RANKS = ("mrr", "hits@1", "hits@3", "hits@10")
+
+
+class RuleResults(NamedTuple):
+    metrics: dict[str, Any]
+    per_relation: dict[str, dict[str, float]]
+
+    def write(self, run: Path) -> None:
+        _FORMAT.write(run / _FILE, {"figures": self.metrics, "per_relation": self.per_relation})
+
+    @staticmethod
+    def read(run: Path) -> "RuleResults":
+        content = _FORMAT.read(run / _FILE)
+        for figures in (content["figures"], *content["per_relation"].values()):
+            if missing := [name for name in _RANKS if not isinstance(figures.get(name), float)]:
+                raise _FORMAT.damaged(run / _FILE, f"no {missing[0]}")
+        return RuleResults(content["figures"], content["per_relation"])
+
+
+PREDICTION_FILES = ("test_predictions.txt", "test_preds_and_probs.txt")
 _LINES_AT_ONCE = 2048
 _UNLISTED = re.compile(r"([0-9]{1,12}) more ahead; ([0-9]{1,12}) more tied")
 
@@ -44,14 +163,17 @@ class _Line(NamedTuple):
 
 
 def write_predictions(
-    folder: Path, task: Task, attention: Attention, job: Job, settled: Ranks
+    folder: Path, task: "Task", attention: Attention, job: Job, settled: Ranks
 ) -> None:
     """Write the lines in the test set's order. `settled` are the ranks that the run reports."""
     data, questions = task.dataset, task.questions("test")
     notation, names = Notation(data.topics, data.relations), np.array(data.entities, object)
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(replacing(folder / x)) for x in FILES[: 1 + job.get_phead]]
-        lines = zip(*questions, _lines(task, attention, job, settled), strict=True)
+        files = [
+            stack.enter_context(replacing(folder / x))
+            for x in PREDICTION_FILES[: 1 + job.get_phead]
+        ]
+        lines = zip(*questions, _prediction_lines(task, attention, job, settled), strict=True)
         for query, start, answer, line in lines:
             cells = [notation.query_name(query), *names[[answer, start, *line.ahead, answer]]]
             if line.is_marked or any(line.unlisted):
@@ -62,7 +184,9 @@ def write_predictions(
                 file.write((text.getvalue().removesuffix("\r\n") + ending).encode())
 
 
-def _lines(task: Task, attention: Attention, job: Job, settled: Ranks) -> Iterator[_Line]:
+def _prediction_lines(
+    task: "Task", attention: Attention, job: Job, settled: Ranks
+) -> Iterator[_Line]:
     questions, scorer = task.questions("test"), task.scorer("test", attention)
     config, size = task.config.ranking, scorer.graph.entity_count
 
@@ -132,7 +256,7 @@ def read_truths(path: Path, options: TripleOptions, is_language: bool = False) -
     source = read_source(path, options, is_language)
     entities, relations = dataset.name(source, is_language=False)
     parts = (dataset.encode(triples, entities, relations) for triples in source.triples.values())
-    known = Graph(splits.unique(*parts), len(entities), len(relations))
+    known = Graph(graph.unique(*parts), len(entities), len(relations))
     queries = map(Notation(relations, relations).query_name, range(known.operator_count))
     return Truths(entities, Names("query", queries), known)
 
@@ -143,7 +267,9 @@ def read_predictions(path: Path, truths: Truths | None) -> Predictions:
     for number, cells in csv_rows(read_text(path), ",", path):
         place = f"{path}, line {number}"
         if len(cells) < 4 or cells[1] != cells[-1]:
-            raise InputError(f"{place}: not query, answer, start, ..., answer. Give a {FILES[0]}.")
+            raise InputError(
+                f"{place}: not query, answer, start, ..., answer. Give a {PREDICTION_FILES[0]}."
+            )
         right = {cells[1]}
         if truths:
             query = truths.queries.find(cells[0], place)
@@ -158,5 +284,5 @@ def read_predictions(path: Path, truths: Truths | None) -> Predictions:
         queries.append(cells[0])
         counts.append([len(set(ahead) - right) + more[0], len(set(tied) - right) + more[1]])
     if not queries:
-        raise InputError(f"{path}: no predictions. Give a {FILES[0]}.")
+        raise InputError(f"{path}: no predictions. Give a {PREDICTION_FILES[0]}.")
     return Predictions(queries, Ranks(*np.array(counts).T), lists_ties)

@@ -1,1 +1,0 @@
-"""`ask`: answers, confidences and proofs."""

@@ -1,1 +1,0 @@
-"""`neural-lp`: the controller, its step and its epochs. Only this part needs TensorFlow."""

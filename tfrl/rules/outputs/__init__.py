@@ -1,1 +1,0 @@
-"""What a run writes: rules, predictions and results."""

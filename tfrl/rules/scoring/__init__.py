@@ -1,1 +1,0 @@
-"""From a controller's attention to entities' scores and ranks."""
