@@ -195,9 +195,9 @@ class Critic:
             self._replay.update_priorities(sample.ids, update.errors)
             self._updates += 1
             self._owed -= 1
-            self._loss = update.figures["loss"]
+            self._loss = update.metrics["loss"]
             self._changed.notify_all()
-        return update.figures
+        return update.metrics
 
     def give_up(self, cause: str) -> None:
         with self._changed:

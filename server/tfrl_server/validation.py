@@ -51,7 +51,7 @@ def check_schema(schema: Schema, config: CriticConfig) -> None:
 
 
 def _check_network(schema: Schema, config: CriticConfig) -> None:
-    is_vocabulary_wide, width = config.network.is_vocabulary_wide, max(config.network.widths)
+    is_vocabulary_wide, width = config.network.is_vocabulary_wide, max(config.network.hidden_units)
     reduced = schema.state_width if is_vocabulary_wide else config.network.dqn_state_units
     if schema.state_width * reduced + schema.action_count * width > _MAX_WEIGHTS:
         raise InvalidMessage(

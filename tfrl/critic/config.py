@@ -49,7 +49,7 @@ class NetworkConfig(Settings):
         return self.dqn_network == "vocabulary"
 
     @property
-    def widths(self) -> list[int]:
+    def hidden_units(self) -> list[int]:
         return [int(width) for width in self.dqn_layers.split(",")]
 
 
