@@ -16,13 +16,13 @@ _KINDS = ("mle", "mle_bfloat16", "sampling", "actor_critic", "beam")
 
 def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """For each of the kinds, a compiled function and its arguments."""
-    from tfrl.summarizer import critic_features
+    from tfrl.summarizer import critic_features, networks
     from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience, act
     from tfrl.summarizer.config import RunConfig
-    from tfrl.summarizer.data import PAGE_SIZE
+    from tfrl.summarizer.data import EVAL_BATCH_SIZE
     from tfrl.summarizer.inference import compile_beam_search
-    from tfrl.summarizer.networks.pointer_generator import PointerGenerator
     from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing
+    from tfrl.summarizer.seq2seq import Seq2Seq
     from tfrl.summarizer.train import optimizer_for
     from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
     from tfrl.training.distribute import Cluster, DataParallel, compiled
@@ -30,7 +30,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 
     config, unused = RunConfig.from_flat(flags), Any
     rows, source, target = (flags[k] for k in ("batch_size", "max_enc_steps", "max_dec_steps"))
-    model = PointerGenerator(config.model, flags["vocab_size"])
+    model = networks.build_model(config.model, flags["vocab_size"])
 
     def blank(rows: int) -> Batch:
         ids = (np.zeros((rows, width), np.int32) for width in (source, target))
@@ -38,7 +38,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 
     batch = blank(rows)
 
-    def update(model: PointerGenerator, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
+    def update(model: Seq2Seq, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
         loss = Objective(model, config, TeacherForcing(model), policy).loss
         shares, optimizer = (
             DataParallel(Cluster(), 1, model.variables),
@@ -48,14 +48,14 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
         return step, Inputs((batch,), (), experiences, np.ones(3, np.float32))
 
     yield update(model)
-    yield update(PointerGenerator(config.model, model.vocab_size, "bfloat16"))
+    yield update(networks.build_model(config.model, model.vocab_size, "bfloat16"))
     schema, steps = critic_features.schema(model, config), batch.target.astype(np.float32)
     yield compiled(functools.partial(act, model, schema, 1)), batch, steps
     offered = np.zeros((rows, target, schema.candidates), np.int32)
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
     yield update(model, ActorCritic(Actor(model, config, unused), unused), seen)  # type: ignore[arg-type]
     full_length = config.decoding.overridden({"min_dec_steps": target})
-    yield compile_beam_search(model, full_length), blank(PAGE_SIZE)
+    yield compile_beam_search(model, full_length), blank(EVAL_BATCH_SIZE)
 
 
 def main() -> None:

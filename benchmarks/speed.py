@@ -62,13 +62,15 @@ def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
 
     run = SummarizerRun(folder)
     pairs = Dataset(run.data_path, CorpusOptions()).examples("train")[:examples]
-    texts = DataLoader(run, TokenizedCorpus.from_examples(pairs), run.config.decoding.lengths)
+    texts = DataLoader(
+        run.tokenizer, TokenizedCorpus.from_examples(pairs), run.config.decoding.lengths
+    )
     return run.config, run.load_model(run.choose().checkpoint), texts
 
 
 def beam_per_article(folder: Path, examples: int) -> float:
     """No summary may stop early."""
-    from tfrl.summarizer.data import PAGE_SIZE
+    from tfrl.summarizer.data import EVAL_BATCH_SIZE
     from tfrl.summarizer.inference import compile_beam_search, decode_batches
 
     config, model, texts = opened(folder, examples)
@@ -76,7 +78,7 @@ def beam_per_article(folder: Path, examples: int) -> float:
     timer = StepTimer()
     for _ in decode_batches(compile_beam_search(model, decoding), texts):
         timer.lap()
-    return timer.median() / min(PAGE_SIZE, len(texts))
+    return timer.median() / min(EVAL_BATCH_SIZE, len(texts))
 
 
 def query_milliseconds(folder: Path) -> list[float]:
@@ -126,14 +128,14 @@ def baseline_step(folder: Path, steps: int) -> float:
     @tf.function(jit_compile=True, autograph=False)
     def our_loss(batch: Any) -> tf.Tensor:
         memory, target = model.encode(batch), batch.target
-        losses = reference_losses(model, memory, target, *model.follow(memory, [target]))
+        losses = reference_losses(model, memory, target, *model.decode(memory, [target]))
         return tf.reduce_mean(losses.likelihood + losses.coverage)
 
-    np.testing.assert_allclose(step(pages(0).batch), our_loss(pages(0).batch), rtol=1e-4)
+    np.testing.assert_allclose(step(pages(0).tensors), our_loss(pages(0).tensors), rtol=1e-4)
     times = []
     for number in range(steps):
         start = time.perf_counter()
-        step(pages(number).batch).numpy()
+        step(pages(number).tensors).numpy()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

@@ -19,7 +19,7 @@ class Stock(keras.Model):
     def __init__(self, ours: PointerGenerator) -> None:
         """With a copy of that model's weights."""
         super().__init__()
-        width, self.words = ours.decoder_lstm.units, ours.vocab_size
+        width, self.words = ours.decoder.units, ours.vocab_size
         self.embedding = keras.layers.Embedding(*ours.embedding.shape, weights=[ours.embedding])
         self.encoder = keras.layers.Bidirectional(
             keras.layers.LSTM(width, return_sequences=True, return_state=True)
@@ -27,12 +27,21 @@ class Stock(keras.Model):
         self.cell = keras.layers.LSTMCell(width)
         self.encoder.build((None, None, ours.embedding.shape[1]))
         self.cell.build((None, ours.embedding.shape[1]))
-        self.encoder.set_weights(_as_keras(ours.forward_lstm) + _as_keras(ours.backward_lstm))
-        self.cell.set_weights(_as_keras(ours.decoder_lstm))
-        for name in ("reduce_cell", "reduce_hidden", "mix_input", "key", "query", "mix_output"):
+        self.encoder.set_weights(_as_keras(ours.encoder_forward) + _as_keras(ours.encoder_backward))
+        self.cell.set_weights(_as_keras(ours.decoder))
+        for name in (
+            "reduce_cell",
+            "reduce_hidden",
+            "decoder_input",
+            "attention_key",
+            "attention_query",
+            "decoder_output",
+        ):
             setattr(self, name, _copy(getattr(ours, name)))
         self.switch, self.projection = _copy(ours.switch), _copy(ours.projection)
-        self.v, self.coverage_key = (keras.Variable(x.numpy()) for x in (ours.v, ours.coverage_key))
+        self.v, self.coverage_key = (
+            keras.Variable(x.numpy()) for x in (ours.attention_v, ours.coverage_key)
+        )
         self.built = True
 
     def call(self, batch: Batch) -> tf.Tensor:
@@ -40,13 +49,13 @@ class Stock(keras.Model):
         source, target, _ = batch
         real = source != PAD
         states, h_ahead, c_ahead, h_behind, c_behind = self.encoder(self._embed(source), mask=real)
-        keys = self.key(states)
+        keys = self.attention_key(states)
 
         def step(carried: Any, word: tf.Tensor) -> Any:
             hidden, cell, context, _, covered, _ = carried
-            inputs = self.mix_input(tf.concat([word, context], -1))
+            inputs = self.decoder_input(tf.concat([word, context], -1))
             _, (hidden, cell) = self.cell(inputs, [hidden, cell])
-            query = self.query(tf.concat([cell, hidden], -1))
+            query = self.attention_query(tf.concat([cell, hidden], -1))
             features = tf.tanh(keys + query[:, None] + covered[..., None] * self.coverage_key)
             attention = tf.nn.softmax(tf.where(real, tf.reduce_sum(features * self.v, -1), -1e30))
             context = tf.einsum("bs,bsw->bw", attention, states)
@@ -61,7 +70,7 @@ class Stock(keras.Model):
 
         target = tf.transpose(target)
         known = target < self.words
-        logits = self.projection(self.mix_output(tf.concat([hidden, context], -1)))
+        logits = self.projection(self.decoder_output(tf.concat([hidden, context], -1)))
         surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(
             tf.where(known, target, 0), logits
         )

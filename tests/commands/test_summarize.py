@@ -25,7 +25,7 @@ def no_model(monkeypatch):
 @pytest.fixture
 def interrupted(tfrl, monkeypatch):
     """Runs `summarize` with a Ctrl-C in its second batch."""
-    written = TextBatch.written
+    written = TextBatch.detokenize
 
     def first_only(page, words):
         if page.rows[0]:
@@ -34,7 +34,7 @@ def interrupted(tfrl, monkeypatch):
 
     def run(*arguments, **flags):
         with monkeypatch.context() as patch:
-            patch.setattr(TextBatch, "written", first_only)
+            patch.setattr(TextBatch, "detokenize", first_only)
             outcome = tfrl("summarize", *arguments, **flags)
         outcome.refused("Interrupted", status=1)
         return outcome

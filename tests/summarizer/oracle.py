@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.summarizer.config import ModelConfig
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
 from tfrl.text.vocabulary import PAD, START, UNK
@@ -17,8 +16,8 @@ PAULUS = {"use_temporal_attention": True, "intradecoder": True, "share_decoder_w
 def random_model(vocab_size=9, coverage=True, seed=0, scale=0.5, precision="float32", **flags):
     """Every weight is large and random, biases too, so that no term can hide."""
     keras.utils.set_random_seed(seed)
-    config = ModelConfig.from_flat({"hidden_dim": 4, "emb_dim": 3, "coverage": coverage} | flags)
-    model = PointerGenerator(config, vocab_size, precision)
+    options = {"hidden_dim": 4, "emb_dim": 3, "coverage": coverage} | flags
+    model = PointerGenerator(vocab_size, precision=precision, **options)
     generator = np.random.default_rng(seed)
     model.set_weights([generator.normal(0, scale, w.shape) for w in model.get_weights()])
     return model
@@ -36,7 +35,12 @@ def batch_of(source, target=None):
 
 
 def page_of(batch):
-    return types.SimpleNamespace(batch=batch, first=0, rows=range(len(batch.source)))
+    return types.SimpleNamespace(
+        tensors=batch,
+        offset=0,
+        tokenizer=types.SimpleNamespace(match_ids=tf.identity),
+        rows=range(len(batch.source)),
+    )
 
 
 def sigmoid(x):

@@ -13,7 +13,7 @@ from tests.summarizer.oracle import (
     softmax,
 )
 from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience
-from tfrl.summarizer.config import ModelConfig, RunConfig
+from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing, reference_losses
 from tfrl.text.vocabulary import PAD, STOP, UNK
@@ -38,7 +38,7 @@ OPTIONS = [
 
 def losses(model, source, target):
     memory, target = model.encode(batch_of(source)), tf.constant(target)
-    return np.stack(reference_losses(model, memory, target, *model.follow(memory, [target])), 1)
+    return np.stack(reference_losses(model, memory, target, *model.decode(memory, [target])), 1)
 
 
 def plain_loss(model, **flags):
@@ -72,7 +72,7 @@ def test_steps_that_only_pad_change_no_loss_or_gradient(options):
     def slopes(target):
         memory = model.encode(BATCH)
         return tf.reduce_sum(
-            reference_losses(model, memory, target, *model.follow(memory, [target]))
+            reference_losses(model, memory, target, *model.decode(memory, [target]))
         )
 
     padded = tf.pad(BATCH.target, [[0, 0], [0, 3]], constant_values=PAD)
@@ -116,15 +116,15 @@ def test_bfloat16_stays_near_float32(options):
         assert error < 0.05 * np.linalg.norm(gradient) + 1e-5, name
 
     memory = lowered.encode(BATCH)
-    (emission,) = lowered.follow(memory, [BATCH.target])
-    np.testing.assert_allclose(np.sum(lowered.distribution(emission, memory), -1), 1, rtol=1e-6)
+    (output,) = lowered.decode(memory, [BATCH.target])
+    np.testing.assert_allclose(np.sum(lowered.probs(memory, output), -1), 1, rtol=1e-6)
 
 
 def test_bilinear_scores_neither_overflow_nor_attend_to_padding():
     model = random_model(matrix_attention=True)
-    model.query.bias.assign(np.full(8, -1e5))
-    (emission,) = model.follow(model.encode(BATCH), [BATCH.target])
-    on_words = np.sum(emission.attention * np.float32(SOURCE != PAD)[:, None], -1)
+    model.attention_query.bias.assign(np.full(8, -1e5))
+    (output,) = model.decode(model.encode(BATCH), [BATCH.target])
+    on_words = np.sum(output.attention * np.float32(SOURCE != PAD)[:, None], -1)
     np.testing.assert_allclose(on_words, 1, rtol=1e-6)
 
 
@@ -178,7 +178,7 @@ def test_a_saturated_switch_gives_finite_losses_and_gradients():
 
 
 def test_the_papers_sizes_give_the_papers_parameter_count():
-    model = PointerGenerator(ModelConfig.from_flat({"hidden_dim": 256, "emb_dim": 128}), 50_000)
+    model = PointerGenerator(50_000, hidden_dim=256, emb_dim=128)
     assert model.count_params() == 21_499_600 + 1_153 + 512
 
 

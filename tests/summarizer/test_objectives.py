@@ -174,9 +174,9 @@ def test_sampled_feedback_follows_the_models_distribution(flags):
     model = random_model()
     teacher = ScheduledSampling(model, configured(**ALWAYS, **flags).objective)
     memory = model.encode(batch := batch_of(np.repeat(SOURCE[:1], 5000, 0)))
-    (emission,) = model.follow(memory, [tf.fill([5000, 1], STOP)])
+    (output,) = model.decode(memory, [tf.fill([5000, 1], STOP)])
     plan, _ = teacher.plan(page_of(batch), 5, (0,))
-    weights = teacher.feedback(memory, emission, plan, 0).numpy()[:, 0]
+    weights = teacher.feedback(memory, output, plan, 0).numpy()[:, 0]
     oracle = Oracle(model)
     ((p, _, output),) = oracle.steps(SOURCE[0], [])
     if "scheduled_sampling_final_dist" in flags:

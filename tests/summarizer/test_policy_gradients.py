@@ -91,7 +91,7 @@ class Toy:
 def test_the_self_critics_mean_gradient_is_that_of_expected_reward(flags):
     toy = Toy([4, 6, 5], rl_training=True, **flags)
     policy = SelfCritic(toy.model, toy.config, toy.reward)
-    drawn = policy._act(toy.page.batch, seeds_of([0], 0, len(toy.words))).numpy()
+    drawn = policy._act(toy.page.tensors, seeds_of([0], 0, len(toy.words))).numpy()
     drawn[:, : toy.config.objective.k] = toy.words[:, None]
     policy._act = lambda *_: tf.constant(drawn)
     toy.check(policy, ["advantages"])

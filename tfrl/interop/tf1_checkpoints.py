@@ -82,7 +82,7 @@ def import_checkpoint(
             "This looks like a run of RLSeq2Seq or TransferRL. They train START and STOP as UNK, so"
             " the model needs more training here before its summaries end well."
         )
-    network = PointerGenerator(config.model, size)
+    network = PointerGenerator(**config.model.flat())
     optimizer = optimizer_for(config.optimization, network)
     # The optimizer's first two variables are its step and its rate.
     for variable, slot in zip(network.variables, optimizer.variables[2:], strict=True):

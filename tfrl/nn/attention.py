@@ -17,7 +17,7 @@ class Scoring(NamedTuple):
 
     keys: tf.Tensor  # [B, S, W]
     query: tf.Tensor  # [B, N, W]
-    covered: tf.Tensor  # [B, N, S] attention so far.
+    coverage: tf.Tensor  # [B, N, S] attention so far.
     coverage_key: tf.Tensor  # [W]
     v: tf.Tensor  # [W]
 
@@ -49,7 +49,7 @@ def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tens
     slopes = 1 - features * features
     # Passes over those two take the time, so one product makes two sums.
     d_query, d_coverage_key = tf.unstack(
-        tf.stack([d_scores, d_scores * scoring.covered], 2) @ slopes * scoring.v, axis=2
+        tf.stack([d_scores, d_scores * scoring.coverage], 2) @ slopes * scoring.v, axis=2
     )
     # Written anew from the features, so that XLA adds it to its total in one pass.
     d_keys = [
@@ -59,7 +59,7 @@ def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tens
     return Scoring(
         keys=tf.add_n(d_keys),
         query=d_query,
-        covered=d_scores * _weighted_sums(slopes, scoring.coverage_key * scoring.v),
+        coverage=d_scores * _weighted_sums(slopes, scoring.coverage_key * scoring.v),
         coverage_key=tf.reduce_sum(d_coverage_key, [0, 1]),
         v=tf.reduce_sum(d_scores[:, :, None] @ features, [0, 1, 2]),
     )
@@ -67,12 +67,12 @@ def attend_gradient(scoring: Scoring, attention: tf.Tensor, d_attention: tf.Tens
 
 def coverage_penalty(attention: tf.Tensor) -> tf.Tensor:
     """See et al. 2017, eq. 12. attention: [..., T, S] -> [..., T]."""
-    covered = tf.cumsum(attention, axis=-2, exclusive=True)
-    return tf.reduce_sum(tf.minimum(attention, covered), axis=-1)
+    coverage = tf.cumsum(attention, axis=-2, exclusive=True)
+    return tf.reduce_sum(tf.minimum(attention, coverage), axis=-1)
 
 
 def _features(scoring: Scoring) -> tf.Tensor:
-    coverage = scoring.covered[..., None] * scoring.coverage_key
+    coverage = scoring.coverage[..., None] * scoring.coverage_key
     return tf.tanh(scoring.keys[:, None] + scoring.query[:, :, None] + coverage)
 
 

@@ -6,6 +6,7 @@ Dropout whose draws belong to a row and a step, so resuming or splitting a batch
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,6 +22,12 @@ class Seeds(NamedTuple):
 def seeds_of(key: Sequence[int], first_row: int, rows: int) -> Seeds:
     drawn = np.random.default_rng(key).integers(2**62, size=1)
     return Seeds(drawn, first_row + np.arange(rows)[:, None])
+
+
+def next_seeds(generator: keras.random.SeedGenerator) -> Seeds:
+    """Returns new seeds for a whole batch, and advances a Keras layer's generator."""
+    seed, count = tf.unstack(tf.cast(generator.next(), tf.int64))
+    return Seeds((seed * 2**31 + count)[None], tf.zeros([1, 1], tf.int64))
 
 
 def uniform(seeds: Seeds, stream: Any, shape: tf.Tensor) -> tf.Tensor:

@@ -36,6 +36,14 @@ def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor, precision: tf.DType
     return tf.matmul(*rows, transpose_a=True)
 
 
+def along_last_axis(ids: tf.Tensor) -> tf.Tensor:
+    """Returns the scatter indices [B, M, K, 3] that address `ids` [B, M, K] in a [B, M, V]."""
+    shape = tf.shape(ids)
+    rows = tf.broadcast_to(tf.range(shape[0])[:, None, None], shape)
+    columns = tf.broadcast_to(tf.range(shape[1])[None, :, None], shape)
+    return tf.stack([rows, columns, ids], -1)
+
+
 State = TypeVar("State")
 
 

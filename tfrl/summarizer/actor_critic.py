@@ -23,10 +23,9 @@ from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
-from tfrl.summarizer.networks.attention_decoder import Memory
-from tfrl.summarizer.networks.pointer_generator import DecoderOutput, PointerGenerator
 from tfrl.summarizer.objectives import WARM_UP, Figures, Key
 from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.distribute import Compiler, compiled
@@ -42,21 +41,24 @@ class Samples(NamedTuple):
 class Actor:
     def __init__(
         self,
-        model: PointerGenerator,
+        model: Seq2Seq,
         config: RunConfig,
         reward: Reward,
         compiler: Compiler = compiled,
+        match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
     ) -> None:
         self.model, self._reward, self._samples = model, reward, config.objective.k
-        acting = functools.partial(act, model, critic_features.schema(model, config), self._samples)
+        acting = functools.partial(
+            act, model, critic_features.schema(model, config), self._samples, match_ids=match_ids
+        )
         self._act = compiler(acting)
 
     def sample(self, page: TextBatch, key: Key) -> Samples:
-        count, steps = page.batch.target.shape
-        shape = (page.first + count) * self._samples, steps
+        count, steps = page.tensors.target.shape
+        shape = (page.offset + count) * self._samples, steps
         noise = np.random.default_rng(key).random(shape, np.float32)[-count * self._samples :]
         words, candidates, episodes = tf.nest.map_structure(
-            lambda x: x if x is None else x.numpy(), self._act(page.batch, noise)
+            lambda x: x if x is None else x.numpy(), self._act(page.tensors, noise)
         )
         if not (is_bounded(episodes.log_probabilities) and is_bounded(episodes.states)):
             raise NotFinite("The model's outputs are not finite, or far too large. Lower --lr.")
@@ -69,11 +71,20 @@ class Actor:
 
 
 def act(
-    model: PointerGenerator, schema: Schema, samples: int, batch: Batch, noise: tf.Tensor
+    model: Seq2Seq,
+    schema: Schema,
+    samples: int,
+    batch: Batch,
+    noise: tf.Tensor,
+    match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
 ) -> tuple[tf.Tensor, tf.Tensor, Episodes]:
     batch = Batch(*(tf.repeat(x, samples, 0) for x in batch))
     rollout = roll_out(model, model.encode(batch), schema.candidates, noise)
-    return rollout.words, rollout.candidates, critic_features.episodes(schema, batch, rollout)
+    return (
+        rollout.words,
+        rollout.candidates,
+        critic_features.episodes(schema, batch, rollout, match_ids),
+    )
 
 
 class Experience(NamedTuple):
@@ -101,10 +112,10 @@ class ActorCritic:
         parts = candidates, episodes.taken, q, np.asarray(returns)
         return Experience(words, *(x.reshape(len(words), -1, *x.shape[2:]) for x in parts)), figures
 
-    def losses(self, memory: Memory, emission: DecoderOutput, experience: Experience) -> tf.Tensor:
+    def losses(self, memory: Memory, output: DecoderOutput, experience: Experience) -> tf.Tensor:
         """In the compiled update: − Σ π(a) Q(a) − (G − Q(a_t)) log π(a_t) at each step."""
         real = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
-        logits = self.actor.model.log_probabilities(emission, memory, experience.candidates, real)
+        logits = self.actor.model.log_probs(memory, output, experience.candidates, real)
         return all_action_loss(logits, experience.q, experience.taken, experience.returns)
 
 

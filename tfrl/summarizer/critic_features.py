@@ -1,5 +1,6 @@
 """A rollout as the critic sees it. docs/critic.md explains each input."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,7 +10,7 @@ from tfrl.rl.losses import gather_taken
 from tfrl.summarizer import rewards as lcs
 from tfrl.summarizer.config import LCS, RunConfig
 from tfrl.summarizer.decoding import Rollout, candidate_count
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import STOP, UNK
 
@@ -49,13 +50,13 @@ class Choices(NamedTuple):
 Values = dict[str, tf.Tensor]  # By feature.
 
 
-def schema(model: PointerGenerator, config: RunConfig) -> Schema:
+def schema(model: Seq2Seq, config: RunConfig) -> Schema:
     """Only LCS gives every candidate's reward. With any other, nothing is privileged."""
     reward = config.objective.reward.reward_function
     known, is_vocabulary_wide = reward == LCS, config.critic.network.is_vocabulary_wide
     return Schema(
         reward="lcs_f1" if known else reward,
-        state_width=config.model.architecture.decoder_width,
+        state_width=model.hidden_size,
         max_steps=config.decoding.lengths.max_dec_steps,
         candidates=candidate_count(model, config.objective.actor.candidates),
         action_count=model.vocab_size * is_vocabulary_wide,
@@ -70,7 +71,12 @@ def blind(schema: Schema, source: tf.Tensor, choices: Choices) -> Episodes:
     return _query(schema, source, choices, {}, {})
 
 
-def episodes(schema: Schema, batch: Batch, rollout: Rollout) -> Episodes:
+def episodes(
+    schema: Schema,
+    batch: Batch,
+    rollout: Rollout,
+    match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+) -> Episodes:
     """Without `rewards`, unless the schema knows them."""
     step = tf.range(tf.shape(rollout.words)[1])
     earlier = tf.where(step[:, None] > step, rollout.words[:, None], UNK)
@@ -78,7 +84,11 @@ def episodes(schema: Schema, batch: Batch, rollout: Rollout) -> Episodes:
     outcome = {"lengths": rollout.lengths, "taken": rollout.taken}
     if not schema.rewards_known:
         return blind(schema, batch.source, choices)._replace(**outcome)
-    state, candidate, rewards = _privileged(batch, rollout, schema.max_steps)
+    matched_batch = batch._replace(source=match_ids(batch.source), target=match_ids(batch.target))
+    matched = rollout._replace(
+        words=match_ids(rollout.words), candidates=match_ids(rollout.candidates)
+    )
+    state, candidate, rewards = _privileged(matched_batch, matched, schema.max_steps)
     return _query(schema, batch.source, choices, state, candidate)._replace(
         **outcome, candidate_rewards=rewards, rewards=gather_taken(rewards, rollout.taken)
     )

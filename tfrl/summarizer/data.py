@@ -1,114 +1,186 @@
-"""A corpus as a run's batches, each with the text behind it."""
+"""From a tokenized corpus to a network's batches, and from the ids that it writes to text."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tfrl.summarizer.config import Lengths, TrainingConfig
-from tfrl.summarizer.run import SummarizerRun
-from tfrl.text import tokenizer
+from tfrl.summarizer.seq2seq import Tokenizer
 from tfrl.text.batching import BatchIndices, BucketSampler, in_order
-from tfrl.text.detokenizer import Detokenizer
+from tfrl.text.detokenizer import Detokenizer, Orthography, Summaries
+from tfrl.text.examples import Example
 from tfrl.text.tokenized import Integers, TokenizedCorpus
-from tfrl.text.tokenizer import Batch, Encoder
-from tfrl.text.vocabulary import PAD, STOP
+from tfrl.text.tokenizer import Batch, Encoder, words
+from tfrl.text.vocabulary import PAD, STOP, Vocabulary
 
-PAGE_SIZE = 32  # Examples that are decoded or scored at once.
+EVAL_BATCH_SIZE = 32  # Examples that are decoded or scored at once.
 _SHORT_SUMMARY = 32  # Sorting summaries this short saves little time, and raises the loss.
 
 
+class WordTokenizer:
+    """The `Tokenizer` for a vocabulary of lower-cased words.
+
+    An article's unknown words get ids beyond the vocabulary, so that a network can copy them.
+    Case and spacing are restored from the article, or else from the corpus's `orthography`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
+        self.vocabulary, self.orthography = vocabulary, orthography
+        # Lookup tables take long to fill, so those for raw or pretokenized text wait for a use.
+        self._encoder = functools.cache(functools.partial(Encoder, vocabulary))
+        self._detokenizer = functools.cache(functools.partial(Detokenizer, vocabulary, orthography))
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        """Reads the tokenizer of a run, or one that `save` wrote."""
+        vocabulary = Vocabulary.read(Path(folder, "vocab"), "utf-8")
+        return cls(vocabulary, Orthography.read(Path(folder, "orthography.json")))
+
+    def save(self, folder: str | Path) -> None:
+        """Writes `vocab` and `orthography.json` into the folder."""
+        self.vocabulary.write(Path(folder, "vocab"))
+        self.orthography.write(Path(folder, "orthography.json"))
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.vocabulary)
+
+    def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> TokenizedCorpus:
+        return TokenizedCorpus.from_examples(examples, pretokenized)
+
+    def encode(
+        self, articles: tf.Tensor, summaries: tf.Tensor, pretokenized: bool = False
+    ) -> Batch:
+        batch: Batch = self._encoder(pretokenized)(articles, summaries)
+        return batch
+
+    def detokenize(
+        self, articles: tf.Tensor, source: tf.Tensor, ids: tf.Tensor, pretokenized: bool = False
+    ) -> Summaries:
+        without_stop = tf.where(ids == STOP, PAD, ids)
+        summaries: Summaries = self._detokenizer(pretokenized)(articles, source, without_stop)
+        return summaries
+
+    def token_names(
+        self, article: tf.Tensor, source: tf.Tensor, pretokenized: bool = False
+    ) -> dict[int, str]:
+        names = map(bytes.decode, words(article, pretokenized).numpy())
+        copyable = dict(zip(source.numpy().tolist(), names, strict=True))
+        return copyable | dict(enumerate(self.vocabulary.words))
+
+    def match_ids(self, ids: tf.Tensor) -> tf.Tensor:
+        """Returns `ids` as they are, since the cases of a word share one id already."""
+        return ids
+
+
 class Summary(NamedTuple):
+    """A summary as text."""
+
     text: str
-    lines: str  # A sentence per line.
-
-
-def sorting_lengths(tokens: TokenizedCorpus, most_steps: int) -> Integers:
-    """The summaries' steps, or all zero if batches are not to be sorted by them."""
-    return np.minimum(tokens.abstract_lengths + 1, most_steps * (most_steps > _SHORT_SUMMARY))
-
-
-class DataLoader:
-    def __init__(self, run: SummarizerRun, tokens: TokenizedCorpus, lengths: Lengths) -> None:
-        self.tokens = tokens
-        self.run = run
-        self.lengths = lengths
-        self._widths = tokens.article_lengths.clip(1, lengths.max_enc_steps)
-        self._encode = Encoder(run.vocabulary, tokens.pretokenized)
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def page(self, rows: BatchIndices, real: int | None = None, first: int = 0) -> "TextBatch":
-        pieces = self.tokens.articles(*rows)
-        abstracts = self.tokens.abstracts(rows.indices, self.lengths.max_dec_steps)
-        batch = self._encode(pieces, abstracts)
-        return TextBatch(self, rows.indices, real or len(rows.indices), pieces, batch, first)
-
-    def in_order(self, first: int = 0) -> Iterator["TextBatch"]:
-        batches = in_order(self._widths, PAGE_SIZE)
-        return (self.page(rows, real) for rows, real in batches if rows.indices[0] >= first)
-
-    def shuffled(
-        self, config: TrainingConfig, worker: int = 0, workers: int = 1
-    ) -> Callable[[int], "TextBatch"]:
-        """This worker's part of each step's batch."""
-        steps = sorting_lengths(self.tokens, self.lengths.max_dec_steps)
-        sizes = config.batch_size, config.length_buckets
-        shuffler = BucketSampler(
-            self._widths, steps, *sizes, config.seed, config.bucketing_cache_size
-        )
-        size = config.batch_size // workers
-        first = worker * size
-
-        def own(step: int) -> TextBatch:
-            indices, width = shuffler[step]
-            return self.page(BatchIndices(indices[first : first + size], width), first=first)
-
-        return own
-
-    @functools.cached_property
-    def render(self) -> Detokenizer:
-        return Detokenizer(self.run.vocabulary, self.run.orthography, self.tokens.pretokenized)
+    lines: str  # The same with a sentence per line, as summary-level ROUGE needs.
 
 
 @dataclasses.dataclass(frozen=True)
 class TextBatch:
-    texts: DataLoader
-    rows: Integers
-    real: int  # Later rows only fill the batch.
-    pieces: tf.Tensor
-    batch: Batch
-    first: int  # Its place in a batch that workers share.
+    """A batch of ids, with the texts behind it."""
+
+    tensors: Batch  # What the network reads.
+    pieces: tf.Tensor  # [B, S] the articles' tokens as they were written.
+    tokenizer: Tokenizer
+    corpus: TokenizedCorpus
+    rows: Integers  # [B] indices into the corpus.
+    size: int  # The number of examples. Any later rows are repeats that only fill the batch.
+    offset: int  # The first row's index in the global batch, which workers share.
 
     @property
-    def has_text(self) -> Any:
-        """bool [real]"""
-        return self.texts.tokens.article_lengths[self.rows[: self.real]] > 0
+    def article_lengths(self) -> Integers:
+        """The tokens of each example's whole article, [size]."""
+        return self.corpus.article_lengths[self.rows[: self.size]]
 
     @property
-    def is_truncated(self) -> Any:
-        """Whether each real row's article is longer than what the model reads. bool [real]"""
-        lengths = self.texts.tokens.article_lengths[self.rows[: self.real]]
-        return lengths > self.texts.lengths.max_enc_steps
+    def has_text(self) -> NDArray[np.bool_]:
+        """Whether each example's article has any token, [size]."""
+        return self.article_lengths > 0
 
-    def names(self, row: int) -> dict[int, str]:
-        """The word of each extended id that a row's summary can have."""
-        words = tokenizer.words(self.pieces[row], self.texts.tokens.pretokenized).numpy()
-        copyable = zip(
-            self.batch.source[row].numpy().tolist(), map(bytes.decode, words), strict=True
-        )
-        return dict(copyable) | dict(enumerate(self.texts.run.vocabulary.words))
+    @property
+    def is_truncated(self) -> NDArray[np.bool_]:
+        """Whether each example's article is longer than what the network reads, [size]."""
+        return self.article_lengths > int(self.pieces.shape[1])
 
-    def written(self, words: tf.Tensor) -> list[Summary]:
-        """words: [B, T] -> the real rows' summaries. An empty article's is empty."""
-        words = tf.where(words == STOP, PAD, words)
-        rendered = self.texts.render(self.pieces, self.batch.source, words)
+    def token_names(self, row: int) -> dict[int, str]:
+        """Returns a label for each id that the row's summary can have."""
+        source = self.tensors.source[row]
+        return self.tokenizer.token_names(self.pieces[row], source, self.corpus.pretokenized)
+
+    def render(self, ids: tf.Tensor) -> Summaries:
+        """Returns the text of `ids` [B, T] as string tensors, for every row."""
+        source = self.tensors.source
+        return self.tokenizer.detokenize(self.pieces, source, ids, self.corpus.pretokenized)
+
+    def detokenize(self, ids: tf.Tensor) -> list[Summary]:
+        """Returns each example's summary, given `ids` [B, T]. An empty article's is empty."""
+        rendered = self.render(ids)
         rows = zip(self.has_text, rendered.text.numpy(), rendered.lines.numpy(), strict=False)
         return [
-            Summary(t.decode(), lines.decode()) if has else Summary("", "")
-            for has, t, lines in rows
+            Summary(text.decode(), lines.decode()) if has_text else Summary("", "")
+            for has_text, text, lines in rows
         ]
+
+
+class DataLoader:
+    """Makes batches of a corpus, with its texts truncated to `lengths`."""
+
+    def __init__(self, tokenizer: Tokenizer, corpus: TokenizedCorpus, lengths: Lengths) -> None:
+        self.tokenizer, self.corpus, self.lengths = tokenizer, corpus, lengths
+        self._widths = corpus.article_lengths.clip(1, lengths.max_enc_steps)
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def batch(self, rows: BatchIndices, size: int | None = None, offset: int = 0) -> TextBatch:
+        """Returns the batch of these rows. `TextBatch` describes `size` and `offset`."""
+        corpus, indices = self.corpus, rows.indices
+        pieces = corpus.articles(indices, rows.width)
+        summaries = corpus.abstracts(indices, self.lengths.max_dec_steps)
+        tensors = self.tokenizer.encode(pieces, summaries, corpus.pretokenized)
+        size = size or len(indices)
+        return TextBatch(tensors, pieces, self.tokenizer, corpus, indices, size, offset)
+
+    def in_order(self, start: int = 0) -> Iterator[TextBatch]:
+        """Yields the corpus in batches of one shape, without those that begin before `start`."""
+        for rows, size in in_order(self._widths, EVAL_BATCH_SIZE):
+            if rows.indices[0] >= start:
+                yield self.batch(rows, size)
+
+    def shuffled(
+        self, config: TrainingConfig, worker: int = 0, workers: int = 1
+    ) -> Callable[[int], TextBatch]:
+        """Returns a function from a training step to this worker's part of that step's batch."""
+        sampler = BucketSampler(
+            self._widths,
+            sorting_lengths(self.corpus, self.lengths.max_dec_steps),
+            config.batch_size,
+            config.length_buckets,
+            config.seed,
+            config.bucketing_cache_size,
+        )
+        size = config.batch_size // workers
+        offset = worker * size
+
+        def batch_at(step: int) -> TextBatch:
+            indices, width = sampler[step]
+            return self.batch(BatchIndices(indices[offset : offset + size], width), offset=offset)
+
+        return batch_at
+
+
+def sorting_lengths(corpus: TokenizedCorpus, max_dec_steps: int) -> Integers:
+    """Returns each summary's decoder steps, or zeros if batches are not to be sorted by them."""
+    longest = max_dec_steps if max_dec_steps > _SHORT_SUMMARY else 0
+    return np.minimum(corpus.abstract_lengths + 1, longest)

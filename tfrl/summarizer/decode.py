@@ -35,12 +35,12 @@ from tfrl.files.writing import write_text
 from tfrl.interop.decode_outputs import RESULTS, decode_prefix
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodeJob, RewardConfig
-from tfrl.summarizer.data import PAGE_SIZE, DataLoader, TextBatch
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import Decoded, Search, compile_beam_search, decode_batches
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.run import Chosen, SummarizerRun, unseen_examples
+from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
 from tfrl.text import tokenizer
 from tfrl.text.batching import BatchIndices
 from tfrl.text.dataset import Dataset
@@ -251,7 +251,7 @@ class Decoder:
         return best_lead(examples)[0]
 
     @contextlib.contextmanager
-    def loaded(self) -> Iterator[tuple[Chosen, PointerGenerator, Search]]:
+    def loaded(self) -> Iterator[tuple[Chosen, Seq2Seq, Search]]:
         job, chosen = self.job, self.run.choose(self.job.choice.prefers_best)
         model = self.run.load_model(chosen.checkpoint)
         if not job.guided:
@@ -330,7 +330,7 @@ def decode(decoder: Decoder) -> Report:
         truncated_articles=folder.truncated[0],
         truncated_summaries=folder.truncated[1],
         step=chosen.checkpoint.step,
-        seconds_per_article=warm_median(folder.seconds) / min(PAGE_SIZE, len(examples)),
+        seconds_per_article=warm_median(folder.seconds) / min(EVAL_BATCH_SIZE, len(examples)),
         output_dir=path,
     )
 
@@ -343,7 +343,7 @@ def _fill(
     stop: threading.Event,
 ) -> None:
     tokens = TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized)
-    texts, timer = DataLoader(decoder.run, tokens, decoder.config.lengths), StepTimer()
+    texts, timer = DataLoader(decoder.run.tokenizer, tokens, decoder.config.lengths), StepTimer()
     for page in decode_batches(search, texts, decoder.reward, len(folder.summaries)):
         folder.add(page, timer.lap())
         if stop.is_set():
@@ -358,7 +358,9 @@ def watch(decoder: Decoder, stop: threading.Event) -> dict[str, Any]:
     run, lengths = decoder.run, decoder.config.lengths
     examples = decoder.dataset.examples(decoder.job.split)  # Nothing is scored, so any will do.
     texts = DataLoader(
-        run, TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized), lengths
+        run.tokenizer,
+        TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized),
+        lengths,
     )
     rows = itertools.cycle(np.random.default_rng(run.config.training.seed).permutation(len(texts)))
     output, count = run.path / "decode" / "attn_vis_data.json", 0
@@ -366,23 +368,23 @@ def watch(decoder: Decoder, stop: threading.Event) -> dict[str, Any]:
         until = time.monotonic() + _RELOAD_SECONDS
         with decoder.loaded() as (_, model, search):
             while time.monotonic() < until and not stop.wait(_PAUSE_SECONDS * bool(count)):
-                page = texts.page(
+                page = texts.batch(
                     BatchIndices(np.array([row := next(rows)]), lengths.max_enc_steps)
                 )
-                words = search(page.batch).words
+                words = search(page.tensors).words
                 write_text(output, json.dumps(_attention(model, run.vocabulary.words, page, words)))
-                shown = *texts.tokens.pair(row), page.written(words)[0].text
+                shown = *texts.corpus.pair(row), page.detokenize(words)[0].text
                 _log.info("\nARTICLE: %s\nREFERENCE: %s\nSUMMARY: %s", *shown)
                 count += 1
     return {"examples": count, "output_dir": str(output.parent)}
 
 
 def _attention(
-    model: PointerGenerator, vocabulary: list[str], page: TextBatch, words: tf.Tensor
+    model: Seq2Seq, vocabulary: list[str], page: TextBatch, words: tf.Tensor
 ) -> dict[str, Any]:
     """Unknown words are marked `__so__`, and `!!__so__!!` if they cannot be copied."""
-    tokens, source = page.texts.tokens, page.batch.source
-    (emission,) = model.follow(model.encode(page.batch), [words])
+    tokens, source = page.corpus, page.tensors.source
+    (output,) = model.decode(model.encode(page.tensors), [words])
     width, steps = (int(np.sum(ids != PAD)) for ids in (source, words))
     article, abstract = (
         [word.decode() for word in tokenizer.words(pieces[0], tokens.pretokenized).numpy() if word]
@@ -391,7 +393,7 @@ def _attention(
             tokens.abstracts(page.rows, tokens.abstract_lengths[page.rows[0]]),
         )
     )
-    known, names = set(vocabulary), page.names(0)
+    known, names = set(vocabulary), page.token_names(0)
 
     def marked(word: str) -> str:
         mark = "{}" if word in known else "__{}__" if word in article else "!!__{}__!!"
@@ -401,6 +403,6 @@ def _attention(
         "article_lst": list(map(marked, article)),
         "decoded_lst": [html.escape(names[word]) for word in words[0, :steps].numpy().tolist()],
         "abstract_str": " ".join(map(marked, abstract)),
-        "attn_dists": emission.attention[0, :steps, :width].numpy().tolist(),
-        "p_gens": tf.sigmoid(emission.switch[0, :steps]).numpy().tolist(),
+        "attn_dists": output.attention[0, :steps, :width].numpy().tolist(),
+        "p_gens": p_gen(model, output)[0, :steps].numpy().tolist(),
     }

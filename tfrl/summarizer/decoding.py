@@ -8,17 +8,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfrl.nn.dropout import Seeds, draw
-from tfrl.nn.ops import scan
+from tfrl.nn.ops import along_last_axis, scan
 from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.networks.attention_decoder import DecoderState, Memory
-from tfrl.summarizer.networks.pointer_generator import (
-    DecoderOutput,
-    PointerGenerator,
-    along_last_axis,
-    is_writable,
-    safe_log,
-)
-from tfrl.text.vocabulary import PAD, START, STOP
+from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, State, safe_log
+from tfrl.text.vocabulary import PAD, START, STOP, UNK
 
 
 class Rollout(NamedTuple):
@@ -38,7 +31,13 @@ class Rollout(NamedTuple):
         return tf.math.count_nonzero(self.words != PAD, 1, dtype=tf.int32)
 
 
-def candidate_count(model: PointerGenerator, wanted: int) -> int:
+def is_writable(size: tf.Tensor) -> tf.Tensor:
+    """Returns which of `size` ids a summary may contain or end with, [size]."""
+    ids = tf.range(size)
+    return (ids != UNK) & (ids != PAD) & (ids != START)
+
+
+def candidate_count(model: Seq2Seq, wanted: int) -> int:
     """No more than the writable words that every article has."""
     return min(wanted, model.vocab_size - STOP)
 
@@ -49,7 +48,7 @@ def likeliest(probabilities: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tenso
 
 
 def roll_out(
-    model: PointerGenerator,
+    model: Seq2Seq,
     memory: Memory,
     candidates: int,
     noise: tf.Tensor,
@@ -62,40 +61,40 @@ def roll_out(
     """
     count = candidate_count(model, candidates)
 
-    def step(carried: tuple[DecoderState, tf.Tensor], inputs: Any) -> Any:
+    def step(carried: tuple[State, tf.Tensor], inputs: Any) -> Any:
         (state, previous), (chance, forced) = carried, inputs
-        state, emission = model.step(memory, state, model.embed(previous[:, None]))
-        everything = model.distribution(emission, memory)
+        state, output = model.decode_step(memory, state, previous[:, None])
+        everything = model.probs(memory, output)
         probabilities, words = (x[:, 0] for x in likeliest(everything, count))
         cumulative = tf.cumsum(probabilities, -1)
         passed = cumulative[:, :-1] <= chance[:, None] * cumulative[:, -1:]
         taken = tf.math.count_nonzero(passed, -1, dtype=tf.int32)
         word = tf.where(forced == PAD, tf.gather(words, taken, batch_dims=1), forced)
         word = _unless_ended(previous, word)
-        return (state, word), Rollout(word, taken, words, probabilities, emission.output[:, 0])
+        return (state, word), Rollout(word, taken, words, probabilities, output.hidden[:, 0])
 
     prefix = tf.fill(tf.shape(noise), PAD) if prefix is None else prefix
-    start = model.start(memory, 1, tf.shape(noise)[1]), tf.fill(tf.shape(noise)[:1], START)
+    start = model.initial_state(memory, 1, tf.shape(noise)[1]), tf.fill(tf.shape(noise)[:1], START)
     _, steps = scan(step, start, (tf.transpose(noise), tf.transpose(prefix)))
     return Rollout(*(tf.experimental.numpy.swapaxes(x, 0, 1) for x in steps))
 
 
 def sample(
-    model: PointerGenerator, memory: Memory, drawn: int, greedy: bool, steps: int, seeds: Seeds
+    model: Seq2Seq, memory: Memory, drawn: int, greedy: bool, steps: int, seeds: Seeds
 ) -> tf.Tensor:
     """Summaries drawn from all the writable words, then perhaps the greedy one. [B, N, T]."""
 
-    def step(carried: tuple[DecoderState, tf.Tensor], time: tf.Tensor) -> Any:
+    def step(carried: tuple[State, tf.Tensor], time: tf.Tensor) -> Any:
         state, previous = carried
-        state, emission = model.step(memory, state, model.embed(previous))
-        p = model.distribution(emission, memory)
+        state, output = model.decode_step(memory, state, previous)
+        p = model.probs(memory, output)
         p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
         best = [top_k(p[:, drawn:], 1)[1][..., 0]] if greedy else []
         word = _unless_ended(previous, tf.concat([draw(seeds, time, p[:, :drawn]), *best], 1))
         return (state, word), word
 
     first = tf.fill([tf.shape(memory.source)[0], drawn + greedy], START)
-    start = model.start(memory, drawn + greedy, steps), first
+    start = model.initial_state(memory, drawn + greedy, steps), first
     return tf.transpose(scan(step, start, tf.range(steps))[1], [1, 2, 0])
 
 
@@ -106,58 +105,60 @@ def _unless_ended(previous: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
 _DEAD = float("-inf")
 
 
-class Found(NamedTuple):
+class BeamResult(NamedTuple):
     words: tf.Tensor  # [B, T] without STOP, then PAD.
     score: tf.Tensor  # [B] log P / length ** length_penalty, counting START and STOP.
 
 
 class Beam(NamedTuple):
     length: tf.Tensor  # [] words in each live hypothesis.
-    state: DecoderState
+    state: State
     words: tf.Tensor  # [B, N, T]
     totals: tf.Tensor  # [B, N] summed log-probabilities, best first; −∞ marks an empty slot.
     finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
-    best_finished: Found
-    best_live: Found
+    best_finished: BeamResult
+    best_live: BeamResult
 
 
-def beam_search(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Found:
+def beam_search(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> BeamResult:
     """The best finished hypothesis of each article, or without one its best unfinished."""
 
     def advance(beam: Beam) -> tuple[Beam]:
-        state, _, probabilities = look_ahead(model, memory, beam)
+        state, _, probabilities = decode_step(model, memory, beam)
         # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
-        each = min(2 * config.beam_size, model.vocab_size + (memory.source.shape[1] or 1))
+        each = min(2 * config.beam_size, probabilities.shape[-1] or model.vocab_size + 1)
         best, words = top_k(without_forbidden(probabilities, beam, memory.source, config), each)
-        return (extend(beam, state, words, log_or_dead(best), config.length_penalty),)
+        return (extend(beam, state, words, masked_log(best), config.length_penalty),)
 
-    (beam,) = tf.while_loop(lambda b: goes_on(b, config), advance, (start(model, memory, config),))
+    (beam,) = tf.while_loop(
+        lambda b: should_continue(b, config), advance, (start(model, memory, config),)
+    )
     return outcome(beam)
 
 
-def goes_on(beam: Beam, config: DecodingConfig) -> tf.Tensor:
+def should_continue(beam: Beam, config: DecodingConfig) -> tf.Tensor:
     is_open = (beam.finished < config.beam_size) & (beam.totals[:, 0] > _DEAD)
     return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_open)
 
 
-def outcome(beam: Beam) -> Found:
+def outcome(beam: Beam) -> BeamResult:
     return _choose(beam.finished > 0, beam.best_finished, beam.best_live)
 
 
-def look_ahead(
-    model: PointerGenerator, memory: Memory, beam: Beam
-) -> tuple[DecoderState, DecoderOutput, tf.Tensor]:
+def decode_step(
+    model: Seq2Seq, memory: Memory, beam: Beam
+) -> tuple[State, DecoderOutput, tf.Tensor]:
     """Each hypothesis's next state, and its next word's distribution."""
-    state, emission = model.step(memory, beam.state, model.embed(_recent(beam, 1)))
-    return state, emission, model.distribution(emission, memory)
+    state, output = model.decode_step(memory, beam.state, _recent(beam, 1))
+    return state, output, model.probs(memory, output)
 
 
-def log_or_dead(probabilities: tf.Tensor) -> tf.Tensor:
+def masked_log(probabilities: tf.Tensor) -> tf.Tensor:
     return tf.where(probabilities > 0, safe_log(probabilities), _DEAD)
 
 
 def extend(
-    beam: Beam, state: DecoderState, words: tf.Tensor, gains: tf.Tensor, length_penalty: float
+    beam: Beam, state: State, words: tf.Tensor, gains: tf.Tensor, length_penalty: float
 ) -> Beam:
     """Walk the extensions from the best down, until N are live or N have finished in all.
 
@@ -176,14 +177,16 @@ def extend(
     tokens = tf.cast(beam.length + 2, tf.float32) ** length_penalty
 
     first_stop = tf.argmax(tf.cast(stops, tf.int32), -1)
-    ended = Found(_pick(beam.words, _pick(parents, first_stop)), _pick(totals, first_stop) / tokens)
+    ended = BeamResult(
+        _pick(beam.words, _pick(parents, first_stop)), _pick(totals, first_stop) / tokens
+    )
     improves = tf.reduce_any(stops, -1) & (ended.score > beam.best_finished.score)
 
     totals, kept = tf.math.top_k(tf.where(lives, totals, _DEAD), size)
     parents = _pick(parents, kept)
     at_end = tf.range(beam.words.shape[2]) == beam.length
     extended = tf.where(at_end, _pick(words, kept)[..., None], _pick(beam.words, parents))
-    leader = Found(extended[:, 0], totals[:, 0] / tokens)
+    leader = BeamResult(extended[:, 0], totals[:, 0] / tokens)
     return Beam(
         length=beam.length + 1,
         state=tf.nest.map_structure(lambda x: _pick(x, parents), state),
@@ -202,13 +205,13 @@ def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reshape(best, shape), tf.reshape(indices, shape)
 
 
-def start(model: PointerGenerator, memory: Memory, config: DecodingConfig) -> Beam:
+def start(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> Beam:
     size, steps = config.beam_size, config.lengths.max_dec_steps
     batch = tf.shape(memory.source)[0]
-    nothing = Found(tf.fill([batch, steps], PAD), tf.fill([batch], _DEAD))
+    nothing = BeamResult(tf.fill([batch, steps], PAD), tf.fill([batch], _DEAD))
     return Beam(
         length=tf.constant(0),
-        state=model.start(memory, size, steps),
+        state=model.initial_state(memory, size, steps),
         words=tf.fill([batch, size, steps], PAD),
         totals=tf.tile([[0.0] + [_DEAD] * (size - 1)], [batch, 1]),
         finished=tf.zeros([batch], tf.int32),
@@ -276,7 +279,7 @@ def _pick(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     return tf.gather(values, indices, axis=1, batch_dims=1)
 
 
-def _choose(condition: tf.Tensor, yes: Found, no: Found) -> Found:
-    return Found(
+def _choose(condition: tf.Tensor, yes: BeamResult, no: BeamResult) -> BeamResult:
+    return BeamResult(
         tf.where(condition[:, None], yes.words, no.words), tf.where(condition, yes.score, no.score)
     )

@@ -13,7 +13,8 @@ from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.guards import check_links, is_locked, locked
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import EvalJob
-from tfrl.summarizer.run import WEIGHTS, SummarizerRun, config_of
+from tfrl.summarizer.networks import WEIGHTS
+from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.validation import Validation
 from tfrl.text.dataset import Dataset
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.critic.pairing import NoCritic, ReadOnlyCritic
-from tfrl.summarizer import critic_features
+from tfrl.summarizer import critic_features, seq2seq
 from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.decode import Decoder
 from tfrl.summarizer.decoding import Rollout, beam_search, roll_out
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
 from tfrl.text.tokenized import TokenizedCorpus
@@ -52,19 +52,19 @@ def explain(decoder: Decoder, checkpoint: Checkpoint, examples: list[Example]) -
     """For a few examples, so nothing is compiled."""
     run, tokens = decoder.run, TokenizedCorpus.from_examples(examples, decoder.dataset.pretokenized)
     width = min(int(tokens.article_lengths.max()), decoder.config.lengths.max_enc_steps)
-    page = DataLoader(run, tokens, decoder.config.lengths).page(
+    page = DataLoader(run.tokenizer, tokens, decoder.config.lengths).batch(
         BatchIndices(np.arange(len(tokens)), width)
     )
     model = run.load_model(checkpoint)
-    memory = model.encode(page.batch)
+    memory = model.encode(page.tensors)
     words = beam_search(model, memory, decoder.config).words
-    (emission,) = model.follow(memory, [words])
+    (output,) = model.decode(memory, [words])
     count, noise = run.config.objective.actor.candidates, tf.zeros_like(words, tf.float32)
     rollout = roll_out(model, memory, count, noise, prefix=words)
     q = _q_values(decoder, model, page, rollout)
     space = " " * tokens.pretokenized
-    written = page.texts.render(page.pieces, page.batch.source, words).pieces.numpy()
-    attention, p_gen = emission.attention.numpy(), tf.sigmoid(emission.switch).numpy()
+    written = page.render(words).pieces.numpy()
+    attention, p_gen = output.attention.numpy(), seq2seq.p_gen(model, output).numpy()
     taken, candidates, chances = (
         x.numpy() for x in (words, rollout.candidates, rollout.probabilities)
     )
@@ -94,18 +94,18 @@ def explain(decoder: Decoder, checkpoint: Checkpoint, examples: list[Example]) -
             q is not None,
         )
         for row, (example, names) in enumerate(
-            zip(examples, map(page.names, page.rows), strict=True)
+            zip(examples, map(page.token_names, page.rows), strict=True)
         )
     ]
 
 
-def _q_values(decoder: Decoder, model: PointerGenerator, page: TextBatch, rollout: Rollout) -> Any:
+def _q_values(decoder: Decoder, model: Seq2Seq, page: TextBatch, rollout: Rollout) -> Any:
     """[B, T, K], or None for a run without a critic."""
     run, server = decoder.run, decoder.job.critic
     if not server.critic_address and not run.config.objective.actor.ac_training:
         return None
     schema = critic_features.schema(model, run.config)
-    episodes = critic_features.episodes(schema, page.batch, rollout)
+    episodes = critic_features.episodes(schema, page.tensors, rollout, page.tokenizer.match_ids)
     states = episodes._replace(lengths=None, taken=None, rewards=None)
     with contextlib.closing(ReadOnlyCritic(run.path, schema, server)) as critic:
         try:

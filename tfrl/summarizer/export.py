@@ -9,8 +9,8 @@ from tfrl.files.documents import DictFormat
 from tfrl.files.writing import move_into_place, scratch_beside
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.decoding import beam_search
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.run import SummarizerRun
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer
 from tfrl.text.patterns import LINE_TAGS
@@ -23,7 +23,7 @@ _NOTE = "assets.extra/tfrl.json"
 
 
 class _Served(tf.Module):
-    def __init__(self, run: SummarizerRun, model: PointerGenerator, config: DecodingConfig) -> None:
+    def __init__(self, run: SummarizerRun, model: Seq2Seq, config: DecodingConfig) -> None:
         super().__init__()
         self.weights = [variable.value for variable in model.variables]
         self.encoder = Encoder(run.vocabulary)

@@ -21,9 +21,8 @@ from tfrl.errors import InputError
 from tfrl.summarizer import critic_features, decoding
 from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.decoding import candidate_count, likeliest, roll_out
-from tfrl.summarizer.networks.attention_decoder import Memory
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator, safe_log
 from tfrl.summarizer.run import SummarizerRun
+from tfrl.summarizer.seq2seq import Memory, Seq2Seq, safe_log
 from tfrl.text import tokenizer
 from tfrl.text.tokenizer import Batch, Encoder
 from tfrl.text.vocabulary import PAD, STOP
@@ -33,7 +32,7 @@ from tfrl.training.distribute import compiled
 class GuidedSearch:
     def __init__(
         self,
-        model: PointerGenerator,
+        model: Seq2Seq,
         config: DecodingConfig,
         schema: Schema,
         estimate: Callable[[Episodes], Estimates],
@@ -47,9 +46,9 @@ class GuidedSearch:
             compiled(function) for function in (self._beginning, self._proposal, decoding.extend)
         )
 
-    def __call__(self, batch: Batch) -> decoding.Found:
+    def __call__(self, batch: Batch) -> decoding.BeamResult:
         memory, beam = self._begin(batch)
-        while decoding.goes_on(beam, self._config):
+        while decoding.should_continue(beam, self._config):
             state, words, log_p, fields = self._propose(memory, beam)
             # Each hypothesis is a query of one step.
             asked = Episodes(
@@ -66,15 +65,13 @@ class GuidedSearch:
         return memory, decoding.start(self._model, memory, self._config)
 
     def _proposal(self, memory: Memory, beam: decoding.Beam) -> Any:
-        state, emission, everything = decoding.look_ahead(self._model, memory, beam)
+        state, output, everything = decoding.decode_step(self._model, memory, beam)
         probabilities, words = likeliest(everything, self._count)
         allowed = decoding.without_forbidden(everything, beam, memory.source, self._config)
         log_policy = tf.nn.log_softmax(safe_log(probabilities))
-        choices = critic_features.Choices(
-            beam.length, beam.words, emission.output, words, log_policy
-        )
+        choices = critic_features.Choices(beam.length, beam.words, output.hidden, words, log_policy)
         fields = critic_features.blind(self._schema, memory.source, choices).present()
-        return state, words, decoding.log_or_dead(tf.gather(allowed, words, batch_dims=2)), fields
+        return state, words, decoding.masked_log(tf.gather(allowed, words, batch_dims=2)), fields
 
 
 class Question(NamedTuple):
@@ -92,7 +89,7 @@ class Action(NamedTuple):
 
 
 def next_words(
-    run: SummarizerRun, model: PointerGenerator, question: Question, server: CriticAddress
+    run: SummarizerRun, model: Seq2Seq, question: Question, server: CriticAddress
 ) -> list[Action]:
     """The likeliest next words or those with the highest Q, best first."""
     config = run.config
@@ -116,7 +113,7 @@ def next_words(
     noise = tf.zeros_like(prefix, tf.float32)
     memory, schema = model.encode(batch), critic_features.schema(model, config)
     rollout = roll_out(model, memory, candidates, noise, prefix)
-    whole = critic_features.episodes(schema, batch, rollout)
+    whole = critic_features.episodes(schema, batch, rollout, run.tokenizer.match_ids)
     whole = whole._replace(lengths=None, taken=None, rewards=None)
     if not reference_length:
         whole = whole._replace(candidate_rewards=None)
@@ -131,8 +128,8 @@ def next_words(
         if question.by_q:
             best = client.best_actions(state, min(question.top_k + STOP, model.vocab_size))
             words, q = (x[0, 0][best.actions[0, 0] >= STOP] for x in best)
-            (emission,) = model.follow(memory, [rollout.words])
-            probabilities = model.distribution(emission, memory)[0, step].numpy()[words]
+            (output,) = model.decode(memory, [rollout.words])
+            probabilities = model.probs(memory, output)[0, step].numpy()[words]
         else:
             words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
             probabilities = rollout.probabilities[0, step].numpy()

@@ -19,11 +19,12 @@ from tfrl.files.appending import is_unfinished
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.reading import expand_glob
 from tfrl.summarizer.config import DecodingConfig, Lengths
-from tfrl.summarizer.data import PAGE_SIZE, DataLoader, Summary, TextBatch
-from tfrl.summarizer.decoding import Found, beam_search
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, Summary, TextBatch
+from tfrl.summarizer.decoding import BeamResult, beam_search
+from tfrl.summarizer.networks import WEIGHTS
 from tfrl.summarizer.rewards import Reward
-from tfrl.summarizer.run import WEIGHTS, SummarizerRun, config_of
+from tfrl.summarizer.run import SummarizerRun, config_of
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
 from tfrl.text.sources import is_dataset
 from tfrl.text.splits import SPLITS
@@ -37,7 +38,7 @@ from tfrl.training.metrics import progress_bar
 _log = logging.getLogger(__name__)
 
 _ALIKE = 4  # Distinct articles per distinct summary, beyond which the model seems not to read.
-Search = Callable[[Batch], Found]
+Search = Callable[[Batch], BeamResult]
 
 
 class Decoded(NamedTuple):
@@ -64,7 +65,7 @@ class Summarizer:
 
     def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
         tokens = TokenizedCorpus.from_examples(examples, pretokenized)
-        decoded = summarize(self._search, DataLoader(self._run, tokens, self.lengths))
+        decoded = summarize(self._search, DataLoader(self._run.tokenizer, tokens, self.lengths))
         warn_if_alike(examples, [summary.text for summary in decoded.summaries])
         return decoded
 
@@ -96,17 +97,17 @@ def truncation_notice(articles: int, summaries: int, total: int, lengths: Length
     return " ".join(notices)
 
 
-def compile_beam_search(model: PointerGenerator, config: DecodingConfig) -> Search:
+def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
     return compiled(lambda batch: beam_search(model, model.encode(batch), config))
 
 
 def _padded(search: Search, width: int) -> Search:
-    def run(batch: Batch) -> Found:
+    def run(batch: Batch) -> BeamResult:
         rows, length = batch.source.shape
-        padding = [0, 0 if rows == 1 else PAGE_SIZE - rows], [0, width - length]
+        padding = [0, 0 if rows == 1 else EVAL_BATCH_SIZE - rows], [0, width - length]
         source = tf.pad(batch.source, padding, constant_values=PAD)
         found = search(Batch(source, source[:, :0], tf.pad(batch.spellings, [*padding, [0, 0]])))
-        return Found(found.words[:rows], found.score[:rows])
+        return BeamResult(found.words[:rows], found.score[:rows])
 
     return run
 
@@ -127,18 +128,18 @@ def decode_batches(
     """Without the first `done` articles, which are whole pages."""
     with progress_bar("decode", len(texts), "article", done) as bar:
         for page in texts.in_order(done):
-            words, score = search(page.batch)
-            scores = np.where(page.has_text, score[: page.real], 0).tolist()
+            words, score = search(page.tensors)
+            scores = np.where(page.has_text, score[: page.size], 0).tolist()
             rewards = rewards_of(reward, page, words) if reward else []
-            is_unfinished = page.has_text & (words.numpy()[: page.real, -1] != PAD)
+            is_unfinished = page.has_text & (words.numpy()[: page.size, -1] != PAD)
             truncated = page.is_truncated.tolist(), is_unfinished.tolist()
-            yield Decoded(page.written(words), scores, rewards, *truncated)
-            bar.update(page.real)
+            yield Decoded(page.detokenize(words), scores, rewards, *truncated)
+            bar.update(page.size)
 
 
 def rewards_of(reward: Reward, page: TextBatch, words: tf.Tensor) -> list[float]:
     """words: [B, T] -> each real row's total."""
-    return list(reward.paid(page, words.numpy()[:, None]).sum((1, 2), float)[: page.real].tolist())
+    return list(reward.paid(page, words.numpy()[:, None]).sum((1, 2), float)[: page.size].tolist())
 
 
 _RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
@@ -171,7 +172,7 @@ class SummaryStream:
     def task(self) -> str:
         """Return a digest of everything that decides the summaries."""
         model = config_of(self._checkpoint).model
-        settings = model.flat(), self.config.flat(), self._pretokenized, PAGE_SIZE
+        settings = model.flat(), self.config.flat(), self._pretokenized, EVAL_BATCH_SIZE
         digest = hashlib.sha256(json.dumps(settings).encode())
         for name in ("vocab", "orthography.json"):
             digest.update((self._run.path / name).read_bytes())
@@ -190,7 +191,7 @@ class SummaryStream:
         search = compile_beam_search(self._run.load_model(self._checkpoint), self.config)
         tokens = TokenizedCorpus.from_examples(self._examples, self._pretokenized)
         for page in decode_batches(
-            search, DataLoader(self._run, tokens, self.config.lengths), done=done
+            search, DataLoader(self._run.tokenizer, tokens, self.config.lengths), done=done
         ):
             texts = [summary.text for summary in page.summaries]
             columns = texts, page.scores, page.truncated_articles, page.truncated_summaries

@@ -14,11 +14,16 @@ import tensorflow as tf
 from scipy import special
 
 from tfrl.nn.attention import coverage_penalty
-from tfrl.nn.dropout import Dropout, Seeds, seeds_of
+from tfrl.nn.dropout import NO_DROPOUT, Dropout, Seeds, seeds_of
 from tfrl.summarizer.config import RunConfig, SamplingConfig
 from tfrl.summarizer.data import TextBatch
-from tfrl.summarizer.networks.attention_decoder import Memory
-from tfrl.summarizer.networks.pointer_generator import DecoderOutput, PointerGenerator
+from tfrl.summarizer.seq2seq import (
+    DecoderOutput,
+    Memory,
+    Seq2Seq,
+    mean_over_tokens,
+    target_log_probs,
+)
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 
@@ -34,30 +39,33 @@ class ReferenceLosses(NamedTuple):
 
 
 def reference_losses(
-    model: PointerGenerator, memory: Memory, target: tf.Tensor, emission: DecoderOutput
+    model: Seq2Seq, memory: Memory, target: tf.Tensor, output: DecoderOutput
 ) -> ReferenceLosses:
-    real = tf.cast(target != PAD, tf.float32)
-    share = real / tf.reduce_sum(real, 1, keepdims=True)
-    log_p = model.log_probabilities(emission, memory, target[..., None], target != PAD)[..., 0]
+    mask = target != PAD
     return ReferenceLosses(
-        -tf.reduce_sum(share * log_p, 1),
-        tf.reduce_sum(share * coverage_penalty(emission.attention), 1),
+        -mean_over_tokens(target_log_probs(model, memory, output, target), mask),
+        mean_over_tokens(coverage_penalty(output.attention), mask),
     )
 
 
 class TeacherForcing:
-    def __init__(self, model: PointerGenerator) -> None:
+    def __init__(self, model: Seq2Seq) -> None:
         self._model = model
 
     def plan(self, page: TextBatch, step: int, key: Key) -> tuple[Any, Figures]:
-        """Plain Python before the step. Returns `follow`'s last argument."""
+        """Plain Python before the step. Returns `decode`'s last argument."""
         return (), {}
 
-    def follow(
-        self, memory: Memory, target: tf.Tensor, samples: list[tf.Tensor], plan: Any
+    def decode(
+        self,
+        memory: Memory,
+        target: tf.Tensor,
+        samples: list[tf.Tensor],
+        plan: Any,
+        dropout: Dropout = NO_DROPOUT,
     ) -> list[DecoderOutput]:
-        """The emissions along the target, then along each sample."""
-        return self._model.follow(memory, [target, *samples])
+        """The outputs along the target, then along each sample."""
+        return self._model.decode(memory, [target, *samples], dropout)
 
 
 _SHARPEST = 710.0
@@ -116,7 +124,7 @@ class Policy(Protocol):
     def experience(self, page: TextBatch, key: Key) -> tuple[Any, Figures]:
         """Plain Python, where rewards and RPCs belong. Its `words` are N samples, [B, N, T]."""
 
-    def losses(self, memory: Memory, emission: DecoderOutput, experience: Any) -> tf.Tensor:
+    def losses(self, memory: Memory, output: DecoderOutput, experience: Any) -> tf.Tensor:
         """Inside the compiled step: each word's loss, with the samples end to end, [B, N × T]."""
 
 
@@ -131,7 +139,7 @@ class Inputs(NamedTuple):
 class Objective:
     def __init__(
         self,
-        model: PointerGenerator,
+        model: Seq2Seq,
         config: RunConfig,
         teacher: TeacherForcing,
         policy: Policy | None = None,
@@ -156,8 +164,8 @@ class Objective:
                 experiences.append(experience)
                 figures |= {prefix + name: value for name, value in seen.items()}
         weights = np.array([*mix[:2], *(mix.policy * share for share in shares)], np.float32)
-        seeds = seeds_of((seed, _DROPOUT, step), pages[0].first, len(pages[0].rows))
-        batches = tuple(page.batch for page in pages)
+        seeds = seeds_of((seed, _DROPOUT, step), pages[0].offset, len(pages[0].rows))
+        batches = tuple(page.tensors for page in pages)
         return Inputs(batches, feeding, tuple(experiences), weights, seeds), figures
 
     def loss(self, inputs: Inputs) -> tuple[tf.Tensor, Figures]:
@@ -170,30 +178,30 @@ class Objective:
         # Samples are drawn without dropout, so they must be scored without it. When nothing is
         # dropped, one pass serves both the reference and the first corpus's samples.
         shares_pass = bool(samples) and not dropout.is_active
-        on_reference, *on_samples = self._teacher.follow(
-            memory, target, samples[0] if shares_pass else [], inputs.feeding
+        on_reference, *on_samples = self._teacher.decode(
+            memory, target, samples[0] if shares_pass else [], inputs.feeding, dropout
         )
-        losses = reference_losses(model, memory, target, on_reference.thinned(dropout))
+        losses = reference_losses(model, memory, target, on_reference)
         figures = {"loss": tf.reduce_mean(losses.likelihood)}
         total = inputs.weights[0] * figures["loss"]
-        if model.config.coverage:
-            figures["coverage_loss"] = tf.reduce_mean(losses.coverage)
-            total += inputs.weights[1] * figures["coverage_loss"]
+        for name, values in model.auxiliary_losses(on_reference, target != PAD).items():
+            figures[name] = tf.reduce_mean(values)
+            total += inputs.weights[1] * figures[name]
         for corpus, experience in enumerate(inputs.experiences):
             if corpus or not shares_pass:
                 memory = model.encode(inputs.batches[corpus])
-                on_samples = model.follow(memory, samples[corpus])
+                on_samples = model.decode(memory, samples[corpus])
             loss = self._policy_loss(memory, on_samples, experience)
             figures[f"{_PREFIXES[corpus]}policy_loss"] = loss
             total += inputs.weights[2 + corpus] * loss
         return total, figures
 
     def _policy_loss(
-        self, memory: Memory, emissions: list[DecoderOutput], experience: Any
+        self, memory: Memory, outputs: list[DecoderOutput], experience: Any
     ) -> tf.Tensor:
         """Summed over each sample's own steps, as the gradient of expected reward is."""
         assert self._policy
-        joined = DecoderOutput(*(tf.concat(parts, 1) for parts in zip(*emissions, strict=True)))
+        joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), *outputs)
         losses = self._policy.losses(memory, joined, experience)
         losses = tf.reshape(losses, tf.shape(experience.words))
         return tf.reduce_mean(tf.reduce_sum(tf.where(experience.words != PAD, losses, 0.0), 2))

@@ -172,8 +172,9 @@ class _Overlap:
         self._scores = compiled(SCORES[name])
 
     def paid(self, page: TextBatch, words: NDArray[Any]) -> NDArray[Any]:
-        reference = np.repeat(page.batch.target, words.shape[1], 0)
-        scores = self._scores(reference, words.reshape(len(reference), -1)).numpy()
+        match_ids = page.tokenizer.match_ids
+        reference = np.repeat(match_ids(page.tensors.target), words.shape[1], 0)
+        scores = self._scores(reference, match_ids(words.reshape(len(reference), -1))).numpy()
         return np.asarray(np.diff(scores.reshape(words.shape), prepend=0))
 
 
@@ -185,8 +186,8 @@ class _UsersReward:
         self._function = _imported(name)
 
     def paid(self, page: TextBatch, words: NDArray[Any]) -> NDArray[Any]:
-        written = [page.written(tf.constant(words[:, n])) for n in range(words.shape[1])]
-        pairs = map(page.texts.tokens.pair, page.rows[: page.real])
+        written = [page.detokenize(tf.constant(words[:, n])) for n in range(words.shape[1])]
+        pairs = map(page.corpus.pair, page.rows[: page.size])
         examples = [
             (article, summaries[row].text, reference)
             for row, (article, reference) in enumerate(pairs)
@@ -194,7 +195,7 @@ class _UsersReward:
         ]
         totals = np.zeros(words.shape[:2])
         with interruptible(f"the reward {self.name}"):
-            totals[: page.real] = self._checked(examples).reshape(page.real, -1)
+            totals[: page.size] = self._checked(examples).reshape(page.size, -1)
         last = np.maximum((words != PAD).sum(2, keepdims=True) - 1, 0)
         return np.where(np.arange(words.shape[2]) == last, totals[..., None], 0.0)
 

@@ -23,9 +23,11 @@ from tfrl.files.documents import DictFormat
 from tfrl.files.guards import check_links, locked
 from tfrl.files.writing import replacing, write_text
 from tfrl.settings import differences
+from tfrl.summarizer import networks
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.networks.pointer_generator import NAME, PointerGenerator
+from tfrl.summarizer.data import WordTokenizer
+from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions, DataOptions
 from tfrl.text.dataset import Dataset
@@ -65,7 +67,6 @@ _FORMAT = DictFormat(
 _ARTICLES = DictFormat("tfrl training articles", 1)
 _ARTICLES_FILE = "training_articles.npz"
 _TOKENIZER = DictFormat("tfrl tokenizer", tokenizer.VERSION)
-WEIGHTS = (f"{NAME}/",)  # The model's part of a checkpoint.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +141,10 @@ class SummarizerRun:
     def orthography(self) -> Orthography:
         return Orthography.read(self.path / "orthography.json")
 
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return WordTokenizer(self.vocabulary, self.orthography)
+
     @property
     def is_tensorflow_1(self) -> bool:
         return any(self.checkpoints.folder.glob("*.meta"))
@@ -171,8 +176,8 @@ class SummarizerRun:
         return config
 
     def write_text_files(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
-        vocabulary.write(self.path / "vocab")
-        orthography.write(self.path / "orthography.json")
+        self.tokenizer = WordTokenizer(vocabulary, orthography)
+        self.tokenizer.save(self.path)
         labels = "".join(f"{word}\n" for word in vocabulary.words)
         write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
         self.vocabulary, self.orthography = vocabulary, orthography
@@ -230,7 +235,7 @@ class SummarizerRun:
                     command = f"tfrl eval --once {run_flags(self.path)}"
                     _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
                 return Chosen(checkpoint, "eval")
-        if (latest := self.checkpoints.latest(WEIGHTS)) is None:
+        if (latest := self.checkpoints.latest(networks.WEIGHTS)) is None:
             raise self.no_checkpoint()
         _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
         return Chosen(latest, "train")
@@ -242,9 +247,9 @@ class SummarizerRun:
                 return bool((newest.metadata["follows"] or 0) > last_scored)
         return True
 
-    def load_model(self, checkpoint: Checkpoint) -> PointerGenerator:
+    def load_model(self, checkpoint: Checkpoint) -> Seq2Seq:
         """As it was when the checkpoint was saved: coverage may have been switched since."""
-        loaded = PointerGenerator(config_of(checkpoint).model, len(self.vocabulary))
+        loaded = networks.build_model(config_of(checkpoint).model, self.tokenizer.vocab_size)
         checkpoint.restore(by_path(loaded.variables))
         return loaded
 

@@ -7,21 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.nn.dropout import Seeds, draw, gumbel, seeds_of, uniform
+from tfrl.errors import InputError
+from tfrl.nn.dropout import NO_DROPOUT, Dropout, Seeds, draw, gumbel, seeds_of, uniform
 from tfrl.nn.ops import matmul, scan
 from tfrl.summarizer import objectives
 from tfrl.summarizer.config import ObjectiveConfig
 from tfrl.summarizer.data import TextBatch
-from tfrl.summarizer.decoding import top_k
-from tfrl.summarizer.networks.attention_decoder import Memory
-from tfrl.summarizer.networks.pointer_generator import (
-    DecoderOutput,
-    PointerGenerator,
-    is_writable,
-    safe_log,
-    shifted,
-)
+from tfrl.summarizer.decoding import is_writable, top_k
 from tfrl.summarizer.objectives import Figures, Key, TeacherForcing
+from tfrl.summarizer.seq2seq import (
+    Copies,
+    DecoderOutput,
+    Memory,
+    Seq2Seq,
+    TakesEmbeddings,
+    safe_log,
+    shift_right,
+)
 from tfrl.text.vocabulary import UNK
 
 _NEVER = -1e30
@@ -35,23 +37,31 @@ class Plan(NamedTuple):
 
 
 class ScheduledSampling(TeacherForcing):
-    def __init__(self, model: PointerGenerator, config: ObjectiveConfig) -> None:
+    def __init__(self, model: Seq2Seq, config: ObjectiveConfig) -> None:
         super().__init__(model)
+        if not isinstance(model, TakesEmbeddings):
+            raise InputError("This network cannot be trained with --scheduled_sampling. Drop it.")
+        self._embedder = model
         self._config = config.sampling
         self._words = min(config.k, model.vocab_size) if config.sampling.E2EBackProp else 1
 
     def plan(self, page: TextBatch, step: int, key: Key) -> tuple[Plan, Figures]:
         chance = objectives.sampling_chance(self._config, step)
         sharpness = objectives.sharpness(self._config, step)
-        seeds = seeds_of(key, page.first, len(page.rows))
+        seeds = seeds_of(key, page.offset, len(page.rows))
         plan = Plan(np.array(chance, np.float32), np.array(sharpness, np.float32), seeds)
         return plan, {"sampling_probability": chance}
 
-    def follow(
-        self, memory: Memory, target: tf.Tensor, samples: list[tf.Tensor], plan: Plan
+    def decode(
+        self,
+        memory: Memory,
+        target: tf.Tensor,
+        samples: list[tf.Tensor],
+        plan: Plan,
+        dropout: Dropout = NO_DROPOUT,
     ) -> list[DecoderOutput]:
-        model, table = self._model, tf.convert_to_tensor(self._model.embedding)
-        gold = model.embed(shifted(tf.transpose(target)[..., None]))  # [T, B, 1, E]
+        model, table = self._model, tf.convert_to_tensor(self._embedder.embedding)
+        gold = self._embedder.embed(shift_right(tf.transpose(target)[..., None]))  # [T, B, 1, E]
         steps = tf.shape(gold)[0]
         is_own = (uniform(plan.seeds, steps, tf.shape(target)) < plan.chance) & (
             tf.range(steps) > 0
@@ -59,22 +69,26 @@ class ScheduledSampling(TeacherForcing):
 
         def step(carried: Any, inputs: Any) -> Any:
             (state, own), (gold_t, is_own_t, time) = carried, inputs
-            state, emission = model.step(memory, state, tf.where(is_own_t, own, gold_t))
-            return (state, matmul(self.feedback(memory, emission, plan, time), table)), emission
+            state, output = self._embedder.decode_embedded(
+                memory, state, tf.where(is_own_t, own, gold_t)
+            )
+            return (state, matmul(self.feedback(memory, output, plan, time), table)), output
 
-        start = model.start(memory, 1, steps), gold[0]
+        start = model.initial_state(memory, 1, steps), gold[0]
         _, stacked = scan(
             step, start, (gold, tf.transpose(is_own)[..., None, None], tf.range(steps))
         )
-        emission = DecoderOutput(*(tf.transpose(x[:, :, 0], [1, 0, 2]) for x in stacked))
-        return [emission, *(model.follow(memory, samples) if samples else [])]
+        output = tf.nest.map_structure(
+            lambda x: tf.experimental.numpy.swapaxes(x[:, :, 0], 0, 1), stacked
+        )
+        return [output.with_dropout(dropout), *(model.decode(memory, samples) if samples else [])]
 
-    def feedback(self, memory: Memory, emission: DecoderOutput, plan: Plan, time: Any) -> tf.Tensor:
+    def feedback(self, memory: Memory, output: DecoderOutput, plan: Plan, time: Any) -> tf.Tensor:
         """Weights over the vocabulary, [B, 1, V]. The noise never reaches the loss's own P."""
         config, size = self._config, self._model.vocab_size
-        if not config.scheduled_sampling_final_dist:
-            emission = emission.without_copying()
-        p = self._model.distribution(emission, memory)
+        if not config.scheduled_sampling_final_dist and isinstance(self._model, Copies):
+            output = self._model.without_copying(output)
+        p = self._model.probs(memory, output)
         p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
         if config.hard_argmax and self._words == 1 and not config.greedy_scheduled_sampling:
             word = draw(plan.seeds, time, tf.stop_gradient(p))

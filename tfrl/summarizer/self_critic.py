@@ -11,10 +11,9 @@ from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import sample
-from tfrl.summarizer.networks.attention_decoder import Memory
-from tfrl.summarizer.networks.pointer_generator import DecoderOutput, PointerGenerator, safe_log
 from tfrl.summarizer.objectives import Figures, Key
 from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, safe_log
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD, START, UNK
 from tfrl.training.distribute import Compiler, compiled
@@ -30,7 +29,7 @@ class Experience(NamedTuple):
 class SelfCritic:
     def __init__(
         self,
-        model: PointerGenerator,
+        model: Seq2Seq,
         config: RunConfig,
         reward: Reward,
         compiler: Compiler = compiled,
@@ -44,7 +43,7 @@ class SelfCritic:
         self._act = compiler(acting)
 
     def experience(self, page: TextBatch, key: Key) -> tuple[Experience, Figures]:
-        words = self._act(page.batch, seeds_of(key, page.first, len(page.rows))).numpy()
+        words = self._act(page.tensors, seeds_of(key, page.offset, len(page.rows))).numpy()
         paid = self._reward.paid(page, words)
         credit, baseline = np.split(self._credit(paid), [self._samples], 1)
         words, totals = words[:, : self._samples], paid.sum(2)
@@ -56,11 +55,11 @@ class SelfCritic:
             credit, figures["greedy_reward"] = credit - baseline, totals[:, -1].mean()
         return Experience(words, credit.astype(np.float32)), figures
 
-    def losses(self, memory: Memory, emission: DecoderOutput, experience: Experience) -> tf.Tensor:
+    def losses(self, memory: Memory, output: DecoderOutput, experience: Experience) -> tf.Tensor:
         """Samples never hold special tokens, so π is P renormalised without them."""
-        words = tf.reshape(experience.words, tf.shape(emission.switch))
+        words = tf.reshape(experience.words, tf.shape(output.hidden[..., :1]))
         asked = tf.concat([words, tf.zeros_like(words) + tf.constant([UNK, PAD, START])], -1)
-        log_p = self._model.log_probabilities(emission, memory, asked, words[..., 0] != PAD)
+        log_p = self._model.log_probs(memory, output, asked, words[..., 0] != PAD)
         writable = tf.maximum(1 - tf.reduce_sum(tf.exp(log_p[..., 1:]), -1), _LEAST_WRITABLE)
         log_policy = log_p[..., 0] - safe_log(writable)
         return -tf.reshape(experience.advantages, tf.shape(log_policy)) * log_policy
@@ -77,7 +76,5 @@ class SelfCritic:
         return np.broadcast_to(paid.sum(2, keepdims=True), paid.shape)
 
 
-def _act(
-    model: PointerGenerator, samples: int, greedy: bool, batch: Batch, seeds: Seeds
-) -> tf.Tensor:
+def _act(model: Seq2Seq, samples: int, greedy: bool, batch: Batch, seeds: Seeds) -> tf.Tensor:
     return sample(model, model.encode(batch), samples, greedy, batch.target.shape[1], seeds)

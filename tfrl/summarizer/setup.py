@@ -20,7 +20,7 @@ from tfrl.summarizer import defaults as sizing
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import RunConfig, TrainingJob
 from tfrl.summarizer.config_checks import check
-from tfrl.summarizer.networks.pointer_generator import remap_vocabulary
+from tfrl.summarizer.networks import remap_vocabulary
 from tfrl.summarizer.rewards import Reward, allowed_reward
 from tfrl.summarizer.run import (
     Provenance,

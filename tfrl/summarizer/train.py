@@ -27,16 +27,16 @@ from tfrl.errors import Error, InputError, Interrupted, NotFinite, explained
 from tfrl.files.guards import check_free, is_locked, locked, wait_until_unlocked
 from tfrl.rpc.security import is_loopback
 from tfrl.settings import differences
-from tfrl.summarizer import critic_features
+from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.actor_critic import Actor, ActorCritic, warm_up
 from tfrl.summarizer.best_checkpoints import BestModels
 from tfrl.summarizer.config import Lengths, OptimizerConfig, RunConfig, TrainingJob
 from tfrl.summarizer.data import DataLoader, TextBatch
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives import Objective, Policy, TeacherForcing
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.summarizer.setup import Materials, Result, Setup, how_to_go_on
 from tfrl.text.sources import find_sources
 from tfrl.text.tokenized import TokenizedCorpus
@@ -101,7 +101,7 @@ class Trainer:
     def __init__(
         self,
         run: SummarizerRun,
-        model: PointerGenerator,
+        model: Seq2Seq,
         objective: Objective,
         shares: DataParallel,
         evaluator: Evaluator | None = None,
@@ -278,7 +278,7 @@ def learning_rate(config: RunConfig, step: int) -> float:
     return updates.lr / max(1, epochs) * left / max(left, updates.lr_decay * training.max_iter)
 
 
-def optimizer_for(config: OptimizerConfig, model: PointerGenerator) -> keras.Optimizer:
+def optimizer_for(config: OptimizerConfig, model: Seq2Seq) -> keras.Optimizer:
     if config.optimizer == "adam":
         optimizer = keras.optimizers.Adam(config.lr, name="adam")
     else:
@@ -315,7 +315,7 @@ def fit(
         policy: Policy | None = None
         if reward and objective.actor.ac_training:
             critic = _critic(stack, run, job, model, cluster, stop)
-            actor = Actor(model, config, reward, shares.joined)
+            actor = Actor(model, config, reward, shares.joined, run.tokenizer.match_ids)
             policy = ActorCritic(actor, critic.estimate, critic.add)
             updates = job.dqn_pretrain * job.dqn_pretrain_steps
             status = warm_up(actor, critic, pages, config, updates, stop)
@@ -349,21 +349,27 @@ def _count_truncated(corpora: list[TokenizedCorpus], lengths: Lengths) -> tuple[
     return articles, summaries
 
 
-def _model(run: SummarizerRun, materials: Materials) -> PointerGenerator:
+def _model(run: SummarizerRun, materials: Materials) -> Seq2Seq:
     keras.utils.set_random_seed(run.config.training.seed)
-    model = PointerGenerator(run.config.model, len(run.vocabulary), run.config.training.precision)
+    model = networks.build_model(
+        run.config.model,
+        run.tokenizer.vocab_size,
+        run.config.training.precision,
+        materials.embeddings,
+    )
     if materials.start:
         materials.start.restore(by_path(model.variables))
-    if materials.embeddings is not None:
-        model.embedding.assign(materials.embeddings)
     return model
 
 
-def _check_agreement(model: PointerGenerator, materials: Materials, cluster: Cluster) -> None:
+def _check_agreement(model: Seq2Seq, materials: Materials, cluster: Cluster) -> None:
     """Workers exchange only gradients, so they must start alike."""
     if cluster.workers == 1:
         return
-    arrays = [*model.get_weights(), *(corpus.offsets for corpus in materials.corpora)]
+    arrays = [
+        *(v.numpy() for v in model.variables),
+        *(corpus.offsets for corpus in materials.corpora),
+    ]
     own = zlib.crc32(b"".join(array.tobytes() for array in arrays))
     if cluster.reduce_any(abs(cluster.mean_of_workers({"sum": own})["sum"] - own) > 1e-3):
         raise InputError("The workers' data or starting weights differ. Give all the same files.")
@@ -376,7 +382,7 @@ def _pages(
     # The target corpus has one width, since each pair of widths would compile.
     settings = config.training, dataclasses.replace(config.training, length_buckets=1)
     streams = [
-        DataLoader(run, tokens, config.decoding.lengths).shuffled(
+        DataLoader(run.tokenizer, tokens, config.decoding.lengths).shuffled(
             training, cluster.roster.worker, cluster.workers
         )
         for tokens, training in zip(corpora, settings, strict=False)
@@ -388,7 +394,7 @@ def _critic(
     stack: contextlib.ExitStack,
     run: SummarizerRun,
     job: TrainingJob,
-    model: PointerGenerator,
+    model: Seq2Seq,
     cluster: Cluster,
     stop: threading.Event,
 ) -> CriticClient:

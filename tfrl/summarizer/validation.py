@@ -19,17 +19,17 @@ import tensorflow as tf
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.pairing import NoCritic, ReadOnlyCritic
 from tfrl.errors import InputError, NotFinite
-from tfrl.summarizer import critic_features
+from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.actor_critic import Actor, ActorCritic
 from tfrl.summarizer.config import EvalJob, ModelConfig, RunConfig
 from tfrl.summarizer.data import DataLoader
 from tfrl.summarizer.decoding import beam_search, roll_out
 from tfrl.summarizer.inference import rewards_of
-from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.objectives import Objective, Policy, TeacherForcing, reference_losses
 from tfrl.summarizer.rewards import allowed_reward
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.dataset import Dataset
 from tfrl.text.metrics import Rouge, count_words
 from tfrl.text.tokenized import TokenizedCorpus
@@ -48,7 +48,7 @@ class PolicyValidation:
     def __init__(
         self,
         run: Path,
-        model: PointerGenerator,
+        model: Seq2Seq,
         config: RunConfig,
         given: Mapping[str, Any],
         server: CriticAddress,
@@ -80,7 +80,7 @@ class PolicyValidation:
                 return {}
             total, losses = self._loss(inputs._replace(seeds=None))
             rows.append(figures | losses | {"total_loss": total})
-            sizes.append(page.real)
+            sizes.append(page.size)
         return {
             shown: float(np.average([row[name] for row in rows], weights=sizes))
             for name, shown in _NAMES.items()
@@ -100,7 +100,7 @@ class _Corpus:
         if 0 < (most := config.evaluation.eval_examples) < len(examples):
             examples = [examples[i * len(examples) // most] for i in range(most)]
         tokens = TokenizedCorpus.from_examples(examples, dataset.pretokenized)
-        self.texts = DataLoader(run, tokens, config.decoding.lengths)
+        self.texts = DataLoader(run.tokenizer, tokens, config.decoding.lengths)
         self.rouge = Rouge([[example.abstract] for example in examples])
         self.pairs = [(example.article, example.abstract) for example in examples]
 
@@ -146,7 +146,9 @@ class Validation:
         for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
             found = self._score(corpus, evaluate)
             # The critic takes only episodes of the lengths that the checkpoint was trained with.
-            as_trained = DataLoader(self._run, corpus.texts.tokens, config.decoding.lengths)
+            as_trained = DataLoader(
+                self._run.tokenizer, corpus.texts.corpus, config.decoding.lengths
+            )
             found |= policy.score(as_trained, checkpoint.step)
             if corpus is self._main:
                 figures |= found
@@ -174,11 +176,11 @@ class Validation:
         generator = np.random.default_rng(0)
         losses, greedy, sampled, rewards = [], [], [], []
         for page in corpus.texts.in_order():
-            noise = generator.random(page.batch.target.shape, np.float32)
-            loss, best, sample = evaluate(page.batch, noise)
-            losses.append(np.stack(loss, 1)[: page.real])
-            greedy += [summary.lines for summary in page.written(best)]
-            sampled += [summary.lines for summary in page.written(sample)]
+            noise = generator.random(page.tensors.target.shape, np.float32)
+            loss, best, sample = evaluate(page.tensors, noise)
+            losses.append(np.stack(loss, 1)[: page.size])
+            greedy += [summary.lines for summary in page.detokenize(best)]
+            sampled += [summary.lines for summary in page.detokenize(sample)]
             rewards += rewards_of(self.reward, page, best) if self.reward else []
         loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
         return {
@@ -190,22 +192,22 @@ class Validation:
             **({"reward": float(np.mean(rewards))} if rewards else {}),
         }
 
-    def _policy_for(self, model: PointerGenerator, config: RunConfig) -> PolicyValidation:
+    def _policy_for(self, model: Seq2Seq, config: RunConfig) -> PolicyValidation:
         if not self._policy or self._policy[0] != config:
             self.close()
             given, server = self._overrides, self._job.critic
             self._policy = config, PolicyValidation(self._run.path, model, config, given, server)
         return self._policy[1]
 
-    def _compile(self, config: ModelConfig) -> tuple[PointerGenerator, Any]:
-        model = PointerGenerator(config, len(self._run.vocabulary))
+    def _compile(self, config: ModelConfig) -> tuple[Seq2Seq, Any]:
+        model = networks.build_model(config, self._run.tokenizer.vocab_size)
 
         @compiled
         def evaluate(batch: Batch, noise: tf.Tensor) -> Any:
             memory = model.encode(batch)
-            (emission,) = model.follow(memory, [batch.target])
+            (output,) = model.decode(memory, [batch.target])
             return (
-                reference_losses(model, memory, batch.target, emission),
+                reference_losses(model, memory, batch.target, output),
                 beam_search(model, memory, self._greedy).words,
                 roll_out(model, memory, self.config.objective.actor.candidates, noise).words,
             )

@@ -44,8 +44,8 @@ class Weights(NamedTuple):
 class DecoderState(NamedTuple):
     lstm: LSTMState  # [B, N, H]
     context: tf.Tensor  # [B, N, 2H]
-    covered: tf.Tensor  # [B, N, S] attention so far.
-    memos: tuple[Any, ...] = ()  # Those of `variants`, each [B, N, ...].
+    coverage: tf.Tensor  # [B, N, S] attention so far.
+    variants: tuple[Any, ...] = ()  # Those of `variants`, each [B, N, ...].
 
 
 class Trace(NamedTuple):
@@ -69,10 +69,10 @@ def step(
     scores += weights.lstm_bias
     lstm = lstm_step(scores, state.lstm.cell)
     query = matmul(tf.concat(lstm, -1), weights.query_kernel) + weights.query_bias
-    attention = attend(_scoring(weights, memory, query, state.covered), memory.source != PAD)
+    attention = attend(_scoring(weights, memory, query, state.coverage), memory.source != PAD)
     context = attention @ memory.states
     return (
-        DecoderState(lstm, context, state.covered + attention),
+        DecoderState(lstm, context, state.coverage + attention),
         Trace(inputs, scores, *lstm, query, attention, context),
     )
 
@@ -120,9 +120,9 @@ def _backward(
     def backward(carried: Any, at: Any) -> Any:
         (d_after, sums), (state, step, d_step) = carried, at
         d_context = d_step.context + d_after.context
-        d_attention = d_step.attention + d_after.covered
+        d_attention = d_step.attention + d_after.coverage
         d_attention += tf.matmul(d_context, memory.states, transpose_b=True)
-        scoring = _scoring(weights, memory, step.query, state.covered)
+        scoring = _scoring(weights, memory, step.query, state.coverage)
         d_scoring = attend_gradient(scoring, step.attention, d_attention)
         d_query = d_step.query + d_scoring.query
         d_cell, d_hidden = tf.split(matmul(d_query, query_back), 2, -1)
@@ -138,7 +138,7 @@ def _backward(
         d_before = DecoderState(
             LSTMState(d_cell, d_hidden),
             matmul(d_inputs, context_back),
-            d_after.covered + d_scoring.covered,
+            d_after.coverage + d_scoring.coverage,
         )
         terms = (d_scoring.keys, d_scoring.coverage_key, d_scoring.v)
         sums = tf.nest.map_structure(tf.add, sums, terms)
@@ -163,24 +163,24 @@ def _backward(
     return d_weights, d_states, d_keys, d_start, d_inputs
 
 
-def _scoring(weights: Weights, memory: Memory, query: tf.Tensor, covered: tf.Tensor) -> Scoring:
-    return Scoring(memory.keys, query, covered, weights.coverage_key, weights.v)
+def _scoring(weights: Weights, memory: Memory, query: tf.Tensor, coverage: tf.Tensor) -> Scoring:
+    return Scoring(memory.keys, query, coverage, weights.coverage_key, weights.v)
 
 
 _LEAST_SEEN = 1e-10
 
 
-class Variant(Protocol):
-    def start(self, memory: Memory, steps: Any) -> Any:
+class AttentionVariant(Protocol):
+    def initial_state(self, memory: Memory, steps: Any) -> Any:
         """The first memo, [B, ...]."""
 
     def rewrite(self, memory: Memory, trace: Trace, memo: Any) -> tuple[Trace, Any]: ...
 
 
-class Bilinear:
+class BilinearAttention:
     """Scores are query · key, with no input from coverage."""
 
-    def start(self, memory: Memory, steps: Any) -> tuple[()]:
+    def initial_state(self, memory: Memory, steps: Any) -> tuple[()]:
         return ()
 
     def rewrite(self, memory: Memory, trace: Trace, memo: Any) -> tuple[Trace, Any]:
@@ -188,10 +188,10 @@ class Bilinear:
         return _attending(memory, trace, masked_softmax(scores, memory.source != PAD)), memo
 
 
-class Temporal:
+class TemporalAttention:
     """A position's attention is divided by all that it had before."""
 
-    def start(self, memory: Memory, steps: Any) -> tf.Tensor:
+    def initial_state(self, memory: Memory, steps: Any) -> tf.Tensor:
         return tf.zeros_like(memory.source, tf.float32)
 
     def rewrite(self, memory: Memory, trace: Trace, memo: tf.Tensor) -> tuple[Trace, tf.Tensor]:
@@ -208,7 +208,7 @@ class _History(NamedTuple):
     real: tf.Tensor  # [B, N, T]
 
 
-class IntraDecoder(keras.layers.Layer):
+class IntraDecoderAttention(keras.layers.Layer):
     """Attention over the hypothesis's own outputs, merged into the context."""
 
     def __init__(
@@ -227,7 +227,7 @@ class IntraDecoder(keras.layers.Layer):
             self.v = self.add_weight((width,), "glorot_uniform", name="v")
         self.merge = dense("merge", self._context + width, self._context, use_bias=False)
 
-    def start(self, memory: Memory, steps: Any) -> _History:
+    def initial_state(self, memory: Memory, steps: Any) -> _History:
         empty = tf.zeros([tf.shape(memory.source)[0], steps, self._width])
         return _History(empty, empty, tf.zeros_like(empty[..., 0], tf.bool))
 
