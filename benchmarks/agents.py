@@ -28,7 +28,8 @@ CASES = {
 }
 
 
-def peer(run: str, threads: int) -> dict[str, Any]:
+def run_peer(run: str, threads: int) -> dict[str, Any]:
+    """Trains Stable-Baselines3 with the settings of a tfrl run, and returns its result."""
     script = Path(__file__).with_name("stable_baselines.py")
     return dict(json.loads(subprocess.check_output([sys.executable, script, run, str(threads)])))
 
@@ -54,7 +55,7 @@ def main() -> None:
             place = f"--log_root={options.log_root}", f"--exp_name={case}-{seed}"
             ours.append(measured(*CASES[case], f"--seed={seed}", *place))
             if case in options.peer.split(","):
-                theirs.append(peer(ours[-1]["run_dir"], options.peer_threads))
+                theirs.append(run_peer(ours[-1]["run_dir"], options.peer_threads))
         show(case, ours)
         show(f"{case}, Stable-Baselines3", theirs)
 

@@ -18,15 +18,14 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from tfrl.agents.config import AgentConfig, DQNConfig, PPOConfig
-from tfrl.agents.playing import Purpose, episode_seeds, returns
-from tfrl.agents.policy import Array, Policy
-from tfrl.agents.task import Task
+from tfrl.agents.envs import EnvFactory, Phase, episode_returns, episode_seeds
+from tfrl.agents.policy import Array
 
 TEST_EPISODES = 100
 
 
-def schedule(first: float, is_annealed: bool) -> Any:
-    return (lambda remaining: first * max(remaining, 0)) if is_annealed else first
+def schedule(initial: float, is_annealed: bool) -> Any:
+    return (lambda remaining: initial * max(remaining, 0)) if is_annealed else initial
 
 
 def dqn(config: DQNConfig) -> Any:
@@ -72,45 +71,48 @@ def ppo(config: PPOConfig) -> Any:
 
 
 class Snapshot:
-    """Acts as `returns` expects."""
+    """A copy of the model's policy at one moment of its training."""
 
     def __init__(self, model: Any) -> None:
         self._policy = copy.deepcopy(model.policy.state_dict())
         self._model = model
 
-    def score(self, config: AgentConfig, purpose: Purpose, episodes: int) -> float:
+    def score(self, config: AgentConfig, phase: Phase, episodes: int) -> float:
         self._model.policy.load_state_dict(self._policy)
-        seeds = episode_seeds(purpose, [config.seed], episodes)
-        return float(returns(Task(config.env), cast(Policy, self), seeds).mean())
+        seeds = episode_seeds(phase, [config.seed], episodes)
+        return float(episode_returns(EnvFactory(config.env), self.greedy, seeds).mean())
 
-    def best(self, observations: Array) -> Array:
+    def greedy(self, observations: Array) -> Array:
         return cast(Array, self._model.predict(observations, deterministic=True)[0])
 
 
 def measure(model: Any, config: AgentConfig) -> dict[str, float]:
-    """Policies are copied while it trains, and validated after the clock has stopped."""
+    """Trains the model, and returns its speed and the test return of its best snapshot.
+
+    Policies are copied while it trains, and validated after the clock has stopped.
+    """
     period, snapshots = math.ceil(config.steps / config.validations), list[Snapshot]()
 
-    def watch(*_: object) -> bool:
+    def take_snapshot(*_: object) -> bool:
         if len(snapshots) < min(model.num_timesteps // period, config.validations - 1):
             snapshots.append(Snapshot(model))
         return True
 
     start = time.perf_counter()
-    model.learn(config.steps, callback=watch)
+    model.learn(config.steps, callback=take_snapshot)
     speed = model.num_timesteps / (time.perf_counter() - start)
     latest_first = [Snapshot(model), *reversed(snapshots)]
-    best = max(
-        latest_first, key=lambda x: x.score(config, Purpose.VALIDATION, config.valid_episodes)
-    )
-    return {"steps_per_second": speed, "return": best.score(config, Purpose.TEST, TEST_EPISODES)}
+    best = max(latest_first, key=lambda x: x.score(config, Phase.VALIDATION, config.valid_episodes))
+    return {"steps_per_second": speed, "return": best.score(config, Phase.TEST, TEST_EPISODES)}
 
 
 if __name__ == "__main__":
     stored = json.loads(Path(sys.argv[1], "settings.json").read_text())
     torch.set_num_threads(int(sys.argv[2]))
     if stored["command"] == "dqn":
-        result = measure(dqn(values := DQNConfig.from_flat(stored["flags"])), values)
+        dqn_config = DQNConfig.from_flat(stored["flags"])
+        result = measure(dqn(dqn_config), dqn_config)
     else:
-        result = measure(ppo(policy := PPOConfig.from_flat(stored["flags"])), policy)
+        ppo_config = PPOConfig.from_flat(stored["flags"])
+        result = measure(ppo(ppo_config), ppo_config)
     print(json.dumps(result))

@@ -159,10 +159,11 @@ class Rules:
 class Policy:
     def __init__(self, run: str | os.PathLike[str]) -> None:
         """Loads the best checkpoint of a `dqn`, `ppo` or `impala` run."""
-        from tfrl.agents.stored import best_policy
-        from tfrl.training.solo import RunDir
+        from tfrl.agents.config import COMMANDS
+        from tfrl.agents.policy import load_best_policy
+        from tfrl.training.run_dir import RunDir
 
-        self._policy, _ = best_policy(RunDir(Path(run)))
+        self._policy, _ = load_best_policy(RunDir.open(Path(run), *COMMANDS))
 
     def act(self, observation: ArrayLike) -> Any:
         """The best action, ready for `env.step`. Rows of observations give an array of actions."""
@@ -176,5 +177,5 @@ class Policy:
             raise InputError(f"{refusal}, but has the shape {given.shape}.")
         if not np.isfinite(given).all():
             raise InputError(f"{refusal}, but holds NaN or infinity.")
-        actions = spaces.for_environment(self._policy.best(np.atleast_2d(given)))
+        actions = spaces.to_env_actions(self._policy.greedy(np.atleast_2d(given)))
         return actions[0] if given.ndim == 1 else np.array(actions)

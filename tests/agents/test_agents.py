@@ -8,11 +8,11 @@ import tensorflow as tf
 from tests.agents.toys import named
 from tfrl.agents.config import DQNConfig, PPOConfig
 from tfrl.agents.dqn import DQN
-from tfrl.agents.networks import ActorCritic, QNetwork
-from tfrl.agents.playing import Players, Purpose, episode_seeds
-from tfrl.agents.policy import Policy, Spaces
+from tfrl.agents.envs import Collector, EnvFactory, Phase, episode_seeds
+from tfrl.agents.networks import DQNNetwork
+from tfrl.agents.policy import NumpyPolicy, Spaces
 from tfrl.agents.ppo import PPO
-from tfrl.agents.task import Task
+from tfrl.agents.train import build_actor_critic
 from tfrl.training.checkpoints import Checkpoint, by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "discount_rate": 0.5, "lr": 0.01}
@@ -20,14 +20,16 @@ ONE = np.ones((1, 1), np.float32)
 
 
 def randomized(network):
-    random = np.random.default_rng(0)
-    for variable in network.acting:
-        variable.assign(random.normal(0, 0.5, variable.shape))
-    return values(by_path(network.acting))
+    rng = np.random.default_rng(0)
+    for variable in network.policy_variables:
+        variable.assign(rng.normal(0, 0.5, variable.shape))
+    return values(by_path(network.policy_variables))
 
 
 def test_a_time_limit_keeps_the_true_last_observation():
-    unrolls, episodes = Players(Task(named("Counter")), 2, [0]).play(lambda _: np.zeros(2, int), 5)
+    unrolls, episodes = Collector(EnvFactory(named("Counter")), 2, [0]).collect(
+        lambda _: np.zeros(2, int), 5
+    )
     assert unrolls.observations[1, :, 0].tolist() == [0, 1, 2, 0, 1]
     assert unrolls.next_observations[1, :, 0].tolist() == [1, 2, 3, 1, 2]
     assert unrolls.ends[1].tolist() == [False, False, True, False, False]
@@ -39,59 +41,59 @@ def test_a_time_limit_keeps_the_true_last_observation():
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(kind):
     dqn = DQNConfig(**SMALL, pre_step=0, update_target_timing=64, min_epsilon=1.0)
     config = dqn if kind is DQN else PPOConfig(**SMALL, envs=1, rollout_steps=16, minibatch=8)
-    agent = kind(Task(named("Endless")), config)
+    agent = kind(EnvFactory(named("Endless")), config)
     for name, value in [("Endless", 2), ("Final", 1)]:  # One agent, so that it compiles once.
-        agent.task = Task(named(name))
-        agent.start(None)
+        agent.env_factory = EnvFactory(named(name))
+        agent.start(0)
         for step in range(0, 1600, 16):
-            agent.advance(step)
+            agent.step(step)
         if kind is DQN:
             agent._replay = type(agent._replay)(100)
-        found = agent.policy().outputs(ONE) if kind is DQN else agent._network.value(ONE)
-        np.testing.assert_allclose(found, value, atol=0.1)
+        actual = agent.policy().outputs(ONE) if kind is DQN else agent._network.value(ONE)
+        np.testing.assert_allclose(actual, value, atol=0.1)
 
 
 @pytest.mark.parametrize(("double", "target"), [(False, 1 + 0.5 * 40), (True, 1 + 0.5 * 1)])
 def test_a_round_uses_the_target_network_and_sets_priorities(eager, double, target):
     sizes = {"pre_step": 0, "round_steps": 1, "round_updates": 1, "bsize": 1, "min_epsilon": 0}
     config = DQNConfig(**SMALL, **sizes, double=double, decay_epsilon=1, priority_exponent=1.0)
-    agent = DQN(Task(named("Endless")), config)
+    agent = DQN(EnvFactory(named("Endless")), config)
     state = {name: 0 * array for name, array in agent.state().items()}
     state |= {"policy2/bias": np.array([5.0, 0]), "target_policy2/bias": np.array([1.0, 40])}
-    agent.start(Checkpoint(0, state, {}))
-    assert agent.advance(1).figures["loss"] == pytest.approx((target - 5) ** 2)
+    agent.restore(Checkpoint(0, state, {}))
+    assert agent.step(1).metrics["loss"] == pytest.approx((target - 5) ** 2)
     assert agent.state()["replay/_errors"] == pytest.approx([abs(target - 5)], abs=0.01)
     assert agent.state()["target_policy2/bias"].tolist() == [1, 40]
     online = agent.state()["policy2/bias"].tolist()
-    agent.advance(config.update_target_timing - 1)
+    agent.step(config.update_target_timing - 1)
     assert agent.state()["target_policy2/bias"].tolist() == online != [5, 0]
 
 
 def test_dueling_adds_a_value_to_the_centred_advantages_that_act():
     spaces, observations = Spaces(3, 4), np.eye(3, dtype=np.float32)
-    network = QNetwork(spaces, DQNConfig(dueling=True))
-    advantages = Policy(randomized(network), spaces, "relu").outputs(observations)
+    network = DQNNetwork(3, 4, dueling=True)
+    advantages = NumpyPolicy(randomized(network), spaces, "relu").outputs(observations)
     network.variables[-2].assign(0 * network.variables[-2])
     network.variables[-1].assign([7.0])
-    wanted = 7 + advantages - advantages.mean(1, keepdims=True)
-    np.testing.assert_allclose(network(observations), wanted, atol=1e-4)
+    expected = 7 + advantages - advantages.mean(1, keepdims=True)
+    np.testing.assert_allclose(network(observations), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("spaces", [Spaces(3, 4), Spaces(3, 2, 0, (-1, -1), (1, 1))], ids=str)
 def test_numpy_acts_by_the_distribution_that_learns(spaces):
-    network = ActorCritic(spaces, PPOConfig(**SMALL))
-    policy = Policy(randomized(network), spaces, "tanh")
+    network = build_actor_critic(spaces, PPOConfig(**SMALL))
+    policy = NumpyPolicy(randomized(network), spaces, "tanh")
     observations = np.ones((4000, 3), np.float32)
     actions = policy.sample(observations, np.random.default_rng(0))
-    wanted = network.distribution(tf.constant(observations))
-    found = policy.log_probabilities(observations, actions)
-    np.testing.assert_allclose(found, wanted.log_prob(actions), atol=1e-4)
-    np.testing.assert_allclose(policy.best(observations), wanted.mode(), atol=1e-5)
+    expected = network.distribution(tf.constant(observations))
+    actual = policy.log_probs(observations, actions)
+    np.testing.assert_allclose(actual, expected.log_prob(actions), atol=1e-4)
+    np.testing.assert_allclose(policy.greedy(observations), expected.mode(), atol=1e-5)
     if spaces.is_continuous:
-        fit = scipy.stats.kstest(np.ravel((actions - wanted.mean()) / wanted.stddev()), "norm")
+        fit = scipy.stats.kstest(np.ravel((actions - expected.mean()) / expected.stddev()), "norm")
     else:
-        chances = wanted.probs_parameter()[0].numpy().astype(float)
-        fit = scipy.stats.chisquare(np.bincount(actions), 4000 * chances / chances.sum())
+        probs = expected.probs_parameter()[0].numpy().astype(float)
+        fit = scipy.stats.chisquare(np.bincount(actions), 4000 * probs / probs.sum())
     assert fit.pvalue > 0.01
 
 
@@ -101,7 +103,7 @@ def test_epsilon_follows_both_schedules():
     assert DQNConfig(pre_step=8, round_steps=2, epsilon_factor=0.5).epsilon(14) == 0.125
 
 
-def test_seeds_repeat_and_purposes_share_none():
-    seeds = [episode_seeds(purpose, [0], 500) for purpose in Purpose]
+def test_seeds_repeat_and_phases_share_none():
+    seeds = [episode_seeds(phase, [0], 500) for phase in Phase]
     assert len({seed for some in seeds for seed in some}) == 1500
-    assert seeds[0] == episode_seeds(Purpose.TRAINING, [0], 500) != episode_seeds(0, [1], 500)
+    assert seeds[0] == episode_seeds(Phase.TRAINING, [0], 500) != episode_seeds(0, [1], 500)

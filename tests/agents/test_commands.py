@@ -55,23 +55,23 @@ def test_ppo_learns_discrete_and_continuous_actions(tfrl, env, preset):
     result = tfrl("ppo", config=preset, env=named(env), **sizes, **SMALL).json
     assert result["return"] == pytest.approx(1, abs=0.03)
     assert result["return"] == tfrl("ppo", mode="eval", env=named(env), exp_name="a").json["return"]
-    wanted = [[-0.5, 1], [0.5, 1]] if env == "Aim" else [5, 6]
-    np.testing.assert_allclose(package.Policy("runs/a").act([[-1], [1]]), wanted, atol=0.2)
+    expected = [[-0.5, 1], [0.5, 1]] if env == "Aim" else [5, 6]
+    np.testing.assert_allclose(package.Policy("runs/a").act([[-1], [1]]), expected, atol=0.2)
 
 
 def test_the_best_checkpoint_outlives_worse_ones_and_a_stop(tfrl, monkeypatch):
     scores = iter([1, 5, 2, 3, 4, 4])
 
-    def validate(agent):
+    def evaluate(agent):
         if (score := next(scores)) == 2:
             signal.raise_signal(signal.SIGTERM)
-        return score
+        return {"valid/return": score}
 
-    monkeypatch.setattr(DQN, "validate", validate)
-    plan = IDLE | {"steps": 9600, "validations": 6, "round_steps": 16, "pre_step": 10**6}
-    tfrl("dqn", **plan).refused("Stopped", "is saved", status=1)
+    monkeypatch.setattr(DQN, "evaluate", evaluate)
+    settings = IDLE | {"steps": 9600, "validations": 6, "round_steps": 16, "pre_step": 10**6}
+    tfrl("dqn", **settings).refused("Stopped", "is saved", status=1)
     assert not Path("runs/a/result.json").exists()
-    result = tfrl("dqn", **plan).json
+    result = tfrl("dqn", **settings).json
     assert (result["best_step"], result["valid_return"], result["step"]) == (3200, 5, 9600)
 
 
@@ -84,8 +84,14 @@ def test_a_seed_repeats_a_run_and_zero_is_a_seed(tfrl):
 
 
 def test_divergence_ends_the_run_and_saves_nothing_broken(tfrl, eager):
-    plan = IDLE | {"pre_step": 0, "lr": 1e30, "steps": 999, "round_steps": 1, "round_updates": 1}
-    tfrl("dqn", **plan).refused("diverged", "--lr", status=1)
+    settings = IDLE | {
+        "pre_step": 0,
+        "lr": 1e30,
+        "steps": 999,
+        "round_steps": 1,
+        "round_updates": 1,
+    }
+    tfrl("dqn", **settings).refused("diverged", "--lr", status=1)
     assert not CheckpointManager(Path("runs/a/train")).steps()
 
 
@@ -93,8 +99,8 @@ def test_divergence_ends_the_run_and_saves_nothing_broken(tfrl, eager):
     ("env", "cause"),
     [
         ("Raising", "ZeroDivisionError('division by zero') at " + __file__.rpartition("/")[0]),
-        ("Unpaid", "a reward that is not finite"),
-        ("Blind", "an observation that is not finite"),
+        ("NanReward", "a reward that is not finite"),
+        ("InfObservation", "an observation that is not finite"),
         ("Wide", "shape (1,), but its space has (3,)"),
     ],
 )
@@ -126,8 +132,8 @@ def test_every_recipe_is_valid(kind):
 
 
 def test_a_flag_is_checked_against_the_recipe_that_it_changes(tfrl, eager):
-    plan = {"env": "Pendulum-v1", "max_episode_steps": 2, "steps": 1, "epochs": 1, **SMALL}
-    assert tfrl("ppo", minibatch=2048, **plan).json["step"] == 4096
+    settings = {"env": "Pendulum-v1", "max_episode_steps": 2, "steps": 1, "epochs": 1, **SMALL}
+    assert tfrl("ppo", minibatch=2048, **settings).json["step"] == 4096
 
 
 def test_the_docs_example_plays_an_episode(tfrl, capsys):

@@ -13,13 +13,10 @@ import trustme
 
 from tests.agents.toys import named
 from tests.support import Process, children, logged, wait_until
+from tfrl.agents import impala_rpc
 from tfrl.agents.config import ImpalaConfig
-from tfrl.agents.impala import service, wire
-from tfrl.agents.impala.actor import Actor
-from tfrl.agents.impala.hosting import hosted
-from tfrl.agents.networks import ActorCritic
-from tfrl.agents.playing import blank_unrolls
-from tfrl.agents.task import Task
+from tfrl.agents.envs import EnvFactory, Unrolls
+from tfrl.agents.train import build_actor_critic
 from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub
@@ -83,13 +80,13 @@ def test_an_outside_actor_needs_the_token_and_ends_with_the_training(tfrl, tmp_p
         tls_key=str(tmp_path / "key"),
         token_file=str(token),
     )
-    with learning(tmp_path, "Aim", listening, actors=1) as (served, address):
-        assert wait_until(lambda: served.take(1, 1))[0].unrolls.actions.shape == (2, 8, 2)
+    with serving(tmp_path, "Aim", listening, actors=1) as (service, address):
+        assert wait_until(lambda: service.take(1, 1))[0].unrolls.actions.shape == (2, 8, 2)
         flags = {"learner_address": address, "tls_ca": tmp_path / "ca"}
         tfrl("impala-actor", env=named("Aim"), **flags).refused("token is missing")
         tfrl("impala-actor", token_file=token, **flags).refused("It trains on Aim-v0")
         actor = Process(tmp_path, "impala-actor", env=named("Aim"), token_file=token, **flags)
-        actor.until(lambda: len(served._actors) == 2)
+        actor.until(lambda: len(service._actors) == 2)
     assert actor.finish().status == 0
 
 
@@ -99,53 +96,65 @@ def test_an_actors_failure_ends_the_learner_with_its_cause(tfrl, tmp_path):
 
 
 @contextlib.contextmanager
-def learning(folder, env, listening=None, actors=0):
-    """The learner's side of the protocol, without updates."""
-    task = Task(named(env))
-    config = ImpalaConfig(task.id, actors=actors, queue_unrolls=4, **SMALL)
-    served = service.Service(task, config, np.random.default_rng(0))
-    served.publish(values(by_path(ActorCritic(task.spaces, config).acting)), 3)
-    with hosted(served, config, listening or ListenConfig(port=0), folder, lambda: True):
-        yield served, (folder / "address").read_text().strip()
+def serving(folder, env, listening=None, actors=0):
+    """Serves the learner's side of the protocol, without updates."""
+    env_factory = EnvFactory(named(env))
+    config = ImpalaConfig(env_factory.id, actors=actors, queue_unrolls=4, **SMALL)
+    service = impala_rpc.LearnerService(env_factory, config, np.random.default_rng(0))
+    service.publish(
+        values(by_path(build_actor_critic(env_factory.spaces, config).policy_variables)), 3
+    )
+    service.is_training_done = True
+    with impala_rpc.host_actors(service, config, listening or ListenConfig(port=0), folder):
+        yield service, (folder / "address").read_text().strip()
 
 
 def test_the_queue_blocks_counts_a_repeat_once_and_refuses_nonsense(tmp_path, monkeypatch):
-    monkeypatch.setattr(service, "_PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr(service, "_FAREWELL_SECONDS", 0)
-    with learning(tmp_path, "Signs") as (served, address), grpc.insecure_channel(address) as line:
-        stub, blank = LearnerStub(line), blank_unrolls(Task(named("Signs")).spaces, 2, 8)
-        terms = stub.Join(pb.JoinRequest(env="Signs-v0", observations=1, actions=2), timeout=30)
+    monkeypatch.setattr(impala_rpc, "_QUEUE_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(impala_rpc, "_DRAIN_SECONDS", 0)
+    with (
+        serving(tmp_path, "Signs") as (service, address),
+        grpc.insecure_channel(address) as channel,
+    ):
+        stub, zeros = LearnerStub(channel), Unrolls.zeros(EnvFactory(named("Signs")).spaces, 2, 8)
+        joined = stub.Join(pb.JoinRequest(env="Signs-v0", observations=1, actions=2), timeout=30)
 
         def submit(sequence, **changes):
-            submission = wire.Submission(blank._replace(**changes), blank.rewards, sequence, [])
+            submission = impala_rpc.Submission(
+                zeros._replace(**changes), zeros.rewards, sequence, []
+            )
             try:
-                stub.Submit(wire.pack_submission(submission, terms.actor_id, sequence), timeout=30)
+                stub.Submit(
+                    impala_rpc.encode_submission(submission, joined.actor_id, sequence), timeout=30
+                )
             except grpc.RpcError as error:
                 return error.code().name
             return "OK"
 
         assert [submit(n) for n in (1, 1, 2, 3)] == ["OK", "OK", "OK", "UNAVAILABLE"]
-        assert [submission.version for submission in served.take(2, 0)] == [1, 2]
+        assert [submission.version for submission in service.take(2, 0)] == [1, 2]
         for nonsense in (
-            {"actions": blank.actions + 2},
-            {"rewards": blank.rewards + np.nan},
-            {"rewards": blank.rewards[:1]},
-            {"terminated": ~blank.ends},
+            {"actions": zeros.actions + 2},
+            {"rewards": zeros.rewards + np.nan},
+            {"rewards": zeros.rewards[:1]},
+            {"terminated": ~zeros.ends},
         ):
             assert submit(3, **nonsense) == "INVALID_ARGUMENT"
-        assert not served.take(1, 0)
+        assert not service.take(1, 0)
 
 
 def test_a_silent_actor_is_reported_and_joins_again(tmp_path, monkeypatch, caplog):
-    with learning(tmp_path, "Signs") as (served, address):
-        actor = Actor(Task(named("Signs")), Connection("learner", address, 30, Credentials()))
-        (thread := threading.Thread(target=actor.play_until_finished)).start()
-        assert wait_until(lambda: served.take(1, 1))[0].version == 3
-        monkeypatch.setattr(service, "SILENCE_SECONDS", -1)
-        served.dismiss_silent()
+    with serving(tmp_path, "Signs") as (service, address):
+        actor = impala_rpc.ImpalaActor(
+            EnvFactory(named("Signs")), Connection("learner", address, 30, Credentials())
+        )
+        (thread := threading.Thread(target=actor.run)).start()
+        assert wait_until(lambda: service.take(1, 1))[0].version == 3
+        monkeypatch.setattr(impala_rpc, "_SILENCE_SECONDS", -1)
+        service.drop_silent_actors()
         assert "has been silent" in caplog.text
         for _ in range(6):  # More than were under way.
-            wait_until(lambda: served.take(1, 1))
+            wait_until(lambda: service.take(1, 1))
     thread.join(30)
     assert not thread.is_alive()
 
@@ -153,4 +162,4 @@ def test_a_silent_actor_is_reported_and_joins_again(tmp_path, monkeypatch, caplo
 def test_weights_of_the_wrong_size_are_refused():
     with pytest.raises(InputError, match="kernel has 0 bytes"):
         layers = [pb.Weights.Layer(bias=bytes(8))] * 3
-        wire.unpack_policy(pb.Weights(layers=layers), Task(named("Signs")).spaces)
+        impala_rpc.decode_policy(pb.Weights(layers=layers), EnvFactory(named("Signs")).spaces)

@@ -10,7 +10,7 @@ def named(name):
 
 
 class Steady(gymnasium.Env):
-    """Every step pays 1."""
+    """Every step has a reward of 1."""
 
     observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Discrete(2)
 
@@ -25,13 +25,13 @@ class Steady(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        reward, self.steps = self.pay(action), self.steps + 1
+        reward, self.steps = self.reward_for(action), self.steps + 1
         return self.observe(), reward, self.terminates, False, {}
 
     def observe(self):
         return np.ones(1, np.float32)
 
-    def pay(self, action):
+    def reward_for(self, action):
         return 1.0
 
 
@@ -41,7 +41,7 @@ class Counter(Steady):
 
 
 class Signs(Steady):
-    """Action 5 pays for a negative observation, and 6 for a positive one."""
+    """Action 5 is rewarded for a negative observation, and 6 for a positive one."""
 
     action_space = spaces.Discrete(2, start=5)
 
@@ -49,7 +49,7 @@ class Signs(Steady):
         self.shown = self.np_random.choice([-1.0, 1.0])
         return np.array([self.shown])
 
-    def pay(self, action):
+    def reward_for(self, action):
         return float((action == 6) == (self.shown > 0))
 
 
@@ -58,7 +58,7 @@ class Aim(Signs):
 
     action_space = spaces.Box(-1, 1, (2,))
 
-    def pay(self, action):
+    def reward_for(self, action):
         return action[1] - (action[0] - self.shown / 2) ** 2
 
 
@@ -71,8 +71,8 @@ for name, kind, arguments in [
     ("Picture", Steady, {"observation_space": spaces.Box(0, 1, (2, 2))}),
     ("Keys", Steady, {"action_space": spaces.MultiBinary(2)}),
     ("Wide", Steady, {"observation_space": spaces.Box(0, 1, (3,))}),
-    ("Raising", Steady, {"pay": lambda action: 1 / 0}),
-    ("Unpaid", Steady, {"pay": lambda action: np.nan}),
-    ("Blind", Steady, {"observe": lambda: np.array([np.inf])}),
+    ("Raising", Steady, {"reward_for": lambda action: 1 / 0}),
+    ("NanReward", Steady, {"reward_for": lambda action: np.nan}),
+    ("InfObservation", Steady, {"observe": lambda: np.array([np.inf])}),
 ]:
     gymnasium.register(f"{name}-v0", kind, max_episode_steps=3, kwargs=arguments)

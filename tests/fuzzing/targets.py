@@ -21,8 +21,8 @@ from google.protobuf.message import DecodeError
 
 from tests.critic import toy
 from tests.support import record
-from tfrl.agents.impala import wire as impala_wire
-from tfrl.agents.playing import blank_unrolls
+from tfrl.agents import impala_rpc
+from tfrl.agents.envs import Unrolls
 from tfrl.agents.policy import LAYERS, Spaces
 from tfrl.applications.active_learning.corpus import read_columns
 from tfrl.applications.evolution import results as evolution_results
@@ -248,27 +248,27 @@ def game(path):
 
 
 def unrolls(path):
-    read = impala_wire.unpack_submission(message(impala_pb2.SubmitRequest, path), SPACES, 2, 3)
-    assert all(np.isfinite(array).all() for array in (*read.unrolls, read.log_probabilities))
+    read = impala_rpc.decode_submission(message(impala_pb2.SubmitRequest, path), SPACES, 2, 3)
+    assert all(np.isfinite(array).all() for array in (*read.unrolls, read.log_probs))
     assert np.isin(read.unrolls.actions, [0, 1]).all()
 
 
 def weights(path):
-    policy = impala_wire.unpack_policy(message(impala_pb2.Weights, path), SPACES)
+    policy = impala_rpc.decode_policy(message(impala_pb2.Weights, path), SPACES)
     with np.errstate(all="ignore"):
         assert policy.outputs(np.ones((1, 2), np.float32)).shape == (1, 2)
 
 
 def _unrolls():
-    blank = blank_unrolls(SPACES, 2, 3)
-    submission = impala_wire.Submission(blank, blank.rewards, 7, [])
-    return [impala_wire.pack_submission(submission, "a", 1).SerializeToString()]
+    blank = Unrolls.zeros(SPACES, 2, 3)
+    submission = impala_rpc.Submission(blank, blank.rewards, 7, [])
+    return [impala_rpc.encode_submission(submission, "a", 1).SerializeToString()]
 
 
 def _weights():
     parts = {"kernel": np.ones((2, 2), np.float32), "bias": np.ones(2, np.float32)}
     arrays = {f"{layer}/{part}": array for layer in LAYERS for part, array in parts.items()}
-    return [impala_wire.pack_weights(arrays, 7).SerializeToString()]
+    return [impala_rpc.encode_weights(arrays, 7).SerializeToString()]
 
 
 def _parquet():

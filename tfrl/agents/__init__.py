@@ -1,5 +1,6 @@
 """DQN, PPO and IMPALA for Gymnasium environments.
 
-Networks learn in TensorFlow and act in NumPy, where one observation costs microseconds.
-Shapes: B environments or unrolls, T steps, O observed numbers, A actions or action dimensions.
+The networks learn in TensorFlow and act in NumPy, where one observation costs microseconds.
+In shapes, B counts environments or unrolls, T steps, O the numbers in an observation, and A the
+discrete actions or the dimensions of a continuous one.
 """

@@ -1,104 +1,122 @@
-"""DQN (Mnih et al. 2015) and Double DQN, with optional dueling and prioritised replay."""
+"""DQN (Mnih et al. 2015) and Double DQN, with optional dueling and prioritized replay."""
 
 import functools
 
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent
 from tfrl.agents.config import DQNConfig
-from tfrl.agents.networks import QNetwork
-from tfrl.agents.playing import Unrolls
-from tfrl.agents.policy import Array, Policy
-from tfrl.agents.task import Task
+from tfrl.agents.envs import EnvFactory, Unrolls
+from tfrl.agents.networks import DQNNetwork
+from tfrl.agents.policy import Array, NumpyPolicy
+from tfrl.agents.train import Agent
 from tfrl.errors import InputError
 from tfrl.rl.replay import ReplayBuffer
 from tfrl.rl.returns import one_step_returns
 from tfrl.training.checkpoints import Arrays, Checkpoint
 from tfrl.training.distribute import compiled
+from tfrl.training.loop import StepResult
 from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
-from tfrl.training.solo import StepResult
 
-_REPLAY = "replay/"
+_REPLAY = "replay/"  # The prefix of the replay buffer's arrays in a checkpoint.
 
 
 class DQN(Agent):
-    """A round plays some steps, then takes all its updates in one compiled call."""
+    """Learns in rounds. A round plays some steps, then makes its updates in one compiled call."""
 
-    def __init__(self, task: Task, config: DQNConfig) -> None:
-        if task.spaces.is_continuous:
+    config: DQNConfig
+
+    def __init__(self, env_factory: EnvFactory, config: DQNConfig) -> None:
+        spaces = env_factory.spaces
+        if spaces.is_continuous:
             raise InputError(
-                f"--env={task.id} has the action space Box, but DQN needs Discrete. Use `tfrl ppo`."
+                f"--env={env_factory.id} has the action space Box, but DQN needs Discrete."
+                " Use `tfrl ppo`."
             )
-        self._config, self._replay = config, ReplayBuffer(config.rmsize, config.priority_exponent)
-        self._online, self._target = (QNetwork(task.spaces, config, x) for x in ("", "target_"))
+        sizes = spaces.observations, spaces.actions, (config.hidden1, config.hidden2)
+        build = functools.partial(DQNNetwork, *sizes, config.dueling, config.init_w, config.seed)
+        self._online, self._target = build(), build(prefix="target_")
         self._optimizer = adam("optimizer", self._online.variables, config.lr, 1e-8)
         variables = [*self._online.variables, *self._target.variables, *self._optimizer.variables]
-        super().__init__(task, config, self._online, variables)
-        self._round = compiled(self._update_all)
+        super().__init__(env_factory, config, self._online, variables)
+        self._replay = ReplayBuffer(config.rmsize, config.priority_exponent)
+        self._compiled_round = compiled(self._update_round)
 
-    def start(self, resumed: Checkpoint | None) -> None:
-        super().start(resumed)
-        if resumed:
-            stored = {k: x for k, x in resumed.arrays.items() if k.startswith(_REPLAY)}
-            self._replay.restore({k.removeprefix(_REPLAY): x for k, x in stored.items()})
-        self._players = self._open_players(1)
+    def start(self, step: int) -> None:
+        super().start(step)
+        self._collector = self._open_collector(1)
 
     def state(self) -> Arrays:
-        return super().state() | {_REPLAY + k: x for k, x in self._replay.state().items()}
+        replay = {_REPLAY + name: array for name, array in self._replay.state().items()}
+        return super().state() | replay
 
-    def advance(self, step: int) -> StepResult:
-        config, epsilon = self._config, self._config.epsilon(step)
-        choose = functools.partial(self._explore, self.policy(), epsilon)
-        unrolls, episodes = self._players.play(choose, config.round_steps)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        super().restore(checkpoint)
+        names = [name for name in checkpoint.arrays if name.startswith(_REPLAY)]
+        self._replay.restore({x.removeprefix(_REPLAY): checkpoint.arrays[x] for x in names})
+
+    def step(self, step: int) -> StepResult:
+        """Plays one round, and learns from the replay buffer if the random start is over."""
+        config, epsilon = self.config, self.config.epsilon(step)
+        act = functools.partial(self._epsilon_greedy, self.policy(), epsilon)
+        unrolls, episodes = self._collector.collect(act, config.round_steps)
         self._replay.add({name: array[0] for name, array in unrolls._asdict().items()})
-        figures = self._learn(step) if step + config.round_steps >= config.pre_step else {}
-        rows = [episode.row() for episode in episodes]
-        return StepResult(config.round_steps, figures | {"epsilon": epsilon}, rows)
+        metrics = self._learn(step) if step + config.round_steps >= config.pre_step else {}
+        rows = [episode.metrics() for episode in episodes]
+        return StepResult(metrics | {"epsilon": epsilon}, config.round_steps, rows)
 
-    def _explore(self, policy: Policy, epsilon: float, observations: Array) -> Array:
-        if self._random.random() < epsilon:
-            return np.array([self._random.integers(self.task.spaces.actions)])
-        return policy.best(observations)
+    def _epsilon_greedy(self, policy: NumpyPolicy, epsilon: float, observations: Array) -> Array:
+        if self._rng.random() < epsilon:
+            return np.array([self._rng.integers(policy.spaces.actions)])
+        return policy.greedy(observations)
 
     def _learn(self, step: int) -> dict[str, float]:
-        config, shape = self._config, (self._config.round_updates, self._config.bsize)
-        sample = self._replay.sample(shape[0] * shape[1], self._random)
+        config, shape = self.config, (self.config.round_updates, self.config.bsize)
+        sample = self._replay.sample(config.round_updates * config.bsize, self._rng)
         batches = Unrolls(**{k: x.reshape(*shape, *x.shape[1:]) for k, x in sample.items.items()})
+        weights = sample.weights.reshape(shape)
         period = config.update_target_timing
-        copies = np.array((step + config.round_steps) // period > step // period)
-        rate = self._annealed(config.lr, config.anneal_lr, step)
-        errors, figures = self._round(batches, sample.weights.reshape(shape), copies, rate)
-        if config.priority_exponent and np.isfinite(errors).all():
-            self._replay.update_priorities(sample.ids, errors.numpy().ravel())
-        return {name: float(value.numpy()) for name, value in figures.items()}
+        sync_target = np.array((step + config.round_steps) // period > step // period)
+        lr = self._schedule(config.lr, config.anneal_lr, step)
+        td_errors, metrics = self._compiled_round(batches, weights, sync_target, lr)
+        if config.priority_exponent and np.isfinite(td_errors).all():
+            self._replay.update_priorities(sample.ids, td_errors.numpy().ravel())
+        return {name: float(value.numpy()) for name, value in metrics.items()}
 
-    def _update_all(
-        self, batches: Unrolls, weights: tf.Tensor, copies: tf.Tensor, rate: tf.Tensor
+    def _update_round(
+        self, batches: Unrolls, weights: tf.Tensor, sync_target: tf.Tensor, lr: tf.Tensor
     ) -> tuple[tf.Tensor, Scalars]:
-        """The first axis counts updates. Returns the TD errors, and the figures' means."""
-        self._optimizer.learning_rate.assign(rate)
+        """Makes U updates in turn. Returns the absolute TD errors [U, B] and the mean metrics.
+
+        Args:
+            batches: The transitions of each update, [U, B, ...].
+            weights: Their importance weights, [U, B].
+            sync_target: Whether the target network first takes the online network's weights.
+            lr: The learning rate.
+        """
+        self._optimizer.learning_rate.assign(lr)
         for target, online in zip(self._target.variables, self._online.variables, strict=True):
-            target.assign(tf.where(copies, online.value, target.value))
+            target.assign(tf.where(sync_target, online.value, target.value))
         inputs = batches, weights, self._target(batches.next_observations)
-        figures = in_turn(self._update, inputs, ("loss", "q", "td_error", "gradient_norm"))
-        errors = figures["td_error"] = tf.abs(figures["td_error"])
-        return errors, tf.nest.map_structure(tf.reduce_mean, figures)
+        metrics = in_turn(self._update, inputs, ("loss", "q", "td_error", "gradient_norm"))
+        metrics["td_error"] = tf.abs(metrics["td_error"])
+        return metrics["td_error"], tf.nest.map_structure(tf.reduce_mean, metrics)
 
     def _update(self, batch: Unrolls, weights: tf.Tensor, target_q: tf.Tensor) -> Scalars:
-        config = self._config
-        choosing_q = self._online(batch.next_observations) if config.double else target_q
+        """Makes one update. `target_q` [B, A] is the target network's output at the next states."""
+        config = self.config
+        selector_q = self._online(batch.next_observations) if config.double else target_q
         discounts = tf.where(batch.terminated, 0.0, float(config.discount_rate))
-        targets = one_step_returns(batch.rewards, discounts, choosing_q, target_q)
+        targets = one_step_returns(batch.rewards, discounts, selector_q, target_q)
         with tf.GradientTape() as tape:
-            taken = tf.one_hot(batch.actions, self.task.spaces.actions)
-            q = tf.reduce_sum(taken * self._online(batch.observations), -1)
-            errors = targets - q
-            loss = tf.reduce_mean(weights * (_huber(errors) if config.huber else errors**2))
+            one_hot_actions = tf.one_hot(batch.actions, self._online.num_actions)
+            q = tf.reduce_sum(one_hot_actions * self._online(batch.observations), -1)
+            td_errors = targets - q
+            loss = tf.reduce_mean(weights * (_huber(td_errors) if config.huber else td_errors**2))
         norm = apply_gradients(
             tape, loss, self._online.variables, self._optimizer, config.max_grad_norm
         )
-        return {"loss": loss, "q": q, "td_error": errors, "gradient_norm": norm}
+        return {"loss": loss, "q": q, "td_error": td_errors, "gradient_norm": norm}
 
 
 def _huber(errors: tf.Tensor) -> tf.Tensor:

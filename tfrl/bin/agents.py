@@ -1,4 +1,4 @@
-"""What `dqn`, `ppo` and `impala` share: finding a run's settings, training it, and testing it."""
+"""What `dqn`, `ppo` and `impala` share: resolving a run's settings, training it, and testing it."""
 
 import dataclasses
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfrl.agents.config import AgentConfig, run_kind
+from tfrl.agents.config import AgentConfig
 from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.errors import InputError
 from tfrl.flags import Given
@@ -16,10 +16,11 @@ from tfrl.settings import Settings, setting
 from tfrl.training.devices import CPU, start_tensorflow
 from tfrl.training.imports import require_extra
 from tfrl.training.processes import stop_requests
+from tfrl.training.run_dir import RunDir, RunKind
 
 if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.task import Task
+    from tfrl.agents.envs import EnvFactory
+    from tfrl.agents.train import Agent
 
 _log = logging.getLogger(__name__)
 
@@ -29,60 +30,70 @@ _EVAL_FLAGS = ("env", "max_episode_steps", "seed")
 
 
 @dataclasses.dataclass(frozen=True)
-class Job(Settings):
+class AgentOptions(Settings):
+    """What to do with an agent's run, and where. A run does not store these."""
+
     mode: str = setting(
-        "train", "`eval` only tests the best checkpoint.", choices=("train", "eval")
+        "train", "Whether to train, or only to test the best checkpoint.", choices=("train", "eval")
     )
     log_root: str = setting("runs", "The folder that holds runs.")
-    exp_name: str = setting("", "This run's folder within it; if unset, like dqn-CartPole-v1.")
+    exp_name: str = setting("", "This run's folder within it. The default is like dqn-CartPole-v1.")
     eval_episodes: int = setting(100, "Episodes in the test of the best checkpoint.", at_least=1)
-    gpu_num: int = setting(CPU, "A GPU's number; -1 takes the CPU.", at_least=CPU)
+    gpu_num: int = setting(CPU, "The number of the GPU to use, or -1 for the CPU.", at_least=CPU)
 
 
 def run_agent(
     command: str,
-    job: Job,
-    asked: Config,
+    options: AgentOptions,
+    parsed: Config,
     given: Given,
-    build: "Callable[[Task, Config, Path], Agent]",
+    build: "Callable[[EnvFactory, Config, Path], Agent]",
 ) -> dict[str, Any]:
-    require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
-    name = job.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', asked.env)}"
-    folder = Path(job.log_root, name)
-    modes = {"train": (*asked.flat(), *ListenConfig().flat()), "eval": _EVAL_FLAGS}
-    overrides = flags_for_mode(given, job.mode, modes, folder)
-    with stop_requests() as stop:
-        start_tensorflow(job.gpu_num, threads=1)  # These networks are too small to share out.
-        from tfrl.agents.job import test, train
-        from tfrl.agents.task import Task
-        from tfrl.training.solo import RunDir
+    """Runs an agent's command, and returns its JSON result.
 
-        run = RunDir(folder)
-        stored = run.flags(command) if job.mode == "eval" else run.earlier_flags(command)
-        flags = (stored or _own_recipe(command, asked.env, given)) | overrides
-        config = type(asked).from_flat(flags)
+    Args:
+        command: The command's name.
+        options: The flags that all three commands take.
+        parsed: The agent's settings as the command line alone gives them.
+        given: The command line.
+        build: Makes the agent from its environment, its resolved settings and its run's folder.
+    """
+    require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
+    name = options.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', parsed.env)}"
+    run = RunDir(Path(options.log_root, name), RunKind(command, length_flag="steps"))
+    modes = {"train": (*parsed.flat(), *ListenConfig().flat()), "eval": _EVAL_FLAGS}
+    flags = flags_for_mode(given, options.mode, modes, run.path)
+    with stop_requests() as stop:
+        start_tensorflow(options.gpu_num, threads=1)  # These networks are too small for more.
+        from tfrl.agents.envs import EnvFactory
+        from tfrl.agents.train import evaluate_best, train
+
+        if options.mode == "eval":
+            config = run.load_config(type(parsed), flags)
+        else:
+            recipe = {} if run.is_resumed or given.recipe else _recipe_for(command, parsed.env)
+            config = run.resolve(type(parsed), flags, recipe)
         if ":" in config.env and "env" not in given.values:
             raise InputError(
                 f"A run folder may not run code. To allow it, give --env={config.env}."
             )
-        task = Task(config.env, config.max_episode_steps)
-        if job.mode == "train":
-            agent = build(task, config, folder)
-            with run.owned(run_kind(command)):
-                figures = train(run, command, agent, config, stop)
-                figures |= test(run, task, config.seed, job.eval_episodes)
-                run.write_result(figures)
-    if job.mode == "eval":  # It has nothing to save, so a signal may end it at once.
-        figures = test(run, task, config.seed, job.eval_episodes)
+        env_factory = EnvFactory(config.env, config.max_episode_steps)
+        if options.mode == "train":
+            metrics = train(run, build(env_factory, config, run.path), options.eval_episodes, stop)
+    if options.mode == "eval":  # It has nothing to save, so a signal may end it at once.
+        metrics = evaluate_best(run, env_factory, config.seed, options.eval_episodes)
     print(
-        f"{folder}: return {figures['return']:.1f} (standard deviation {figures['return_std']:.1f})"
-        f" on {job.eval_episodes} fresh episodes, at step {figures['best_step']:,}."
+        f"{run.path}: return {metrics['return']:.1f} (standard deviation"
+        f" {metrics['return_std']:.1f}) on {options.eval_episodes} fresh episodes, at step"
+        f" {metrics['best_step']:,}."
     )
-    return figures | {"run_dir": str(folder)}
+    return metrics | {"run_dir": str(run.path)}
 
 
-def _own_recipe(command: str, env: str, given: Given) -> dict[str, Any]:
+def _recipe_for(command: str, env: str) -> dict[str, Any]:
+    """Returns the flags of the shipped recipe that is named like `env`, if there is one."""
     name = env.partition("-")[0].lower()
-    if recipe := {} if given.recipe else shipped_recipe(command, name):
+    recipe = shipped_recipe(command, name)
+    if recipe:
         _log.info("Using --config=%s.", name)
     return recipe

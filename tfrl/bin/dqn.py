@@ -14,23 +14,23 @@ from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.task import Task
+    from tfrl.agents.envs import EnvFactory
+    from tfrl.agents.train import Agent
 
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    job: agents.Job = agents.Job()
+    common: agents.AgentOptions = agents.AgentOptions()
     config: DQNConfig = DQNConfig()
 
 
 @memory_advice("Lower --rmsize, --bsize or --round_updates.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    def build(task: "Task", config: DQNConfig, folder: Path) -> "Agent":
+    def build(env_factory: "EnvFactory", config: DQNConfig, folder: Path) -> "Agent":
         from tfrl.agents.dqn import DQN
 
-        return DQN(task, config)
+        return DQN(env_factory, config)
 
-    return agents.run_agent("dqn", options.job, options.config, given, build)
+    return agents.run_agent("dqn", options.common, options.config, given, build)

@@ -16,8 +16,8 @@ from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.task import Task
+    from tfrl.agents.envs import EnvFactory
+    from tfrl.agents.train import Agent
 
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 DEFAULTS = {"port": 0}
@@ -25,16 +25,16 @@ DEFAULTS = {"port": 0}
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    job: agents.Job = agents.Job()
+    common: agents.AgentOptions = agents.AgentOptions()
     config: ImpalaConfig = ImpalaConfig()
     listening: ListenConfig = ListenConfig()
 
 
 @memory_advice("Lower --queue_unrolls, --batch_size or --unroll_length.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    def build(task: "Task", config: ImpalaConfig, folder: Path) -> "Agent":
-        from tfrl.agents.impala.learner import Impala
+    def build(env_factory: "EnvFactory", config: ImpalaConfig, folder: Path) -> "Agent":
+        from tfrl.agents.impala import Impala
 
-        return Impala(task, config, options.listening, folder)
+        return Impala(env_factory, config, options.listening, folder)
 
-    return agents.run_agent("impala", options.job, options.config, given, build)
+    return agents.run_agent("impala", options.common, options.config, given, build)

@@ -14,7 +14,9 @@ from tfrl.training.imports import require_extra
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    learner_address: str = setting("", "HOST:PORT, as in the learner's log and its file `address`.")
+    learner_address: str = setting(
+        "", "The learner's HOST:PORT, as in its log and its file `address`."
+    )
     env: str = env_setting()
     credentials: Credentials = Credentials()
     wait_seconds: float = setting(60.0, "How long to wait for an absent learner.", at_least=0)
@@ -23,12 +25,14 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(learner_address=options.learner_address)
     require_extra("agents", "gymnasium")
-    from tfrl.agents.impala.actor import Actor
-    from tfrl.agents.task import Task
+    from tfrl.agents.envs import EnvFactory
+    from tfrl.agents.impala_rpc import ImpalaActor
     from tfrl.rpc.client import Connection
 
-    learner = options.learner_address, options.wait_seconds, options.credentials
-    actor = Actor(Task(options.env), Connection("learner", *learner))
-    actor.play_until_finished()
+    env_factory = EnvFactory(options.env)
+    address, credentials = options.learner_address, options.credentials
+    connection = Connection("learner", address, options.wait_seconds, credentials)
+    actor = ImpalaActor(env_factory, connection)
+    actor.run()
     print(f"Training is done. This actor played {actor.steps:,} steps.")
     return {"steps": actor.steps}

@@ -14,23 +14,23 @@ from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.task import Task
+    from tfrl.agents.envs import EnvFactory
+    from tfrl.agents.train import Agent
 
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    job: agents.Job = agents.Job()
+    common: agents.AgentOptions = agents.AgentOptions()
     config: PPOConfig = PPOConfig()
 
 
 @memory_advice("Lower --envs or --rollout_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    def build(task: "Task", config: PPOConfig, folder: Path) -> "Agent":
+    def build(env_factory: "EnvFactory", config: PPOConfig, folder: Path) -> "Agent":
         from tfrl.agents.ppo import PPO
 
-        return PPO(task, config)
+        return PPO(env_factory, config)
 
-    return agents.run_agent("ppo", options.job, options.config, given, build)
+    return agents.run_agent("ppo", options.common, options.config, given, build)
