@@ -16,18 +16,18 @@ def values_and_gradients(function, arrays, weights):
 
 
 @pytest.mark.parametrize("share", [0, 0.2, 0.5, 1])
-def test_chunks_of_real_rows_give_the_plain_softmaxs_values_and_gradients(share):
+def test_chunks_of_unmasked_rows_give_the_plain_softmaxs_values_and_gradients(share):
     assert chunk_size(np.prod(SHAPE)) == 132
     generator = np.random.default_rng(0)
     shapes = (*SHAPE, 4), (4, 7), (7,), (*SHAPE, 3)
     *arrays, weights = (tf.constant(generator.normal(size=s), tf.float32) for s in shapes)
-    words = tf.constant(generator.integers(0, 7, (*SHAPE, 3)), tf.int32)  # Some twice in a row.
-    real = tf.constant(generator.random(SHAPE) < share)
+    ids = tf.constant(generator.integers(0, 7, (*SHAPE, 3)), tf.int32)  # Some twice in a row.
+    mask = tf.constant(generator.random(SHAPE) < share)
 
     def plain(inputs, kernel, bias):
-        chosen = tf.gather(tf.nn.log_softmax(inputs @ kernel + bias), words, batch_dims=2)
-        return tf.where(real[..., None], chosen, 0.0)
+        chosen = tf.gather(tf.nn.log_softmax(inputs @ kernel + bias), ids, batch_dims=2)
+        return tf.where(mask[..., None], chosen, 0.0)
 
-    ours = values_and_gradients(lambda *x: log_softmax_at(*x, words, real), arrays, weights)
+    ours = values_and_gradients(lambda *x: log_softmax_at(*x, ids, mask), arrays, weights)
     for found, expected in zip(ours, values_and_gradients(plain, arrays, weights), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)

@@ -1,1 +1,1 @@
-"""The recurrences and attention that models share."""
+"""Layers and operations that the models share, written so that XLA compiles them well."""

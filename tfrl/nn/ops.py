@@ -1,12 +1,4 @@
-"""Matrix products over the last axis.
-
-A loop over time that XLA can compile and differentiate.
-
-A softmax over a large vocabulary, read at a few words and computed for real rows only.
-
-Real rows are packed to the front and taken in chunks, so the work follows their number while the
-compiled shape does not. Only the logits are kept for the backward pass.
-"""
+"""Matrix products, a loop over time and a large softmax, in forms that XLA runs fast."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,22 +8,22 @@ import tensorflow as tf
 
 
 def dense(name: str, inputs: int, units: int, **options: Any) -> keras.layers.Dense:
-    """A layer whose weights exist from the start, so that a checkpoint can fill them."""
+    """Returns a built `Dense` layer, so that a checkpoint can fill its weights before any call."""
     layer = keras.layers.Dense(units, name=name, **options)
     layer.build((None, inputs))
     return layer
 
 
 def matmul(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """[..., I] × [I, O] in the kernel's precision -> float32 [..., O].
+    """Returns `inputs` [..., I] × `kernel` [I, O] as float32, computed in the kernel's precision.
 
-    It is one product. With `@`, the kernel's gradient takes many.
+    Its gradient for the kernel is one product, where that of `@` would be a batch of them.
     """
     return tf.cast(tf.tensordot(tf.cast(inputs, kernel.dtype), kernel, 1), tf.float32)
 
 
 def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor, precision: tf.DType) -> tf.Tensor:
-    """[..., I] and [..., O] -> the gradient [I, O] of the kernel in `times`."""
+    """Returns the gradient [I, O] of `matmul`'s kernel, given `d_outputs` [..., O]."""
     rows = [tf.cast(tf.reshape(x, [-1, x.shape[-1]]), precision) for x in (inputs, d_outputs)]
     return tf.matmul(*rows, transpose_a=True)
 
@@ -55,11 +47,11 @@ def scan(
     reverse: bool = False,
     limit: tf.Tensor | None = None,
 ) -> tuple[State, Any]:
-    """Run `state, output = step(state, inputs[t])` along the first axis, and stack the outputs.
+    """Runs `state, output = step(state, inputs[t])` along the first axis, and stacks the outputs.
 
     `state`, `inputs` and the outputs may be nested. Unlike `tf.scan`, the state itself is not
     stacked, and outputs may have a structure of their own. Steps from `limit` on are left out,
-    and their outputs are zero: it saves their work without a new shape to compile.
+    and their outputs are zero, which saves their work without a new shape to compile.
     """
     length = tf.shape(tf.nest.flatten(inputs)[0])[0]
     end = length if limit is None else limit
@@ -85,68 +77,81 @@ def _array(element: tf.Tensor, length: tf.Tensor) -> tf.TensorArray:
 
 
 # Each chunk reads the kernel and adds to its gradient, which costs about as much as 50 rows.
-_FEWEST_ROWS, _MOST_CHUNKS = 128, 8
+_MIN_CHUNK_ROWS, _MAX_CHUNKS = 128, 8
 
 
 def chunk_size(rows: int) -> int:
-    return -(-rows // min(max(rows // _FEWEST_ROWS, 1), _MOST_CHUNKS))
+    """Returns how many of so many rows `log_softmax_at` takes at a time."""
+    return -(-rows // min(max(rows // _MIN_CHUNK_ROWS, 1), _MAX_CHUNKS))
 
 
 def log_softmax_at(
-    inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, words: tf.Tensor, real: tf.Tensor
+    inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, ids: tf.Tensor, mask: tf.Tensor
 ) -> tf.Tensor:
-    """inputs: [..., H]; kernel: [H, V]; words: [..., K]; real: bool [...] -> [..., K], or 0."""
-    rows = real.shape.num_elements()
+    """Returns log softmax(`inputs` × `kernel` + `bias`) at `ids`, or 0 where `mask` is false.
+
+    `inputs` is [..., H], `kernel` [H, V], `mask` [...], and `ids` and the result are [..., K].
+    The rows in the mask are packed to the front and taken in chunks, so the work follows their
+    number while the compiled shape does not. Only the logits are kept for the backward pass.
+    """
+    rows = mask.shape.num_elements()
+    if rows is None:  # Chunks need a static shape.
+        everything = tf.nn.log_softmax(matmul(inputs, kernel) + bias)
+        return tf.where(
+            mask[..., None], tf.gather(everything, ids, batch_dims=mask.shape.rank), 0.0
+        )
     size = chunk_size(rows)
     chunks = -(-rows // size)
-    flags = tf.reshape(tf.cast(real, tf.int32), [rows])
-    count, ahead = tf.reduce_sum(flags), tf.cumsum(flags, exclusive=True)
-    places = tf.where(flags == 1, ahead, count + tf.range(rows) - ahead)
+    is_kept = tf.reshape(tf.cast(mask, tf.int32), [rows])
+    count, kept_before = tf.reduce_sum(is_kept), tf.cumsum(is_kept, exclusive=True)
+    packed_rows = tf.where(is_kept == 1, kept_before, count + tf.range(rows) - kept_before)
 
     def packed(x: tf.Tensor) -> tf.Tensor:
         flat = tf.scatter_nd(
-            places[:, None], tf.reshape(x, [rows, -1]), [chunks * size, x.shape[-1]]
+            packed_rows[:, None], tf.reshape(x, [rows, -1]), [chunks * size, x.shape[-1]]
         )
         return tf.reshape(flat, [chunks, size, -1])
 
-    chosen = _by_chunks(packed(inputs), kernel, bias, packed(words), (count + size - 1) // size)
-    chosen = tf.gather(tf.reshape(chosen, [chunks * size, -1]), places)
-    return tf.where(real[..., None], tf.reshape(chosen, words.shape), 0.0)
+    log_probs = _by_chunks(packed(inputs), kernel, bias, packed(ids), (count + size - 1) // size)
+    log_probs = tf.gather(tf.reshape(log_probs, [chunks * size, -1]), packed_rows)
+    return tf.where(mask[..., None], tf.reshape(log_probs, ids.shape), 0.0)
 
 
 def _by_chunks(
-    inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, words: tf.Tensor, limit: tf.Tensor
+    inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, ids: tf.Tensor, limit: tf.Tensor
 ) -> tf.Tensor:
-    """inputs: [C, R, H]; words: [C, R, K]. Chunks from `limit` on are left out."""
-    rows = tf.broadcast_to(tf.range(words.shape[1])[:, None], words.shape[1:])
+    """Returns log-probabilities for `limit` of C chunks. `inputs`: [C, R, H]; `ids`: [C, R, K]."""
+    rows = tf.broadcast_to(tf.range(ids.shape[1])[:, None], ids.shape[1:])
 
     @tf.custom_gradient
     def run(
         inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor
     ) -> tuple[Any, Callable[..., Any]]:
-        def forward(nothing: tuple[()], chunk: Any) -> Any:
-            x, asked = chunk
+        def forward(no_state: tuple[()], chunk: Any) -> Any:
+            x, chunk_ids = chunk
             logits = matmul(x, kernel) + bias
-            total = tf.reduce_logsumexp(logits, -1, keepdims=True)
-            return nothing, (tf.gather(logits, asked, batch_dims=1) - total, logits, total)
+            log_normalizer = tf.reduce_logsumexp(logits, -1, keepdims=True)
+            log_probs = tf.gather(logits, chunk_ids, batch_dims=1) - log_normalizer
+            return no_state, (log_probs, logits, log_normalizer)
 
-        _, (chosen, logits, totals) = scan(forward, (), (inputs, words), limit=limit)
+        _, (log_probs, logits, log_normalizers) = scan(forward, (), (inputs, ids), limit=limit)
 
-        def gradient(d_chosen: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def gradient(d_log_probs: tf.Tensor) -> tuple[tf.Tensor, ...]:
             def backward(sums: Any, chunk: Any) -> Any:
-                x, asked, scores, total, d = chunk
-                d_scores = tf.exp(scores - total) * -tf.reduce_sum(d, -1, keepdims=True)
-                d_scores = tf.tensor_scatter_nd_add(d_scores, tf.stack([rows, asked], -1), d)
-                d_kernel = tf.cast(kernel_gradient(x, d_scores, kernel.dtype), tf.float32)
-                d_x = tf.matmul(tf.cast(d_scores, kernel.dtype), kernel, transpose_b=True)
-                sums = sums[0] + d_kernel, sums[1] + tf.reduce_sum(d_scores, 0)
+                x, chunk_ids, chunk_logits, log_normalizer, d = chunk
+                probs = tf.exp(chunk_logits - log_normalizer)
+                d_logits = probs * -tf.reduce_sum(d, -1, keepdims=True)
+                d_logits = tf.tensor_scatter_nd_add(d_logits, tf.stack([rows, chunk_ids], -1), d)
+                d_kernel = tf.cast(kernel_gradient(x, d_logits, kernel.dtype), tf.float32)
+                d_x = tf.matmul(tf.cast(d_logits, kernel.dtype), kernel, transpose_b=True)
+                sums = sums[0] + d_kernel, sums[1] + tf.reduce_sum(d_logits, 0)
                 return sums, tf.cast(d_x, tf.float32)
 
             zeros = tf.zeros_like(kernel, tf.float32), tf.zeros_like(bias)
-            chunks = inputs, words, logits, totals, d_chosen
+            chunks = inputs, ids, logits, log_normalizers, d_log_probs
             (d_kernel, d_bias), d_inputs = scan(backward, zeros, chunks, limit=limit)
             return d_inputs, tf.cast(d_kernel, kernel.dtype), d_bias
 
-        return chosen, gradient
+        return log_probs, gradient
 
     return run(inputs, kernel, tf.convert_to_tensor(bias))
