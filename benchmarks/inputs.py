@@ -122,10 +122,10 @@ GRAPHS = [
 
 
 def prepare_corpus(path: Path) -> None:
-    from tfrl.text.dataset import Limits, prepare
+    from tfrl.text.dataset import ModelLimits, prepare
 
     with tempfile.TemporaryDirectory() as output:
-        prepare(str(path), Path(output), PrepareConfig(), Limits(400, 100, 50_000))
+        prepare(str(path), Path(output), PrepareConfig(), ModelLimits(400, 100, 50_000))
 
 
 def load_graph(path: Path) -> None:

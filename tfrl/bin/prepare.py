@@ -8,10 +8,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from tfrl.files.reading import format_paths
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import Architecture, Lengths
 from tfrl.text.config import PrepareConfig
+from tfrl.text.examples import describe_skipped
+from tfrl.text.sources import MAX_LISTED
 from tfrl.training.devices import start_tensorflow
 
 
@@ -27,35 +30,34 @@ class Options(Settings):
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
+    """Prepares the dataset, prints its description, and returns that for --json."""
     require(input=options.input, output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.files.reading import format_paths
-    from tfrl.text.dataset import Limits, prepare
-    from tfrl.text.sources import describe_skipped
+    from tfrl.text.dataset import ModelLimits, prepare
 
     lengths = options.lengths
-    limits = Limits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)
-    account = prepare(options.input, Path(options.output_dir), options.preparation, limits)
-    causes = f" ({describe_skipped(account.skipped_by_cause)})" * bool(account.skipped)
-    splits = ", ".join(f"{count:,} {split}" for split, count in account.splits.items())
-    print(f"Read {account.examples + account.skipped:,} rows; skipped {account.skipped:,}{causes}.")
-    for split, files in account.files.items():
+    limits = ModelLimits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)
+    stats = prepare(options.input, Path(options.output_dir), options.preparation, limits)
+    causes = f" ({describe_skipped(stats.skipped_by_cause)})" if stats.skipped else ""
+    splits = ", ".join(f"{count:,} {split}" for split, count in stats.splits.items())
+    print(f"Read {stats.examples + stats.skipped:,} rows; skipped {stats.skipped:,}{causes}.")
+    for split, files in stats.files.items():
         if files:
-            print(f"  {split}: {format_paths(list(map(Path, files)))}")
-        elif account.splits[split]:
+            print(f"  {split}: {format_paths(list(map(Path, files)), MAX_LISTED)}")
+        elif stats.splits[split]:
             print(f"  {split}: held out of the training files")
     print(f"Wrote {options.output_dir}: {splits}.")
-    for kind, tokens, cut, flag in (
-        ("Article", account.article_tokens, account.articles_cut, "max_enc_steps"),
-        ("Summary", account.abstract_tokens, account.abstracts_cut, "max_dec_steps"),
+    for kind, tokens, truncated, flag in (
+        ("Article", stats.article_tokens, stats.articles_cut, "max_enc_steps"),
+        ("Summary", stats.abstract_tokens, stats.abstracts_cut, "max_dec_steps"),
     ):
         print(
             f"{kind} tokens: median {tokens['p50']}, 90% from {tokens['p5']} to {tokens['p95']}."
-            f" --{flag}={getattr(lengths, flag)} cuts {cut:.0%} of them short."
+            f" --{flag}={getattr(lengths, flag)} cuts {truncated:.0%} of them short."
         )
     print(
-        f"Vocabulary: {account.vocabulary:,} words. With --vocab_size={options.vocab_size},"
-        f" {account.oov_rate:.1%} of tokens are out of it, and can only be copied."
+        f"Vocabulary: {stats.vocabulary:,} words. With --vocab_size={options.vocab_size},"
+        f" {stats.oov_rate:.1%} of tokens are out of it, and can only be copied."
     )
-    print(f"Lead ({account.lead['rule']}) scores ROUGE-L {account.lead['rougeL']:.1f}.")
-    return dataclasses.asdict(account) | {"output_dir": options.output_dir}
+    print(f"Lead ({stats.lead['rule']}) scores ROUGE-L {stats.lead['rougeL']:.1f}.")
+    return dataclasses.asdict(stats) | {"output_dir": options.output_dir}

@@ -101,7 +101,7 @@ def read_bytes(path: Path, unit: Unit = "line") -> bytes:
     return data
 
 
-def refuse_pointer(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     """For a file that something else will read."""
     with _opened(path) as file:
         _refuse_pointer(file.read(len(_LFS_POINTER)), path)

@@ -320,7 +320,9 @@ def _header_delimiter(text: str, sniffed: str) -> str:
     return next((delimiter for delimiter in ",;\t" if delimiter in lines[0]), ",")
 
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+Row = dict[str, Any]
+PlacedRow = tuple[str, Row]
+Rows = Iterator[PlacedRow]
 _BATCH_ROWS = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
 _BYTES_PER_ROW = 100  # At least, in memory.
 
@@ -333,6 +335,10 @@ def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> R
     else:
         lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
         values = ((f"line {number}", _parsed(line, path, number)) for number, line in lines)
+    return checked_rows(path, values)
+
+
+def checked_rows(path: Path, values: Iterable[tuple[str, object]]) -> Rows:
     for place, value in values:
         if not isinstance(value, dict):
             raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")

@@ -9,37 +9,46 @@ from tfrl.settings import Settings, seed_setting, setting
 
 @dataclasses.dataclass(frozen=True)
 class CorpusOptions(Settings):
+    """How a corpus's files are decoded, and which of their columns are read."""
+
+    ON_RESUME = "free"  # A run's digest of its data guards what is read.
+
     files: FileOptions = FileOptions()
-    article_field: str = setting("", "The column of the articles, if its name is not plain.")
-    abstract_field: str = setting("", "The column of the summaries, if its name is not plain.")
+    article_field: str = setting("", "The column of the articles. By default it is detected.")
+    abstract_field: str = setting("", "The column of the summaries. By default it is detected.")
     abstract_lists: str = setting(
         "auto",
-        "What a list in that column holds; auto goes by the column's name.",
+        "What a list in the column of summaries holds; auto decides by the column's name.",
         choices=("auto", "sentences", "alternatives"),
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions(Settings):
+    """Where a command finds its corpus, and how it reads it."""
+
     data_path: str = setting(
-        "", "A dataset, a folder of train, valid and test files, or a glob; by default the run's."
+        "",
+        "A prepared dataset, a folder of train, valid and test files, or a glob. The default is the"
+        " run's own data.",
+        on_resume="free",
     )
     reading: CorpusOptions = CorpusOptions()
 
 
 @dataclasses.dataclass(frozen=True)
 class PrepareConfig(Settings):
+    """How `tfrl prepare` reads a corpus and divides it into splits."""
+
     reading: CorpusOptions = CorpusOptions()
-    abstract_file: str = setting(
-        "", "A summary for each line of --input, if its name is not plain."
-    )
-    url_lists: str = setting("", "The folder of URL lists that split .story files.")
-    group_field: str = setting("", "Rows that agree in this column stay in one split.")
+    abstract_file: str = setting("", "A file with one summary for each line of --input.")
+    url_lists: str = setting("", "The folder of URL lists that assign .story files to splits.")
+    group_field: str = setting("", "Rows with the same value in this column stay in one split.")
     valid_fraction: float = setting(
-        0.05, "Share held out for validation, if the input has no such split.", at_least=0
+        0.05, "The share held out for validation, if the input has no such split.", at_least=0
     )
     test_fraction: float = setting(
-        0.05, "Share held out for testing, if the input has no such split.", at_least=0
+        0.05, "The share held out for testing, if the input has no such split.", at_least=0
     )
     seed: int = seed_setting()
 
@@ -51,9 +60,11 @@ class PrepareConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class RougeConfig(Settings):
+    """How ROUGE splits texts into words, and compares them."""
+
     stem: bool = setting(True, "Compare words by their Porter stems.")
     tokenizer: str = setting(
         "auto",
-        "Perl ROUGE's tokens keep only a-z and 0-9; auto takes them for English.",
+        "How texts are split: perl keeps only a-z and 0-9, and auto chooses it for English.",
         choices=("auto", "perl", "unicode"),
     )

@@ -1,6 +1,8 @@
-"""What `--data_path` names: a prepared dataset folder, a folder of splits, or a glob.
+"""Datasets: reading the one that `--data_path` names, and preparing one from files or from rows.
 
-From a user's corpus to a dataset folder.
+A *prepared* dataset is a folder with a JSON Lines file for each split, the vocabulary, the
+orthography, the tokenized training split, and the manifest `dataset.json`. `Dataset` also reads a
+corpus that is not prepared, and then tokenizes it at each start.
 """
 
 import collections
@@ -9,72 +11,101 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.documents import Damaged, DictFormat
+from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_links, check_output, locked
 from tfrl.files.reading import FileOptions, expand_glob, format_paths
-from tfrl.files.tables import to_json_lines
+from tfrl.files.tables import Row, to_json_lines
 from tfrl.files.writing import remove_leftovers, write_text
 from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions, PrepareConfig
 from tfrl.text.detokenizer import Orthography
-from tfrl.text.examples import Example, Wanted
+from tfrl.text.examples import (
+    IN_MEMORY,
+    Example,
+    Pairs,
+    Required,
+    from_rows,
+    rows_in_memory,
+    usable_pairs,
+)
 from tfrl.text.metrics import best_lead
 from tfrl.text.sources import (
+    MAX_LISTED,
     Source,
     file_source,
     files_read,
     find_sources,
     is_dataset,
     read_pairs,
-    without_held_out,
 )
-from tfrl.text.splits import SPLITS, hold_out
+from tfrl.text.splits import SPLITS, hold_out, text_key
 from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = DictFormat("tfrl dataset", 1, {"complete": bool})
 _MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS = "dataset.json", "vocab", "orthography.json", "tokens"
-_OWN_FILES = CorpusOptions(FileOptions(encoding="utf-8"))
+Splits = dict[str, list[Example]]
+
+
+class _Manifest(msgspec.Struct):
+    """The content of `dataset.json`."""
+
+    complete: bool  # It is false while the folder is being written.
+    tokenizer: int = 0  # The version of the tokenizer that made `tokens/`.
+    pretokenized: bool = False
+    train_stamp: tuple[int, ...] = ()  # While size and time are unchanged, no digest is needed.
+    train_sha256: str = ""
+    valid_sha256: str = ""
+    test_sha256: str = ""
+
+
+_FORMAT = Format("tfrl dataset", 1, _Manifest)
 
 
 class Dataset:
+    """The splits of a prepared dataset folder, of a folder of split files, or of a glob.
+
+    Attributes:
+        path: The `data_path` that was given.
+        pretokenized: Whether the text came split into tokens, as in the originals' `.bin` files.
+    """
+
     def __init__(self, data_path: str, options: CorpusOptions) -> None:
         if not data_path:
             raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
         self.path = Path(data_path)
-        self._manifest: dict[str, Any] = {}
-        if is_dataset(self.path):
-            self._manifest = _FORMAT.read(self.path / _MANIFEST)
-            if not self._manifest["complete"]:
+        self._manifest = _FORMAT.read(self.path / _MANIFEST) if is_dataset(self.path) else None
+        if self._manifest:
+            if not self._manifest.complete:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
-            self._options = _OWN_FILES
-            own = (file_source(_split_file(self.path, split), split) for split in SPLITS)
-            self._sources = [s for s in own if s.path.exists() and s.path.stat().st_size]
-            self.pretokenized = bool(self._manifest.get("pretokenized"))
+            self._options = CorpusOptions(FileOptions(encoding="utf-8"))
+            sources = (file_source(_split_file(self.path, split), split) for split in SPLITS)
+            self._sources = [s for s in sources if s.path.exists() and s.path.stat().st_size]
+            self.pretokenized = self._manifest.pretokenized
         else:
             self._options = options
             self._sources = find_sources(data_path, options=options)
             self.pretokenized = all(source.is_tokenized for source in self._sources)
 
     def has(self, split: str) -> bool:
-        """Whether some file is named as this split."""
+        """Tells whether some file is named as this split."""
         return any(source.split == split for source in self._sources)
 
     def name_of(self, split: str) -> str:
-        """The name of the files that `examples` reads for it."""
+        """Returns the split that the files are named as, of those that `examples(split)` reads."""
         return split if self.has(split) else self._sources[0].split or split
 
     def examples(self, split: str) -> list[Example]:
-        """Returns a split's usable pairs. A file or glob that is no set of splits stands for any.
+        """Returns a split's usable examples. A file or a glob of one split stands for any split.
 
         The training split lacks the articles that the other splits' files have, as after `prepare`.
         """
@@ -94,28 +125,29 @@ class Dataset:
         pairs = read_pairs(sources, self._options)
         if self._manifest:
             return pairs.examples, []
-        if (files := files_read(sources)) != [self.path]:
-            _log.info("Read the %s split from %s.", self.name_of(split), format_paths(files))
+        if files_read(sources) != [self.path]:
+            _log.info("Read the %s split from %s.", self.name_of(split), _format_files(sources))
         others = [source for source in self._sources if source.split != split]
         if split != "train" or not self.has("train") or not others:
             return pairs.examples, []
-        held_out = (x for s in others for x in s.read(self._options, Wanted(abstracts=False)))
-        kept = without_held_out(pairs, held_out, str(self.path)).examples
+        held_out = (x for s in others for x in s.read(self._options, Required(abstracts=False)))
+        kept = _drop_held_out(pairs, held_out, str(self.path)).examples
         articles = {example.article for example in kept}
         return kept, [example for example in pairs.examples if example.article not in articles]
 
     @functools.cached_property
     def training_tokens(self) -> TokenizedCorpus:
-        tokens, count = self._training_files_tokens
+        """The tokenized training split."""
+        tokens, count = self._tokens_with_dropped
         return tokens.first(count)
 
     @functools.cached_property
-    def _training_files_tokens(self) -> tuple[TokenizedCorpus, int]:
+    def _tokens_with_dropped(self) -> tuple[TokenizedCorpus, int]:
         """The training split followed by the rows dropped from it, and the size of the split."""
         if self._manifest and self.has("train"):
             cause = f"{self.path} has changed since `tfrl prepare`."
             try:
-                if self._tokens_are_current():
+                if _tokens_are_current(self.path, self._manifest):
                     tokens = TokenizedCorpus.read(self.path / _TOKENS)
                     return tokens, len(tokens)
             except Damaged as error:
@@ -126,123 +158,28 @@ class Dataset:
 
     @property
     def has_vocabulary(self) -> bool:
+        """Whether `vocabulary` is available. Pretokenized text must bring a `vocab` file."""
         return (self.path / _VOCAB).is_file() or not self.pretokenized
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
+        """The folder's `vocab` file, or else the words of the training files."""
         if (self.path / _VOCAB).is_file():
             return Vocabulary.read(self.path / _VOCAB, self._options.files.encoding)
         if self.pretokenized:
             raise InputError(f"{self.path}: .bin files need their vocabulary. Give --vocab_path.")
         # Dropped rows count, so that a change to the held-out files does not stop a run resuming.
-        return self._training_files_tokens[0].vocabulary()
+        return self._tokens_with_dropped[0].vocabulary()
 
     def orthography(self, vocabulary: Vocabulary) -> Orthography:
+        """Returns the stored orthography, or learns one for `vocabulary` if none is stored."""
         if self._manifest:
             return Orthography.read(self.path / _ORTHOGRAPHY)
         return Orthography.learn(self.training_tokens, vocabulary)
 
-    def _tokens_are_current(self) -> bool:
-        file, then = _split_file(self.path, "train"), self._manifest
-        if then.get("tokenizer") != tokenizer.VERSION or not (self.path / _TOKENS).is_dir():
-            return False
-        return then.get("train_stamp") == _stamp(file) or then.get("train_sha256") == _digest(file)
 
-
-def check_writable(folder: Path) -> None:
-    """Refuses a folder in which a dataset would replace files that are not a dataset's."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
-    if is_dataset(folder):
-        with contextlib.suppress(Damaged):  # Unlike a newer tfrl's, a damaged one is replaced.
-            _FORMAT.read(folder / _MANIFEST)
-        check_links(folder)
-    else:
-        for path in _written_paths(folder):
-            if path.exists():
-                raise InputError(f"{path} would be overwritten. Choose another --output_dir.")
-
-
-def check_inputs_survive(folder: Path, named: Sequence[Path], read: Sequence[Path]) -> None:
-    """Refuses to write a dataset over a file that it is made from.
-
-    `named` is what --input matches, and `read` the files that are read. A dataset's own split files
-    are not read, but one that the user has edited or replaced is an input all the same.
-    """
-    for path in _written_paths(folder):
-        if path.is_file():
-            check_output(path, read, "--output_dir")
-    if not is_dataset(folder):
-        return
-    with contextlib.suppress(Damaged):
-        manifest = _FORMAT.read(folder / _MANIFEST)
-        for split in SPLITS:
-            path, digest = _split_file(folder, split), manifest.get(f"{split}_sha256")
-            is_named = any(path.resolve().is_relative_to(one.resolve()) for one in named)
-            if is_named and digest and path.is_file() and digest != _digest(path):
-                raise InputError(
-                    f"{path} has changed since `tfrl prepare` wrote it, and would be overwritten."
-                    " Move it, or choose another --output_dir."
-                )
-
-
-def _written_paths(folder: Path) -> list[Path]:
-    others = [folder / name for name in (_MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS)]
-    return [*(_split_file(folder, split) for split in SPLITS), *others]
-
-
-def write_dataset(
-    folder: Path, splits: dict[str, list[Example]], tokens: TokenizedCorpus, vocabulary: Vocabulary
-) -> None:
-    """`tokens` is the training split. The manifest marks the folder unusable until the end."""
-    check_writable(folder)
-    with locked(folder, "`tfrl prepare`", "--output_dir"):
-        remove_leftovers(folder / _TOKENS)
-        _write(folder, splits, tokens, vocabulary)
-
-
-def _write(
-    folder: Path, splits: dict[str, list[Example]], tokens: TokenizedCorpus, vocabulary: Vocabulary
-) -> None:
-    _FORMAT.write(folder / _MANIFEST, {"complete": False})
-    for split in SPLITS:
-        write_text(_split_file(folder, split), to_json_lines(map(_row, splits[split])))
-    vocabulary.write(folder / _VOCAB)
-    Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
-    tokens.write(folder / _TOKENS)
-    manifest = {
-        "complete": True,
-        "tokenizer": tokenizer.VERSION,
-        "pretokenized": tokens.pretokenized,
-        "train_stamp": _stamp(_split_file(folder, "train")),
-        **{f"{split}_sha256": _digest(_split_file(folder, split)) for split in SPLITS},
-    }
-    _FORMAT.write(folder / _MANIFEST, manifest)
-
-
-def _row(example: Example) -> dict[str, Any]:
-    row = {"id": example.id, "article": example.article, "abstract": example.abstract}
-    return {**row, "references": example.references} if example.references else row
-
-
-def _split_file(folder: Path, split: str) -> Path:
-    return folder / f"{split}.jsonl"
-
-
-def _stamp(path: Path) -> list[int]:
-    return [path.stat().st_size, path.stat().st_mtime_ns]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-_PERCENTILES = (5, 50, 95)
-
-
-class Limits(NamedTuple):
-    """What a model would take in."""
+class ModelLimits(NamedTuple):
+    """The lengths and the vocabulary size against which `prepare` describes a corpus."""
 
     article_tokens: int
     abstract_tokens: int
@@ -250,82 +187,227 @@ class Limits(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Account:
+class DatasetStats:
+    """What `prepare` read and wrote. The fields are the keys of the command's JSON output.
+
+    Lengths and shares describe the training split, and `lead` describes the validation split.
+    """
+
     examples: int
     skipped: int
     skipped_by_cause: dict[str, int]
     splits: dict[str, int]
-    files: dict[str, list[str]]  # Read for each split. One that is held out of training has none.
+    files: dict[str, list[str]]  # By split. A split that is held out of training has none.
     vocabulary: int
-    # The rest describe the training split, and Lead the validation split.
-    article_tokens: dict[str, int]  # Percentiles.
+    article_tokens: dict[str, int]  # Percentiles of the length.
     abstract_tokens: dict[str, int]
-    articles_cut: float  # Shares, under the limits.
+    articles_cut: float  # The share of articles that a model would truncate.
     abstracts_cut: float
     oov_rate: float
-    lead: dict[str, Any]
+    lead: dict[str, Any]  # The Lead baseline's ROUGE scores, and its `rule`.
 
 
-def prepare(pattern: str, output_dir: Path, config: PrepareConfig, limits: Limits) -> Account:
-    """Writes a dataset folder. Named splits are kept, and a missing one is held out of training."""
-    check_writable(output_dir)
+def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimits) -> DatasetStats:
+    """Writes a dataset folder from the files that `pattern` names, and describes it.
+
+    Splits that the files' names give are kept, and a missing one is held out of the training split.
+    """
+    _check_writable(folder)
     sources = find_sources(pattern, config.abstract_file, config.url_lists, config.reading)
-    check_inputs_survive(output_dir, expand_glob(pattern), [f for s in sources for f in s.files])
-    by_split = _by_split(sources, pattern)
-    pairs = {
-        split: read_pairs(some, config.reading, config.group_field)
-        for split, some in by_split.items()
-    }
+    _check_inputs_survive(folder, expand_glob(pattern), [f for s in sources for f in s.files])
+    grouped = _group_by_split(sources, pattern)
+    pairs = {s: read_pairs(grouped[s], config.reading, config.group_field) for s in grouped}
     if held_out := [x for split in pairs if split != "train" for x in pairs[split].examples]:
-        pairs["train"] = without_held_out(pairs["train"], held_out, pattern)
-    splits = {split: some.examples for split, some in pairs.items()}
-    skipped = sum((some.skipped for some in pairs.values()), collections.Counter[str]())
-    fractions = {"valid": config.valid_fraction, "test": config.test_fraction}
-    if missing := {split: share for split, share in fractions.items() if split not in splits}:
-        splits |= hold_out(splits["train"], missing, config.seed)
-    for split, share in missing.items():
-        if share and not splits[split]:
-            _log.warning("Too few distinct articles or groups for a %s split.", split)
+        pairs["train"] = _drop_held_out(pairs["train"], held_out, pattern)
+    skipped = sum((each.skipped for each in pairs.values()), collections.Counter[str]())
+    splits = _with_missing_splits({split: pairs[split].examples for split in pairs}, config)
 
     tokens = TokenizedCorpus.from_examples(splits["train"], all(s.is_tokenized for s in sources))
     vocabulary = tokens.vocabulary()
-    known = sum(vocabulary.truncate(limits.words).counts.values())
-    write_dataset(output_dir, splits, tokens, vocabulary)
-    lead, figures = best_lead(splits["valid"] or splits["train"])
-    return Account(
+    known_tokens = sum(vocabulary.truncate(limits.words).counts.values())
+    _write_dataset(folder, splits, tokens, vocabulary)
+    lead, lead_scores = best_lead(splits["valid"] or splits["train"])
+    return DatasetStats(
         examples=sum(map(len, splits.values())),
         skipped=skipped.total(),
         skipped_by_cause=dict(skipped),
         splits={split: len(splits[split]) for split in SPLITS},
-        files={s: list(map(str, files_read(by_split.get(s, [])))) for s in SPLITS},
+        files={split: list(map(str, files_read(grouped.get(split, [])))) for split in SPLITS},
         vocabulary=len(vocabulary),
         article_tokens=_percentiles(tokens.article_lengths),
         abstract_tokens=_percentiles(tokens.abstract_lengths),
         articles_cut=float(np.mean(tokens.article_lengths > limits.article_tokens)),
         abstracts_cut=float(np.mean(tokens.abstract_lengths > limits.abstract_tokens)),
-        oov_rate=1 - known / len(tokens.tokens),
-        lead=figures | {"rule": str(lead)},
+        oov_rate=1 - known_tokens / len(tokens.tokens),
+        lead=lead_scores | {"rule": str(lead)},
     )
 
 
-def _by_split(sources: list[Source], pattern: str) -> dict[str, list[Source]]:
+def prepare_rows(rows: Iterable[Any], folder: Path, options: CorpusOptions) -> None:
+    """Writes a dataset folder from rows in memory, as `prepare` does by default from one file.
+
+    A folder that already holds these rows is left untouched. Another dataset in it is replaced, but
+    only after every row has been read without an error.
+
+    Args:
+        rows: A pandas DataFrame, or an iterable of dicts or of (article, summary) pairs. It is read
+            once. None and NaN are missing values.
+        folder: The dataset folder, which must not hold other files of a dataset's names.
+        options: The columns to read, where they cannot be detected.
+    """
+    _check_writable(folder)
+    examples = from_rows(IN_MEMORY, rows_in_memory(rows), options, Required())
+    pairs = usable_pairs(examples, str(IN_MEMORY))
+    splits = _with_missing_splits({"train": pairs.examples}, PrepareConfig())
+    if not _holds(folder, splits):
+        tokens = TokenizedCorpus.from_examples(splits["train"])
+        _write_dataset(folder, splits, tokens, tokens.vocabulary())
+
+
+def _group_by_split(sources: list[Source], pattern: str) -> dict[str, list[Source]]:
     """Groups sources by split. Files of only one split, even `test`, are a corpus to divide."""
-    named = {split: [source for source in sources if source.split == split] for split in SPLITS}
+    grouped = {split: [source for source in sources if source.split == split] for split in SPLITS}
     if len({source.split for source in sources}) == 1:
         return {"train": sources}
-    if not named["train"]:
+    if not grouped["train"]:
         raise InputError(
-            f"{pattern}: {format_paths(files_read(sources))} are validation and test data, and"
-            " there is no training file. Add one with `train` in its name, or give one file to"
-            " divide."
+            f"{pattern}: {_format_files(sources)} are validation and test data, and there is no"
+            " training file. Add one with `train` in its name, or give one file to divide."
         )
     if unmarked := [source for source in sources if not source.split]:
         raise InputError(
-            f"{format_paths(files_read(unmarked))}: no split, beside stories that URL lists divide."
+            f"{_format_files(unmarked)}: no split, beside stories that URL lists divide."
             " Move it away, or put `train`, `valid` or `test` in its name."
         )
-    return {split: some for split, some in named.items() if some}
+    return {split: group for split, group in grouped.items() if group}
+
+
+def _drop_held_out(training: Pairs, held_out: Iterable[Example], origin: str) -> Pairs:
+    """Drops and counts the training examples whose article is also in a held-out split."""
+    held_keys = {text_key(example.article) for example in held_out}
+    kept = [example for example in training.examples if text_key(example.article) not in held_keys]
+    if not kept:
+        raise InputError(
+            f"{origin}: every training article is also in the valid or test split. Give each split"
+            " its own rows, or give `tfrl prepare` one file to divide."
+        )
+    if dropped := len(training.examples) - len(kept):
+        _log.warning("%s: dropped %d training rows that are also held out.", origin, dropped)
+    return Pairs(kept, training.skipped + collections.Counter({"a held-out article": dropped}))
+
+
+def _with_missing_splits(splits: Splits, config: PrepareConfig) -> Splits:
+    """Returns all three splits, by holding those that are missing out of the training split."""
+    fractions = {"valid": config.valid_fraction, "test": config.test_fraction}
+    if missing := {split: share for split, share in fractions.items() if split not in splits}:
+        splits = splits | hold_out(splits["train"], missing, config.seed)
+    for split, share in missing.items():
+        if share and not splits[split]:
+            _log.warning("Too few distinct articles or groups for a %s split.", split)
+    return splits
+
+
+def _check_writable(folder: Path) -> None:
+    """Refuses a folder in which a dataset would replace files that are not a dataset's."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
+    if is_dataset(folder):
+        with contextlib.suppress(Damaged):  # Unlike a newer tfrl's, a damaged one is replaced.
+            _FORMAT.read(folder / _MANIFEST)
+        check_links(folder)
+    elif existing := [path for path in _dataset_paths(folder) if path.exists()]:
+        raise InputError(f"{existing[0]} would be overwritten. Choose another --output_dir.")
+
+
+def _check_inputs_survive(folder: Path, matches: Sequence[Path], read: Sequence[Path]) -> None:
+    """Refuses to write a dataset over a file that it is made from.
+
+    `matches` is what --input matches, and `read` the files that are read. A dataset's own split
+    files are not read, but one that the user has edited or replaced is an input all the same.
+    """
+    for path in filter(Path.is_file, _dataset_paths(folder)):
+        check_output(path, read, "--output_dir")
+    if not is_dataset(folder):
+        return
+    with contextlib.suppress(Damaged):
+        manifest = _FORMAT.read(folder / _MANIFEST)
+        for split in SPLITS:
+            path, digest = _split_file(folder, split), getattr(manifest, f"{split}_sha256")
+            is_input = any(path.resolve().is_relative_to(match.resolve()) for match in matches)
+            if is_input and digest and path.is_file() and digest != _sha256(path):
+                raise InputError(
+                    f"{path} has changed since `tfrl prepare` wrote it, and would be overwritten."
+                    " Move it, or choose another --output_dir."
+                )
+
+
+def _write_dataset(
+    folder: Path, splits: Splits, tokens: TokenizedCorpus, vocabulary: Vocabulary
+) -> None:
+    """Writes a dataset, whose training split is `tokens`. It counts as incomplete until the end."""
+    _check_writable(folder)
+    with locked(folder, "`tfrl prepare`", "--output_dir"):
+        remove_leftovers(folder / _TOKENS)
+        _FORMAT.write(folder / _MANIFEST, _Manifest(complete=False))
+        for split in SPLITS:
+            write_text(_split_file(folder, split), to_json_lines(map(_to_row, splits[split])))
+        vocabulary.write(folder / _VOCAB)
+        Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
+        tokens.write(folder / _TOKENS)
+        stamp = _stamp(_split_file(folder, "train"))
+        digests = {f"{split}_sha256": _sha256(_split_file(folder, split)) for split in SPLITS}
+        manifest = _Manifest(True, tokenizer.VERSION, tokens.pretokenized, stamp, **digests)
+        _FORMAT.write(folder / _MANIFEST, manifest)
+
+
+def _holds(folder: Path, splits: Splits) -> bool:
+    """Tells whether a folder is a complete and current dataset of exactly these examples."""
+    if not all(path.exists() for path in _dataset_paths(folder)):
+        return False
+    for split in SPLITS:
+        content = to_json_lines(map(_to_row, splits[split])).encode()
+        if _split_file(folder, split).read_bytes() != content:
+            return False
+    with contextlib.suppress(Damaged):
+        manifest = _FORMAT.read(folder / _MANIFEST)
+        return not manifest.pretokenized and _tokens_are_current(folder, manifest)
+    return False
+
+
+def _tokens_are_current(folder: Path, manifest: _Manifest) -> bool:
+    """Tells whether this tokenizer made `tokens/`, and from the training file as it is now."""
+    if manifest.tokenizer != tokenizer.VERSION or not (folder / _TOKENS).is_dir():
+        return False
+    file = _split_file(folder, "train")
+    return manifest.train_stamp == _stamp(file) or manifest.train_sha256 == _sha256(file)
+
+
+def _dataset_paths(folder: Path) -> list[Path]:
+    others = [folder / name for name in (_MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS)]
+    return [*(_split_file(folder, split) for split in SPLITS), *others]
+
+
+def _split_file(folder: Path, split: str) -> Path:
+    return folder / f"{split}.jsonl"
+
+
+def _to_row(example: Example) -> Row:
+    row = {"id": example.id, "article": example.article, "abstract": example.abstract}
+    return {**row, "references": example.references} if example.references else row
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _format_files(sources: Iterable[Source]) -> str:
+    return format_paths(files_read(sources), MAX_LISTED)
 
 
 def _percentiles(lengths: Integers) -> dict[str, int]:
-    return {f"p{p}": round(float(np.percentile(lengths, p))) for p in _PERCENTILES}
+    return {f"p{p}": round(float(np.percentile(lengths, p))) for p in (5, 50, 95)}

@@ -1,11 +1,11 @@
-"""Which of a file's columns hold the article, the summary and the rest.
+"""Examples, and how they are made from rows with named columns.
 
-Files that have an example in each row, with named columns: tables, JSON, Parquet, TFRecord.
+A row is a dictionary, whether it comes from a table, from JSON or from memory. `ColumnDetector`
+decides which columns hold the article and the summary, and `to_examples` reads them. Each row
+travels with its *place*, such as "line 7", which error messages name.
 """
 
-import contextlib
-import dataclasses
-import functools
+import collections
 import itertools
 import logging
 import math
@@ -15,399 +15,350 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfrl.errors import InputError
-from tfrl.files.reading import MAX_COLUMNS, check_record, read_bytes, suffix
-from tfrl.files.tables import (
-    WORKBOOK,
-    Line,
-    json_rows,
-    read_sheets,
-    several_sheets,
-    sheet_rows,
-    table_rows,
-)
+from tfrl.files.reading import MAX_COLUMNS, check_record
+from tfrl.files.tables import PlacedRow, Row
 from tfrl.text.config import CorpusOptions
-from tfrl.text.patterns import clean_text
+from tfrl.text.patterns import clean_text, is_blank
 
 _log = logging.getLogger(__name__)
 
+SAMPLE_ROWS = 200  # The rows on which column detection measures lengths.
+IN_MEMORY = Path("data")  # It stands for the file in the ids and messages of rows in memory.
 _CONVENTIONAL_PAIRS = (("article", "abstract"), ("source", "target"), ("src", "tgt"))
-_EITHER = {"text", "description"}
-_ARTICLES = {"article", "source", "document", "ctext", "content", "body", "dialogue", "story"}
-_SUMMARIES = {"abstract", "target", "summary", "summaries", "highlights", "tldr"}
-_SUMMARIES |= {"headline", "headlines", "title", "subject"}
-_ABOUT_A_TEXT = {"id", "url", "link", "date", "len", "length", "labels", "type", "name"}
-_REFERENCES = ("references", "annotations")
-_LISTS_OF_ALTERNATIVES = ("target", "summaries", "tldr", *_REFERENCES)
-_LONGER = 1.5  # Than the next, for the longest of several plausible articles to be plain.
-_LONGEST_NAME, _SHOWN = 3, 30  # In words; in columns and in characters.
+_ARTICLE_NAMES = {"article", "source", "document", "ctext", "content", "body", "dialogue", "story"}
+_SUMMARY_NAMES = {"abstract", "target", "summary", "summaries", "highlights", "tldr"}
+_SUMMARY_NAMES |= {"headline", "headlines", "title", "subject"}
+_AMBIGUOUS_NAMES = {"text", "description"}
+_METADATA_WORDS = {"id", "url", "link", "date", "len", "length", "labels", "type", "name"}
+_REFERENCE_NAMES = ("references", "annotations")
+_ALTERNATIVES_NAMES = ("target", "summaries", "tldr", *_REFERENCE_NAMES)
+_CLEARLY_LONGER = 1.5  # The ratio of lengths at which one column is clearly longer than another.
+_MAX_NAME_WORDS = 3
+_MAX_SHOWN = 30  # The columns that an error lists, and the characters of each name.
 
 
 class Example(NamedTuple):
+    """An article with its reference summary, which the originals call the abstract."""
+
     id: str
     article: str
     abstract: str = ""
-    references: tuple[str, ...] = ()  # Other good summaries.
-    group: str = ""
+    references: tuple[str, ...] = ()  # Further reference summaries.
+    group: str = ""  # Examples of one group stay in one split.
 
 
-class Wanted(NamedTuple):
-    """What a reader needs beside the articles."""
+class Required(NamedTuple):
+    """The columns that a caller needs besides the articles."""
 
     abstracts: bool = True
     group_field: str = ""
 
 
 class Columns(NamedTuple):
-    """Names as `normalize_name` gives them; empty where there is no such column."""
+    """The normalized names of the columns to read. A name is empty if there is no such column."""
 
     article: str
     abstract: str
     references: tuple[str, ...]
-    has_alternatives: bool  # Whether a list of summaries is not one summary's sentences.
+    has_alternatives: bool  # Whether a list holds several summaries, not one summary's sentences.
     id: str
     group: str
 
     @property
     def required(self) -> list[str]:
+        """The columns that every row must have."""
         return [name for name in (self.article, self.abstract, self.group) if name]
 
 
 def normalize_name(name: str) -> str:
+    """Returns a column's name without the case and outer spaces that comparisons ignore."""
     return name.strip().casefold()
 
 
-@dataclasses.dataclass(frozen=True)
-class Sheet:
-    place: str
-    header: Sequence[str]  # As written, without the unnamed.
-    sample: Sequence[Mapping[str, Any]]  # Some rows, by normalised names.
+class ColumnDetector:
+    """Chooses a table's columns by the user's flags, else by their names and their texts' lengths.
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        return [normalize_name(name) for name in self.header]
+    Args:
+        origin: The table, as error messages name it.
+        header: The columns' names as they are written, without the empty ones.
+        sample: The first rows, with normalized names as keys.
+    """
 
-    def choose(self, options: CorpusOptions, wanted: Wanted) -> Columns:
-        if len(self.header) > MAX_COLUMNS:
-            raise self._refusal(f"too many columns; the limit is {MAX_COLUMNS:,}. Drop some")
-        article = self._named("article_field", options.article_field)
-        abstract = self._named("abstract_field", options.abstract_field)
+    def __init__(self, origin: str, header: Sequence[str], sample: Sequence[Row]) -> None:
+        self._origin, self._header, self._sample = origin, header, sample
+        self._names = [normalize_name(name) for name in header]
+
+    def detect(self, options: CorpusOptions, required: Required) -> Columns:
+        """Returns the columns to read. If the choice is unclear, the error lists all columns."""
+        if len(self._header) > MAX_COLUMNS:
+            raise self._error(f"too many columns; the limit is {MAX_COLUMNS:,}. Drop some")
+        article = self._checked_name("article_field", options.article_field)
+        abstract = self._checked_name("abstract_field", options.abstract_field)
         for first, second in _CONVENTIONAL_PAIRS:
-            is_there = {first, second} <= set(self.names)
-            if is_there and article in ("", first) and abstract in ("", second):
-                article = self._named("article_field", first)
-                abstract = self._named("abstract_field", second)
-        article = article or self._article(abstract)
-        abstract = (abstract or self._abstract(article)) if wanted.abstracts else ""
-        missing = ["--article_field"] * (not article)
-        missing += ["--abstract_field"] * (wanted.abstracts and not abstract)
+            has_both = {first, second} <= set(self._names)
+            if has_both and article in ("", first) and abstract in ("", second):
+                article = self._checked_name("article_field", first)
+                abstract = self._checked_name("abstract_field", second)
+        article = article or self._find_article(abstract)
+        abstract = (abstract or self._find_abstract(article)) if required.abstracts else ""
+        missing = [] if article else ["--article_field"]
+        if required.abstracts and not abstract:
+            missing.append("--abstract_field")
         if missing:
-            raise self._refusal(f"cannot tell which columns to read. Give {' and '.join(missing)}")
-        listed = [name for name in _REFERENCES if name in self.names and name != abstract]
+            raise self._error(f"cannot tell which columns to read. Give {' and '.join(missing)}")
+        listed = [name for name in _REFERENCE_NAMES if name in self._names and name != abstract]
+        references = (*_numbered_after(abstract, self._names), *listed) if abstract else ()
         lists = options.abstract_lists
-        return Columns(
-            article,
-            abstract,
-            (*_numbered_after(abstract, self.names), *listed) if abstract else (),
-            abstract in _LISTS_OF_ALTERNATIVES if lists == "auto" else lists == "alternatives",
-            self._id(),
-            self._named("group_field", wanted.group_field),
-        )
+        alternatives = abstract in _ALTERNATIVES_NAMES if lists == "auto" else lists != "sentences"
+        group = self._checked_name("group_field", required.group_field)
+        return Columns(article, abstract, references, alternatives, self._find_id(), group)
 
-    def _named(self, flag: str, name: str) -> str:
-        count = self.names.count(normalize_name(name))
+    def _checked_name(self, flag: str, name: str) -> str:
+        """Returns a flag's value, normalized. Refuses it unless exactly one column is so named."""
+        count = self._names.count(normalize_name(name))
         if name and count != 1:
             cause = "several columns are" if count else "no column is"
-            raise self._refusal(f"{cause} named {name!r} (--{flag})")
+            raise self._error(f"{cause} named {name!r} (--{flag})")
         return normalize_name(name)
 
-    def _article(self, taken: str) -> str:
-        found = sorted(self._plausible(_ARTICLES | _EITHER, [taken]), key=self._length)
-        if len(found) > 1 and self._length(found[-1]) <= _LONGER * self._length(found[-2]):
+    def _find_article(self, abstract: str) -> str:
+        """Returns the candidate that is clearly the longest, or ""."""
+        found = self._candidates(_ARTICLE_NAMES | _AMBIGUOUS_NAMES, [abstract])
+        found.sort(key=self._length)
+        if len(found) > 1 and self._length(found[-1]) <= _CLEARLY_LONGER * self._length(found[-2]):
             return ""
         return found[-1] if found else ""
 
-    def _abstract(self, article: str) -> str:
-        longest = _LONGER * self._length(article)
-        too_long = [name for name in self.names if 0 < longest < self._length(name)]
-        found = self._plausible(_SUMMARIES | _EITHER, {article, *too_long})
+    def _find_abstract(self, article: str) -> str:
+        """Returns the only candidate that is not clearly longer than the article, or ""."""
+        limit = _CLEARLY_LONGER * self._length(article)
+        too_long = [name for name in self._names if 0 < limit < self._length(name)]
+        found = self._candidates(_SUMMARY_NAMES | _AMBIGUOUS_NAMES, {article, *too_long})
         return found[0] if found and found[1:] == _numbered_after(found[0], found) else ""
 
-    def _plausible(self, usual: set[str], taken: Collection[str]) -> list[str]:
-        """Usual names, or without any, those like `review_text`. A lone cell may be a title."""
-        free = [name for name in self.names if name not in taken]
-        if exact := [name for name in free if name in usual]:
+    def _find_id(self) -> str:
+        """Returns `id`, else a column like `paper_id` whose values are distinct, else ""."""
+        if "id" in self._names:
+            return "id"
+        for name in self._names:
+            values = (str(row.get(name)) for row in self._sample)
+            is_named_so = _words(name)[-1:] in (["id"], ["guid"], ["fname"])
+            if is_named_so and len(set(values)) == len(self._sample):
+                return name
+        return ""
+
+    def _candidates(self, usual: set[str], excluded: Collection[str]) -> list[str]:
+        """Returns the columns that have a usual name or, without any, a name like `review_text`.
+
+        A header of one cell must have a usual name itself, since it may be a title above a table.
+        """
+        names = [name for name in self._names if name not in excluded]
+        exact = [name for name in names if name in usual]
+        if exact or len(self._header) <= 1:
             return exact
-        return [
-            name
-            for name in free * (len(self.header) > 1)
-            if len(words := _words(name)) <= _LONGEST_NAME
-            and usual.intersection(words)
-            and _ABOUT_A_TEXT.isdisjoint(words)
-            and self._length(name)
-        ]
+        return [name for name in names if _mentions(name, usual) and self._length(name)]
 
     def _length(self, name: str) -> int:
-        """Of the sample's cells that have letters."""
-        texts = (str(row.get(name) or "") for row in self.sample)
+        """Returns the total length of a column's sampled cells that contain letters."""
+        texts = (str(row.get(name) or "") for row in self._sample)
         return sum(len(text) for text in texts if any(map(str.isalpha, text)))
 
-    def _id(self) -> str:
-        def tells_rows_apart(name: str) -> bool:
-            return len({str(row.get(name)) for row in self.sample}) == len(self.sample)
-
-        likely = (n for n in self.names if _words(n)[-1:] in (["id"], ["guid"], ["fname"]))
-        return "id" if "id" in self.names else next(filter(tells_rows_apart, likely), "")
-
-    def _refusal(self, cause: str) -> InputError:
-        def shown(name: str) -> str:
-            cells = (row.get(normalize_name(name)) for row in self.sample)
-            first = next(filter(None, cells), "")
+    def _error(self, cause: str) -> InputError:
+        """Returns an error that lists the columns, and their nested fields, with a sample each."""
+        listing = ""
+        for column in self._header[:_MAX_SHOWN]:
+            first = next(filter(None, (x.get(normalize_name(column)) for x in self._sample)), "")
+            cells = {column: first}
             if isinstance(first, dict):
-                fields = itertools.islice(first.items(), _SHOWN)
-                return "".join(line(f"{name}.{key}", value) for key, value in fields)
-            return line(name, first)
-
-        def line(name: str, value: Any) -> str:
-            return f"\n  {name[:_SHOWN]!r}: {str(value)[: 2 * _SHOWN]!r}"
-
-        listing = "".join(map(shown, self.header[:_SHOWN]))
-        return InputError(f"{self.place}: {cause}. Its columns, each with a sample:{listing}")
+                cells = {f"{column}.{key}": value for key, value in first.items()}
+            for name, value in itertools.islice(cells.items(), _MAX_SHOWN):
+                listing += f"\n  {name[:_MAX_SHOWN]!r}: {str(value)[: 2 * _MAX_SHOWN]!r}"
+        return InputError(f"{self._origin}: {cause}. Its columns, each with a sample:{listing}")
 
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name)
 
 
+def _mentions(name: str, usual: set[str]) -> bool:
+    """Tells whether a name is like `review_text`, and not like `text_length`."""
+    words = _words(name)
+    is_metadata = bool(_METADATA_WORDS.intersection(words))
+    return len(words) <= _MAX_NAME_WORDS and bool(usual.intersection(words)) and not is_metadata
+
+
 def _numbered_after(first: str, names: Iterable[str]) -> list[str]:
-    """`summary2` and `summary3`, after `summary1`."""
+    """Returns the names that continue a series, as `summary2` and `summary3` follow `summary1`."""
     if not (match := re.fullmatch(r"(.*\D)[01]", first)):
         return []
     return [n for n in names if n != first and re.fullmatch(re.escape(match[1]) + r"\d+", n)]
 
 
-Row = dict[str, Any]
-_ROWS_ABOVE_HEADER, _SAMPLE = 8, 200
-_LISTS_OF_ROWS = ("data", "rows", "records", "items", "examples", "articles", "documents")
-_ABOUT_A_CORPUS = ("description", "source")
-
-
-def from_json(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
-    """Reads an array of rows, JSON Lines, one row, or an object that wraps an array of rows."""
-    objects = list(json_rows(path, options.files, may_be_array=True))
-    if len(objects) == 1:
-        objects = _unwrapped(path, objects[0][1], options, wanted) or objects
-    return from_objects(path, objects, options, wanted)
-
-
-def _unwrapped(
-    path: Path, whole: Row, options: CorpusOptions, wanted: Wanted
-) -> list[tuple[str, Row]]:
-    """Returns the rows that a lone object wraps, or none if the object is itself a row.
-
-    A row may hold a list of objects, such as its authors, and a wrapper may have a title and a
-    description. So it depends on which of the two has an article.
-    """
-
-    def columns_of(objects: list[tuple[str, Row]]) -> Columns | None:
-        with contextlib.suppress(InputError):
-            return _normalised(path, objects, options, wanted)[1]
-        return None
-
-    keys = [k for k, x in whole.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    if len(keys) != 1:
-        return []
-    items = [(f"item {number}", item) for number, item in enumerate(whole[keys[0]], 1)]
-    outer = columns_of([("item 1", {k: x for k, x in whole.items() if k != keys[0]})])
-    if outer:
-        is_about_corpus = outer.article in _ABOUT_A_CORPUS and "target" not in map(
-            normalize_name, whole
-        )
-        may_wrap = is_about_corpus or normalize_name(keys[0]) in _LISTS_OF_ROWS
-        sample = [item for item in items[:_SAMPLE] if isinstance(item[1], dict)]
-        if not (may_wrap and columns_of(sample)):
-            return []
-    for place, item in items:
-        if not isinstance(item, dict):
-            raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")
-    return items
-
-
-def from_objects(
-    path: Path, objects: Iterable[tuple[str, Row]], options: CorpusOptions, wanted: Wanted
-) -> Iterator[Example]:
-    """Reads objects, each of which comes with its place, like "line 7"."""
-    rows, columns = _normalised(path, objects, options, wanted)
-    if columns:
-        blank = dict.fromkeys(columns.required)  # For a row of another kind, such as totals.
-        rows = [
-            (place, row | blank if blank.keys().isdisjoint(row) else row) for place, row in rows
-        ]
-        yield from _examples(path, rows, columns)
-
-
-def _normalised(
-    path: Path, objects: Iterable[tuple[str, Row]], options: CorpusOptions, wanted: Wanted
-) -> tuple[list[tuple[str, Row]], Columns | None]:
-    """Returns the objects with normalised keys and, unless there is none, the columns to read."""
-    flags = (options.article_field, options.abstract_field, wanted.group_field)
-    dotted = [normalize_name(name) for name in flags if "." in name]
-    names: dict[str, str] = {}  # Of every row, so that one that lacks a key changes nothing.
-    rows = []
-    for place, row in objects:
-        fields = (row | _nested_fields(row, dotted)).items() if dotted else row.items()
-        rows.append((place, {names.setdefault(k, normalize_name(k)): value for k, value in fields}))
-    if not rows:
-        return rows, None
-    # A nested field is lacking wherever an object above it is null. Such a row is empty.
-    if nulls := dict.fromkeys(set(dotted) & set(names.values())):
-        rows = [(place, nulls | row) for place, row in rows]
-    header = [key.strip() for key, name in names.items() if name]
-    return rows, Sheet(str(path), header, [row for _, row in rows[:_SAMPLE]]).choose(
-        options, wanted
-    )
-
-
-def _nested_fields(row: Row, names: list[str]) -> Row:
-    """Returns the values that names like `translation.en` lead to. A key with a dot comes first."""
-    found = {}
-    for name in set(names) - set(map(normalize_name, row)):
-        value: Any = row
-        for part in name.split("."):
-            fields = (
-                {normalize_name(k): x for k, x in value.items()} if isinstance(value, dict) else {}
-            )
-            if part not in fields:
-                break
-            value = fields[part]
-        else:
-            found[name] = value
-    return found
-
-
-def from_table(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
-    """Reads CSV or TSV. Articles that are read without summaries keep their empty rows."""
-    lines = table_rows(path, options.files, keep_empty=not wanted.abstracts)
-    return _from_lines(path, lines, options, wanted)
-
-
-def from_workbook(path: Path, options: CorpusOptions, wanted: Wanted) -> Iterator[Example]:
-    """Reads the one sheet that has the columns. Others may hold notes or totals."""
-    sheets = read_sheets(read_bytes(path, ""), path)
-    usable, refusals = {}, []
-    for name, filled in sheets.items():
+def to_examples(path: Path, rows: Iterable[PlacedRow], columns: Columns) -> Iterator[Example]:
+    """Yields an example for each row, whose keys are normalized. Its texts may be empty."""
+    for index, (place, row) in enumerate(rows):
+        if index == 0:
+            _log_columns(path, columns, isinstance(row.get(columns.abstract), list))
         try:
-            usable[name] = _from_lines(
-                path, sheet_rows(filled, not wanted.abstracts), options, wanted
-            )
-        except InputError as refusal:
-            refusals.append((len(filled), refusal))
-    if len(usable) > 1:
-        raise several_sheets(path, usable)
-    if refusals and not usable:
-        raise max(refusals, key=lambda item: item[0])[1]
-    if refusals:
-        others = ", ".join(repr(name) for name in sheets if name not in usable)
-        _log.warning("%s: no examples are read from the sheets %s.", path, others)
-    return next(iter(usable.values()), iter(()))
-
-
-def _from_lines(
-    path: Path, lines: Iterator[Line], options: CorpusOptions, wanted: Wanted
-) -> Iterator[Example]:
-    """Finds the header at once, and returns the examples below it."""
-    first = list(itertools.islice(lines, _SAMPLE))
-    filled = [index for index, (_, cells) in enumerate(first) if "".join(cells).strip()]
-    refusals = []
-    # The header is the first row that names the columns; what stands above it is a title.
-    for index in filled[:_ROWS_ABOVE_HEADER]:
-        (number, cells), body = first[index], first[index + 1 :]
-        names = [normalize_name(name) for name in cells]
-        header = [name.strip() for name in cells if name.strip()]
-        sample = [dict(zip(names, row, strict=False)) for _, row in body if row]
-        try:
-            columns = Sheet(f"{path}, line {number}", header, sample).choose(options, wanted)
-        except InputError as refusal:
-            refusals.append((len(header), _mixed(path, number, header, body) or refusal))
-            continue
-        rows = (_named(path, names, *line) for line in itertools.chain(body, lines))
-        return _examples(path, rows, columns)
-    if refusals:
-        raise max(refusals, key=lambda item: item[0])[1]
-    return iter(())
-
-
-def _mixed(path: Path, number: int, header: list[str], body: list[Line]) -> InputError | None:
-    if len(header) > 1 or not body or not re.fullmatch(r"\w+([,;\t]\w+)+", "".join(header)):
-        return None
-    return InputError(
-        f"{path}, line {number}: the header {header[0]!r} is one cell, so the rows are broken from"
-        f" line {body[0][0]} on. The file mixes two separators, as when a spreadsheet has saved it"
-        " again. Take the original, or name the right one with --delimiter."
-    )
-
-
-def _named(path: Path, names: list[str], number: int, cells: list[str]) -> tuple[str, Row]:
-    is_workbook = suffix(path) == WORKBOOK  # Its rows end at their last filled cell.
-    if not is_workbook and any(cell.strip() for cell in cells[len(names) :]):
-        raise InputError(
-            f"{path}, line {number}: {len(cells)} cells, but the header has {len(names)}."
-            " Put cells that hold the separator in quotes, or name another with --delimiter."
-        )
-    blank = dict.fromkeys(names, "") if is_workbook or not cells else {}
-    return f"line {number}", blank | dict(zip(names, cells, strict=False))
-
-
-def _examples(path: Path, rows: Iterable[tuple[str, Row]], columns: Columns) -> Iterator[Example]:
-    for count, (place, row) in enumerate(rows):
-        if not count:
-            _announce(path, columns, isinstance(row.get(columns.abstract), list))
-        try:
-            example = _example(row, columns, f"{path.name}:{place.split()[-1]}")
+            example = _to_example(row, columns, f"{path.name}:{place.split()[-1]}")
         except InputError as error:
             raise InputError(f"{path}, {place}: {error}") from None
         check_record(len(example.article) + len(example.abstract), f"{path}, {place}", "row")
         yield example
 
 
-def _announce(path: Path, columns: Columns, has_lists: bool) -> None:
-    read = [f"articles from {columns.article!r}"]
-    read += [f"summaries from {columns.abstract!r}"] * bool(columns.abstract)
-    read += [f"more references from {', '.join(map(repr, columns.references))}"] * bool(
-        columns.references
-    )
+def _log_columns(path: Path, columns: Columns, has_lists: bool) -> None:
+    read = f"articles from {columns.article!r}"
+    if columns.abstract:
+        read += f", summaries from {columns.abstract!r}"
+    if columns.references:
+        read += f", more references from {', '.join(map(repr, columns.references))}"
     if columns.article != "article" or columns.abstract not in ("abstract", ""):
-        _log.info("%s: reading %s.", path, ", ".join(read))
+        _log.info("%s: reading %s.", path, read)
     if has_lists:
         kind = "alternative summaries" if columns.has_alternatives else "one summary's sentences"
         _log.info("%s: a list is read as %s. --abstract_lists changes that.", path, kind)
 
 
-def _example(row: Row, columns: Columns, fallback_id: str) -> Example:
+def _to_example(row: Row, columns: Columns, default_id: str) -> Example:
     def texts(name: str) -> list[str]:
         value = row.get(name) if name else None
-        return [_text(name, item) for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        return list(filter(None, (clean_text(_cell_text(name, item)) for item in items)))
 
-    def whole(name: str) -> str:
-        parts = [part for part in map(clean_text, texts(name)) if part]
-        return ("\n" if any(" " in part for part in parts) else " ").join(parts)  # Or tokens.
-
-    def each(name: str) -> list[str]:
-        return [text for text in map(clean_text, texts(name)) if text]
+    def joined(name: str) -> str:
+        """A list holds sentences, unless none of its items has a space. Then it holds tokens."""
+        parts = texts(name)
+        return ("\n" if any(" " in part for part in parts) else " ").join(parts)
 
     for name in columns.required:
         if name not in row:
             raise InputError(f"no {name!r}. Add it, or remove the row.")
-    summaries = each(columns.abstract) if columns.has_alternatives else [whole(columns.abstract)]
+    summaries = texts(columns.abstract) if columns.has_alternatives else [joined(columns.abstract)]
     abstract, *references = summaries or [""]
-    references += [text for name in columns.references for text in each(name)]
-    name = whole(columns.id) or fallback_id
-    return Example(name, whole(columns.article), abstract, tuple(references), whole(columns.group))
+    references += [text for name in columns.references for text in texts(name)]
+    name, article = joined(columns.id) or default_id, joined(columns.article)
+    return Example(name, article, abstract, tuple(references), joined(columns.group))
 
 
-def _text(name: str, value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        field = f", or name a field in it, like {name}.FIELD" * isinstance(value, dict)
-        raise InputError(
-            f"{name!r} holds a {type(value).__name__}, not text. Give a string or strings{field}."
-        )
+def _cell_text(name: str, value: object) -> str:
+    """Returns a scalar as text, which is empty for a missing value. Refuses a container."""
+    if isinstance(value, Iterable) and not isinstance(value, str | tuple):
+        hint = f", or name a field in it, like {name}.FIELD" if isinstance(value, dict) else ""
+        kind = type(value).__name__
+        raise InputError(f"{name!r} holds a {kind}, not text. Give a string or strings{hint}.")
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+
+def from_rows(
+    path: Path, rows: Iterable[PlacedRow], options: CorpusOptions, required: Required
+) -> Iterator[Example]:
+    """Yields the examples of rows that each name their own columns, as JSON objects do."""
+    rows, columns = detect_columns(path, rows, options, required)
+    if columns:
+        blank = dict.fromkeys(columns.required)  # For a row of another kind, such as totals.
+        rows = [(at, row | blank if blank.keys().isdisjoint(row) else row) for at, row in rows]
+        yield from to_examples(path, rows, columns)
+
+
+def detect_columns(
+    path: Path, rows: Iterable[PlacedRow], options: CorpusOptions, required: Required
+) -> tuple[list[PlacedRow], Columns | None]:
+    """Returns the rows with normalized keys, and the columns to read unless there is no row."""
+    flags = (options.article_field, options.abstract_field, required.group_field)
+    dotted = [normalize_name(name) for name in flags if "." in name]
+    names: dict[str, str] = {}  # From every row, so that one that lacks a key changes nothing.
+    normalized = []
+    for place, row in rows:
+        fields = (row | _nested_fields(row, dotted)).items() if dotted else row.items()
+        normalized.append((place, {names.setdefault(k, normalize_name(k)): x for k, x in fields}))
+    if not normalized:
+        return [], None
+    # A nested field is missing wherever an object above it is null. Such a row counts as empty.
+    if nulls := dict.fromkeys(set(dotted) & set(names.values())):
+        normalized = [(place, nulls | row) for place, row in normalized]
+    header = [key.strip() for key, name in names.items() if name]
+    sample = [row for _, row in normalized[:SAMPLE_ROWS]]
+    return normalized, ColumnDetector(str(path), header, sample).detect(options, required)
+
+
+def _nested_fields(row: Row, names: list[str]) -> Row:
+    """Returns the values that names like `translation.en` lead to. A key with a dot comes first."""
+    found = {}
+    for name in set(names) - set(map(normalize_name, row)):
+        value: object = row
+        for part in name.split("."):
+            fields = value.items() if isinstance(value, dict) else ()
+            normalized = {normalize_name(str(key)): inner for key, inner in fields}
+            if part not in normalized:
+                break
+            value = normalized[part]
+        else:
+            found[name] = value
+    return found
+
+
+def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
+    """Yields the rows of a DataFrame, or of an iterable of dicts or (article, summary) pairs.
+
+    The rows are numbered from 1, as a file's are, and the iterable is read once.
+    """
+    remedy = "Give a DataFrame, or a list of dicts or of (article, summary) pairs."
+    if hasattr(rows, "itertuples"):  # A DataFrame. pandas is no dependency, so it is not imported.
+        if not rows.columns.is_unique:
+            name = rows.columns[rows.columns.duplicated()][0]
+            raise InputError(
+                f"{IN_MEMORY}: several columns are named {name!r}. Rename or drop one."
+            )
+        rows = rows.to_dict("records")
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        raise InputError(f"{IN_MEMORY}: a {type(rows).__name__}, not a list of rows. {remedy}")
+    for number, item in enumerate(rows, 1):
+        row = item._asdict() if hasattr(item, "_asdict") else item
+        # `keys` tells a pair of texts from the (index, row) pairs of `enumerate` and `iterrows`.
+        if isinstance(row, list | tuple) and len(row) == 2 and not hasattr(row[1], "keys"):
+            row = {"article": row[0], "abstract": row[1]}
+        if not isinstance(row, Mapping):
+            cause = f"a {type(row).__name__} that is neither a dict nor a pair of texts"
+            raise InputError(f"{IN_MEMORY}, row {number}: {cause}. {remedy}")
+        yield f"row {number}", {str(name): _to_builtin(value) for name, value in row.items()}
+
+
+def _to_builtin(value: object) -> object:
+    """Returns a cell as JSON would hold it: arrays and tuples as lists, and pandas' NA as None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_to_builtin(item) for item in value]
+    return None if type(value).__name__ in ("NAType", "NaTType") else value
+
+
+class Pairs(NamedTuple):
+    """The examples that have an article and a summary, and counts of the others by cause."""
+
+    examples: list[Example]
+    skipped: collections.Counter[str]
+
+
+def usable_pairs(examples: Iterable[Example], origin: str) -> Pairs:
+    """Drops the examples that lack either text, with a warning. Refuses a corpus with none left."""
+    pairs = Pairs([], collections.Counter())
+    for example in examples:
+        if is_blank(example.article):
+            pairs.skipped["no article"] += 1
+        elif is_blank(example.abstract):
+            pairs.skipped["no reference summary"] += 1
+        else:
+            pairs.examples.append(example)
+    causes = describe_skipped(pairs.skipped)
+    if not pairs.examples:
+        found = f"no usable rows ({causes})" if causes else "empty"
+        raise InputError(f"{origin}: {found}. Each row needs an article and its summary.")
+    if causes:
+        _log.warning("%s: skipped %d rows: %s.", origin, pairs.skipped.total(), causes)
+    return pairs
+
+
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    """Returns counts by cause as a phrase like "2 with no article, 1 with no reference summary"."""
+    return ", ".join(f"{count:,} with {cause}" for cause, count in skipped.items())
