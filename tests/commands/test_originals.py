@@ -49,7 +49,7 @@ RECIPES = {
 def translated(*arguments):
     given = flags.parser_of("run-summarization").parse(list(arguments)).values
     options = run_summarization.Options.from_flat(run_summarization.DEFAULTS | given)
-    return run_summarization.translated(options, given)[0]
+    return run_summarization.command_flags(options, given)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ It may also have:
 - `DEFAULTS`, which replace the defaults that its settings declare.
 - `FROM_RUN`, the names of the flags whose defaults are a run's own settings.
 - `EXAMPLE`, a command line for its help.
-- `COMMON_FLAGS`, the names of the flags that `--help` shows. Without it, `--help` shows all.
+- `COMMON_FLAGS`, the names of the flags that `--help` shows, separated by spaces. Their order is
+  that of the help's groups. Without it, `--help` shows every flag.
 """
 
 import importlib

@@ -19,35 +19,38 @@ class FlagHelp(NamedTuple):
 
 
 def flag_groups(command: str) -> dict[str, list[FlagHelp]]:
-    """Returns all of a command's flags, by their groups' titles."""
+    """Returns all of a command's flags by their groups' titles, with the common groups first."""
     module = module_of(command)
-    groups: dict[str, list[FlagHelp]] = {}
-    for flag in parser_of(command).declarations():
-        spelling = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
-        default = getattr(module, "DEFAULTS", {}).get(flag.name, flag.default)
-        if flag.name in getattr(module, "FROM_RUN", ()):
+    declarations = {flag.name: flag for flag in parser_of(command).declarations()}
+    groups: dict[str, list[FlagHelp]] = {declarations[x].group: [] for x in common_flags(command)}
+    for name, flag in declarations.items():
+        spelling = f"--[no]{name}" if flag.kind is bool else f"--{name}"
+        default = getattr(module, "DEFAULTS", {}).get(name, flag.default)
+        if name in getattr(module, "FROM_RUN", ()):
             default = "the run's"
-        shown = "" if default == () else str(default)
-        groups.setdefault(flag.group, []).append(
-            FlagHelp(flag.name, spelling, shown, flag.description)
-        )
+        shown = FlagHelp(name, spelling, "" if default == () else str(default), flag.description)
+        groups.setdefault(flag.group, []).append(shown)
     return groups
+
+
+def common_flags(command: str) -> list[str]:
+    """Returns the names of a command's common flags, or nothing if it singles out none."""
+    return str(getattr(module_of(command), "COMMON_FLAGS", "")).split()
 
 
 def help_text(command: str, is_full: bool) -> str:
     """Returns a command's help: its usage, description and example, and then its flags.
 
-    Unless `is_full` is set, a command that has `COMMON_FLAGS` shows only those.
+    Unless `is_full` is set, a command that has common flags shows only those.
     """
-    module = module_of(command)
-    common = None if is_full else getattr(module, "COMMON_FLAGS", None)
+    module, common = module_of(command), common_flags(command)
     usage = f"Usage: tfrl {command} [--flag=value ...] {getattr(module, 'ARGUMENTS', '')}"
     sections = [usage.strip(), str(module.__doc__).strip()]
     if hasattr(module, "EXAMPLE"):
         sections.append(f"Example:\n{textwrap.indent(module.EXAMPLE, '  ')}")
     hidden = 0
     for title, flags in flag_groups(command).items():
-        shown = [flag for flag in flags if common is None or flag.name in common]
+        shown = [flag for flag in flags if is_full or not common or flag.name in common]
         hidden += len(flags) - len(shown)
         if shown:
             sections.append("\n".join([f"{title}:", *map(_entry, shown)]))

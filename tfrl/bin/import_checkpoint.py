@@ -1,29 +1,36 @@
 """Turn a TensorFlow 1 checkpoint of See et al.'s pointer-generator into a run folder.
 
-Sizes, copying and coverage are read from the weights. The run can be evaluated, decoded and trained
-further like any other."""
+The model's sizes, and whether it copies and has coverage, are read from the weights. The run can
+be evaluated, decoded and trained further like any other."""
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+from tfrl.errors import InputError
+from tfrl.files.guards import locked
 from tfrl.files.reading import FileOptions
 from tfrl.flags import Given, require
 from tfrl.interop import originals
+from tfrl.interop.tf1_checkpoints import TF1Checkpoint
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.config import DecodingConfig, RunConfig
+from tfrl.text.detokenizer import Orthography
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.run_dir import RunLocation
 
+EXAMPLE = """tfrl import-checkpoint --checkpoint=pretrained_model/train \\
+    --vocab_path=finished_files/vocab --exp_name=see"""
 DEFAULTS = originals.POINTER_GENERATOR
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
     checkpoint: str = setting("", "A checkpoint, like train/model.ckpt-238410, or its folder.")
-    vocab_path: str = setting("", "The `vocab` file that it was trained with.")
-    encoding: str = setting("", "That file's encoding, if not UTF-8.")
+    vocab_path: str = setting("", "The `vocab` file that the model was trained with.")
+    encoding: str = setting("", "The encoding of --vocab_path, if it is not UTF-8.")
     location: RunLocation = RunLocation()
     decoding: DecodingConfig = DecodingConfig()
 
@@ -32,10 +39,44 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
     vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
     start_tensorflow()
-    from tfrl.interop.tf1_checkpoints import import_checkpoint
     from tfrl.summarizer.run import SummarizerRun
+    from tfrl.summarizer.setup import Result
+    from tfrl.summarizer.train import checkpoint_note
 
-    folder = SummarizerRun(options.location.path)
-    step = import_checkpoint(Path(options.checkpoint), vocabulary, folder, options.decoding.flat())
-    print(f"{folder.path}: step {step}.")
-    return {"run_dir": str(folder.path), "step": step}
+    run = SummarizerRun(options.location.path)
+    if run.checkpoints.steps() or run.eval_folder.exists():
+        raise InputError(f"{run.path} holds a run already. Change --exp_name.")
+    source = TF1Checkpoint.read(Path(options.checkpoint))
+    config = RunConfig.from_flat(DEFAULTS | options.decoding.flat() | source.model_flags())
+    vocab_size = config.model.architecture.vocab_size
+    if len(vocabulary) < vocab_size:
+        raise InputError(
+            f"--vocab_path has {len(vocabulary):,} words, the special ones included, but"
+            f" {source.prefix} has {vocab_size:,}. Give the file that it was trained with."
+        )
+    metadata = checkpoint_note(config, Result(source.step), True)
+    checkpoint = Checkpoint(source.step, _training_state(source, config), metadata)
+    run.check_writable()
+    with locked(run.checkpoints.folder, "trainer"):
+        run.write_text_files(vocabulary.truncate(vocab_size), Orthography({}, {}, capitalize=True))
+        run.write_settings(config, "")
+        run.checkpoints.save(checkpoint)
+    print(f"{run.path}: step {source.step}.")
+    return {"run_dir": str(run.path), "step": source.step}
+
+
+def _training_state(source: TF1Checkpoint, config: RunConfig) -> Arrays:
+    """Returns the variables of a model and its Adagrad optimizer, with the imported values."""
+    from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+    from tfrl.summarizer.train import optimizer_for
+
+    model = PointerGenerator(**config.model.flat())
+    optimizer = optimizer_for(config.optimization, model)
+    # The optimizer's first two variables are its step and its learning rate.
+    for variable, slot in zip(model.variables, optimizer.variables[2:], strict=True):
+        path = variable.path.removeprefix(f"{model.name}/")
+        if (weight := source.weight(path, variable.shape)) is not None:
+            variable.assign(weight)
+        if (accumulator := source.accumulator(path, variable.shape)) is not None:
+            slot.assign(accumulator)
+    return values(by_path([*model.variables, *optimizer.variables]))

@@ -1,107 +1,128 @@
-"""A TensorFlow 1 checkpoint of See et al.'s pointer-generator, as a run folder."""
+"""Reads a TensorFlow 1 checkpoint of See et al.'s pointer-generator, by tfrl's variable paths."""
 
+import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from numpy.typing import NDArray
 
 from tfrl.errors import InputError
-from tfrl.files.guards import locked
-from tfrl.interop import originals
-from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.networks.pointer_generator import NAME, PointerGenerator
-from tfrl.summarizer.run import SummarizerRun
-from tfrl.summarizer.setup import Result
-from tfrl.summarizer.train import checkpoint_note, optimizer_for
-from tfrl.text.detokenizer import Orthography
-from tfrl.text.vocabulary import Vocabulary
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, read_tensors, values
+from tfrl.training.checkpoints import Arrays, read_tensors
 
 _log = logging.getLogger(__name__)
 
 _DECODER = "decoder/attention_decoder"
-_LINEAR = {
-    "decoder_input": "",
-    "attention_query": "Attention/",
-    "decoder_output": "AttnOutputProjection/",
-    "switch": "calculate_pgen/",
-}
-_LSTMS = {
-    "encoder_forward": "encoder/bidirectional_rnn/fw",
-    "encoder_backward": "encoder/bidirectional_rnn/bw",
-    "decoder": _DECODER,
-}
-_THEIRS = {
+# Each variable's path within tfrl's model, and its name in their scope `seq2seq`.
+_TF1_NAMES = {
     "embedding": "embedding/embedding",
-    **{
-        f"{ours}/{w}": f"{theirs}/lstm_cell/{w}"
-        for ours, theirs in _LSTMS.items()
-        for w in ("kernel", "bias")
-    },
-    **{f"{ours}/kernel": f"{_DECODER}/{theirs}Linear/Matrix" for ours, theirs in _LINEAR.items()},
-    **{f"{ours}/bias": f"{_DECODER}/{theirs}Linear/Bias" for ours, theirs in _LINEAR.items()},
-    **{
-        f"reduce_{part}/kernel": f"reduce_final_st/w_reduce_{part[0]}"
-        for part in ("cell", "hidden")
-    },
-    **{
-        f"reduce_{part}/bias": f"reduce_final_st/bias_reduce_{part[0]}"
-        for part in ("cell", "hidden")
-    },
+    "encoder_forward/kernel": "encoder/bidirectional_rnn/fw/lstm_cell/kernel",
+    "encoder_forward/bias": "encoder/bidirectional_rnn/fw/lstm_cell/bias",
+    "encoder_backward/kernel": "encoder/bidirectional_rnn/bw/lstm_cell/kernel",
+    "encoder_backward/bias": "encoder/bidirectional_rnn/bw/lstm_cell/bias",
+    "reduce_cell/kernel": "reduce_final_st/w_reduce_c",
+    "reduce_cell/bias": "reduce_final_st/bias_reduce_c",
+    "reduce_hidden/kernel": "reduce_final_st/w_reduce_h",
+    "reduce_hidden/bias": "reduce_final_st/bias_reduce_h",
+    "decoder_input/kernel": f"{_DECODER}/Linear/Matrix",
+    "decoder_input/bias": f"{_DECODER}/Linear/Bias",
+    "decoder/kernel": f"{_DECODER}/lstm_cell/kernel",
+    "decoder/bias": f"{_DECODER}/lstm_cell/bias",
     "attention_key/kernel": f"{_DECODER}/W_h",
+    "attention_query/kernel": f"{_DECODER}/Attention/Linear/Matrix",
+    "attention_query/bias": f"{_DECODER}/Attention/Linear/Bias",
     "attention_v": f"{_DECODER}/v",
     "coverage_key": f"{_DECODER}/coverage/w_c",
+    "decoder_output/kernel": f"{_DECODER}/AttnOutputProjection/Linear/Matrix",
+    "decoder_output/bias": f"{_DECODER}/AttnOutputProjection/Linear/Bias",
+    "switch/kernel": f"{_DECODER}/calculate_pgen/Linear/Matrix",
+    "switch/bias": f"{_DECODER}/calculate_pgen/Linear/Bias",
     "projection/kernel": "output_projection/w",
     "projection/bias": "output_projection/v",
 }
-_OURS = {f"seq2seq/{theirs}": ours for ours, theirs in _THEIRS.items()}
-_OLDER = {"lstm_cell/weights": "lstm_cell/kernel", "lstm_cell/biases": "lstm_cell/bias"}
+_PATHS = {f"seq2seq/{name}": path for path, name in _TF1_NAMES.items()}
+_OPTIONAL = {"coverage_key", "switch/kernel", "switch/bias"}  # For coverage, and for copying.
 _ACCUMULATOR = "/Adagrad"
 
 
-def import_checkpoint(
-    path: Path, vocab: Vocabulary, run: SummarizerRun, flags: Mapping[str, Any]
-) -> int:
-    """Returns the step. Adagrad's accumulators come along, so training can go on."""
-    if run.checkpoints.steps() or run.eval_folder.exists():
-        raise InputError(f"{run.path} holds a run already. Change --exp_name.")
-    path = _prefix(path)
-    tensors = read_tensors(path)
-    step = int(tensors.pop("global_step", 0))
-    weights, accumulators = _renamed(tensors, path)
-    config = RunConfig.from_flat(originals.POINTER_GENERATOR | dict(flags) | _sizes(weights))
-    size = config.model.architecture.vocab_size
-    if len(vocab := vocab.truncate(size)) < size:
-        raise InputError(
-            f"--vocab_path has {len(vocab):,} words, the special ones included, but {path} has"
-            f" {size:,}. Give the file that it was trained with."
-        )
-    if (path.parent.parent / "config.txt").exists():
-        _log.warning(
-            "This looks like a run of RLSeq2Seq or TransferRL. They train START and STOP as UNK, so"
-            " the model needs more training here before its summaries end well."
-        )
-    network = PointerGenerator(**config.model.flat())
-    optimizer = optimizer_for(config.optimization, network)
-    # The optimizer's first two variables are its step and its rate.
-    for variable, slot in zip(network.variables, optimizer.variables[2:], strict=True):
-        name = variable.path.removeprefix(f"{NAME}/")
-        if name != "coverage_key" or config.model.coverage:
-            variable.assign(_fitted(weights, name, variable.shape, path))
-        if name in accumulators:
-            slot.assign(_fitted(accumulators, name, variable.shape, path))
-    arrays = values(by_path([*network.variables, *optimizer.variables]))
-    run.check_writable()
-    with locked(run.checkpoints.folder, "trainer"):
-        run.write_text_files(vocab, Orthography({}, {}, capitalize=True))
-        run.write_settings(config, "")
-        run.checkpoints.save(Checkpoint(step, arrays, checkpoint_note(config, Result(step), True)))
-    return step
+@dataclasses.dataclass(frozen=True)
+class TF1Checkpoint:
+    """A checkpoint's weights and Adagrad accumulators, by their paths within tfrl's model."""
+
+    prefix: Path
+    step: int
+    weights: Arrays
+    accumulators: Arrays
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Reads a checkpoint, or a folder's latest, and refuses one of any other model."""
+        prefix = _find_prefix(path)
+        tensors = read_tensors(prefix)
+        checkpoint = cls(prefix, int(tensors.pop("global_step", 0)), {}, {})
+        for name, array in sorted(tensors.items()):
+            # Early releases of TensorFlow 1 had other names for an LSTM's variables.
+            weight = name.replace("cell/weights", "cell/kernel").replace("cell/biases", "cell/bias")
+            weight = weight.removesuffix(_ACCUMULATOR)
+            if weight not in _PATHS:
+                raise InputError(
+                    f"{prefix}: holds {name}, which See et al.'s pointer-generator does not have."
+                    " Only that program's checkpoints can be imported."
+                )
+            arrays = checkpoint.accumulators if name.endswith(_ACCUMULATOR) else checkpoint.weights
+            arrays[_PATHS[weight]] = array
+        if missing := _TF1_NAMES.keys() - checkpoint.weights.keys() - _OPTIONAL:
+            name = _TF1_NAMES[min(missing)]
+            raise InputError(f"{prefix}: lacks seq2seq/{name}. Give a whole checkpoint.")
+        if (prefix.parent.parent / "config.txt").exists():
+            _log.warning(
+                "This looks like a run of RLSeq2Seq or TransferRL. They train START and STOP as"
+                " UNK, so the model needs more training here before its summaries end well."
+            )
+        return checkpoint
+
+    def model_flags(self) -> dict[str, Any]:
+        """Returns the flags of the model that has these weights: sizes, copying and coverage."""
+        embedding, reduction = self.weights["embedding"], self.weights["reduce_cell/kernel"]
+        context_dim, hidden_dim = reduction.shape[0], reduction.shape[-1]
+        return {
+            "vocab_size": embedding.shape[0],
+            "emb_dim": embedding.shape[-1],
+            "hidden_dim": hidden_dim,
+            "enc_hidden_dim": 0 if context_dim == 2 * hidden_dim else context_dim // 2,
+            "pointer_gen": "switch/kernel" in self.weights,
+            "coverage": "coverage_key" in self.weights,
+        }
+
+    def weight(self, path: str, shape: Sequence[int]) -> NDArray[Any] | None:
+        """Returns a variable's value, or None for the coverage weights of a model without them."""
+        if path == "coverage_key" and path not in self.weights:
+            return None
+        return self._reshaped(self.weights, path, tuple(shape))
+
+    def accumulator(self, path: str, shape: Sequence[int]) -> NDArray[Any] | None:
+        """Returns a variable's Adagrad accumulator, or None if the checkpoint has none."""
+        if path not in self.accumulators:
+            return None
+        return self._reshaped(self.accumulators, path, tuple(shape))
+
+    def _reshaped(self, arrays: Arrays, path: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        # Some of their weights are convolution filters, with leading axes of length 1.
+        if path not in arrays or arrays[path].shape[-len(shape) :] != shape:
+            raise InputError(
+                f"{self.prefix}: seq2seq/{_TF1_NAMES[path]} should be {shape}, to fit the rest."
+            )
+        return arrays[path].reshape(shape)
 
 
-def _prefix(path: Path) -> Path:
-    """A folder's `checkpoint` file names paths on its author's machine, so names decide."""
+def _find_prefix(path: Path) -> Path:
+    """Returns the checkpoint that a path means: one of its files, its prefix, or its folder.
+
+    A folder's `checkpoint` file holds paths of its author's machine, so the files' names decide
+    which checkpoint is the latest.
+    """
     if path.is_dir():
         found = [*path.glob("*.index")] or [*path.glob("train/*.index")]
         if not found:
@@ -114,45 +135,3 @@ def _prefix(path: Path) -> Path:
     if not path.with_name(f"{path.name}.index").is_file():
         raise InputError(f"{path}.index does not exist. Give a checkpoint's path, or its folder.")
     return path
-
-
-def _renamed(tensors: Arrays, path: Path) -> tuple[Arrays, Arrays]:
-    """The weights, and Adagrad's accumulators."""
-    weights: Arrays = {}
-    accumulators: Arrays = {}
-    for name, array in sorted(tensors.items()):
-        plain = name.removesuffix(_ACCUMULATOR)
-        for older, newer in _OLDER.items():
-            plain = plain.replace(older, newer)
-        if plain not in _OURS:
-            raise InputError(
-                f"{path}: holds {name}, which See et al.'s pointer-generator has not. Only that"
-                " program's checkpoints can be imported."
-            )
-        (accumulators if name.endswith(_ACCUMULATOR) else weights)[_OURS[plain]] = array
-    for name in _THEIRS.keys() - weights.keys() - {"coverage_key", "switch/kernel", "switch/bias"}:
-        raise InputError(f"{path}: lacks seq2seq/{_THEIRS[name]}. Give a whole checkpoint.")
-    return weights, accumulators
-
-
-def _sizes(weights: Arrays) -> dict[str, Any]:
-    words, emb = weights["embedding"].shape[0], weights["embedding"].shape[-1]
-    context, hidden = (
-        weights["reduce_cell/kernel"].shape[0],
-        weights["reduce_cell/kernel"].shape[-1],
-    )
-    return {
-        "vocab_size": words,
-        "emb_dim": emb,
-        "hidden_dim": hidden,
-        "enc_hidden_dim": 0 if context == 2 * hidden else context // 2,
-        "pointer_gen": "switch/kernel" in weights,
-        "coverage": "coverage_key" in weights,
-    }
-
-
-def _fitted(arrays: Arrays, name: str, shape: tuple[int, ...], path: Path) -> Any:
-    """Some of theirs are convolutions' filters, with leading axes of length 1."""
-    if name not in arrays or arrays[name].shape[-len(shape) :] != tuple(shape):
-        raise InputError(f"{path}: seq2seq/{_THEIRS[name]} should be {shape}, to fit the rest.")
-    return arrays[name].reshape(shape)

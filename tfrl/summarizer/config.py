@@ -1,8 +1,9 @@
-"""The objectives' settings. Names are RLSeq2Seq's and TransferRL's.
+"""The summarizer's settings, each of which is also a flag.
 
-The summarizer's settings. The defaults are those of `--config=small`.
-
-What one start of a command is told, and the run folder does not remember.
+`RunConfig` holds all that a run folder stores: the model, decoding, training, the objective and
+evaluation. Its defaults are those of `--config=small`, and its flags have the names that
+pointer-generator, RLSeq2Seq and TransferRL gave them. The `*Job` classes at the end hold what only
+one start of a command is told, such as paths and devices.
 """
 
 import dataclasses
@@ -22,14 +23,163 @@ from tfrl.text.config import DataOptions
 from tfrl.training.devices import Placement
 from tfrl.training.run_dir import RunLocation
 
-LCS = "rouge_l/f_score"
+LCS = "rouge_l/f_score"  # The default reward: F1 of the longest common subsequence.
 BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
+
+
+# The model, and how it decodes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture(Settings):
+    """The settings that fix the weights' shapes, and so cannot change during a run."""
+
+    ON_RESUME = "fixed"
+
+    vocab_size: int = setting(
+        5000, "Vocabulary size, with the four special tokens; 0 keeps every word.", at_least=0
+    )
+    hidden_dim: int = setting(128, "Hidden units of each LSTM.", at_least=1)
+    enc_hidden_dim: int = setting(0, "Encoder LSTM units; 0 uses --hidden_dim.", at_least=0)
+    dec_hidden_dim: int = setting(0, "Decoder LSTM units; 0 uses --hidden_dim.", at_least=0)
+    emb_dim: int = setting(64, "Size of the word embeddings.", at_least=1)
+    pointer_gen: bool = setting(True, "Let the model copy words from the article.")
+    use_temporal_attention: bool = setting(False, "Divide attention by its sum over past steps.")
+    intradecoder: bool = setting(False, "Also attend to the summary so far.")
+    matrix_attention: bool = setting(False, "Use bilinear attention scores, not additive ones.")
+    share_decoder_weights: bool = setting(False, "Compute the output layer from the embeddings.")
+    word_features: bool = setting(False, "Give the encoder each word's case, count and position.")
+
+    @property
+    def encoder_width(self) -> int:
+        return self.enc_hidden_dim or self.hidden_dim
+
+    @property
+    def decoder_width(self) -> int:
+        return self.dec_hidden_dim or self.hidden_dim
+
+    def resolved(self) -> dict[str, Any]:
+        """Returns flags that are equal for equal models, however their widths were given."""
+        widths = {"enc_hidden_dim": self.encoder_width, "dec_hidden_dim": self.decoder_width}
+        return self.flat() | widths | {"hidden_dim": 0}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Settings):
+    """The pointer-generator. A resume can switch coverage on, since its weights always exist."""
+
+    TITLE = "Model"
+
+    architecture: Architecture = Architecture()
+    coverage: bool = setting(True, "Use coverage, which penalizes attending to a word repeatedly.")
+    rand_unif_init_mag: float = setting(0.1, "LSTM kernels start uniform within ± this.", above=0)
+    trunc_norm_init_std: float = setting(
+        0.1, "Initial standard deviation of embeddings, state reduction and output layer.", above=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths(Settings):
+    """The maximum lengths of articles and summaries, in training and in decoding."""
+
+    TITLE = "Lengths and decoding"
+
+    max_enc_steps: int = setting(56, "Articles are truncated to this many tokens.", at_least=1)
+    max_dec_steps: int = setting(14, "Summaries are truncated to this many tokens.", at_least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodingConfig(Settings):
+    """The settings of beam search."""
+
+    TITLE = Lengths.TITLE
+
+    lengths: Lengths = Lengths()
+    beam_size: int = setting(4, "Width of the beam search; 1 decodes greedily.", at_least=1)
+    min_dec_steps: int = setting(
+        2, "Minimum summary length in tokens; it is kept below --max_dec_steps.", at_least=0
+    )
+    length_penalty: float = setting(
+        1.0, "Rank summaries by log P / length^this; more favors longer.", at_least=0, at_most=10
+    )
+    avoid_trigrams: bool = setting(True, "Never repeat a trigram within a summary.")
+    avoid_repeats: bool = setting(
+        False, "Never write a token or a pair of tokens twice in a row, unless the article does."
+    )
+
+    def in_use(self) -> dict[str, Any]:
+        """Returns the settings that go into stored digests.
+
+        The first release had no `avoid_repeats`. It is left out when it is off, so that the
+        digests of that release still match.
+        """
+        return {k: v for k, v in self.flat().items() if k != "avoid_repeats" or v}
+
+
+# Training.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig(Settings):
+    """The length of a run, its batches, its regularization and its checkpoints."""
+
+    TITLE = "Training"
+
+    max_iter: int = setting(2500, "Train up to this step; raise it to go on.", at_least=1)
+    batch_size: int = setting(32, "Examples per step.", at_least=1)
+    accumulate_steps: int = setting(
+        1, "Split each batch into this many parts, for the same result in less memory.", at_least=1
+    )
+    precision: str = setting(
+        "float32", "Precision of the large matrix products.", choices=("float32", "bfloat16")
+    )
+    length_buckets: int = setting(
+        2, "Pad batches to at most this many article lengths; each compiles once.", at_least=1
+    )
+    bucketing_cache_size: int = setting(
+        100, "Sort the examples of this many batches by length; 1 does not sort.", at_least=1
+    )
+    cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
+    dropout: float = setting(0.0, "Dropout rate.", at_least=0, at_most=0.9)
+    word_dropout: float = setting(
+        0.0, "Fraction of an article's words that training reads as UNK.", at_least=0, at_most=0.9
+    )
+    checkpoint_steps: int = setting(
+        0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
+    )
+    early_stopping_patience: int = setting(
+        0, "Stop after this many evaluated checkpoints without a new best; 0 never.", at_least=0
+    )
+    seed: int = seed_setting()
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    """The optimizer, its learning rate schedule and gradient clipping."""
+
+    TITLE = TrainingConfig.TITLE
+
+    optimizer: str = setting("adam", "The optimizer.", choices=("adam", "adagrad"))
+    lr: float = setting(0.003, "Learning rate.", above=0)
+    lr_decay: float = setting(
+        0.0, "Decay --lr linearly to 0 over this last part of --max_iter.", at_least=0, at_most=1
+    )
+    adagrad_init_acc: float = setting(0.1, "Initial value of Adagrad's accumulators.", above=0)
+    max_grad_norm: float = setting(2.0, "Clip the gradients to this global norm.", above=0)
+    train_size: int = setting(
+        0, "If not 0, divide --lr by the finished epochs of this many examples.", at_least=0
+    )
+
+
+# The objective.
 
 
 @dataclasses.dataclass(frozen=True)
 class RewardConfig(Settings):
+    """The reward of RL, which evaluation and decoding can report too."""
+
     reward_function: str = setting(
-        LCS, f"One of {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function."
+        LCS, f"The reward: {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function."
     )
 
     def __post_init__(self) -> None:
@@ -42,73 +192,94 @@ class RewardConfig(Settings):
 
     @property
     def is_users(self) -> bool:
+        """Whether the reward is the user's own function, and not a built-in one."""
         return self.reward_function not in BUILT_IN_REWARDS
 
 
 @dataclasses.dataclass(frozen=True)
-class SamplingConfig(Settings):
-    scheduled_sampling: bool = setting(False, "Sometimes feed the model its own last word.")
-    sampling_probability: float = sampling_probability_setting()
-    fixed_sampling_probability: bool = setting(False, "Keep that chance constant.")
-    decay_function: str = setting(
-        "linear", "How it rises otherwise.", choices=("linear", "exponential", "inv_sigmoid")
+class MixConfig(Settings):
+    """How the RL loss is mixed with the maximum-likelihood (MLE) loss."""
+
+    mle_weight: float = setting(
+        0.1, "Weight of the MLE and coverage losses beside RL, if --eta is unset.", at_least=0
     )
-    hard_argmax: bool = setting(True, "Feed chosen words, not a differentiable soft choice.")
-    greedy_scheduled_sampling: bool = setting(False, "Choose the likeliest words, not a sample.")
-    E2EBackProp: bool = setting(False, "Feed a mixture of --k words.")
-    alpha: float = setting(1.0, "A soft choice's sharpness is this times the step.", above=0)
+    eta: float = setting(
+        -1.0, "The RL loss's weight rises by this per step; -1 is unset.", at_least=-1, at_most=1
+    )
+    fixed_eta: bool = setting(False, "Keep the RL loss's weight constant, at --eta.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingConfig(Settings):
+    """Scheduled sampling (Bengio et al. 2015), with its soft and top-k variants."""
+
+    TITLE = "Scheduled sampling"
+
+    scheduled_sampling: bool = setting(False, "Sometimes feed the decoder its own previous word.")
+    sampling_probability: float = sampling_probability_setting()
+    fixed_sampling_probability: bool = setting(False, "Keep --sampling_probability constant.")
+    decay_function: str = setting(
+        "linear", "How the probability rises.", choices=("linear", "exponential", "inv_sigmoid")
+    )
+    hard_argmax: bool = setting(True, "Feed the chosen words, not a differentiable soft argmax.")
+    greedy_scheduled_sampling: bool = setting(False, "Feed the likeliest words, not sampled ones.")
+    E2EBackProp: bool = setting(False, "Feed a weighted mixture of the top --k words.")
+    alpha: float = setting(1.0, "The soft argmax's sharpness is this times the step.", above=0)
     scheduled_sampling_final_dist: bool = setting(True, "Choose among copied words too.")
 
 
 @dataclasses.dataclass(frozen=True)
 class SelfCriticConfig(Settings):
-    self_critic: bool = setting(True, "Subtract the greedy summary's reward.")
-    use_intermediate_rewards: bool = setting(False, "Credit each word with its own gain alone.")
+    """Self-critical policy gradient (Rennie et al. 2017), and how it credits each word."""
+
+    self_critic: bool = setting(True, "Subtract the greedy summary's reward, as a baseline.")
+    use_intermediate_rewards: bool = setting(False, "Credit each word with its own gain in reward.")
     use_discounted_rewards: bool = setting(
-        False, "Credit it with later gains too, discounted by --gamma and normalised."
+        False, "Credit each word with its own and later gains, discounted by --gamma, normalized."
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class ActorConfig(Settings):
-    ac_training: bool = setting(False, "Train by actor-critic instead of maximum likelihood.")
-    candidates: int = setting(12, "Likeliest words that a sample chooses among.", at_least=2)
+    """The actor's side of actor-critic training. `CriticConfig` has the critic's."""
+
+    ac_training: bool = setting(False, "Train by actor-critic, with a Double DQN critic.")
+    candidates: int = setting(12, "The actor samples among this many likeliest words.", at_least=2)
     critic_warmup_batches: int = setting(
-        150, "Batches that a new critic learns from before the actor moves.", at_least=0
+        150, "Batches that a new critic learns from before the actor is updated.", at_least=0
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class MixConfig(Settings):
-    mle_weight: float = setting(
-        0.1, "Weight of the MLE and coverage losses beside RL, while --eta is unset.", at_least=0
-    )
-    eta: float = setting(
-        -1.0, "RL's share of the loss rises by this per step; -1 is unset.", at_least=-1, at_most=1
-    )
-    fixed_eta: bool = setting(False, "That share is --eta itself.")
 
 
 @dataclasses.dataclass(frozen=True)
 class TargetCorpus(Settings):
+    """TransferRL's second corpus. It has a class of its own because `eval` takes it too."""
+
     partial_data_path: str = setting("", "TransferRL's small target corpus, beside --data_path.")
 
 
 @dataclasses.dataclass(frozen=True)
 class TransferConfig(Settings):
+    """TransferRL (Keneshloo et al. 2019), whose RL loss is (1 − ζ) × source + ζ × target."""
+
+    TITLE = "TransferRL"
+
     target: TargetCorpus = TargetCorpus()
     zeta: float = setting(
-        0.0, "With --fixed_zeta, the target corpus's share of the RL loss.", at_least=0, at_most=1
+        0.0, "With --fixed_zeta, the target corpus's weight in the RL loss.", at_least=0, at_most=1
     )
-    fixed_zeta: bool = setting(False, "Use --zeta instead of a rising share.")
-    zeta_clipping: float = setting(0.5, "The most that the share rises to.", above=0, at_most=1)
-    rl_start_step: int = setting(0, "The step from which it rises.", at_least=0)
+    fixed_zeta: bool = setting(False, "Keep the target's weight at --zeta, instead of raising it.")
+    zeta_clipping: float = setting(0.5, "Maximum of the target's weight.", above=0, at_most=1)
+    rl_start_step: int = setting(0, "The target's weight rises from this step on.", at_least=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveConfig(Settings):
+    """What training minimizes: MLE alone, or MLE mixed with self-critic or actor-critic RL."""
+
+    TITLE = "Reinforcement learning"
+
     rl_training: bool = setting(False, "Train by policy gradient: self-critic, or --ac_training.")
-    k: int = setting(1, "RL's samples per article, and E2EBackProp's words.", at_least=1)
+    k: int = setting(1, "RL samples per article, and the words of --E2EBackProp.", at_least=1)
     reward: RewardConfig = RewardConfig()
     mix: MixConfig = MixConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -118,151 +289,52 @@ class ObjectiveConfig(Settings):
 
     @property
     def rl_method(self) -> str:
-        """The kind of RL, if there is any."""
-        return "actor-critic" if self.actor.ac_training else "self-critic" * self.rl_training
+        """The kind of RL: "actor-critic", "self-critic", or "" if there is none."""
+        if self.actor.ac_training:
+            return "actor-critic"
+        return "self-critic" if self.rl_training else ""
 
     @property
     def transfers(self) -> bool:
+        """Whether TransferRL is on, so that each step also takes a batch of the target corpus."""
         return bool(self.rl_method and self.transfer.target.partial_data_path)
 
     def __str__(self) -> str:
-        name, reward = self.rl_method or "MLE", self.reward.reward_function
-        name += f" on {reward}" * (bool(self.rl_method) and reward != LCS)
-        return (
-            name + ", TransferRL" * self.transfers + ", sampled" * self.sampling.scheduled_sampling
-        )
+        """Returns the objective's name. Run folders store it, so its wording must not change."""
+        name = self.rl_method or "MLE"
+        if self.rl_method and self.reward.reward_function != LCS:
+            name += f" on {self.reward.reward_function}"
+        if self.transfers:
+            name += ", TransferRL"
+        return f"{name}, sampled" if self.sampling.scheduled_sampling else name
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture(Settings):
-    """What fixes the weights' shapes, and so cannot change during a run."""
-
-    ON_RESUME = "fixed"
-
-    vocab_size: int = setting(
-        5000, "Words, the four special ones included; 0 takes all.", at_least=0
-    )
-    hidden_dim: int = setting(128, "Width of each LSTM.", at_least=1)
-    enc_hidden_dim: int = setting(0, "The encoder's width; 0 takes --hidden_dim.", at_least=0)
-    dec_hidden_dim: int = setting(0, "The decoder's width; 0 takes --hidden_dim.", at_least=0)
-    emb_dim: int = setting(64, "Width of a word's embedding.", at_least=1)
-    pointer_gen: bool = setting(True, "Copy words from the article.")
-    use_temporal_attention: bool = setting(False, "Divide attention by its sum over past steps.")
-    intradecoder: bool = setting(False, "Also attend to the summary so far.")
-    matrix_attention: bool = setting(False, "Score attention bilinearly, not additively.")
-    share_decoder_weights: bool = setting(False, "Form the output layer from the embeddings.")
-    word_features: bool = setting(False, "Tell the encoder each word's case, count and place.")
-
-    @property
-    def encoder_width(self) -> int:
-        return self.enc_hidden_dim or self.hidden_dim
-
-    @property
-    def decoder_width(self) -> int:
-        return self.dec_hidden_dim or self.hidden_dim
-
-    def resolved(self) -> dict[str, Any]:
-        """The same for the same model, however its widths were given."""
-        widths = {"enc_hidden_dim": self.encoder_width, "dec_hidden_dim": self.decoder_width}
-        return self.flat() | widths | {"hidden_dim": 0}
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelConfig(Settings):
-    architecture: Architecture = Architecture()
-    coverage: bool = setting(True, "Attend with coverage, and add the coverage loss.")
-    rand_unif_init_mag: float = setting(0.1, "LSTM kernels start uniform within this.", above=0)
-    trunc_norm_init_std: float = setting(
-        0.1, "Starting deviation of embeddings, state reduction and output layer.", above=0
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Lengths(Settings):
-    max_enc_steps: int = setting(56, "Articles are truncated to this many tokens.", at_least=1)
-    max_dec_steps: int = setting(14, "Summaries are truncated to this many tokens.", at_least=1)
-
-
-@dataclasses.dataclass(frozen=True)
-class DecodingConfig(Settings):
-    lengths: Lengths = Lengths()
-    beam_size: int = setting(4, "Hypotheses kept per article; 1 is greedy.", at_least=1)
-    min_dec_steps: int = setting(
-        2, "Fewest tokens in a summary; kept below max_dec_steps.", at_least=0
-    )
-    length_penalty: float = setting(
-        1.0, "Summaries rank by log P over their length to this power.", at_least=0, at_most=10
-    )
-    avoid_trigrams: bool = setting(True, "Never write the same three tokens twice.")
-    avoid_repeats: bool = setting(
-        False, "Never write a token or a pair of tokens twice in a row, unless the article does."
-    )
-
-    def in_use(self) -> dict[str, Any]:
-        """The settings as stored digests take them. Those of the first release lack the newest."""
-        return {k: v for k, v in self.flat().items() if k != "avoid_repeats" or v}
-
-
-@dataclasses.dataclass(frozen=True)
-class OptimizerConfig(Settings):
-    optimizer: str = setting("adam", "Update rule.", choices=("adam", "adagrad"))
-    lr: float = setting(0.003, "Learning rate.", above=0)
-    lr_decay: float = setting(
-        0.0, "The last share of --max_iter, in which the rate falls to 0.", at_least=0, at_most=1
-    )
-    adagrad_init_acc: float = setting(0.1, "Adagrad's starting accumulator.", above=0)
-    max_grad_norm: float = setting(2.0, "Gradients are clipped to this global norm.", above=0)
-    train_size: int = setting(
-        0, "Divide the rate by the number of finished epochs of this size; 0 keeps it.", at_least=0
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainingConfig(Settings):
-    max_iter: int = setting(2500, "The run's final step.", at_least=1)
-    batch_size: int = setting(32, "Examples per step.", at_least=1)
-    accumulate_steps: int = setting(
-        1, "Work through each batch in this many parts: the same result in less memory.", at_least=1
-    )
-    precision: str = setting(
-        "float32", "Of training's large matrix products.", choices=("float32", "bfloat16")
-    )
-    length_buckets: int = setting(
-        2, "Most article widths that batches are padded to; each compiles once.", at_least=1
-    )
-    bucketing_cache_size: int = setting(
-        100, "Batches whose examples are sorted by length together; 1 for none.", at_least=1
-    )
-    cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
-    dropout: float = setting(0.0, "Share of units that training drops.", at_least=0, at_most=0.9)
-    word_dropout: float = setting(
-        0.0, "Share of an article's words that training reads as UNK.", at_least=0, at_most=0.9
-    )
-    checkpoint_steps: int = setting(
-        0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
-    )
-    early_stopping_patience: int = setting(
-        0, "Stop once the eval job has scored this many checkpoints after its best.", at_least=0
-    )
-    seed: int = seed_setting()
+# Evaluation, and the whole run.
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Settings):
-    rouge_based_eval: bool = setting(False, "Keep the best by greedy ROUGE-L instead of by loss.")
-    reward_based_eval: bool = setting(False, "Keep the best by greedy summaries' reward instead.")
+    """How the eval job scores checkpoints, and chooses the best."""
+
+    TITLE = "Evaluation"
+
+    rouge_based_eval: bool = setting(False, "Choose the best checkpoint by ROUGE-L, not by loss.")
+    reward_based_eval: bool = setting(False, "Choose the best checkpoint by reward, not by loss.")
     eval_examples: int = setting(
-        2000, "Most validation examples that a checkpoint is scored on; 0 takes all.", at_least=0
+        2000, "Score checkpoints on at most this many validation examples; 0 uses all.", at_least=0
     )
 
     @property
     def metric(self) -> str:
-        return "reward" if self.reward_based_eval else "rougeL" if self.rouge_based_eval else "loss"
+        """The metric that ranks checkpoints. Reward and ROUGE-L are those of greedy summaries."""
+        if self.reward_based_eval:
+            return "reward"
+        return "rougeL" if self.rouge_based_eval else "loss"
 
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig(Settings):
-    """Everything that a run folder remembers."""
+    """All the settings that a run folder stores."""
 
     model: ModelConfig = ModelConfig()
     decoding: DecodingConfig = DecodingConfig()
@@ -274,8 +346,8 @@ class RunConfig(Settings):
 
     @property
     def objective_name(self) -> str:
-        """Checkpoints with different aims are not ranked against each other."""
-        return str(self.objective) + " with coverage" * self.model.coverage
+        """The stored name of what is trained. Only checkpoints that share it are compared."""
+        return f"{self.objective} with coverage" if self.model.coverage else str(self.objective)
 
     @property
     def zeta_horizon(self) -> float:
@@ -284,49 +356,62 @@ class RunConfig(Settings):
         return 1 / mix.eta if mix.eta > 0 and not mix.fixed_eta else self.training.max_iter
 
 
+# What one start of a command is told.
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainingJob(Settings):
+    """Where `tfrl train` reads and writes, what it starts from, and what runs beside it."""
+
     location: RunLocation = RunLocation()
     data: DataOptions = DataOptions()
     vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
-    init_from: str = setting("", "A run whose model this one starts from, at step zero.")
+    init_from: str = setting("", "Start a new run from this run's best checkpoint, to fine-tune.")
     keep_vocabulary: bool = setting(
-        False, "Keep that run's words, or a resumed one's, on other data."
+        False, "On other data, keep the vocabulary of the --init_from run or the resumed run."
     )
     auto_size: bool = setting(
-        False, "Size a new run's vocabulary, lengths and steps to its corpus."
+        False, "Size a new run's vocabulary, lengths and steps for a few minutes of training."
     )
-    embedding: str = setting("", "GloVe, word2vec or fastText text to start a new model from.")
+    embedding: str = setting("", "Initial embeddings: a GloVe, word2vec or fastText text file.")
     critic: CriticAddress = CriticAddress()
     dqn_pretrain: bool = setting(False, "Train only the critic, on the frozen actor's samples.")
-    dqn_pretrain_steps: int = setting(10_000, "The critic's update at which that ends.", at_least=1)
-    eval: bool = setting(False, "Run the eval job beside training; on without --config.")
-    eval_data_path: str = setting("", "That job's data, if it is not --data_path.")
+    dqn_pretrain_steps: int = setting(10_000, "--dqn_pretrain ends at this update.", at_least=1)
+    eval: bool = setting(False, "Evaluate checkpoints while training; on without --config.")
+    eval_data_path: str = setting("", "The data to evaluate on, if it is not --data_path.")
     placement: Placement = Placement()
     dqn_gpu_num: int = critic_gpu_setting()
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalJob(Settings):
+    """The run that `tfrl eval` follows, its data, and when it ends."""
+
+    TITLE = EvalConfig.TITLE
+
     location: RunLocation = RunLocation()
     data: DataOptions = DataOptions()
     critic: CriticAddress = CriticAddress()
-    once: bool = setting(False, "Score the checkpoints that are there now, and exit.")
+    once: bool = setting(False, "Score the checkpoints that exist now, and exit.")
     rerank: bool = setting(
-        False, "Choose the best checkpoints anew by the given data or lengths; else only score."
+        False, "With other data or lengths, choose the best checkpoints anew; else only score them."
     )
     wait_seconds: float = setting(
-        60.0, "How long to wait for a trainer that has not started or was killed.", at_least=0
+        60.0, "Seconds to wait for a trainer that has not started or was killed.", at_least=0
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelChoice(Settings):
-    model: str = setting("", "A run folder; by default LOG_ROOT/EXP_NAME.")
+    """The trained run that a command uses, and which of its checkpoints."""
+
+    TITLE = "Run"
+
+    model: str = setting("", "The run's folder; by default LOG_ROOT/EXP_NAME.")
     location: RunLocation = RunLocation()
     decode_from: str = setting(
         "eval",
-        "Take the eval job's best checkpoint if there is one, or training's latest.",
+        "eval takes the best checkpoint, if there is one; train takes the latest.",
         choices=("eval", "train"),
     )
 
@@ -350,15 +435,17 @@ class ModelChoice(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class DecodeJob(Settings):
+    """What `tfrl decode` summarizes, and whether a critic guides its search."""
+
     choice: ModelChoice = ModelChoice()
     data: DataOptions = DataOptions()
-    split: str = setting("test", "What to summarize.", choices=("train", "valid", "test"))
+    split: str = setting("test", "The split to summarize.", choices=("train", "valid", "test"))
     all_references: bool = setting(False, "Score against the best of each row's references.")
-    decode_after: int = setting(0, "Skip this many examples.", at_least=0)
-    decode_name: str = setting("", "A label in the output folder's name.")
+    decode_after: int = setting(0, "Skip this many examples at the start.", at_least=0)
+    decode_name: str = setting("", "A label to put in the output folder's name.")
     guided: bool = setting(False, "Let the run's critic, or --critic_address, guide the search.")
     critic_weight: float = setting(
-        1.0, "β: the search ranks by log P + β Q.", at_least=0, at_most=1e6
+        1.0, "Guided search ranks words by log P + this × Q.", at_least=0, at_most=1e6
     )
     critic: CriticAddress = CriticAddress()
 
