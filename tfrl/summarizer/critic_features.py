@@ -1,4 +1,8 @@
-"""A rollout as the critic sees it. docs/critic.md explains each input."""
+"""Turns the actor's samples into the critic's episodes. docs/critic.md explains each feature.
+
+A *privileged* feature depends on the reference summary, so only training can supply it. In shapes,
+B is the batch, M an article's states, T the steps, K a state's candidates, and H the states' width.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,126 +38,134 @@ _CANDIDATE_FEATURES = (
     Feature("matchable_in_article", privileged=True),
 )
 # These bring each input to about unit size.
-_OUTPUT_SCALE, _REWARD_SCALE, _LOG_SCALE = 0.1, 5.0, 0.2
+_HIDDEN_SCALE, _REWARD_SCALE, _LOG_SCALE = 0.1, 5.0, 0.2
 
 
-class Choices(NamedTuple):
-    """M states of each article: a rollout's steps, or a beam's hypotheses."""
+class DecoderStates(NamedTuple):
+    """M decoder states of each article: a rollout's steps, or a beam's hypotheses."""
 
-    step: tf.Tensor  # [M], or [] for all
-    earlier: tf.Tensor  # [B, M, T] the words written so far, and any special token for the rest.
-    outputs: tf.Tensor  # [B, M, H]
+    step: tf.Tensor  # [M], or [] if all are at one step.
+    prefixes: tf.Tensor  # [B, M, T] the tokens written so far, and any special token for the rest.
+    hidden: tf.Tensor  # [B, M, H]
     candidates: tf.Tensor  # [B, M, K]
     log_policy: tf.Tensor  # [B, M, K]
 
 
-Values = dict[str, tf.Tensor]  # By feature.
+MatchIds = Callable[[tf.Tensor], tf.Tensor]  # A tokenizer's `match_ids`.
+_Features = dict[str, tf.Tensor]  # The values of features, by their names.
 
 
 def schema(model: Seq2Seq, config: RunConfig) -> Schema:
-    """Only LCS gives every candidate's reward. With any other, nothing is privileged."""
+    """Returns the description of this run's episodes, which the critic is built from.
+
+    Only the LCS reward is known for every candidate. With any other, no feature is privileged.
+    """
     reward = config.objective.reward.reward_function
-    known, is_vocabulary_wide = reward == LCS, config.critic.network.is_vocabulary_wide
+    is_lcs = reward == LCS
     return Schema(
-        reward="lcs_f1" if known else reward,
+        reward="lcs_f1" if is_lcs else reward,
         state_width=model.hidden_size,
         max_steps=config.decoding.lengths.max_dec_steps,
         candidates=candidate_count(model, config.objective.actor.candidates),
-        action_count=model.vocab_size * is_vocabulary_wide,
-        state_features=tuple(f for f in _STATE_FEATURES if known or not f.privileged),
-        candidate_features=tuple(f for f in _CANDIDATE_FEATURES if known or not f.privileged),
-        rewards_known=known,
+        action_count=model.vocab_size if config.critic.network.is_vocabulary_wide else 0,
+        state_features=tuple(f for f in _STATE_FEATURES if is_lcs or not f.privileged),
+        candidate_features=tuple(f for f in _CANDIDATE_FEATURES if is_lcs or not f.privileged),
+        rewards_known=is_lcs,
     )
 
 
-def blind(schema: Schema, source: tf.Tensor, choices: Choices) -> Episodes:
-    """A query without a reference."""
-    return _query(schema, source, choices, {}, {})
+def query_without_reference(schema: Schema, source: tf.Tensor, states: DecoderStates) -> Episodes:
+    """Returns a query about `states` of the articles `source` [B, S], with no privileged input."""
+    return _query(schema, source, states, {}, {})
 
 
 def episodes(
-    schema: Schema,
-    batch: Batch,
-    rollout: Rollout,
-    match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+    schema: Schema, batch: Batch, rollout: Rollout, match_ids: MatchIds = tf.identity
 ) -> Episodes:
-    """Without `rewards`, unless the schema knows them."""
+    """Returns a rollout's episodes, which lack `rewards` unless the schema knows them.
+
+    `match_ids` is the tokenizer's. Tokens are compared with the reference through it.
+    """
     step = tf.range(tf.shape(rollout.words)[1])
-    earlier = tf.where(step[:, None] > step, rollout.words[:, None], UNK)
-    choices = Choices(step, earlier, rollout.outputs, rollout.candidates, rollout.log_policy)
+    prefixes = tf.where(step[:, None] > step, rollout.words[:, None], UNK)
+    states = DecoderStates(step, prefixes, rollout.hidden, rollout.candidates, rollout.log_policy)
     outcome = {"lengths": rollout.lengths, "taken": rollout.taken}
     if not schema.rewards_known:
-        return blind(schema, batch.source, choices)._replace(**outcome)
-    matched_batch = batch._replace(source=match_ids(batch.source), target=match_ids(batch.target))
-    matched = rollout._replace(
-        words=match_ids(rollout.words), candidates=match_ids(rollout.candidates)
-    )
-    state, candidate, rewards = _privileged(matched_batch, matched, schema.max_steps)
-    return _query(schema, batch.source, choices, state, candidate)._replace(
+        return query_without_reference(schema, batch.source, states)._replace(**outcome)
+    of_state, of_candidate, rewards = _privileged(batch, rollout, schema.max_steps, match_ids)
+    return _query(schema, batch.source, states, of_state, of_candidate)._replace(
         **outcome, candidate_rewards=rewards, rewards=gather_taken(rewards, rollout.taken)
     )
 
 
 def _query(
-    schema: Schema, source: tf.Tensor, choices: Choices, state: Values, candidate: Values
+    schema: Schema,
+    source: tf.Tensor,
+    states: DecoderStates,
+    of_state: _Features,
+    of_candidate: _Features,
 ) -> Episodes:
-    candidates, policy, last = choices.candidates, tf.exp(choices.log_policy), schema.max_steps - 1
-    state = state | {
-        "step": tf.minimum(choices.step, last) / schema.max_steps,
+    candidates, policy, last = states.candidates, tf.exp(states.log_policy), schema.max_steps - 1
+    of_state = of_state | {
+        "step": tf.minimum(states.step, last) / schema.max_steps,
         "stop_probability": tf.reduce_sum(tf.where(candidates == STOP, policy, 0.0), -1),
     }
-    candidate = candidate | {
+    of_candidate = of_candidate | {
         "probability": policy,
-        "log_probability": _LOG_SCALE * choices.log_policy,
-        "in_article": _among(candidates, source[:, None, None]),
-        "written": _among(candidates, choices.earlier[:, :, None]),
+        "log_probability": _LOG_SCALE * states.log_policy,
+        "in_article": _is_in(candidates, source[:, None, None]),
+        "written": _is_in(candidates, states.prefixes[:, :, None]),
     }
     is_beyond = (candidates >= schema.action_count) & (schema.action_count > 0)
     return Episodes(
-        states=_OUTPUT_SCALE * choices.outputs,
+        states=_HIDDEN_SCALE * states.hidden,
         actions=tf.where(is_beyond, UNK, candidates),
-        state_features=_stack(state, schema.state_features, candidates[..., 0]),
-        candidate_features=_stack(candidate, schema.candidate_features, candidates),
-        log_probabilities=choices.log_policy,
-        ends=(candidates == STOP) | (choices.step >= last)[..., None],
+        state_features=_stack(of_state, schema.state_features, candidates[..., 0]),
+        candidate_features=_stack(of_candidate, schema.candidate_features, candidates),
+        log_probabilities=states.log_policy,
+        ends=(candidates == STOP) | (states.step >= last)[..., None],
     )
 
 
-def _privileged(batch: Batch, rollout: Rollout, steps: int) -> tuple[Values, Values, tf.Tensor]:
-    """What the reference tells about states and candidates, and the candidates' rewards."""
-    source, reference, candidates = batch.source, batch.target, rollout.candidates
-    before, after = lcs.progress(reference, rollout.words, candidates)
+def _privileged(
+    batch: Batch, rollout: Rollout, steps: int, match_ids: MatchIds
+) -> tuple[_Features, _Features, tf.Tensor]:
+    """Returns the privileged features of states and of candidates, and the candidates' rewards."""
+    source, reference = match_ids(batch.source), match_ids(batch.target)
+    candidates = match_ids(rollout.candidates)
+    before, after = lcs.progress(reference, match_ids(rollout.words), candidates)
     rewards = after.score - before.score[..., None]
     length = lcs.reference_length(reference)[:, None]
     counted = lcs.is_counted(reference)
-    in_article = counted & _among(reference, source[:, None])
+    in_article = counted & _is_in(reference, source[:, None])
 
-    def share_left(words: tf.Tensor, progress: lcs.Progress) -> tf.Tensor:
-        left = tf.cumsum(tf.pad(tf.cast(words, tf.int32), [[0, 0], [0, 1]]), 1, reverse=True)
+    def share_left(mask: tf.Tensor, progress: lcs.Progress) -> tf.Tensor:
+        """Returns the share of the reference that is in `mask` and comes after the last match."""
+        left = tf.cumsum(tf.pad(tf.cast(mask, tf.int32), [[0, 0], [0, 1]]), 1, reverse=True)
         return tf.gather(left / tf.maximum(length, 1), progress.matched_until, batch_dims=1)
 
-    state = {
+    of_state = {
         "reference_length": length / steps,
         "score": before.score,
         "expected_reward": _REWARD_SCALE * tf.reduce_sum(tf.exp(rollout.log_policy) * rewards, -1),
         "matchable": share_left(counted, before),
         "matchable_in_article": share_left(in_article, before),
     }
-    candidate = {
-        "in_reference": _among(candidates, reference[:, None, None]) & (candidates != STOP),
+    of_candidate = {
+        "in_reference": _is_in(candidates, reference[:, None, None]) & (candidates != STOP),
         "reward": _REWARD_SCALE * rewards,
         "matchable": share_left(counted, after),
         "matchable_in_article": share_left(in_article, after),
     }
-    return state, candidate, rewards
+    return of_state, of_candidate, rewards
 
 
-def _among(words: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+def _is_in(words: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
     return tf.reduce_any(words[..., None] == others, -1)
 
 
-def _stack(values: Values, features: tuple[Feature, ...], like: tf.Tensor) -> tf.Tensor:
-    """A privileged feature that is not known is zero, and is not read."""
+def _stack(values: _Features, features: tuple[Feature, ...], like: tf.Tensor) -> tf.Tensor:
+    """Stacks the features on a last axis. An unknown privileged one is zero, and is not read."""
     columns = [
         tf.cast(values.get(f.name, 0) if f.privileged else values[f.name], tf.float32)
         for f in features

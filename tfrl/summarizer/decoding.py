@@ -1,9 +1,10 @@
-"""Rollouts: the model writes summaries, each feeding on its own words until its own STOP.
+"""The ways in which a network writes summaries: sampling, and beam search.
 
-Beam search over many articles at once: one pure step, driven by `tf.while_loop`.
+Each is one loop that XLA can compile, over a whole batch of articles. In shapes, B is the batch,
+N an article's samples or hypotheses, T the steps, K a step's candidates, and V the ids.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,22 +14,47 @@ from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, State, safe_log
 from tfrl.text.vocabulary import PAD, START, STOP, UNK
 
+_Carry = tuple[State, tf.Tensor]  # A sampling loop's state, and its last tokens.
+_DEAD = float("-inf")  # The score of an empty slot in a beam, and of a forbidden token.
+
 
 class Rollout(NamedTuple):
-    words: tf.Tensor  # [B, T] up to and with STOP, then PAD.
-    taken: tf.Tensor  # [B, T] each word's place among its candidates.
-    candidates: tf.Tensor  # [B, T, K] likeliest first.
-    probabilities: tf.Tensor  # [B, T, K] under the model.
-    outputs: tf.Tensor  # [B, T, H] the decoder's.
+    """One sampled summary of each article, with the candidates that each step chose among."""
+
+    words: tf.Tensor  # [B, T] ids up to and including STOP, then PAD.
+    taken: tf.Tensor  # [B, T] each token's index among its candidates.
+    candidates: tf.Tensor  # [B, T, K] with the most probable first.
+    probs: tf.Tensor  # [B, T, K] of the candidates, under the model.
+    hidden: tf.Tensor  # [B, T, H] the decoder's outputs.
 
     @property
     def log_policy(self) -> tf.Tensor:
-        """log π: the candidates' probabilities, renormalised."""
-        return tf.nn.log_softmax(safe_log(self.probabilities))
+        """log π [B, T, K], where π is the candidates' probabilities, renormalised."""
+        return tf.nn.log_softmax(safe_log(self.probs))
 
     @property
     def lengths(self) -> tf.Tensor:
+        """Each summary's tokens, STOP included, [B]."""
         return tf.math.count_nonzero(self.words != PAD, 1, dtype=tf.int32)
+
+
+class BeamResult(NamedTuple):
+    """One summary of each article, with its score."""
+
+    words: tf.Tensor  # [B, T] ids without STOP, then PAD.
+    score: tf.Tensor  # [B] log P / length ** length_penalty, counting START and STOP.
+
+
+class Beam(NamedTuple):
+    """The state of a beam search between two steps."""
+
+    length: tf.Tensor  # [] the tokens in each live hypothesis.
+    state: State
+    words: tf.Tensor  # [B, N, T] the live hypotheses.
+    log_probs: tf.Tensor  # [B, N] their summed log-probabilities, best first.
+    finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
+    best_finished: BeamResult
+    best_live: BeamResult
 
 
 def is_writable(size: tf.Tensor) -> tf.Tensor:
@@ -38,13 +64,20 @@ def is_writable(size: tf.Tensor) -> tf.Tensor:
 
 
 def candidate_count(model: Seq2Seq, wanted: int) -> int:
-    """No more than the writable words that every article has."""
+    """Returns `wanted`, limited to the number of ids that are writable for every article."""
     return min(wanted, model.vocab_size - STOP)
 
 
-def likeliest(probabilities: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Of the writable words: probabilities and ids. [B, N, V + S] -> [B, N, K] each."""
-    return top_k(tf.where(is_writable(tf.shape(probabilities)[-1]), probabilities, -1.0), count)
+def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns `tf.math.top_k` of [B, N, V], computed on two axes, as XLA's CPU kernel needs."""
+    best, indices = tf.math.top_k(tf.reshape(values, [-1, tf.shape(values)[-1]]), k)
+    shape = [-1, values.shape[1], k]
+    return tf.reshape(best, shape), tf.reshape(indices, shape)
+
+
+def top_candidates(probs: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the probabilities and the ids of the most probable writable tokens, [B, N, K]."""
+    return top_k(tf.where(is_writable(tf.shape(probs)[-1]), probs, -1.0), count)
 
 
 def roll_out(
@@ -54,24 +87,23 @@ def roll_out(
     noise: tf.Tensor,
     prefix: tf.Tensor | None = None,
 ) -> Rollout:
-    """Each word is sampled from the K likeliest.
+    """Samples one summary of each article, drawing each token from the top `candidates`.
 
-    noise: uniform on [0, 1), [B, T]; an example's sample depends on its own row alone.
-    Where `prefix` [B, T] is not PAD, its word is written instead, and `taken` means nothing.
+    `noise` [B, T] is uniform on [0, 1), and an example's sample depends on its own row alone.
+    Where `prefix` [B, T] is not PAD, its token is written instead, and `taken` means nothing.
     """
     count = candidate_count(model, candidates)
 
-    def step(carried: tuple[State, tf.Tensor], inputs: Any) -> Any:
-        (state, previous), (chance, forced) = carried, inputs
+    def step(carry: _Carry, inputs: tuple[tf.Tensor, tf.Tensor]) -> tuple[_Carry, Rollout]:
+        (state, previous), (noise_t, forced) = carry, inputs
         state, output = model.decode_step(memory, state, previous[:, None])
-        everything = model.probs(memory, output)
-        probabilities, words = (x[:, 0] for x in likeliest(everything, count))
-        cumulative = tf.cumsum(probabilities, -1)
-        passed = cumulative[:, :-1] <= chance[:, None] * cumulative[:, -1:]
+        probs, ids = (x[:, 0] for x in top_candidates(model.probs(memory, output), count))
+        cumulative = tf.cumsum(probs, -1)
+        passed = cumulative[:, :-1] <= noise_t[:, None] * cumulative[:, -1:]
         taken = tf.math.count_nonzero(passed, -1, dtype=tf.int32)
-        word = tf.where(forced == PAD, tf.gather(words, taken, batch_dims=1), forced)
-        word = _unless_ended(previous, word)
-        return (state, word), Rollout(word, taken, words, probabilities, output.hidden[:, 0])
+        token = tf.where(forced == PAD, tf.gather(ids, taken, batch_dims=1), forced)
+        token = _pad_after_stop(previous, token)
+        return (state, token), Rollout(token, taken, ids, probs, output.hidden[:, 0])
 
     prefix = tf.fill(tf.shape(noise), PAD) if prefix is None else prefix
     start = model.initial_state(memory, 1, tf.shape(noise)[1]), tf.fill(tf.shape(noise)[:1], START)
@@ -80,175 +112,154 @@ def roll_out(
 
 
 def sample(
-    model: Seq2Seq, memory: Memory, drawn: int, greedy: bool, steps: int, seeds: Seeds
+    model: Seq2Seq, memory: Memory, samples: int, greedy: bool, steps: int, seeds: Seeds
 ) -> tf.Tensor:
-    """Summaries drawn from all the writable words, then perhaps the greedy one. [B, N, T]."""
+    """Returns summaries [B, N, T] drawn from all writable tokens, then the greedy one if asked."""
 
-    def step(carried: tuple[State, tf.Tensor], time: tf.Tensor) -> Any:
-        state, previous = carried
+    def step(carry: _Carry, time: tf.Tensor) -> tuple[_Carry, tf.Tensor]:
+        state, previous = carry
         state, output = model.decode_step(memory, state, previous)
-        p = model.probs(memory, output)
-        p = tf.where(is_writable(tf.shape(p)[-1]), p, 0.0)
-        best = [top_k(p[:, drawn:], 1)[1][..., 0]] if greedy else []
-        word = _unless_ended(previous, tf.concat([draw(seeds, time, p[:, :drawn]), *best], 1))
-        return (state, word), word
+        probs = model.probs(memory, output)
+        probs = tf.where(is_writable(tf.shape(probs)[-1]), probs, 0.0)
+        best = [top_k(probs[:, samples:], 1)[1][..., 0]] if greedy else []
+        tokens = tf.concat([draw(seeds, time, probs[:, :samples]), *best], 1)
+        tokens = _pad_after_stop(previous, tokens)
+        return (state, tokens), tokens
 
-    first = tf.fill([tf.shape(memory.source)[0], drawn + greedy], START)
-    start = model.initial_state(memory, drawn + greedy, steps), first
+    hypotheses = samples + 1 if greedy else samples
+    first = tf.fill([tf.shape(memory.source)[0], hypotheses], START)
+    start = model.initial_state(memory, hypotheses, steps), first
     return tf.transpose(scan(step, start, tf.range(steps))[1], [1, 2, 0])
 
 
-def _unless_ended(previous: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
-    return tf.where((previous == STOP) | (previous == PAD), PAD, word)
-
-
-_DEAD = float("-inf")
-
-
-class BeamResult(NamedTuple):
-    words: tf.Tensor  # [B, T] without STOP, then PAD.
-    score: tf.Tensor  # [B] log P / length ** length_penalty, counting START and STOP.
-
-
-class Beam(NamedTuple):
-    length: tf.Tensor  # [] words in each live hypothesis.
-    state: State
-    words: tf.Tensor  # [B, N, T]
-    totals: tf.Tensor  # [B, N] summed log-probabilities, best first; −∞ marks an empty slot.
-    finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
-    best_finished: BeamResult
-    best_live: BeamResult
+def _pad_after_stop(previous: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+    return tf.where((previous == STOP) | (previous == PAD), PAD, tokens)
 
 
 def beam_search(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> BeamResult:
-    """The best finished hypothesis of each article, or without one its best unfinished."""
+    """Returns each article's best finished hypothesis, or without one its best unfinished."""
 
-    def advance(beam: Beam) -> tuple[Beam]:
-        state, _, probabilities = decode_step(model, memory, beam)
-        # At most N extensions are STOP, so the best 2N hold all that the walk can reach.
-        each = min(2 * config.beam_size, probabilities.shape[-1] or model.vocab_size + 1)
-        best, words = top_k(without_forbidden(probabilities, beam, memory.source, config), each)
-        return (extend(beam, state, words, masked_log(best), config.length_penalty),)
+    def step(beam: Beam) -> tuple[Beam]:
+        state, _, probs = decode_step(model, memory, beam)
+        # At most N extensions are STOP, so the best 2N hold all that `extend` can reach.
+        count = min(2 * config.beam_size, probs.shape[-1] or model.vocab_size + 1)
+        best, ids = top_k(mask_forbidden(probs, beam, memory.source, config), count)
+        return (extend(beam, state, ids, masked_log(best), config.length_penalty),)
 
-    (beam,) = tf.while_loop(
-        lambda b: should_continue(b, config), advance, (start(model, memory, config),)
+    start = initial_beam(model, memory, config)
+    (beam,) = tf.while_loop(lambda beam: should_continue(beam, config), step, (start,))
+    return best_hypotheses(beam)
+
+
+def initial_beam(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> Beam:
+    """Returns a beam that has one empty hypothesis for each article."""
+    size, steps = config.beam_size, config.lengths.max_dec_steps
+    batch_size = tf.shape(memory.source)[0]
+    no_result = BeamResult(tf.fill([batch_size, steps], PAD), tf.fill([batch_size], _DEAD))
+    return Beam(
+        length=tf.constant(0),
+        state=model.initial_state(memory, size, steps),
+        words=tf.fill([batch_size, size, steps], PAD),
+        log_probs=tf.tile([[0.0] + [_DEAD] * (size - 1)], [batch_size, 1]),
+        finished=tf.zeros([batch_size], tf.int32),
+        best_finished=no_result,
+        best_live=no_result,
     )
-    return outcome(beam)
 
 
 def should_continue(beam: Beam, config: DecodingConfig) -> tf.Tensor:
-    is_open = (beam.finished < config.beam_size) & (beam.totals[:, 0] > _DEAD)
+    """Returns whether steps are left, and some article's search is not over."""
+    is_open = (beam.finished < config.beam_size) & (beam.log_probs[:, 0] > _DEAD)
     return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_open)
-
-
-def outcome(beam: Beam) -> BeamResult:
-    return _choose(beam.finished > 0, beam.best_finished, beam.best_live)
 
 
 def decode_step(
     model: Seq2Seq, memory: Memory, beam: Beam
 ) -> tuple[State, DecoderOutput, tf.Tensor]:
-    """Each hypothesis's next state, and its next word's distribution."""
+    """Returns each hypothesis's next state, its output, and its next token's distribution."""
     state, output = model.decode_step(memory, beam.state, _recent(beam, 1))
     return state, output, model.probs(memory, output)
 
 
-def masked_log(probabilities: tf.Tensor) -> tf.Tensor:
-    return tf.where(probabilities > 0, safe_log(probabilities), _DEAD)
+def masked_log(probs: tf.Tensor) -> tf.Tensor:
+    """Returns log-probabilities, with −∞ for the tokens that `mask_forbidden` has zeroed."""
+    return tf.where(probs > 0, safe_log(probs), _DEAD)
 
 
 def extend(
-    beam: Beam, state: State, words: tf.Tensor, gains: tf.Tensor, length_penalty: float
+    beam: Beam, state: State, ids: tf.Tensor, gains: tf.Tensor, length_penalty: float
 ) -> Beam:
-    """Walk the extensions from the best down, until N are live or N have finished in all.
+    """Returns the next beam. It takes extensions best first, until N are live or N have finished.
 
-    words, and what each adds to its hypothesis's total: [B, N, K].
+    `ids` [B, N, K] are each hypothesis's candidates, `gains` what each adds to the hypothesis's
+    log-probability, and `state` is from `decode_step`.
     """
-    _, size, each = words.shape
-    totals = beam.totals[..., None] + gains
-    totals, ranking = tf.math.top_k(tf.reshape(totals, [-1, size * each]), min(2, each) * size)
-    parents = ranking // each
-    words = _pick(tf.reshape(words, [-1, size * each]), ranking)
+    _, size, count = ids.shape
+    totals = tf.reshape(beam.log_probs[..., None] + gains, [-1, size * count])
+    totals, ranking = tf.math.top_k(totals, min(2, count) * size)
+    parents = ranking // count
+    ids = _gather(tf.reshape(ids, [-1, size * count]), ranking)
 
-    stops = (words == STOP) & (totals > _DEAD)
-    lives = (words != STOP) & (totals > _DEAD)
+    stops = (ids == STOP) & (totals > _DEAD)
+    lives = (ids != STOP) & (totals > _DEAD)
     reached = (_count_before(lives) < size) & (beam.finished[:, None] + _count_before(stops) < size)
     stops, lives = stops & reached, lives & reached
-    tokens = tf.cast(beam.length + 2, tf.float32) ** length_penalty
+    normalizer = tf.cast(beam.length + 2, tf.float32) ** length_penalty
 
     first_stop = tf.argmax(tf.cast(stops, tf.int32), -1)
-    ended = BeamResult(
-        _pick(beam.words, _pick(parents, first_stop)), _pick(totals, first_stop) / tokens
-    )
+    ended_words = _gather(beam.words, _gather(parents, first_stop))
+    ended = BeamResult(ended_words, _gather(totals, first_stop) / normalizer)
     improves = tf.reduce_any(stops, -1) & (ended.score > beam.best_finished.score)
 
     totals, kept = tf.math.top_k(tf.where(lives, totals, _DEAD), size)
-    parents = _pick(parents, kept)
+    parents = _gather(parents, kept)
     at_end = tf.range(beam.words.shape[2]) == beam.length
-    extended = tf.where(at_end, _pick(words, kept)[..., None], _pick(beam.words, parents))
-    leader = BeamResult(extended[:, 0], totals[:, 0] / tokens)
+    extended = tf.where(at_end, _gather(ids, kept)[..., None], _gather(beam.words, parents))
+    leader = BeamResult(extended[:, 0], totals[:, 0] / normalizer)
     return Beam(
         length=beam.length + 1,
-        state=tf.nest.map_structure(lambda x: _pick(x, parents), state),
+        state=tf.nest.map_structure(lambda x: _gather(x, parents), state),
         words=extended,
-        totals=totals,
+        log_probs=totals,
         finished=beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1),
-        best_finished=_choose(improves, ended, beam.best_finished),
-        best_live=_choose(leader.score > _DEAD, leader, beam.best_live),
+        best_finished=_where(improves, ended, beam.best_finished),
+        best_live=_where(leader.score > _DEAD, leader, beam.best_live),
     )
 
 
-def top_k(values: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """`tf.math.top_k` for [B, N, V], on two axes, which is what XLA's CPU kernel takes."""
-    best, indices = tf.math.top_k(tf.reshape(values, [-1, tf.shape(values)[-1]]), k)
-    shape = [-1, values.shape[1], k]
-    return tf.reshape(best, shape), tf.reshape(indices, shape)
+def best_hypotheses(beam: Beam) -> BeamResult:
+    """Returns each article's best finished hypothesis, or without one its best unfinished."""
+    return _where(beam.finished > 0, beam.best_finished, beam.best_live)
 
 
-def start(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> Beam:
-    size, steps = config.beam_size, config.lengths.max_dec_steps
-    batch = tf.shape(memory.source)[0]
-    nothing = BeamResult(tf.fill([batch, steps], PAD), tf.fill([batch], _DEAD))
-    return Beam(
-        length=tf.constant(0),
-        state=model.initial_state(memory, size, steps),
-        words=tf.fill([batch, size, steps], PAD),
-        totals=tf.tile([[0.0] + [_DEAD] * (size - 1)], [batch, 1]),
-        finished=tf.zeros([batch], tf.int32),
-        best_finished=nothing,
-        best_live=nothing,
-    )
-
-
-def without_forbidden(
-    probabilities: tf.Tensor, beam: Beam, source: tf.Tensor, config: DecodingConfig
+def mask_forbidden(
+    probs: tf.Tensor, beam: Beam, source: tf.Tensor, config: DecodingConfig
 ) -> tf.Tensor:
-    """Zero for special tokens, for an early STOP and for the repeats that `config` avoids."""
-    size = tf.shape(probabilities)[-1]
+    """Zeroes `probs` [B, N, V] at special tokens, an early STOP and the repeats to be avoided."""
+    size = tf.shape(probs)[-1]
     shortest = min(config.min_dec_steps, config.lengths.max_dec_steps - 1)
     allowed = is_writable(size) & ((tf.range(size) != STOP) | (beam.length >= shortest))
-    probabilities = tf.where(allowed, probabilities, 0.0)
+    probs = tf.where(allowed, probs, 0.0)
     blocked = []
     if config.avoid_trigrams and config.lengths.max_dec_steps >= 4:
         blocked.append(_trigram_repeats(beam))
     if config.avoid_repeats:
         blocked.append(_immediate_repeats(beam, source))
     if not blocked:
-        return probabilities
-    words = tf.concat(blocked, -1)
-    zeros = tf.zeros_like(words, tf.float32)
-    return tf.tensor_scatter_nd_update(probabilities, along_last_axis(words), zeros)
+        return probs
+    ids = tf.concat(blocked, -1)
+    return tf.tensor_scatter_nd_update(probs, along_last_axis(ids), tf.zeros_like(ids, tf.float32))
 
 
 def _trigram_repeats(beam: Beam) -> tf.Tensor:
-    """The words that would repeat a trigram, and PAD elsewhere. [B, N, T - 2]."""
+    """Returns the tokens that would repeat a trigram, and PAD elsewhere, [B, N, T - 2]."""
     first, second, third = beam.words[..., :-2], beam.words[..., 1:-1], beam.words[..., 2:]
     repeats = (first == _recent(beam, 2)[..., None]) & (second == _recent(beam, 1)[..., None])
     return tf.where(repeats, third, PAD)
 
 
 def _immediate_repeats(beam: Beam, source: tf.Tensor) -> tf.Tensor:
-    """The words that would complete "a a" and "a b a b", or PAD for each. [B, N, 2]."""
+    """Returns the tokens that would complete "a a" and "a b a b", or PAD for each, [B, N, 2]."""
     last, second, third = (_recent(beam, back) for back in (1, 2, 3))
     doubles = ~_article_has(source, [last, last])
     doubles_pair = (third == last) & ~_article_has(source, [last, second, last, second])
@@ -256,30 +267,30 @@ def _immediate_repeats(beam: Beam, source: tf.Tensor) -> tf.Tensor:
 
 
 def _article_has(source: tf.Tensor, phrase: list[tf.Tensor]) -> tf.Tensor:
-    """Whether each article [B, S] has its hypotheses' phrases, given as words [B, N] in turn."""
+    """Returns whether each hypothesis's phrase, a list of tokens [B, N], is in its article."""
     padded = tf.pad(source, [[0, 0], [0, len(phrase)]], constant_values=PAD)[:, None]
     matches = [
-        padded[..., place : place - len(phrase)] == word[..., None]
-        for place, word in enumerate(phrase)
+        padded[..., offset : offset - len(phrase)] == token[..., None]
+        for offset, token in enumerate(phrase)
     ]
     return tf.reduce_any(tf.reduce_all(tf.stack(matches), 0), -1)
 
 
 def _recent(beam: Beam, back: int) -> tf.Tensor:
-    """Each hypothesis's word `back` places from its end, or START. [B, N]."""
-    word = tf.gather(beam.words, tf.maximum(beam.length - back, 0), axis=2)
-    return tf.where(beam.length >= back, word, START)
+    """Returns each hypothesis's token `back` places from its end, or START, [B, N]."""
+    token = tf.gather(beam.words, tf.maximum(beam.length - back, 0), axis=2)
+    return tf.where(beam.length >= back, token, START)
 
 
 def _count_before(flags: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.cast(flags, tf.int32), -1, exclusive=True)
 
 
-def _pick(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+def _gather(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     return tf.gather(values, indices, axis=1, batch_dims=1)
 
 
-def _choose(condition: tf.Tensor, yes: BeamResult, no: BeamResult) -> BeamResult:
+def _where(condition: tf.Tensor, yes: BeamResult, no: BeamResult) -> BeamResult:
     return BeamResult(
         tf.where(condition[:, None], yes.words, no.words), tf.where(condition, yes.score, no.score)
     )

@@ -65,9 +65,7 @@ def explain(decoder: Decoder, checkpoint: Checkpoint, examples: list[Example]) -
     space = " " * tokens.pretokenized
     written = page.render(words).pieces.numpy()
     attention, p_gen = output.attention.numpy(), seq2seq.p_gen(model, output).numpy()
-    taken, candidates, chances = (
-        x.numpy() for x in (words, rollout.candidates, rollout.probabilities)
-    )
+    taken, candidates, chances = (x.numpy() for x in (words, rollout.candidates, rollout.probs))
 
     def word(row: int, step: int, names: dict[int, str]) -> Word:
         at = row, step

@@ -20,7 +20,7 @@ from tfrl.critic.types import Episodes, Estimates, Schema
 from tfrl.errors import InputError
 from tfrl.summarizer import critic_features, decoding
 from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.decoding import candidate_count, likeliest, roll_out
+from tfrl.summarizer.decoding import candidate_count, roll_out, top_candidates
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Memory, Seq2Seq, safe_log
 from tfrl.text import tokenizer
@@ -58,19 +58,23 @@ class GuidedSearch:
             advantages = q - np.sum(np.exp(asked.log_probabilities) * q, -1, keepdims=True)
             gains = log_p + self._weight * advantages.reshape(words.shape)
             beam = self._extend(beam, state, words, gains, self._config.length_penalty)
-        return decoding.outcome(beam)
+        return decoding.best_hypotheses(beam)
 
     def _beginning(self, batch: Batch) -> tuple[Memory, decoding.Beam]:
         memory = self._model.encode(batch)
-        return memory, decoding.start(self._model, memory, self._config)
+        return memory, decoding.initial_beam(self._model, memory, self._config)
 
     def _proposal(self, memory: Memory, beam: decoding.Beam) -> Any:
         state, output, everything = decoding.decode_step(self._model, memory, beam)
-        probabilities, words = likeliest(everything, self._count)
-        allowed = decoding.without_forbidden(everything, beam, memory.source, self._config)
+        probabilities, words = top_candidates(everything, self._count)
+        allowed = decoding.mask_forbidden(everything, beam, memory.source, self._config)
         log_policy = tf.nn.log_softmax(safe_log(probabilities))
-        choices = critic_features.Choices(beam.length, beam.words, output.hidden, words, log_policy)
-        fields = critic_features.blind(self._schema, memory.source, choices).present()
+        choices = critic_features.DecoderStates(
+            beam.length, beam.words, output.hidden, words, log_policy
+        )
+        fields = critic_features.query_without_reference(
+            self._schema, memory.source, choices
+        ).present()
         return state, words, decoding.masked_log(tf.gather(allowed, words, batch_dims=2)), fields
 
 
@@ -132,7 +136,7 @@ def next_words(
             probabilities = model.probs(memory, output)[0, step].numpy()[words]
         else:
             words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
-            probabilities = rollout.probabilities[0, step].numpy()
+            probabilities = rollout.probs[0, step].numpy()
 
     copyable = zip(batch.source[0].numpy(), tokenizer.words(article[0]).numpy(), strict=True)
     names = {int(i): word.decode() for i, word in copyable} | dict(enumerate(run.vocabulary.words))
