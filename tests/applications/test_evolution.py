@@ -8,24 +8,29 @@ import numpy as np
 import pytest
 
 from tests.applications.tiny import FLAGS
-from tfrl.applications.evolution import job, playing
-from tfrl.applications.evolution.benchmark import Entry, read_benchmark
-from tfrl.applications.evolution.config import RunConfig, Search
-from tfrl.applications.evolution.genes import Layout
-from tfrl.applications.evolution.playing import Match, Task
-from tfrl.applications.evolution.programs import Program
-from tfrl.applications.evolution.search import Evolution, Population, RandomSearch
-from tfrl.applications.evolution.trial import Trial
+from tfrl.applications.evolution.config import EvolutionConfig, SearchConfig
+from tfrl.applications.evolution.programs import ChromosomeLayout, Program
+from tfrl.applications.evolution.search import MFEA, Population, RandomSearch, Trial
+from tfrl.applications.evolution.tasks import (
+    Evaluation,
+    EvolutionTask,
+    TaskSpec,
+    evaluate,
+    load_task,
+    read_benchmark,
+)
+from tfrl.applications.evolution.train import RUN_KIND, train
 from tfrl.bin.flags import shipped_recipe
 from tfrl.errors import Interrupted
+from tfrl.training.run_dir import RunDir
 
 TINY = FLAGS["evolve"]
 ADD, SUB, MUL, DIV, SIN, COS, EXP, LN, G0, G1 = range(10)
-TASKS = [Task("a", "a", 2, 3, 2, 9, ""), Task("b", "b", 4, 5, 3, 9, "")]
+TASKS = [EvolutionTask("a", "a", 2, 3, 2, 9, ""), EvolutionTask("b", "b", 4, 5, 3, 9, "")]
 
 
 def program(mains, adfs=(), head=None, inputs=4):
-    layout = Layout(len(mains), 6, len(mains[0]) // 2, 1)
+    layout = ChromosomeLayout(len(mains), 6, len(mains[0]) // 2, 1)
     genes = np.concatenate([*mains, *adfs, *[[ADD, 0, 1]] * (layout.adfs - len(adfs))])
     return Program(layout, genes, head or layout.head, inputs, len(mains))
 
@@ -41,20 +46,20 @@ def test_genes_are_read_breadth_first_and_a_smaller_task_reads_their_starts():
 
 
 def test_a_program_computes_what_its_formulas_say():
-    random, layout = np.random.default_rng(0), Layout(3, 5, 6, 3)
-    programs = [Program(layout, genes, 6, 5, 3) for genes in layout.drawn(200, random)]
+    rng, layout = np.random.default_rng(0), ChromosomeLayout(3, 5, 6, 3)
+    programs = [Program(layout, genes, 6, 5, 3) for genes in layout.sample(200, rng)]
     finite = 0
     for one in programs:  # All are made first, so none may run another's instructions.
-        inputs = random.normal(size=5) * random.integers(2, size=5)
+        inputs = rng.normal(size=5) * rng.integers(2, size=5)
         names = {"sin": np.sin, "cos": np.cos, "exp": np.exp, "ln": np.log}
         names |= {f"x{n}": x for n, x in enumerate(inputs)}
         with np.errstate(all="ignore"):
             for line in reversed(one.formulas()):
                 exec(line.replace("(a, b) =", " = lambda a, b:"), names)
-        wanted = [x if np.isfinite(x := names[f"action{n}"]) else -np.inf for n in range(3)]
-        assert one.values(inputs) == wanted
-        assert one(inputs) == np.argmax(wanted)
-        finite += np.isfinite(wanted).sum()
+        expected = [x if np.isfinite(x := names[f"action{n}"]) else -np.inf for n in range(3)]
+        assert one.values(inputs) == expected
+        assert one(inputs) == np.argmax(expected)
+        finite += np.isfinite(expected).sum()
     assert 100 < finite < 500
 
 
@@ -78,31 +83,31 @@ def test_no_subtree_is_evaluated_twice():
 
 @pytest.mark.parametrize("only_adfs", [False, True])
 def test_each_child_is_its_own_parent_with_an_end_of_one_gene_swapped(only_adfs):
-    layout, random, touched = Layout(2, 4, 3, 2), np.random.default_rng(0), set()
+    layout, rng, touched = ChromosomeLayout(2, 4, 3, 2), np.random.default_rng(0), set()
     for _ in range(200):
-        first, second = layout.crossed(np.arange(2)[:, None] + 0 * layout.limits, only_adfs, random)
+        first, second = layout.crossover(np.arange(2)[:, None] + 0 * layout.limits, only_adfs, rng)
         assert (first + second == 1).all()
-        places = np.flatnonzero(first)
+        positions = np.flatnonzero(first)
         [gene] = [span for span in layout.spans if first[span].any()]
-        assert (np.diff(places) == 1).all()
-        assert gene.start == places[0] or gene.stop == places[-1] + 1
+        assert (np.diff(positions) == 1).all()
+        assert gene.start == positions[0] or gene.stop == positions[-1] + 1
         touched.add(layout.spans.index(gene))
-    assert touched == set(range(2 * only_adfs, 6))
+    assert touched == set(range(2 if only_adfs else 0, 6))
 
 
 def test_mutation_redraws_seven_positions_among_their_own_symbols():
-    layout, random = Layout(2, 3, 10, 3), np.random.default_rng(0)
-    mutated = layout.mutated(np.full((3000, len(layout.limits)), -1), random)
+    layout, rng = ChromosomeLayout(2, 3, 10, 3), np.random.default_rng(0)
+    mutated = layout.mutate(np.full((3000, len(layout.limits)), -1), rng)
     assert (mutated >= 0).sum(1).mean() == pytest.approx(7, abs=0.2)
     assert mutated.max(0).tolist() == ([11] * 10 + [2] * 11) * 2 + ([7] * 3 + [1] * 4) * 4
 
 
 @pytest.mark.parametrize("rmp", [0, 1])
 def test_tasks_exchange_only_subfunctions_and_only_as_rmp_allows(rmp):
-    search, random = Evolution(TASKS, Search(pop_size=200, rmp=rmp)), np.random.default_rng(0)
-    parents = search.drawn(200, random)
+    search, rng = MFEA(TASKS, SearchConfig(pop_size=200, rmp=rmp)), np.random.default_rng(0)
+    parents = search.sample(200, rng)
     parents.genes[:] = -1 - parents.skills[:, None]  # Mutations are the only symbols from 0 up.
-    children = search.contestants(parents, random).genes[:400]
+    children = search.candidates(parents, rng).genes[:400]
     mains = children[:, : search.layout.spans[3].start]
     assert not ((mains == -1).any(1) & (mains == -2).any(1)).any()
     assert ((children == -1).any(1) & (children == -2).any(1)).mean() == pytest.approx(
@@ -111,18 +116,18 @@ def test_tasks_exchange_only_subfunctions_and_only_as_rmp_allows(rmp):
 
 
 def test_a_smaller_task_meets_each_of_its_inputs_equally_often():
-    search = Evolution(TASKS, Search())
-    symbols = search.drawn(3000, np.random.default_rng(0)).genes[:, search.layout.head]
+    search = MFEA(TASKS, SearchConfig())
+    symbols = search.sample(3000, np.random.default_rng(0)).genes[:, search.layout.head]
     np.testing.assert_allclose(np.bincount(symbols % 3) / 6000, 1 / 3, atol=0.03)
 
 
 def test_each_task_keeps_its_own_best_and_random_search_keeps_the_best_so_far():
-    played = Population(
+    evaluated = Population(
         np.arange(7)[:, None], np.array([0, 1, 0, 1, 0, 1, 0]), np.array([5, -9, 7, -3, 5, -4, 1])
     )
-    config = Search(pop_size=2)
-    assert Evolution(TASKS, config).survivors(played, None).genes.ravel().tolist() == [2, 0, 3, 5]
-    kept = RandomSearch(TASKS[:1], config).survivors(played.rows([0, 6]), played.rows([2]))
+    config = SearchConfig(pop_size=2)
+    assert MFEA(TASKS, config).survivors(evaluated, None).genes.ravel().tolist() == [2, 0, 3, 5]
+    kept = RandomSearch(TASKS[:1], config).survivors(evaluated.take([0, 6]), evaluated.take([2]))
     assert kept.returns.tolist() == [7, 5]
 
 
@@ -133,20 +138,20 @@ def test_every_task_is_played_in_its_own_environment_with_its_own_head():
         for batch in batches:
             assert all(
                 len(x.values(np.ones(batch.task.inputs))) == batch.task.actions
-                for x in batch.players
+                for x in batch.controllers
             )
             longest = max(
-                x.formulas()[0].count("(") - x.formulas()[0].count("abs") for x in batch.players
+                x.formulas()[0].count("(") - x.formulas()[0].count("abs") for x in batch.controllers
             )
             met.add((batch.task.env, longest <= 2))
-            yield [[0.0]] * len(batch.players)
+            yield [[0.0]] * len(batch.controllers)
 
-    Trial(TASKS, RunConfig(search=Search(pop_size=10)), 1, spying).advance(0)
+    Trial(TASKS, EvolutionConfig(search=SearchConfig(pop_size=10)), 1, spying).evolve(0)
     assert met == {("a", True), ("b", False)}
 
 
 def test_atari_is_played_from_its_ram_and_repeats_with_its_seed():
-    task = playing.task_of(Entry("k", "ALE/Freeway-v5", 2), 200, "")
+    task = load_task(TaskSpec("k", "ALE/Freeway-v5", 2), 200, "")
     assert (task.inputs, task.actions) == (128, 3)
     seen = []
 
@@ -155,9 +160,9 @@ def test_atari_is_played_from_its_ram_and_repeats_with_its_seed():
             seen.append(inputs)
             return 1
 
-    layout = Layout(3, 128, 2, 1)
+    layout = ChromosomeLayout(3, 128, 2, 1)
     up = Watching(layout, 0 * layout.limits, 2, 128, 3)
-    first, again = playing.returns([Match(task, [up, 0], 1, [7])] * 2, map)
+    first, again = evaluate([Evaluation(task, [up, 0], 1, [7])] * 2, map)
     assert first[0, 0] > first[1, 0] == 0  # Holding "up" crosses the road.
     np.testing.assert_array_equal(seen[:200], seen[200:])
     assert np.max(seen) <= 1 and np.allclose(np.array(seen) * 255, np.round(np.array(seen) * 255))
@@ -190,27 +195,36 @@ def test_a_run_reports_fresh_scores_that_a_replay_repeats_with_any_workers(tfrl)
 
 
 def test_a_run_that_stops_after_every_generation_equals_an_undisturbed_one():
-    flags, stop = TINY | {"repeats": 2, "num_iter": 2}, threading.Event()
-    whole = job.evolve(Path("whole"), flags, "", map, stop)
-    stop.set()
+    config = EvolutionConfig.from_flat(TINY | {"repeats": 2, "num_iter": 2})
+    whole = train(RunDir(Path("whole"), RUN_KIND), config, "", map, threading.Event())
+
+    def train_one_step():
+        stop = threading.Event()
+
+        def stopping_map(function, batches):
+            stop.set()
+            return map(function, batches)
+
+        return train(RunDir(Path("parts"), RUN_KIND), config, "", stopping_map, stop)
+
     for step in range(1, 8):
         with pytest.raises(Interrupted, match=f"Step {step} is saved"):
-            job.evolve(Path("parts"), flags, "", map, stop)
-    assert job.evolve(Path("parts"), flags, "", map, stop) == whole
+            train_one_step()
+    assert train_one_step() == whole
     assert Path("parts/metrics.jsonl").read_text() == Path("whole/metrics.jsonl").read_text()
 
 
 def test_the_originals_benchmark_ships_and_its_own_format_is_read():
-    shipped = read_benchmark(RunConfig.from_flat(shipped_recipe("evolve", "original")))
+    shipped = read_benchmark(EvolutionConfig.from_flat(shipped_recipe("evolve", "original")))
     assert (len(shipped.instances), shipped.seeds) == (40, list(range(1, 21)))
-    playing.task_of(Entry("k", "ALE/Freeway-v5", 2), 200, "")  # Registers the games.
+    load_task(TaskSpec("k", "ALE/Freeway-v5", 2), 200, "")  # Registers the games.
     for first, second in shipped.instances.values():
         assert (first.env, first.head, second.head) == (second.env, 9, 10)
         assert first.env in gymnasium.registry
     text = "multi-1:\n  name:\n    - Alien-ram-v4 \n  num_main: 18\n  h_mains: ['9', 10]\n"
     Path("own.yaml").write_text(text + text.replace("-1", "-1s").replace("10", "8"), "utf-16")
-    own = read_benchmark(RunConfig("own.yaml")).instances
-    assert [task.name for some in own.values() for task in some] == [
+    own = read_benchmark(EvolutionConfig("own.yaml")).instances
+    assert [task.name for specs in own.values() for task in specs] == [
         "multi-1:ALE/Alien-v5:9",
         "ALE/Alien-v5:10",
         "multi-1s:ALE/Alien-v5:9",

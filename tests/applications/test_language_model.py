@@ -8,12 +8,19 @@ import scipy.special
 import tensorflow as tf
 
 from tests.support import logged
-from tfrl.applications.language_model import corpus
-from tfrl.applications.language_model.config import Architecture, RunConfig, Sampling, Tokens
-from tfrl.applications.language_model.examples import Examples
-from tfrl.applications.language_model.generation import choose
-from tfrl.applications.language_model.model import LanguageModel
-from tfrl.applications.language_model.scoring import Scorer, perplexity
+from tfrl.applications.language_model import data
+from tfrl.applications.language_model.config import (
+    GenerationConfig,
+    LanguageModelConfig,
+    TokenizerConfig,
+)
+from tfrl.applications.language_model.data import EncodedSentences
+from tfrl.applications.language_model.model import (
+    LanguageModel,
+    SentenceScorer,
+    perplexity,
+    sample_next,
+)
 from tfrl.text.vocabulary import PAD, START, STOP, UNK, Vocabulary
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -28,77 +35,82 @@ def text(in_scratch):
 
 
 def random_model(tied=False):
-    model, random = LanguageModel(Architecture(6, 6, 2, tied), 50), np.random.default_rng(0)
+    model, rng = LanguageModel(50, 6, 6, 2, tied), np.random.default_rng(0)
     for variable in model.variables:
-        variable.assign(random.normal(size=variable.shape))
+        variable.assign(rng.normal(size=variable.shape))
     return model
 
 
 def random_examples():
-    random = np.random.default_rng(0)
-    return Examples([random.choice(WORDS.words[4:], n) for n in (5, 1, 3, 7, 2)], WORDS, 100)
+    rng = np.random.default_rng(0)
+    return EncodedSentences([rng.choice(WORDS.words[4:], n) for n in (5, 1, 3, 7, 2)], WORDS, 100)
 
 
-def test_targets_end_in_stop_unless_they_are_cut():
-    examples = Examples([["w0", "[STOP]"], ["w1", "w2", "w3"], ["w1"]], WORDS, 3)
+def test_targets_end_in_stop_unless_they_are_truncated():
+    examples = EncodedSentences([["w0", "[STOP]"], ["w1", "w2", "w3"], ["w1"]], WORDS, 3)
     assert examples.padded(np.arange(3), 3).tolist() == [[4, UNK, STOP], [5, 6, 7], [5, STOP, PAD]]
-    assert (examples.cut, examples.unknown_rate) == (1, 1 / 6)
+    assert (examples.truncated, examples.unknown_rate) == (1, 1 / 6)
 
 
 def test_a_long_line_goes_on_in_further_passages():
-    examples = Examples([["w0", "w1", "w2"], ["w3"]], WORDS, 3, keep_all=True)
+    examples = EncodedSentences([["w0", "w1", "w2"], ["w3"]], WORDS, 3, keep_all=True)
     assert examples.padded(np.arange(len(examples)), 2).tolist() == [[4, 5], [6, STOP], [7, STOP]]
 
 
 def test_an_untrained_models_perplexity_is_the_vocabularys_size(eager):
-    scores = Scorer(LanguageModel(Architecture(), 50), 8)(examples := random_examples())
+    examples = random_examples()
+    scores = SentenceScorer(LanguageModel(50), 8)(examples)
     assert perplexity(scores, examples) == pytest.approx(50, rel=0.05)
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_scores_equal_a_word_by_word_sum_whatever_the_batch(eager, tied):
-    model, examples, wanted = random_model(tied), random_examples(), np.zeros(5)
+    model, examples, expected = random_model(tied), random_examples(), np.zeros(5)
     for n, row in enumerate(examples.padded(np.arange(5), 8)):
-        states = model.start(1)
+        states = model.initial_state(1)
         for before, word in zip([START, *row], row[row != PAD], strict=False):
             logits, states = model.step([before], states)
-            wanted[n] += scipy.special.log_softmax(logits[0])[word]
+            expected[n] += scipy.special.log_softmax(logits[0])[word]
     for size in (1, 2, 8):
-        np.testing.assert_allclose(Scorer(model, size)(examples), wanted, rtol=1e-5)
-    assert perplexity(wanted, examples) == pytest.approx(math.exp(-wanted.sum() / 23))
+        np.testing.assert_allclose(SentenceScorer(model, size)(examples), expected, rtol=1e-5)
+    assert perplexity(expected, examples) == pytest.approx(math.exp(-expected.sum() / 23))
 
 
 def test_neither_padding_nor_a_later_word_changes_a_prediction():
     rows = [[7, 8, 9, 10]], [[7, 8, 30, 10, PAD, PAD]]
-    first, second = (random_model().log_probabilities(tf.constant(x))[0].numpy() for x in rows)
+    first, second = (random_model().log_probs(tf.constant(x))[0].numpy() for x in rows)
     assert np.isclose(first, second[:4]).tolist() == [True, True, False, False]
     assert not second[4:].any()
 
 
 def test_sampling_follows_temperature_and_top_k_and_avoids_special_words():
-    logits, random = np.tile(np.log([99, 99, 99, 1, 2, 4]), (9000, 1)), np.random.default_rng(0)
-    for sampling, shares in [
-        (Sampling(), [1 / 7, 2 / 7, 4 / 7]),
-        (Sampling(temperature=0.5, top_k=2), [0, 0.2, 0.8]),
-        (Sampling(temperature=0), [0, 0, 1]),
+    logits, rng = np.tile(np.log([99, 99, 99, 1, 2, 4]), (9000, 1)), np.random.default_rng(0)
+    for config, shares in [
+        (GenerationConfig(), [1 / 7, 2 / 7, 4 / 7]),
+        (GenerationConfig(temperature=0.5, top_k=2), [0, 0.2, 0.8]),
+        (GenerationConfig(temperature=0), [0, 0, 1]),
     ]:
-        counts = np.bincount(choose(logits, sampling, random))
+        counts = np.bincount(sample_next(logits, config, rng))
         np.testing.assert_allclose(counts / 9000, [0, 0, 0, *shares], atol=0.015)
 
 
 def test_words_split_and_join():
-    tokens = corpus.split("’Tis Cafe\u0301--<unk> (2nd), 天气好。\0", Tokens(lowercase=True))
+    tokens = data.tokenize(
+        "’Tis Cafe\u0301--<unk> (2nd), 天气好。\0", TokenizerConfig(lowercase=True)
+    )
     assert tokens == ["'tis", "café", *"--", "<unk>", "(", "2nd", *"),天气好。"]
-    assert corpus.join(tokens[5:], Tokens()) == "(2nd), 天气好。"
+    assert data.detokenize(tokens[5:], TokenizerConfig()) == "(2nd), 天气好。"
 
 
 def test_held_out_lines_are_the_last_and_ten_passages():
     Path("text.txt").write_text("".join(f"{n}\n\n" for n in range(1000)))
-    splits, counted = corpus.read_splits(RunConfig.from_flat({**SMALL, "valid_fraction": 0.1}))
-    train, valid, test = ([int(line[0]) for line in some] for some in splits.values())
+    splits, vocab_sentences = data.read_splits(
+        LanguageModelConfig.from_flat({**SMALL, "valid_fraction": 0.1})
+    )
+    train, valid, test = ([int(line[0]) for line in part] for part in splits.values())
     assert test == list(range(900, 1000))
     assert valid == [n for n in range(900) if n % 90 > 80]
-    assert sorted(train + valid) == list(range(len(counted))) == list(range(900))
+    assert sorted(train + valid) == list(range(len(vocab_sentences))) == list(range(900))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -106,14 +118,20 @@ def test_named_files_are_the_splits_however_they_were_saved(encoding):
     Path("own").mkdir()
     for name, line in zip(("a.Train.TXT", "dev.txt", "test", "README.md"), LINES, strict=True):
         Path("own", name).write_bytes(f"{line}\r\n \r\n{line}".encode(encoding))
-    splits, _ = corpus.read_splits(RunConfig("own"))
+    splits, _ = data.read_splits(LanguageModelConfig("own"))
     assert list(splits.values()) == [[[*line[:-1].split(), "."]] * 2 for line in LINES[:3]]
-    assert corpus.lines_to_score("own", "") == [LINES[2]] * 2
+    assert data.lines_to_score("own", "") == [LINES[2]] * 2
 
 
 def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
-    plan = {"num_iters": 230, "ckpt_steps": 100, "init_lr": 0.02, "dropout": 0.1, "weight_decay": 0}
-    result = tfrl("language-model", **plan, **SMALL).json
+    settings = {
+        "num_iters": 230,
+        "ckpt_steps": 100,
+        "init_lr": 0.02,
+        "dropout": 0.1,
+        "weight_decay": 0,
+    }
+    result = tfrl("language-model", **settings, **SMALL).json
     assert result["perplexity"] == pytest.approx(4 ** (1 / 6), rel=0.03)  # One choice in six.
     assert (result["step"], result["targets"], result["vocabulary"]) == (230, 120, 15)
 
@@ -134,9 +152,9 @@ def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
 
 
 def test_a_resumed_run_equals_an_undisturbed_one_and_keeps_its_text(tfrl, eager):
-    plan = {"lr_decay_step": 2, "summary_steps": 1, "init_lr": 0.04, **SMALL}
-    whole = tfrl("language-model", num_iters=5, exp_name="whole", **plan).json
-    assert tfrl("language-model", num_iters=3, **plan).json["step"] == 3
+    settings = {"lr_decay_step": 2, "summary_steps": 1, "init_lr": 0.04, **SMALL}
+    whole = tfrl("language-model", num_iters=5, exp_name="whole", **settings).json
+    assert tfrl("language-model", num_iters=3, **settings).json["step"] == 3
     assert tfrl("language-model", num_iters=5).json["perplexity"] == whole["perplexity"]
     states = (
         CheckpointManager(Path("runs", name, "train")).latest()

@@ -8,8 +8,8 @@ import pytest
 
 from tfrl.applications.active_learning import config as tagging
 from tfrl.applications.active_learning.corpus import read_corpus
-from tfrl.applications.language_model import config as modelling
-from tfrl.applications.language_model.corpus import lines_to_score, read_splits
+from tfrl.applications.language_model.config import LanguageModelConfig
+from tfrl.applications.language_model.data import lines_to_score, read_splits
 from tfrl.applications.recursive_learner import config as arithmetic
 from tfrl.applications.recursive_learner.expressions import corpus
 from tfrl.errors import InputError
@@ -22,7 +22,7 @@ class Sentences:
         return f"This is line {number}\n"
 
     def splits(self, path, seed=0):
-        found, _ = read_splits(modelling.RunConfig(path, seed=seed))
+        found, _ = read_splits(LanguageModelConfig(path, seed=seed))
         return {name: {int(words[-1]) for words in some} for name, some in found.items()}
 
 
@@ -151,6 +151,6 @@ def test_a_repeated_sequence_is_never_both_held_out_and_trained_on():
 def test_a_text_that_repeats_its_end_does_not_train_on_it_but_keeps_its_stock_phrases():
     lines = [f"It was on a dark and stormy night, number {n}\nYes.\n" for n in range(100)]
     Path("text.txt").write_text("".join(lines + lines[:20]))
-    splits, _ = read_splits(modelling.RunConfig("text.txt"))
+    splits, _ = read_splits(LanguageModelConfig("text.txt"))
     train, valid, test = (set(map(" ".join, some)) for some in splits.values())
     assert train & (valid | test) == {"Yes ."}

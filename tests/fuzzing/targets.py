@@ -25,13 +25,11 @@ from tfrl.agents import impala_rpc
 from tfrl.agents.envs import Unrolls
 from tfrl.agents.policy import LAYERS, Spaces
 from tfrl.applications.active_learning.corpus import read_columns
-from tfrl.applications.evolution import results as evolution_results
-from tfrl.applications.evolution.benchmark import read_benchmark
-from tfrl.applications.evolution.config import RunConfig as EvolutionConfig
-from tfrl.applications.evolution.job import by_task
-from tfrl.applications.evolution.playing import Task
-from tfrl.applications.language_model import corpus as lm_corpus
-from tfrl.applications.language_model.config import RunConfig as LanguageConfig
+from tfrl.applications.evolution import search as evolution_search
+from tfrl.applications.evolution.config import EvolutionConfig
+from tfrl.applications.evolution.tasks import EvolutionTask, read_benchmark
+from tfrl.applications.language_model import data as lm_data
+from tfrl.applications.language_model.config import LanguageModelConfig
 from tfrl.applications.recursive_learner import expressions
 from tfrl.applications.recursive_learner.config import RunConfig as ArithmeticConfig
 from tfrl.applications.text_games import games
@@ -205,8 +203,8 @@ def unfinished_output(path):
 
 
 def sentences(path):
-    splits, counted = lm_corpus.read_splits(LanguageConfig(str(path)))
-    words = lm_corpus.build_vocabulary(counted, LanguageConfig().preparation)
+    splits, counted = lm_data.read_splits(LanguageModelConfig(str(path)))
+    words = lm_data.build_vocabulary(counted, LanguageModelConfig().corpus)
     words.write(path)
     assert Vocabulary.read(path, "utf-8") == words
     assert all(sentence for some in splits.values() for sentence in some)
@@ -232,13 +230,13 @@ def benchmark(path):
 
 
 def champions(path):
-    result = evolution_results.read_result(path)
-    by_task([result])
+    result = evolution_search.read_result(path)
+    evolution_search.mean_returns([result])
     EvolutionConfig.from_flat(result.settings)
     for outcome in result.tasks:
-        task = Task(outcome.name, outcome.env, outcome.head, 4, 2, 9, "")
+        task = EvolutionTask(outcome.name, outcome.env, outcome.head, 4, 2, 9, "")
         for champion in outcome.champions.values():
-            assert evolution_results.program_of(champion, task, path)(np.ones(4)) in (0, 1)
+            assert champion.program(task, path)(np.ones(4)) in (0, 1)
 
 
 def game(path):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfrl.applications.evolution.config import COMMAND, RunConfig
+from tfrl.applications.evolution.config import COMMAND, EvolutionConfig
 from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
@@ -18,15 +18,15 @@ from tfrl.settings import Settings, setting
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests, workers
-from tfrl.training.run_dir import RunLocation
+from tfrl.training.run_dir import RunDir, RunLocation
 
 if TYPE_CHECKING:
-    from tfrl.applications.evolution.results import Outcome, Result
+    from tfrl.applications.evolution.search import TaskResult, TrialResult
 
 DEFAULT_RECIPE = "classic, unless --benchmark is given"
 DEFAULTS = {"exp_name": COMMAND}
 _MODES = {
-    "train": tuple(RunConfig().flat()),
+    "train": tuple(EvolutionConfig().flat()),
     "show": ("instances", "task", "method"),
     "replay": ("instances", "task", "method", "render", "seed", "test_episodes", "max_steps"),
 }
@@ -35,93 +35,116 @@ _MEANT = {"task": "instances"}
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    mode: str = setting("train", "What to do.", choices=("train", "show", "replay"))
+    mode: str = setting(
+        "train",
+        "Whether to evolve programs or to look at the champions.",
+        choices=("train", "show", "replay"),
+    )
     location: RunLocation = RunLocation()
-    config: RunConfig = RunConfig()
+    config: EvolutionConfig = EvolutionConfig()
     env_module: str = setting("", "Your module that registers an environment of the benchmark.")
     processes: int = processes_setting()
     task: str = setting("", "Show or replay only this task's champions.")
     method: str = setting(
-        "multi_task", "Whose champions.", choices=("multi_task", "single_task", "random_search")
+        "multi_task",
+        "Show or replay the champions of this search.",
+        choices=("multi_task", "single_task", "random_search"),
     )
-    render: bool = setting(False, "Replay in a window.")
+    render: bool = setting(False, "Show the replayed episodes in a window.")
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "gymnasium", "ale_py", "yaml")
-    overrides = flags_for_mode(given, options.mode, _MODES, options.location.path, _MEANT)
+    flags = flags_for_mode(given, options.mode, _MODES, options.location.path, _MEANT)
     if options.mode == "train":
         return _train(options, given)
     champions = []
-    for path, result, task in _champions(options):
-        figures = {"task": task.name, "instance": result.instance, "seed": result.seed}
-        totals, formulas = task.returns[options.method], task.champions[options.method].formulas
+    for path, trial, task in _selected_results(options):
+        formulas = task.champions[options.method].formulas
         if options.mode == "replay":
-            totals = _replayed(options, overrides, path, result, task)
-        mean = statistics.fmean(totals)
-        episodes = "one episode" if len(totals) == 1 else f"{len(totals)} episodes"
-        print(f"{task.name}, seed {result.seed}: {mean:.1f} over {episodes}")
-        lines = formulas if options.mode == "show" else [" ".join(f"{x:g}" for x in totals)]
+            returns = _replay(options, flags, path, trial, task)
+            lines = [" ".join(f"{total:g}" for total in returns)]
+        else:
+            returns, lines = task.returns[options.method], formulas
+        mean = statistics.fmean(returns)
+        episodes = "one episode" if len(returns) == 1 else f"{len(returns)} episodes"
+        print(f"{task.name}, seed {trial.seed}: {mean:.1f} over {episodes}")
         print("".join(f"  {line}\n" for line in lines), flush=True)
-        champions.append(figures | {"return": mean, "episodes": totals, "formulas": formulas})
+        names = {"task": task.name, "instance": trial.instance, "seed": trial.seed}
+        champions.append(names | {"return": mean, "episodes": returns, "formulas": formulas})
     return {"champions": champions}
 
 
 def _train(options: Options, given: Given) -> dict[str, Any]:
     folder = options.location.path
-    with stop_requests() as stop, workers(options.processes) as mapped:
+    with stop_requests() as stop, workers(options.processes) as parallel_map:
         start_tensorflow()  # It only writes the checkpoints.
-        from tfrl.applications.evolution.job import by_task, evolve
-        from tfrl.training.solo import RunDir
+        from tfrl.applications.evolution.search import mean_returns
+        from tfrl.applications.evolution.train import RUN_KIND, train
 
-        recipe = (
-            {}
-            if given.recipe or "benchmark" in given.values
-            else shipped_recipe(COMMAND, "classic")
-        )
-        flags = (RunDir(folder).earlier_flags(COMMAND) or recipe) | given.values
-        by_seed = by_task(evolve(folder, flags, options.env_module, mapped, stop))
+        run_dir = RunDir(folder, RUN_KIND)
+        config = _resolve(run_dir, given)
+        by_seed = mean_returns(train(run_dir, config, options.env_module, parallel_map, stop))
     print(f"{folder}: champions' returns on fresh episodes, with the standard error over seeds.")
     print(_table(by_seed))
-    means = {t: {k: statistics.fmean(x) for k, x in some.items()} for t, some in by_seed.items()}
-    own = {task: some.pop("multi_task") for task, some in means.items()}
-    return {"returns": own, "baselines": means, "by_seed": by_seed, "run_dir": str(folder)}
+    baselines = {
+        task: {method: statistics.fmean(means) for method, means in by_method.items()}
+        for task, by_method in by_seed.items()
+    }
+    returns = {task: by_method.pop("multi_task") for task, by_method in baselines.items()}
+    return {"returns": returns, "baselines": baselines, "by_seed": by_seed, "run_dir": str(folder)}
+
+
+def _resolve(run_dir: RunDir, given: Given) -> EvolutionConfig:
+    """Returns the settings to train with. A benchmark's file is stored by its absolute path."""
+    from tfrl.applications.evolution.tasks import shipped_benchmark
+
+    is_chosen = given.recipe or "benchmark" in given.values
+    defaults = {} if is_chosen else shipped_recipe(COMMAND, "classic")
+    config = run_dir.resolve(EvolutionConfig, given.values, defaults)
+    if shipped_benchmark(config.benchmark):
+        return config
+    return dataclasses.replace(config, benchmark=str(Path(config.benchmark).absolute()))
 
 
 def _table(by_seed: Mapping[str, Mapping[str, Sequence[float]]]) -> str:
-    titles = [name.replace("_", " ") for name in next(iter(by_seed.values()))]
-    rows = [[t, *(mean_and_error(x, 1) for x in some.values())] for t, some in by_seed.items()]
-    return aligned([["", *titles], *rows])
+    rows = [["", *(method.replace("_", " ") for method in next(iter(by_seed.values())))]]
+    for task, by_method in by_seed.items():
+        rows.append([task, *(mean_and_error(means, 1) for means in by_method.values())])
+    return aligned(rows)
 
 
-def _champions(options: Options) -> Iterator[tuple[Path, "Result", "Outcome"]]:
-    from tfrl.applications.evolution.results import read_result, stored_paths
+def _selected_results(options: Options) -> Iterator[tuple[Path, "TrialResult", "TaskResult"]]:
+    """Yields the run's results that match --instances and --task, each with its file and trial."""
+    from tfrl.applications.evolution.search import RESULT_FILES, read_result
 
-    found = {path: read_result(path) for path in stored_paths(options.location.path)}
+    folder = options.location.path
+    trials = {path: read_result(path) for path in sorted(folder.glob(RESULT_FILES))}
     if wanted := options.config.instance_names():
-        found = {path: result for path, result in found.items() if result.instance in wanted}
-    if not (names := [task.name for result in found.values() for task in result.tasks]):
-        raise InputError(
-            f"{options.location.path} has no such champion yet. Check the path, or train."
-        )
+        trials = {path: trial for path, trial in trials.items() if trial.instance in wanted}
+    names = [task.name for trial in trials.values() for task in trial.tasks]
+    if not names:
+        raise InputError(f"{folder} has no such champion yet. Check the path, or train.")
     if options.task not in ("", *names):
         raise InputError(f"--task={options.task} is none of {', '.join(dict.fromkeys(names))}.")
-    for path, result in found.items():
-        yield from ((path, result, t) for t in result.tasks if options.task in ("", t.name))
+    for path, trial in trials.items():
+        yield from ((path, trial, task) for task in trial.tasks if options.task in ("", task.name))
 
 
-def _replayed(
-    options: Options, overrides: dict[str, Any], path: Path, result: "Result", outcome: "Outcome"
+def _replay(
+    options: Options, flags: dict[str, Any], path: Path, trial: "TrialResult", result: "TaskResult"
 ) -> list[float]:
-    """The test's own episodes, unless --seed, --test_episodes or --max_steps is given."""
-    from tfrl.applications.evolution.benchmark import Entry
-    from tfrl.applications.evolution.playing import returns, task_of
-    from tfrl.applications.evolution.results import program_of
-    from tfrl.applications.evolution.trial import test_match
+    """Plays a champion again, and gives each episode's return.
 
-    config = RunConfig.from_flat(result.settings | overrides)
-    entry = Entry(outcome.name, outcome.env, outcome.head)
-    task = task_of(entry, config.max_steps, options.env_module)
-    program = program_of(outcome.champions[options.method], task, path)
-    match = test_match(task, program, (config.seed, result.seed), config.search.test_episodes)
-    return list(returns([match._replace(render=options.render)], map)[0][0].tolist())
+    The episodes are those of its test, unless --seed, --test_episodes or --max_steps is given.
+    """
+    from tfrl.applications.evolution.search import final_evaluation
+    from tfrl.applications.evolution.tasks import TaskSpec, evaluate, load_task
+
+    config = EvolutionConfig.from_flat(trial.settings | flags)
+    spec = TaskSpec(result.name, result.env, result.head)
+    task = load_task(spec, config.max_steps, options.env_module)
+    program = result.champions[options.method].program(task, path)
+    test = final_evaluation(task, program, (config.seed, trial.seed), config.search.test_episodes)
+    [returns] = evaluate([test._replace(render=options.render)], map)
+    return list(returns[0].tolist())

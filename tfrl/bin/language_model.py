@@ -7,66 +7,73 @@ import dataclasses
 import logging
 from typing import Any
 
-from tfrl.applications.language_model.config import COMMAND, RunConfig, Sampling
+from tfrl.applications.language_model.config import COMMAND, GenerationConfig, LanguageModelConfig
 from tfrl.bin.flags import flags_for_mode
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
-from tfrl.training.run_dir import RunLocation
+from tfrl.training.run_dir import RunDir, RunKind, RunLocation
 
 _log = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
+_RUN_KIND = RunKind(COMMAND, "num_iters", path_flags=("data_path",), outputs=("vocab",))
 _MODES = {
-    "train": tuple(RunConfig().flat()),
+    "train": tuple(LanguageModelConfig().flat()),
     "score": ("data_path", "encoding", "max_dec_steps", "batch_size"),
-    "generate": (*Sampling().flat(), "max_dec_steps", "seed"),
+    "generate": (*GenerationConfig().flat(), "max_dec_steps", "seed"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    mode: str = setting("train", "What to do.", choices=("train", "score", "generate"))
+    mode: str = setting(
+        "train", "Whether to train a model or to use one.", choices=("train", "score", "generate")
+    )
     location: RunLocation = RunLocation()
-    vocab_path: str = setting("", "A file of `word count` lines, instead of a new vocabulary.")
-    config: RunConfig = RunConfig()
-    sampling: Sampling = Sampling()
+    vocab_path: str = setting("", "A file of `word count` lines to use as the vocabulary.")
+    config: LanguageModelConfig = LanguageModelConfig()
+    generation: GenerationConfig = GenerationConfig()
     gpu_num: int = gpu_setting()
 
 
 @memory_advice("Lower --batch_size, --max_dec_steps, --vocab_size or --samples.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    overrides = flags_for_mode(given, options.mode, _MODES, options.location.path)
+    run_dir = RunDir(options.location.path, _RUN_KIND)
+    flags = flags_for_mode(given, options.mode, _MODES, run_dir.path)
     if options.mode == "train":
-        return _train(options, overrides)
+        return _train(options, run_dir, flags)
     start_tensorflow(options.gpu_num)
-    from tfrl.applications.language_model.corpus import lines_to_score
-    from tfrl.applications.language_model.job import Trained
+    from tfrl.applications.language_model.data import lines_to_score
+    from tfrl.applications.language_model.train import TrainedLanguageModel
 
-    model = Trained(options.location.path, overrides, options.vocab_path)
+    config = run_dir.load_config(LanguageModelConfig, flags)
+    model = TrainedLanguageModel(run_dir, config, options.vocab_path)
     if options.mode == "generate":
-        sentences = model.generate(options.sampling)
+        sentences = model.generate(options.generation)
         print("\n".join(sentences))
         return {"sentences": sentences}
     lines = lines_to_score(options.config.data_path, options.config.files.encoding)
-    figures = model.score(lines)
-    for line, score in zip(lines, figures["log_probabilities"], strict=True):
+    metrics = model.score(lines)
+    for line, score in zip(lines, metrics["log_probabilities"], strict=True):
         print(f"{score:.3f}\t{line}")
-    _log.info("Perplexity %.2f.", figures["perplexity"])
-    return figures
+    _log.info("Perplexity %.2f.", metrics["perplexity"])
+    return metrics
 
 
-def _train(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
-    folder = options.location.path
+def _train(options: Options, run_dir: RunDir, flags: dict[str, Any]) -> dict[str, Any]:
+    implied = {"tokenizer": "whitespace"} if options.vocab_path else {}
+    config = run_dir.resolve(LanguageModelConfig, flags, implied)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
-        from tfrl.applications.language_model.job import train
+        from tfrl.applications.language_model.train import train
 
-        figures = train(folder, overrides, options.vocab_path, stop)
+        metrics = train(run_dir, config, options.vocab_path, stop)
     print(
-        f"{folder}: test perplexity {figures['perplexity']:.2f} at step {figures['best_step']:,} of"
-        f" {figures['step']:,}, with {figures['unknown_rate']:.1%} unknown words."
+        f"{run_dir.path}: test perplexity {metrics['perplexity']:.2f} at step"
+        f" {metrics['best_step']:,} of {metrics['step']:,}, with {metrics['unknown_rate']:.1%}"
+        " unknown words."
     )
-    return figures | {"run_dir": str(folder)}
+    return metrics | {"run_dir": str(run_dir.path)}

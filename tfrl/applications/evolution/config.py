@@ -4,41 +4,48 @@ import dataclasses
 
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.training.solo import RunKind
 
 COMMAND = "evolve"
-LONGEST_HEAD = 100
+MAX_HEAD = 100  # The most symbols in a gene's head.
 
 
 @dataclasses.dataclass(frozen=True)
-class Search(Settings):
+class SearchConfig(Settings):
+    """One evolutionary search, and how its champion is chosen and tested."""
+
+    ON_RESUME = "fixed"
+
     pop_size: int = setting(20, "Parents per task.", at_least=2)
-    num_iter: int = setting(50, "Generations.", at_least=1)
-    rmp: float = setting(1.0, "How often parents of two tasks mate.", at_least=0, at_most=1)
-    h_adf: int = setting(3, "A subfunction's head length.", at_least=1, at_most=LONGEST_HEAD)
-    playoff_episodes: int = setting(10, "Per final parent, to choose the champion.", at_least=1)
-    test_episodes: int = setting(30, "Fresh ones that score a champion.", at_least=1)
+    num_iter: int = setting(50, "Generations to evolve.", at_least=1)
+    rmp: float = setting(
+        1.0, "The probability that two parents of different tasks mate.", at_least=0, at_most=1
+    )
+    h_adf: int = setting(3, "The head length of a subfunction.", at_least=1, at_most=MAX_HEAD)
+    playoff_episodes: int = setting(
+        10, "Episodes that each final parent plays, to choose the champion.", at_least=1
+    )
+    test_episodes: int = setting(30, "Fresh episodes that score a champion.", at_least=1)
 
 
 @dataclasses.dataclass(frozen=True)
-class RunConfig(Settings):
-    benchmark: str = setting("classic", "A YAML file, or one of classic and atari.")
+class EvolutionConfig(Settings):
+    """The benchmark to run, and the search for each of its instances."""
+
+    ON_RESUME = "fixed"
+
+    benchmark: str = setting(
+        "classic", "A YAML file, or a shipped benchmark: classic or atari.", on_resume="free"
+    )
     files: FileOptions = FileOptions()
-    instances: str = setting("", "Only these of the benchmark's, with commas between them.")
+    instances: str = setting("", "Use only these instances of the benchmark, separated by commas.")
     repeats: int = setting(3, "Use seeds 1 to this, if the benchmark lists none.", at_least=1)
     h_main: int = setting(
-        10, "The head length of a task that gives none.", at_least=1, at_most=LONGEST_HEAD
+        10, "The head length of a task that gives none.", at_least=1, at_most=MAX_HEAD
     )
-    max_steps: int = setting(18_000, "Cut episodes to this, if they last so long.", at_least=1)
-    search: Search = Search()
-    seed: int = seed_setting()
+    max_steps: int = setting(18_000, "Truncate an episode after this many steps.", at_least=1)
+    search: SearchConfig = SearchConfig()
+    seed: int = seed_setting("fixed")
 
     def instance_names(self) -> list[str]:
+        """Returns the names in --instances. An empty list means all of the benchmark's."""
         return [name.strip() for name in self.instances.split(",") if name.strip()]
-
-
-RUN_KIND = RunKind(
-    COMMAND,
-    fixed=(*Search().flat(), "instances", "repeats", "h_main", "max_steps", "seed"),
-    outputs=("results/*-seed*.json",),
-)

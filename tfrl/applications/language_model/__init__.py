@@ -1,1 +1,4 @@
-"""A word-level GRU language model. Shapes: B sentences, T steps, H units, V words."""
+"""A word-level GRU language model.
+
+In shapes, B counts sentences, T tokens, H hidden units, and V the words of the vocabulary.
+"""

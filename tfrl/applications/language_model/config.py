@@ -5,45 +5,56 @@ import dataclasses
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.training.solo import RunKind
 
 COMMAND = "language-model"
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens(Settings):
+class TokenizerConfig(Settings):
+    """How a line is split into tokens."""
+
+    ON_RESUME = "fixed"
+
     tokenizer: str = setting(
         "words",
-        "Split off punctuation, or only split at white space, which --vocab_path implies.",
+        "Whether to split off punctuation, or to split only at white space. --vocab_path implies"
+        " whitespace.",
         choices=("words", "whitespace"),
     )
     lowercase: bool = setting(False, "Lower-case the text.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Preparation(Settings):
-    vocab_size: int = setting(10_000, "Most words, with 4 special ones; 0 is no limit.", at_least=0)
-    min_count: int = setting(2, "A new vocabulary leaves out rarer words.", at_least=1)
+class CorpusConfig(Settings):
+    """How the vocabulary and the held-out splits are made."""
+
+    ON_RESUME = "fixed"
+
+    vocab_size: int = setting(
+        10_000, "The vocabulary's largest size, with 4 special words. 0 is no limit.", at_least=0
+    )
+    min_count: int = setting(2, "A new vocabulary leaves out words rarer than this.", at_least=1)
     test_fraction: float = setting(
         0.1, "Without a test file, hold out this last share of the lines.", above=0, at_most=0.5
     )
     valid_fraction: float = setting(
-        0.05,
-        "Without a validation file, hold out this share of the rest.",
-        above=0,
-        at_most=0.5,
+        0.05, "Without a validation file, hold out this share of the rest.", above=0, at_most=0.5
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture(Settings):
-    embed_size: int = setting(256, "Width of the word embeddings.", at_least=1)
-    hidden_size: int = setting(256, "Width of each GRU.", at_least=1)
+class GRUConfig(Settings):
+    """The sizes of the network."""
+
+    ON_RESUME = "fixed"
+
+    embed_size: int = setting(256, "The width of the word embeddings.", at_least=1)
+    hidden_size: int = setting(256, "Units in each GRU.", at_least=1)
     num_layers: int = setting(1, "How many GRUs are stacked.", at_least=1)
-    tie_weights: bool = setting(True, "The output layer uses the embeddings as its kernel.")
+    tie_weights: bool = setting(True, "Use the embeddings as the output layer's kernel.")
 
     def check(self) -> None:
-        """Only once a recipe or a run has filled in what the command line leaves out."""
+        """Refuses settings that conflict. Call it once a recipe or a run has supplied its own."""
         if self.tie_weights and self.embed_size != self.hidden_size:
             raise InputError(
                 "--tie_weights needs --embed_size and --hidden_size to be equal. Make them so, or"
@@ -52,50 +63,58 @@ class Architecture(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Training(Settings):
-    num_iters: int = setting(2800, "The run's final step.", at_least=1)
+class OptimizationConfig(Settings):
+    """The training steps, and how often they are logged and validated."""
+
+    num_iters: int = setting(2800, "Train until this step.", at_least=1)
     batch_size: int = setting(64, "Sentences per step.", at_least=1)
-    dropout: float = setting(0.4, "Of embeddings and each GRU's output.", at_least=0, at_most=0.95)
-    opt: str = setting("adam", "The optimizer.", choices=("adam", "adagrad"))
-    init_lr: float = setting(0.004, "The first learning rate.", above=0)
-    decay_rate: float = setting(0.5, "The rate's factor at each decay.", above=0, at_most=1)
-    lr_decay_step: int = setting(700, "Steps between decays.", at_least=1)
-    weight_decay: float = setting(0.1, "Weights shrink by this times the rate.", at_least=0)
+    dropout: float = setting(
+        0.4, "The dropout rate of the embeddings and each GRU's output.", at_least=0, at_most=0.95
+    )
+    opt: str = setting("adam", "The optimizer.", choices=("adam", "adagrad"), on_resume="fixed")
+    init_lr: float = setting(0.004, "The initial learning rate.", above=0)
+    decay_rate: float = setting(
+        0.5, "Each decay multiplies the learning rate by this.", above=0, at_most=1
+    )
+    lr_decay_step: int = setting(700, "Steps between decays of the learning rate.", at_least=1)
+    weight_decay: float = setting(
+        0.1, "At each step, weights shrink by this times the learning rate.", at_least=0
+    )
     clip: float = setting(2.0, "Clip the gradient's norm to this.", above=0)
     summary_steps: int = setting(100, "Steps between rows of metrics.", at_least=1)
     ckpt_steps: int = setting(200, "Steps between validations, each of which saves.", at_least=1)
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         return self.init_lr * self.decay_rate ** (step // self.lr_decay_step)
 
 
 @dataclasses.dataclass(frozen=True)
-class RunConfig(Settings):
+class LanguageModelConfig(Settings):
+    """Everything that a run of the language model stores."""
+
     data_path: str = setting(
-        "", "Text with a sentence per line: a file, a glob, or a folder of train, valid and test."
+        "",
+        "Text with a sentence per line: a file, a glob, or a folder of train, valid and test.",
+        on_resume="free",
     )
     files: FileOptions = FileOptions()
-    tokens: Tokens = Tokens()
-    preparation: Preparation = Preparation()
+    tokens: TokenizerConfig = TokenizerConfig()
+    corpus: CorpusConfig = CorpusConfig()
     max_dec_steps: int = setting(
-        100, "Most tokens that the model reads or writes in one passage.", at_least=1
+        100, "The most tokens that the model reads or writes in one passage.", at_least=1
     )
-    architecture: Architecture = Architecture()
-    training: Training = Training()
-    seed: int = seed_setting()
-
-
-RUN_KIND = RunKind(
-    COMMAND,
-    fixed=(*Tokens().flat(), *Preparation().flat(), *Architecture().flat(), "opt", "seed"),
-    length_flag="num_iters",
-    outputs=("vocab",),
-)
+    network: GRUConfig = GRUConfig()
+    training: OptimizationConfig = OptimizationConfig()
+    seed: int = seed_setting("fixed")
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling(Settings):
+class GenerationConfig(Settings):
+    """How --mode=generate samples sentences."""
+
     prompt: str = setting("", "The words that each generated sentence starts with.")
     samples: int = setting(5, "How many sentences to generate.", at_least=1, at_most=10_000)
-    temperature: float = setting(1.0, "Lower is tamer, and 0 is greedy.", at_least=0)
-    top_k: int = setting(0, "Draw among this many likeliest words; 0 is all.", at_least=0)
+    temperature: float = setting(
+        1.0, "The sampling temperature. Lower favours likelier words, and 0 is greedy.", at_least=0
+    )
+    top_k: int = setting(0, "Sample among this many likeliest words. 0 means all.", at_least=0)
