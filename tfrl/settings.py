@@ -40,6 +40,7 @@ def setting(
 
 
 def seed_setting(on_resume: OnResume = "training") -> Any:
+    """Declares a `seed` field."""
     description = "Seed of every random choice."
     return setting(0, description, at_least=0, at_most=2**31 - 1, on_resume=on_resume)
 

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from tfrl.bin import flags
 from tfrl.bin.main import COMMANDS
 from tfrl.errors import InputError
+from tfrl.flags import FlagParser
 from tfrl.summarizer import defaults
 from tfrl.summarizer.config import Lengths, RunConfig
 from tfrl.text.tokenized import TokenizedCorpus
@@ -31,6 +33,27 @@ def test_help_lists_only_that_commands_flags(tfrl):
     text = tfrl("rouge", "--help").out
     assert "--[no]stem" in text
     assert "--hidden_dim" not in text
+
+
+def listed_flags(text):
+    """Returns the names of the flags that a help text has an entry for."""
+    return re.findall(r"(?m)^  --(?:\[no\])?(\w+) ", text)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_the_common_flags_and_helpfull_every_flag(tfrl, name):
+    command = flags.module_of(name)
+    every = {*command.Options().flat(), "json"}
+    if hasattr(command, "DEFAULT_RECIPE"):
+        every.add("config")
+    common = getattr(command, "COMMON_FLAGS", "").split() or every
+    short, full = tfrl(name, "--help").out, tfrl(name, "--helpfull").out
+    assert sorted(listed_flags(full)) == sorted(every)
+    assert sorted(listed_flags(short)) == sorted(common)
+    if hidden := len(every) - len(common):
+        assert short.endswith(f"--helpfull` shows {hidden} more flags.\n")
+    else:
+        assert short == full
 
 
 @pytest.mark.parametrize(
@@ -181,6 +204,19 @@ def test_the_command_line_overrides_a_flag_file_in_any_order(tmp_path):
     for arguments in ([f"--flagfile={own}", "--lr=0.5"], ["--lr=0.5", "--flagfile", str(own)]):
         config = configured(*arguments)
         assert (config.optimization.lr, config.training.max_iter) == (0.5, 7)
+
+
+def test_keywords_are_parsed_like_a_command_line(tmp_path):
+    (own := tmp_path / "own.cfg").write_text("--lr=0.25\n--max_iter=7\n")
+    parser = FlagParser("train", RunConfig, default_recipe="none")
+    keywords = {"lr": 0.5, "coverage": False, "config": "paper", "flagfile": own}
+    config = RunConfig.from_flat(parser.parse_keywords(keywords).values)
+    assert (config.optimization.lr, config.model.coverage) == (0.5, False)
+    assert (config.training.max_iter, config.optimization.optimizer) == (7, "adagrad")
+    with pytest.raises(InputError, match="--lr is given twice"):
+        parser.parse_keywords({"lr": [0.5, 0.25]})
+    with pytest.raises(InputError, match="hiden_dim"):
+        parser.parse_keywords({"hiden_dim": 3})
 
 
 def test_auto_sizes_follow_the_corpus():

@@ -1,4 +1,4 @@
-"""`tfrl COMMAND`: finds the command, parses its flags, and turns failures into messages."""
+"""The `tfrl` program, which runs a command with its flags, and turns failures into messages."""
 
 import importlib.metadata
 import io
@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -48,6 +47,7 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
+    """Runs the command line, and exits with 0, with 2 for bad input or usage, or else with 1."""
     name, *arguments = sys.argv[1:] or [""]
     _log_to_stderr(name)
     stop_with_parent()
@@ -58,31 +58,32 @@ def main() -> NoReturn:
             _run(name, arguments)
         sys.stdout.flush()
     except OutOfMemory as error:
-        _fail(name, str(error), error.exit_status, os._exit)
+        _print_error(name, error)
+        os._exit(error.exit_status)  # XLA may crash in its clean-up after a failed allocation.
     except KeyboardInterrupt:
-        _fail(name, "Interrupted.", 1)
+        _print_error(name, "Interrupted.")
+        sys.exit(1)
     except BrokenPipeError:  # The reader has seen enough; Python would report it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (Error, OSError) as error:
         failure = explained(error)
-        _fail(name, str(failure), failure.exit_status)
+        _print_error(name, failure)
+        sys.exit(failure.exit_status)
     sys.exit(0)
 
 
 def _run(name: str, arguments: list[str]) -> None:
-    if name in ("--help", "-h", "help"):
+    if name in ("--help", "--helpfull", "-h", "help"):
         print(_overview())
     elif name == "--version":
         print("tfrl", importlib.metadata.version("tfrl"))
     elif name not in COMMANDS:
-        raise InputError(f"{f'No command is named {name!r}. ' if name else ''}{_overview()}")
+        raise InputError(f"No command is named {name!r}. {_overview()}" if name else _overview())
+    elif {"--help", "-h", "--helpfull"} & set(arguments):
+        print(help_text(name, is_full="--helpfull" in arguments))
     else:
-        command = module_of(name)
-        if {"--help", "-h", "--helpfull"} & set(arguments):
-            print(help_text(name, is_full="--helpfull" in arguments))
-            return
-        given = parser_of(name).parse(arguments)
+        command, given = module_of(name), parser_of(name).parse(arguments)
         options = command.Options.from_flat(getattr(command, "DEFAULTS", {}) | given.values)
         result = command.run(options, given)
         if given.json:
@@ -90,21 +91,18 @@ def _run(name: str, arguments: list[str]) -> None:
 
 
 def _overview() -> str:
-    lines = "".join(f"\n  {name:19}{purpose}" for name, purpose in COMMANDS.items())
-    return (
-        f"Usage: tfrl COMMAND [--flag=value ...]\n{lines}\n\n`tfrl COMMAND --help` lists its flags."
-    )
+    commands = "\n".join(f"  {name:19}{purpose}" for name, purpose in COMMANDS.items())
+    hint = "`tfrl COMMAND --help` shows a command's common flags, and `--helpfull` all of them."
+    return f"Usage: tfrl COMMAND [--flag=value ...]\n\n{commands}\n\n{hint}"
 
 
-def _fail(
-    name: str, message: str, status: int, leave: Callable[[int], NoReturn] = sys.exit
-) -> NoReturn:
-    print(f"tfrl{f' {name}' if name in COMMANDS else ''}: {message}", file=sys.stderr, flush=True)
-    leave(status)
+def _print_error(name: str, message: Error | str) -> None:
+    program = f"tfrl {name}" if name in COMMANDS else "tfrl"
+    print(f"{program}: {message}", file=sys.stderr, flush=True)
 
 
-class _Handler(logging.Handler):
-    """Writes around progress bars."""
+class _TqdmHandler(logging.Handler):
+    """Writes log messages to stderr without breaking a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -114,7 +112,7 @@ class _Handler(logging.Handler):
 
 
 def _log_to_stderr(name: str) -> None:
-    handler = _Handler()
+    handler = _TqdmHandler()
     clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # Another process's bar may be on this line.
     layout = clear + "[%(command)s] %(message)s"
     handler.setFormatter(logging.Formatter(layout, defaults={"command": name}))
