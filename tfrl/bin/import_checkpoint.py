@@ -15,7 +15,6 @@ from tfrl.interop import originals
 from tfrl.interop.tf1_checkpoints import TF1Checkpoint
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, RunConfig
-from tfrl.text.detokenizer import Orthography
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
 from tfrl.training.devices import start_tensorflow
@@ -42,6 +41,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.summarizer.run import SummarizerRun
     from tfrl.summarizer.setup import Result
     from tfrl.summarizer.train import checkpoint_note
+    from tfrl.text.detokenizer import Orthography
 
     run = SummarizerRun(options.location.path)
     if run.checkpoints.steps() or run.eval_folder.exists():
