@@ -17,18 +17,18 @@ _KINDS = ("mle", "mle_bfloat16", "sampling", "actor_critic", "beam")
 def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """For each of the kinds, a compiled function and its arguments."""
     from tfrl.summarizer import critic_features, networks
-    from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience, act
+    from tfrl.summarizer.actor_critic import ActorCritic, Experience, act
     from tfrl.summarizer.config import RunConfig
     from tfrl.summarizer.data import EVAL_BATCH_SIZE
     from tfrl.summarizer.inference import compile_beam_search
-    from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing
+    from tfrl.summarizer.learner import make_optimizer
+    from tfrl.summarizer.objectives import Inputs, LossWeights, Objective
     from tfrl.summarizer.seq2seq import Seq2Seq
-    from tfrl.summarizer.train import optimizer_for
     from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
-    from tfrl.training.distribute import Cluster, DataParallel, compiled
-    from tfrl.training.optimize import make_train_step
+    from tfrl.training.distribute import compiled
 
-    config, unused = RunConfig.from_flat(flags), Any
+    config = RunConfig.from_flat(flags)
+    unused: Any = None
     rows, source, target = (flags[k] for k in ("batch_size", "max_enc_steps", "max_dec_steps"))
     model = networks.build_model(config.model, flags["vocab_size"])
 
@@ -38,14 +38,13 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 
     batch = blank(rows)
 
-    def update(model: Seq2Seq, policy: Any = None, *experiences: Any) -> tuple[Any, ...]:
-        loss = Objective(model, config, TeacherForcing(model), policy).loss
-        shares, optimizer = (
-            DataParallel(Cluster(), 1, model.variables),
-            optimizer_for(config.optimization, model),
-        )
-        step = make_train_step(loss, shares, optimizer, config.optimization.max_grad_norm)
-        return step, Inputs((batch,), (), experiences, np.ones(3, np.float32))
+    def update(model: Seq2Seq, *experiences: Experience) -> tuple[Any, ...]:
+        optimizer = make_optimizer(config.optimization, model)
+        objective = Objective(model, config, optimizer=optimizer)
+        if experiences:  # The compiled step uses neither a reward nor a critic.
+            objective = ActorCritic(model, config, unused, unused, optimizer=optimizer)
+        weights = LossWeights(*(np.ones(shape, np.float32) for shape in ((), (), (1,))))
+        return objective.compiled_step, Inputs((batch,), (), experiences, weights)
 
     yield update(model)
     yield update(networks.build_model(config.model, model.vocab_size, "bfloat16"))
@@ -53,7 +52,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     yield compiled(functools.partial(act, model, schema, 1)), batch, steps
     offered = np.zeros((rows, target, schema.candidates), np.int32)
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
-    yield update(model, ActorCritic(Actor(model, config, unused), unused), seen)  # type: ignore[arg-type]
+    yield update(model, seen)
     full_length = config.decoding.overridden({"min_dec_steps": target})
     yield compile_beam_search(model, full_length), blank(EVAL_BATCH_SIZE)
 

@@ -44,12 +44,12 @@ def made_up_dataset(folder: Path, size: Size) -> Path:
 
 
 def training_step(**flags: Any) -> float:
-    from tfrl.summarizer.config import TrainingJob
+    from tfrl.summarizer.resolve import resolve_training
     from tfrl.summarizer.train import train
-    from tfrl.training.distribute import Cluster
+    from tfrl.training.distribute import SINGLE
 
-    job = TrainingJob.from_flat(flags)
-    return train(job, flags, True, Cluster(), threading.Event()).seconds_per_step
+    plan = resolve_training(flags, True, SINGLE)
+    return train(plan, SINGLE, threading.Event()).seconds_per_step
 
 
 def opened(folder: Path, examples: int) -> tuple[Any, Any, Any]:
@@ -87,10 +87,10 @@ def query_milliseconds(folder: Path) -> list[float]:
     from tfrl.critic.local_server import local_server
     from tfrl.summarizer import critic_features
     from tfrl.summarizer.actor_critic import Actor
-    from tfrl.summarizer.rewards import allowed_reward
+    from tfrl.summarizer.rewards import load_reward
 
     config, model, texts = opened(folder, 512)
-    reward, times = allowed_reward(config.objective.reward, {}), []
+    reward, times = load_reward(config.objective.reward), []
     assert reward
     with local_server(folder, {}) as address:
         client = CriticClient(address, critic_features.schema(model, config))
@@ -108,13 +108,13 @@ def baseline_step(folder: Path, steps: int) -> float:
     import tensorflow as tf
 
     from stock import Stock
+    from tfrl.summarizer.learner import make_optimizer
     from tfrl.summarizer.objectives import reference_losses
-    from tfrl.summarizer.train import optimizer_for
     from tfrl.training.optimize import apply_gradients
 
     config, model, texts = opened(folder, 512)
     stock, pages = Stock(model), texts.shuffled(config.training)
-    optimizer = optimizer_for(config.optimization, stock)
+    optimizer = make_optimizer(config.optimization, stock)
 
     @tf.function(autograph=False)
     def step(batch: Any) -> tf.Tensor:

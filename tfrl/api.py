@@ -1,60 +1,160 @@
-"""Training from Python.
+"""The Python API, which the package's top level exports. docs/api.md shows each name in use.
 
-Loading a summarizer, and scoring summaries.
-
-Asking a rule model.
-
-Acting with a trained agent.
+Each function imports what it needs when it is called, so that only some of them load TensorFlow.
 """
 
+import contextlib
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfrl.errors import Error, InputError
-from tfrl.rules.ask import Answer, Answerer, question
+from tfrl.errors import Error, InputError, explained
+from tfrl.files.writing import scratch_beside
+from tfrl.flags import FlagParser
 from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.rules.reasoner import Reasoner
+from tfrl.summarizer.config import MEMORY_ADVICE, TrainingJob, TrainOptions
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example
 from tfrl.text.patterns import clean_text
-from tfrl.training.processes import child
+from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
+from tfrl.training.metrics import logging_to_stderr
+from tfrl.training.processes import child, stop_requests
 
-_FAILURE = "tfrl train: "  # How its message starts.
+if TYPE_CHECKING:
+    import keras
+
+    from tfrl.rules.ask import Answer
+
+_FAILURE = "tfrl train: "  # How the command's error message starts.
 
 
 class Trained(NamedTuple):
+    """What `train` returns."""
+
     run_dir: Path
     step: int
-    loss: float | None
+    loss: float | None  # The last step's negative log-likelihood per token.
     seconds_per_step: float
 
 
 def train(
-    data_path: str | os.PathLike[str], **flags: str | float | bool | os.PathLike[str]
+    data_path: str | os.PathLike[str] | Iterable[Any],
+    *,
+    callbacks: "Sequence[keras.callbacks.Callback]" = (),
+    **flags: str | float | bool | os.PathLike[str],
 ) -> Trained:
-    """Runs `tfrl train` with these flags, as a process that leaves this one's TensorFlow alone."""
-    given, last = {"data_path": data_path, **flags, "json": True}, ""
-    with child("train", given, subprocess.PIPE, subprocess.PIPE) as process:
+    """Trains a summarizer in this process, as `tfrl train` does. The same call resumes a run.
+
+    Args:
+        data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, or (article,
+            summary) pairs. Rows are stored in the run's folder, with some held out for validation.
+        callbacks: Keras callbacks. `on_train_batch_end` gets each step's metrics.
+        **flags: The flags of `tfrl train`, such as `exp_name`, `config` or `max_iter`.
+
+    Raises:
+        InputError: A flag or the data is wrong.
+        Error: Training failed. The message says which step is saved.
+    """
+    parser = FlagParser("train", TrainOptions, default_recipe="sized to the corpus")
+    job = TrainOptions.from_flat(parser.parse_keywords(flags).values).job
+    # TensorFlow can split its CPU, or join other workers, only before its first op.
+    needs_new_tensorflow = job.placement.cpu_devices > 1 or job.placement.strategy == "multi_worker"
+    try:
+        with logging_to_stderr("train"), memory_advice(MEMORY_ADVICE):
+            import_keras()
+            _check_callbacks(callbacks)
+            with _corpus_path(data_path, job) as path:
+                flags["data_path"] = path
+                if needs_new_tensorflow and not callbacks:
+                    return _train_in_child(flags)
+                given = parser.parse_keywords(flags)
+                return _train_here(job, given.values, bool(given.recipe), callbacks)
+    except OSError as error:
+        raise explained(error) from error
+
+
+def _train_here(
+    job: TrainingJob, given: Mapping[str, Any], has_recipe: bool, callbacks: Sequence[Any]
+) -> Trained:
+    from tfrl.summarizer import resolve
+    from tfrl.summarizer import train as training
+    from tfrl.training.distribute import join
+
+    with borrowed_tensorflow(job.placement):
+        cluster = join(job.placement)
+        with stop_requests(passes_on=True) as stop:
+            plan = resolve.resolve_training(given, has_recipe, cluster)
+            result = training.train(plan, cluster, stop, callbacks)
+    return Trained(job.location.path, result.step, result.loss, result.seconds_per_step)
+
+
+def _train_in_child(flags: Mapping[str, Any]) -> Trained:
+    """Runs `tfrl train` as a process of its own, and passes on its log and its error."""
+    message = ""
+    with child("train", {**flags, "json": True}, subprocess.PIPE, subprocess.PIPE) as process:
         assert process.stdout and process.stderr
         for line in process.stderr:
             sys.stderr.write(line)
-            if line.startswith(_FAILURE) or last:
-                last += line.removeprefix(_FAILURE)
+            if line.startswith(_FAILURE) or message:
+                message += line.removeprefix(_FAILURE)
         output, status = process.stdout.read(), process.wait()
     if status:
         kind = InputError if status == InputError.exit_status else Error
-        raise kind(last.strip() or f"Training ended with status {status}.")
+        raise kind(message.strip() or f"Training ended with status {status}.")
     result = json.loads(output.splitlines()[-1])
     return Trained(Path(result["run_dir"]), *(result[name] for name in Trained._fields[1:]))
+
+
+def _check_callbacks(callbacks: Sequence[Any]) -> None:
+    import keras
+
+    is_list = isinstance(callbacks, list | tuple)
+    if not is_list or not all(isinstance(each, keras.callbacks.Callback) for each in callbacks):
+        raise InputError("callbacks must be a list of keras.callbacks.Callback instances.")
+
+
+@contextlib.contextmanager
+def _corpus_path(corpus: Any, job: TrainingJob) -> Iterator[str | os.PathLike[str]]:
+    """Yields a path as it is, and stores rows as the dataset `RUN/data/DIGEST`.
+
+    Each corpus has a folder of its own, so a call that is refused leaves the run's data alone.
+    """
+    if isinstance(corpus, str | os.PathLike):
+        yield corpus
+        return
+    from tfrl.summarizer.run import SummarizerRun
+    from tfrl.text.dataset import prepare_rows
+
+    run = SummarizerRun(job.location.path)
+    if job.placement.strategy != "multi_worker":  # There, the chief may own the folder by now.
+        run.check_writable()
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare_rows(corpus, Path(scratch), job.data.reading)
+        splits = sorted(Path(scratch).glob("*.jsonl"))
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in splits)).hexdigest()
+        folder = run.path / "data" / digest[:16]
+        if is_new := not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with scratch_beside(folder) as copy, contextlib.suppress(FileExistsError):
+                shutil.copytree(scratch, copy).rename(folder)
+    try:
+        yield folder
+    except InputError:
+        stored = SummarizerRun(run.path)
+        if is_new and not (stored.is_resumed and Path(stored.data_path) == folder.absolute()):
+            shutil.rmtree(folder)
+        raise
 
 
 _PLACES_SHOWN = 20
@@ -109,7 +209,7 @@ def rouge(
     stem: bool = True,
     tokenizer: Literal["auto", "perl", "unicode"] = "auto",
 ) -> dict[str, float]:
-    """Mean F1 × 100, as `rouge1`, `rouge2` and `rougeL`. Texts have a sentence per line.
+    """Returns mean F1 × 100, as `rouge1`, `rouge2` and `rougeL`. Texts have a sentence per line.
 
     Where an example has several references, each metric takes its best.
     """
@@ -137,18 +237,24 @@ def _texts(name: str, texts: Sequence[str]) -> list[str]:
 
 
 class Rules:
+    """A trained rule model, which answers questions and gives proofs. It needs no TensorFlow."""
+
     def __init__(
         self, run: str | os.PathLike[str], *, graph: str | os.PathLike[str] | None = None
     ) -> None:
         """Loads a `neural-lp` run. With `graph`, its rules apply to those triples instead."""
+        from tfrl.rules.reasoner import Reasoner
+
         self._model = Reasoner.read(Path(run))
         if graph is not None:
             self._model = self._model.on_graph(Path(graph), TripleOptions())
 
     def ask(
         self, relation: str, *, head: str = "", tail: str = "", top_k: int = 10
-    ) -> list[Answer]:
-        """The best entities for the end that is left out. With both ends, that link is judged."""
+    ) -> "list[Answer]":
+        """Returns the best entities for the end that is left out. Given both, it scores them."""
+        from tfrl.rules.ask import Answerer, question
+
         if not (head or tail):
             raise InputError("Give a head, a tail, or both.")
         asked = question(self._model, head, relation, tail, "Rules.ask")
@@ -157,6 +263,8 @@ class Rules:
 
 
 class Policy:
+    """A trained agent's greedy policy."""
+
     def __init__(self, run: str | os.PathLike[str]) -> None:
         """Loads the best checkpoint of a `dqn`, `ppo` or `impala` run."""
         from tfrl.agents.config import COMMANDS
@@ -166,7 +274,7 @@ class Policy:
         self._policy, _ = load_best_policy(RunDir.open(Path(run), *COMMANDS))
 
     def act(self, observation: ArrayLike) -> Any:
-        """The best action, ready for `env.step`. Rows of observations give an array of actions."""
+        """Returns the best action, ready for `env.step`. Rows of observations give an array."""
         spaces = self._policy.spaces
         refusal = f"An observation must be {spaces.observations} finite numbers"
         try:

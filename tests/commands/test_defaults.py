@@ -1,6 +1,5 @@
 """`train` with no --config: what it chooses from the corpus, and how it ends."""
 
-import functools
 import signal
 
 import numpy as np
@@ -9,13 +8,12 @@ import pytest
 from tests.support import Process, logged, toy_pairs, write_jsonl
 from tfrl.summarizer import defaults, train
 from tfrl.summarizer import defaults as sizing
-from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import CheckpointManager
-from tfrl.training.metrics import SaveSchedule
 
 SMALL = {"hidden_dim": 16, "emb_dim": 12, "length_buckets": 1}
 
@@ -81,7 +79,7 @@ def test_data_without_validation_trains_and_says_what_is_truncated(tfrl, tmp_pat
 
 
 def test_slow_steps_are_saved_by_the_clock_too(tfrl, tmp_path, monkeypatch, eager):
-    monkeypatch.setattr(train, "SaveSchedule", functools.partial(SaveSchedule, first_seconds=0))
+    monkeypatch.setattr(train, "SAVE_SECONDS", 1e-9)
     corpus = write_jsonl(tmp_path / "pairs.jsonl", toy_pairs(20))
     assert tfrl("train", data_path=corpus, log_root=tmp_path, max_iter=2, **SMALL).status == 0
     assert SummarizerRun(tmp_path / "default").config.training.checkpoint_steps > 2
@@ -127,7 +125,7 @@ def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(
     assert result["stopped_early"]
     assert resumed["step"] == result["step"] < SummarizerRun(whole).config.training.max_iter
     assert logged(stopped / "eval") == logged(whole / "eval")
-    best = BestModels(whole / "eval").ranking()[0]
+    best = BestCheckpoints(whole / "eval").ranking()[0]
     training = SummarizerRun(whole).config.training
     assert (
         result["step"] == best + (training.early_stopping_patience + 1) * training.checkpoint_steps

@@ -48,7 +48,7 @@ from tfrl.report.rules import rules_page
 from tfrl.rules import ask, dataset, ranking
 from tfrl.rules.config import DataConfig
 from tfrl.rules.reasoner import Reasoner
-from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.inference import SummaryResult
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.config import CorpusOptions
@@ -152,8 +152,8 @@ def asked(path):
 
 
 def eval_state(path):
-    best = BestModels(path.parent)
-    assert best.ranking() or (best.last_step < 0 and not best.since_best)
+    best = BestCheckpoints(path.parent)
+    assert best.ranking() or (best.state.last_step < 0 and not best.state.since_best)
 
 
 def tokens(path):

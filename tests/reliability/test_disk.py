@@ -14,7 +14,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from tests.support import Process, logged, read_jsonl, run, toy_pairs, write_jsonl
-from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 from tfrl.training.metrics import MetricsWriter, read_metrics
 
@@ -189,19 +189,22 @@ def test_a_crash_anywhere_in_a_save_leaves_only_whole_checkpoints(monkeypatch, t
 def test_a_crash_anywhere_in_the_eval_jobs_bookkeeping_keeps_the_best(
     monkeypatch, tmp_path, objective
 ):
-    best = BestModels(tmp_path / "eval")
-    best.keep_by("loss")
+    best = BestCheckpoints(tmp_path / "eval")
+    best.rank_by("loss")
     for step, loss in enumerate([3.0, 1.0, 2.0], 1):
         best.offer(numbered(step), "MLE", {"loss": loss})
 
     def offer(folder):
-        BestModels(folder).offer(numbered(4), objective, {"loss": 0.5})
+        BestCheckpoints(folder).offer(numbered(4), objective, {"loss": 0.5})
 
     for copy in crashes(monkeypatch, tmp_path / "eval", offer):
-        after = BestModels(copy)
-        kept = [after.keeper.read(step).step for step in after.ranking()]
+        after = BestCheckpoints(copy)
+        kept = [after.checkpoints.read(step).step for step in after.ranking()]
         assert kept[0] in (2, 4)
-        assert 2 in after.keeper.steps() + CheckpointManager(copy / "earlier", "bestmodel").steps()
+        assert (
+            2
+            in after.checkpoints.steps() + CheckpointManager(copy / "earlier", "bestmodel").steps()
+        )
 
 
 def test_resumed_metrics_drop_lost_and_damaged_rows_also_in_tensorboard(tmp_path):

@@ -12,8 +12,8 @@ from tests.rules.graphs import QUICK, planted, write
 from tests.support import Process, children, logged, toy_pairs, wait_until, write_jsonl
 from tfrl.files.guards import is_locked, locked
 from tfrl.rules import learner
-from tfrl.summarizer.best_checkpoints import BestModels
-from tfrl.summarizer.objectives import Objective
+from tfrl.summarizer import objectives
+from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.validation import Validation
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -33,7 +33,7 @@ def test_a_second_trainer_is_refused_and_a_killed_eval_job_is_replaced(tfrl, tmp
 
         first.kill()
         newest = CheckpointManager(model / "train").steps()[-1]
-        process.until(lambda: BestModels(model / "eval").last_step > newest)
+        process.until(lambda: BestCheckpoints(model / "eval").state.last_step > newest)
         (second,) = children(process, "eval")
         process.finish(signal.SIGHUP).refused("is started again", "is saved", status=1)
     assert not second.is_running()
@@ -80,15 +80,10 @@ def test_a_moved_run_works_without_its_dataset(tfrl, tmp_path, data, model, eage
 
 
 def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(tfrl, model, monkeypatch, eager):
-    plain = Objective.inputs
+    def weights(config, step):
+        return objectives.LossWeights(np.nan if step in (150, 152) else 1.0, 1.0, 0.0)
 
-    def spoiled(self, pages, step):
-        inputs, figures = plain(self, pages, step)
-        return inputs._replace(
-            weights=inputs.weights * np.float32(np.nan if step in (150, 152) else 1)
-        ), figures
-
-    monkeypatch.setattr(Objective, "inputs", spoiled)
+    monkeypatch.setattr(objectives, "loss_weights", weights)
     keeper = CheckpointManager(model / "train")
     outcome = tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1)
     assert outcome.json["skipped_steps"] == 2
@@ -129,13 +124,13 @@ def test_eval_goes_on_when_checkpoints_vanish_and_ranks_again_without_its_state(
     monkeypatch.setattr(Validation, "score", score)
     outcome = tfrl("eval", "--once", **flags)
     assert "ckpt-125 cannot be read" in outcome.err
-    best = BestModels(model / "eval")
+    best = BestCheckpoints(model / "eval")
     assert sorted(ranking := best.ranking()) == [100, 150]
 
     for harm in (lambda file: file.write_text("{"), lambda file: file.unlink()):
         harm(model / "eval" / "state.json")
         assert tfrl("eval", "--once", **flags).json["best_step"] == ranking[0]
-        assert BestModels(model / "eval").ranking() == ranking
+        assert BestCheckpoints(model / "eval").ranking() == ranking
 
 
 @pytest.mark.parametrize("link", ["train", "eval", "dqn", "decode_test_x/decoded"])

@@ -1,6 +1,7 @@
 """The model's equations in plain NumPy and double precision, one example and one step at a time."""
 
 import types
+import unittest.mock
 
 import keras
 import numpy as np
@@ -206,3 +207,11 @@ def check_slopes(oracle, function, gradients):
         direction = dict.fromkeys(gradients, 0) | {name: random.normal(size=gradient.shape)}
         found, expected = np.sum(gradient * direction[name]), oracle.slope(function, direction)
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=5e-6, err_msg=name)
+
+
+def inputs_of(objective, batches, step):
+    """The arguments that a step gives its compiled update, which is not run."""
+    given = []
+    with unittest.mock.patch.object(objective, "compiled_step", lambda x: given.append(x) or {}):
+        objective.step(batches, step)
+    return given[0]

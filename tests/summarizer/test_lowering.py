@@ -3,25 +3,23 @@
 import re
 import types
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.critic import toy
-from tests.summarizer.oracle import PAULUS, random_model
+from tests.summarizer.oracle import PAULUS, inputs_of, random_model
 from tests.summarizer.test_model import BATCH, PAGE
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.learner import CriticLearner
 from tfrl.critic.types import Estimates
-from tfrl.summarizer.actor_critic import Actor, ActorCritic
+from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.inference import compile_beam_search
-from tfrl.summarizer.objectives import Objective, TeacherForcing
+from tfrl.summarizer.learner import make_optimizer
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.training.distribute import Cluster, DataParallel, compiled
-from tfrl.training.optimize import make_train_step
 from tfrl_server.validation import validate_episodes
 
 CONFIG = RunConfig.from_flat(
@@ -57,20 +55,20 @@ def test_sampling_and_the_update(kind):
     def estimate(episodes):
         return Estimates(episodes.candidate_rewards, episodes.rewards)
 
-    if kind == "actor_critic":
-        model = random_model()
-        pieces = TeacherForcing(model), ActorCritic(Actor(model, CONFIG, None, checking), estimate)
+    is_actor_critic = kind == "actor_critic"
+    options = {} if is_actor_critic else {"precision": "bfloat16", "word_features": True, **PAULUS}
+    model = random_model(**options)
+    parallel = DataParallel(Cluster(), 1, model.variables)
+    parallel.joined = checking
+    training = {"optimizer": make_optimizer(CONFIG.optimization, model), "parallel": parallel}
+    if is_actor_critic:
+        critic = types.SimpleNamespace(estimate=estimate, add=lambda episodes: None)
+        objective = ActorCritic(model, CONFIG, None, critic, **training)
     else:
-        model = random_model(precision="bfloat16", word_features=True, **PAULUS)
-        reward = types.SimpleNamespace(paid=lambda page, words: np.ones(words.shape))
+        reward = types.SimpleNamespace(compute_rewards=lambda batch, words: np.ones(words.shape))
         teacher = ScheduledSampling(model, CONFIG.objective)
-        pieces = teacher, SelfCritic(model, CONFIG, reward, checking)
-    objective, optimizer = Objective(model, CONFIG, *pieces), keras.optimizers.Adam()
-    optimizer.build(model.variables)
-    update = make_train_step(
-        objective.loss, DataParallel(Cluster(), 1, model.variables), optimizer, 2
-    )
-    found.append(foreign_operations(update, objective.inputs([PAGE], 1)[0]))
+        objective = SelfCritic(model, CONFIG, reward, teacher=teacher, **training)
+    found.append(foreign_operations(objective.compiled_step, inputs_of(objective, [PAGE], 1)))
     assert found == [[], []]
 
 

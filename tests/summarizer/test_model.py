@@ -8,14 +8,20 @@ from tests.summarizer.oracle import (
     batch_of,
     check_slopes,
     gradients_of,
+    inputs_of,
     page_of,
     random_model,
     softmax,
 )
-from tfrl.summarizer.actor_critic import Actor, ActorCritic, Experience
+from tfrl.summarizer.actor_critic import ActorCritic, Experience
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
-from tfrl.summarizer.objectives import Inputs, Objective, TeacherForcing, reference_losses
+from tfrl.summarizer.objectives import (
+    Inputs,
+    LossWeights,
+    Objective,
+    reference_losses,
+)
 from tfrl.text.vocabulary import PAD, STOP, UNK
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, by_path, values
 
@@ -42,8 +48,8 @@ def losses(model, source, target):
 
 
 def plain_loss(model, **flags):
-    objective = Objective(model, RunConfig.from_flat(flags), TeacherForcing(model))
-    return objective.loss(objective.inputs([PAGE], 0)[0])
+    objective = Objective(model, RunConfig.from_flat(flags))
+    return objective.loss(inputs_of(objective, [PAGE], 0))
 
 
 def check_against_differences(model, loss, oracle, expected_loss):
@@ -85,9 +91,9 @@ def test_steps_that_only_pad_change_no_loss_or_gradient(options):
 
 def test_without_coverage_there_is_no_coverage_loss():
     model = random_model(coverage=False)
-    loss, figures = plain_loss(model)
+    loss, metrics = plain_loss(model)
     assert float(loss) == pytest.approx(likelihood(Oracle(model), 0), rel=1e-5)
-    assert set(figures) == {"loss"}
+    assert set(metrics) == {"loss"}
 
 
 def test_likelihood_gradient_matches_finite_differences():
@@ -147,9 +153,8 @@ def test_actor_critic_gradient_matches_finite_differences():
         return 0.1 * likelihood(oracle, 1) + total / len(SOURCE)
 
     experience = Experience(*map(tf.constant, (words[:, None], candidates, taken, q, returns)))
-    actor = ActorCritic(Actor(model, RunConfig(), reward=None), estimate=None)
-    objective = Objective(model, RunConfig(), TeacherForcing(model), actor)
-    inputs = Inputs((BATCH,), (), (experience,), tf.constant([0.1, 0.1, 1]))
+    objective = ActorCritic(model, RunConfig(), reward=None, critic=None)
+    inputs = Inputs((BATCH,), (), (experience,), LossWeights(0.1, 0.1, [1.0]))
     check_against_differences(model, lambda: objective.loss(inputs), oracle, expected)
 
 

@@ -13,6 +13,7 @@ from tests.summarizer.oracle import (
     batch_of,
     check_slopes,
     gradients_of,
+    inputs_of,
     page_of,
     random_model,
     softmax,
@@ -21,11 +22,11 @@ from tests.summarizer.test_model import PAGE, SOURCE, TARGET, likelihood
 from tfrl.summarizer import objectives
 from tfrl.summarizer import rewards as overlap
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.objectives import Objective, TeacherForcing
-from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.learner import learning_rate
+from tfrl.summarizer.objectives import Objective
+from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
-from tfrl.summarizer.train import learning_rate
 from tfrl.text.vocabulary import PAD, STOP, UNK
 
 ALWAYS = {"sampling_probability": 1.0, "fixed_sampling_probability": True, "coverage": False}
@@ -87,8 +88,8 @@ def test_the_rate_falls_linearly_over_the_runs_last_share():
 @pytest.mark.parametrize("flag", ["dropout", "word_dropout"])
 def test_dropout_follows_the_step_and_needs_its_seeds(flag):
     model = random_model()
-    objective = Objective(model, configured(**{flag: 0.5}), TeacherForcing(model))
-    first, again, later = (objective.inputs([PAGE], step)[0] for step in (0, 0, 1))
+    objective = Objective(model, configured(**{flag: 0.5}))
+    first, again, later = (inputs_of(objective, [PAGE], step) for step in (0, 0, 1))
     first, again, later, without = (
         float(objective.loss(x)[0]) for x in (first, again, later, first._replace(seeds=None))
     )
@@ -99,13 +100,12 @@ def test_dropout_follows_the_step_and_needs_its_seeds(flag):
 
 @pytest.mark.parametrize("flag", ["dropout", "word_dropout"])
 def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
-    model, figures = random_model(), []
+    model, metrics = random_model(), []
     for rate in (0.0, 0.9):
         config = configured(rl_training=True, k=4, **{flag: rate})
-        policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
-        objective = Objective(model, config, TeacherForcing(model), policy)
-        figures.append(objective.loss(objective.inputs([PAGE], 0)[0])[1])
-    plain, dropped = ({name: float(x) for name, x in found.items()} for found in figures)
+        objective = SelfCritic(model, config, load_reward(config.objective.reward))
+        metrics.append(objective.loss(inputs_of(objective, [PAGE], 0))[1])
+    plain, dropped = ({name: float(x) for name, x in found.items()} for found in metrics)
     assert dropped["policy_loss"] == pytest.approx(plain["policy_loss"], rel=1e-5)
     assert plain["policy_loss"] != 0
     assert dropped["loss"] != pytest.approx(plain["loss"], rel=1e-3)
@@ -113,8 +113,8 @@ def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
 
 def sampled_loss(model, step=2, **flags):
     config = configured(scheduled_sampling=True, **flags)
-    objective = Objective(model, config, ScheduledSampling(model, config.objective))
-    return objective.loss(objective.inputs([PAGE], step)[0])[0]
+    objective = Objective(model, config, teacher=ScheduledSampling(model, config.objective))
+    return objective.loss(inputs_of(objective, [PAGE], step))[0]
 
 
 def fed_back(oracle, hard, words, sharpness):
@@ -195,11 +195,10 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
         "cov_loss_wt": 3.0,
     }
     config = configured(rl_training=True, partial_data_path="target", **flags)
-    policy = SelfCritic(model, config, allowed_reward(config.objective.reward, {}))
-    objective = Objective(model, config, TeacherForcing(model), policy)
+    objective = SelfCritic(model, config, load_reward(config.objective.reward))
     other = np.int32([[8, 5, 4], [4, 4, 6]]), np.int32([[8, 5, 4, 6], [6, 4, 7, STOP]])
     target = page_of(batch_of(*other))
-    inputs, _ = objective.inputs([PAGE, target], 40)
+    inputs = inputs_of(objective, [PAGE, target], 40)
     oracle, policy_losses = Oracle(model), []
     for sources, (words, advantages) in zip((SOURCE, other[0]), inputs.experiences, strict=True):
         totals = []

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ from tests.summarizer.oracle import (
     batch_of,
     check_slopes,
     gradients_of,
+    inputs_of,
     lcs,
     page_of,
     random_model,
@@ -20,10 +22,9 @@ from tests.summarizer.oracle import (
 from tfrl.critic.learner import CriticLearner
 from tfrl.nn.dropout import seeds_of
 from tfrl.summarizer import critic_features
-from tfrl.summarizer.actor_critic import Actor, ActorCritic, act
+from tfrl.summarizer.actor_critic import ActorCritic, act
 from tfrl.summarizer.config import RunConfig
-from tfrl.summarizer.objectives import Objective, TeacherForcing
-from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.text.vocabulary import PAD, STOP
 from tfrl_server.validation import validate_episodes
@@ -42,7 +43,7 @@ class Toy:
     def __init__(self, source, **flags):
         self.source, self.model = source, random_model(6, seed=4)
         self.oracle, self.config = Oracle(self.model), RunConfig.from_flat(PURE | flags)
-        self.reward = allowed_reward(self.config.objective.reward, {})
+        self.reward = load_reward(self.config.objective.reward)
         words = sorted({4, 5, *source})
         self.summaries = [
             [*start, STOP][:STEPS]
@@ -70,10 +71,9 @@ class Toy:
         reward = REWARDS[self.config.objective.reward.reward_function]
         return self.chances() @ [reward([w for w in s if w != STOP]) for s in self.summaries]
 
-    def check(self, policy, linear_fields):
+    def check(self, objective, linear_fields):
         """Each summary is one row, weighted by its chance through what the loss is linear in."""
-        objective = Objective(self.model, self.config, TeacherForcing(self.model), policy)
-        inputs, _ = objective.inputs([self.page], 0)
+        inputs = inputs_of(objective, [self.page], 0)
         (experience,), weights = inputs.experiences, np.float32(self.chances() * len(self.words))
         assert (experience.words == self.words[:, None]).all()
         assert weights.mean() == pytest.approx(1)
@@ -107,11 +107,14 @@ def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(fla
     keras.utils.set_random_seed(0)
     critic = CriticLearner(schema, toy.config.critic)
     critic._snapshot = [tf.random.normal(weight.shape, stddev=0.2) for weight in critic._snapshot]
-    actor = Actor(toy.model, toy.config, toy.reward)
-    policy = ActorCritic(actor, lambda asked: critic.estimate(validate_episodes(asked, schema)))
+    client = types.SimpleNamespace(
+        estimate=lambda asked: critic.estimate(validate_episodes(asked, schema)),
+        add=lambda episodes: None,
+    )
+    policy = ActorCritic(toy.model, toy.config, toy.reward, client)
     samples = toy.config.objective.k
     noise = np.repeat(noise, samples, 0)
-    actor._act = lambda batch, _: act(toy.model, schema, samples, batch, noise)
+    policy.actor._act = lambda batch, _: act(toy.model, schema, samples, batch, noise)
     toy.check(policy, ["q", "returns"])
 
 
@@ -131,6 +134,6 @@ def test_shaped_advantages_come_from_each_words_gain(flags, sample, greedy):
     toy = Toy([4], rl_training=True, **flags)
     policy = SelfCritic(toy.model, toy.config, toy.reward)
     policy._act = lambda *_: tf.constant([[[5, 4, STOP], [4, STOP, PAD]]] * len(toy.words))
-    experience, figures = policy.experience(toy.page, (0,))
+    experience, metrics = policy.experience(toy.page, (0,))
     np.testing.assert_allclose(experience.advantages[0, 0], np.subtract(sample, greedy), atol=1e-6)
-    assert (figures["reward"], figures["greedy_reward"]) == pytest.approx((1, 2 / 3))
+    assert (metrics["reward"], metrics["greedy_reward"]) == pytest.approx((1, 2 / 3))

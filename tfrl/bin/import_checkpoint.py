@@ -38,9 +38,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     require(checkpoint=options.checkpoint, vocab_path=options.vocab_path)
     vocabulary = Vocabulary.read(Path(options.vocab_path), FileOptions(options.encoding).encoding)
     start_tensorflow()
-    from tfrl.summarizer.run import SummarizerRun
-    from tfrl.summarizer.setup import Result
-    from tfrl.summarizer.train import checkpoint_note
+    from tfrl.summarizer.run import SummarizerRun, TrainResult, checkpoint_metadata
     from tfrl.text.detokenizer import Orthography
 
     run = SummarizerRun(options.location.path)
@@ -54,7 +52,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             f"--vocab_path has {len(vocabulary):,} words, the special ones included, but"
             f" {source.prefix} has {vocab_size:,}. Give the file that it was trained with."
         )
-    metadata = checkpoint_note(config, Result(source.step), True)
+    metadata = checkpoint_metadata(config, TrainResult(source.step), is_last=True)
     checkpoint = Checkpoint(source.step, _training_state(source, config), metadata)
     run.check_writable()
     with locked(run.checkpoints.folder, "trainer"):
@@ -67,11 +65,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
 def _training_state(source: TF1Checkpoint, config: RunConfig) -> Arrays:
     """Returns the variables of a model and its Adagrad optimizer, with the imported values."""
+    from tfrl.summarizer.learner import make_optimizer
     from tfrl.summarizer.networks.pointer_generator import PointerGenerator
-    from tfrl.summarizer.train import optimizer_for
 
     model = PointerGenerator(**config.model.flat())
-    optimizer = optimizer_for(config.optimization, model)
+    optimizer = make_optimizer(config.optimization, model)
     # The optimizer's first two variables are its step and its learning rate.
     for variable, slot in zip(model.variables, optimizer.variables[2:], strict=True):
         path = variable.path.removeprefix(f"{model.name}/")

@@ -87,8 +87,8 @@ def command_flags(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _restore_best(folder: Path) -> dict[str, Any]:
     start_tensorflow()
-    from tfrl.summarizer.run import SummarizerRun, restore_best
+    from tfrl.summarizer.run import SummarizerRun
 
-    step = restore_best(SummarizerRun(folder))
+    step = SummarizerRun(folder).restore_best()
     print(f"{folder}: training goes on from step {step}, the best.")
     return {"run_dir": str(folder), "step": step}

@@ -168,6 +168,9 @@ class ReadOnlyCritic:
         wait_until_unlocked(critic_folder(self._run), self._server.critic_wait_seconds)
         return self._connected().estimate(episodes)
 
+    def add(self, episodes: Episodes) -> None:
+        """Drops the episodes, so that validation data never trains the critic."""
+
     def refresh(self) -> None:
         """Later answers come from the critic as it is now."""
         if self._frozen_at != saved_checkpoints(self._run) or is_locked(critic_folder(self._run)):

@@ -1,19 +1,18 @@
-"""The actor: it samples summaries, and describes them as the critic's episodes.
+"""Actor-critic training: the actor samples summaries, and follows the Q-values of a remote critic.
 
-The actor-critic step: sample, ask the critic, teach it, and follow its Q-values.
-
-Feeding the critic from the frozen actor, before training or as a job of its own.
+`ActorCritic.step` is the whole step. docs/critic.md explains the method. In shapes, B is the batch,
+N the samples of each article, T a summary's steps, and K the candidates of a step.
 """
 
-import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tfrl.critic.client import CriticClient
 from tfrl.critic.types import Episodes, Estimates, Schema, Status, is_bounded
@@ -23,7 +22,7 @@ from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
-from tfrl.summarizer.objectives import WARM_UP, Figures, Key
+from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics, Objective
 from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq
 from tfrl.text.tokenizer import Batch
@@ -31,40 +30,142 @@ from tfrl.text.vocabulary import PAD
 from tfrl.training.distribute import Compiler, compiled
 from tfrl.training.metrics import progress_bar
 
+MatchIds = Callable[[tf.Tensor], tf.Tensor]  # A tokenizer's `match_ids`.
+
+
+class Critic(Protocol):
+    """The two calls that a step makes. `CriticClient` sends them over gRPC."""
+
+    def estimate(self, episodes: Episodes) -> Estimates: ...
+
+    def add(self, episodes: Episodes) -> Status | None:
+        """Adds episodes to the critic's replay. A critic that is only read returns None."""
+
 
 class Samples(NamedTuple):
-    words: Any  # [B, N, T]
-    candidates: Any  # [B × N, T, K]
-    episodes: Episodes  # B × N of them.
+    """The actor's summaries of one batch."""
+
+    words: NDArray[np.int32]  # [B, N, T]
+    candidates: NDArray[np.int32]  # [B × N, T, K] the words that each step chose among.
+    episodes: Episodes  # The same B × N summaries, as the critic sees them.
+
+
+class Experience(NamedTuple):
+    """What the loss needs. Except in `words`, an article's samples lie end to end: M = N × T."""
+
+    words: tf.Tensor  # [B, N, T]
+    candidates: tf.Tensor  # [B, M, K]
+    taken: tf.Tensor  # [B, M] indices into the candidates.
+    q: tf.Tensor  # [B, M, K]
+    returns: tf.Tensor  # [B, M]
+
+
+class ActorCritic(Objective):
+    """The all-action policy gradient, with Q-values from a Double DQN critic."""
+
+    def __init__(
+        self,
+        model: Seq2Seq,
+        config: RunConfig,
+        reward: Reward,
+        critic: Critic,
+        match_ids: MatchIds = tf.identity,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, config, **options)
+        self.actor = Actor(model, config, reward, self.parallel.joined, match_ids)
+        self.critic = critic
+
+    def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
+        """Samples, asks the critic, adds to its replay, and updates the actor."""
+        experiences, metrics = [], []
+        with self.cluster.all_or_none():
+            for corpus, batch in enumerate(batches):  # Only TransferRL has a second corpus.
+                samples = self.actor.sample(batch, self.sampling_key(corpus, step))  # Compiled.
+                q, returns = self.critic.estimate(samples.episodes)  # gRPC.
+                status = self.critic.add(samples.episodes)  # gRPC. The server learns meanwhile.
+                assert returns is not None
+                experiences.append(_experience(samples, q, returns))
+                metrics.append(_metrics(samples.episodes, q, returns, status))
+        return self.update(batches, step, experiences, metrics)  # Compiled: loss and gradients.
+
+    def policy_loss(
+        self, memory: Memory, output: DecoderOutput, experience: Experience
+    ) -> tf.Tensor:
+        """Returns − Σ π(a) Q(a) − (G − Q(a_t)) log π(a_t) at each step, [B, M]."""
+        mask = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
+        logits = self.model.log_probs(memory, output, experience.candidates, mask)
+        return all_action_loss(logits, experience.q, experience.taken, experience.returns)
+
+    def warm_up(
+        self,
+        client: CriticClient,
+        batches: Callable[[int], list[TextBatch]],
+        updates: int | None,
+        stop: threading.Event,
+    ) -> Status:
+        """Sends the frozen actor's samples to the critic until its Q-values are usable.
+
+        It stops at `updates` critic updates if that is given, and otherwise once the server has
+        received --critic_warmup_batches batches from any trainer.
+        """
+        training, objective = self.config.training, self.config.objective
+        episodes_per_batch = training.batch_size * objective.k
+
+        def progress(status: Status) -> int:
+            return status.updates if updates else status.episodes // episodes_per_batch
+
+        client.open()
+        status, goal = client.status(), updates or objective.actor.critic_warmup_batches
+        if progress(status) >= goal:
+            return status
+        with progress_bar("critic alone", goal, "update" if updates else "batch") as bar:
+            for number in itertools.count(status.episodes // episodes_per_batch):
+                bar.update(min(progress(status), goal) - bar.n)
+                if progress(status) >= goal:
+                    break
+                if stop.is_set():
+                    raise Interrupted(
+                        "Stopped while the critic learnt alone. It goes on from there."
+                    )
+                # Batches from beyond the run's end, so that training's are new to the critic.
+                corpora = batches(training.max_iter + number)
+                batch, key = corpora[number % len(corpora)], (training.seed, WARM_UP_STREAM, number)
+                status = client.add(self.actor.sample(batch, key).episodes)
+        return status
 
 
 class Actor:
+    """Samples summaries, and describes them as the critic's episodes, with their rewards."""
+
     def __init__(
         self,
         model: Seq2Seq,
         config: RunConfig,
         reward: Reward,
         compiler: Compiler = compiled,
-        match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+        match_ids: MatchIds = tf.identity,
     ) -> None:
-        self.model, self._reward, self._samples = model, reward, config.objective.k
-        acting = functools.partial(
-            act, model, critic_features.schema(model, config), self._samples, match_ids=match_ids
+        self._reward, self._samples = reward, config.objective.k
+        schema = critic_features.schema(model, config)
+        self._act = compiler(
+            functools.partial(act, model, schema, self._samples, match_ids=match_ids)
         )
-        self._act = compiler(acting)
 
-    def sample(self, page: TextBatch, key: Key) -> Samples:
-        count, steps = page.tensors.target.shape
-        shape = (page.offset + count) * self._samples, steps
-        noise = np.random.default_rng(key).random(shape, np.float32)[-count * self._samples :]
+    def sample(self, batch: TextBatch, key: Key) -> Samples:
+        """Draws --k summaries of each article. A row's draws are the same in any worker."""
+        rows, steps = batch.tensors.target.shape
+        shape = (batch.offset + rows) * self._samples, steps
+        noise = np.random.default_rng(key).random(shape, np.float32)[-rows * self._samples :]
         words, candidates, episodes = tf.nest.map_structure(
-            lambda x: x if x is None else x.numpy(), self._act(page.tensors, noise)
+            lambda x: x if x is None else x.numpy(), self._act(batch.tensors, noise)
         )
         if not (is_bounded(episodes.log_probabilities) and is_bounded(episodes.states)):
             raise NotFinite("The model's outputs are not finite, or far too large. Lower --lr.")
-        words = words.reshape(count, self._samples, steps)
-        if episodes.rewards is None:  # It is paid at the last step.
-            totals = self._reward.paid(page, words).sum(2).reshape(-1, 1)
+        words = words.reshape(rows, self._samples, steps)
+        # The LCS reward is computed with the rollout. Any other is given at a summary's last step.
+        if episodes.rewards is None:
+            totals = self._reward.compute_rewards(batch, words).sum(2).reshape(-1, 1)
             is_last = np.arange(steps) == episodes.lengths[:, None] - 1
             episodes = episodes._replace(rewards=(totals * is_last).astype(np.float32))
         return Samples(words, candidates, episodes)
@@ -76,87 +177,33 @@ def act(
     samples: int,
     batch: Batch,
     noise: tf.Tensor,
-    match_ids: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+    match_ids: MatchIds = tf.identity,
 ) -> tuple[tf.Tensor, tf.Tensor, Episodes]:
+    """Returns the words, candidates and episodes that uniform `noise` [B × N, T] draws."""
     batch = Batch(*(tf.repeat(x, samples, 0) for x in batch))
     rollout = roll_out(model, model.encode(batch), schema.candidates, noise)
-    return (
-        rollout.words,
-        rollout.candidates,
-        critic_features.episodes(schema, batch, rollout, match_ids),
-    )
+    episodes = critic_features.episodes(schema, batch, rollout, match_ids)
+    return rollout.words, rollout.candidates, episodes
 
 
-class Experience(NamedTuple):
-    words: Any  # [B, N, T] the samples. The rest lay them end to end, as M = N × T steps.
-    candidates: Any  # [B, M, K]
-    taken: Any  # [B, M]
-    q: Any  # [B, M, K]
-    returns: Any  # [B, M]
+def _experience(samples: Samples, q: NDArray[Any], returns: NDArray[Any]) -> Experience:
+    rows = len(samples.words)
+    arrays = samples.candidates, np.asarray(samples.episodes.taken), q, returns
+    return Experience(samples.words, *(x.reshape(rows, -1, *x.shape[2:]) for x in arrays))
 
 
-@dataclasses.dataclass(frozen=True)
-class ActorCritic:
-    actor: Actor
-    estimate: Callable[[Episodes], Estimates]
-    teach: Callable[[Episodes], Status] | None = None  # Validation only asks.
-
-    def experience(self, page: TextBatch, key: Key) -> tuple[Experience, Figures]:
-        """Plain Python: one compiled rollout, and two calls to the server."""
-        words, candidates, episodes = self.actor.sample(page, key)
-        q, returns = self.estimate(episodes)
-        figures = _figures(episodes, q, returns)
-        if self.teach:
-            status = self.teach(episodes)
-            figures |= {"critic_loss": status.loss, "critic_updates": status.updates}
-        parts = candidates, episodes.taken, q, np.asarray(returns)
-        return Experience(words, *(x.reshape(len(words), -1, *x.shape[2:]) for x in parts)), figures
-
-    def losses(self, memory: Memory, output: DecoderOutput, experience: Experience) -> tf.Tensor:
-        """In the compiled update: − Σ π(a) Q(a) − (G − Q(a_t)) log π(a_t) at each step."""
-        real = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
-        logits = self.actor.model.log_probs(memory, output, experience.candidates, real)
-        return all_action_loss(logits, experience.q, experience.taken, experience.returns)
-
-
-def _figures(episodes: Any, q: Any, returns: Any) -> Figures:
-    real = np.arange(q.shape[1]) < episodes.lengths[:, None]
-    of_taken = np.take_along_axis(q, episodes.taken[..., None], -1)[..., 0]
-    return {
-        "reward": episodes.rewards[real].sum() / len(real),
-        "sample_length": episodes.lengths.mean(),
-        "mean_q": of_taken[real].mean(),
-        "td_error": np.abs(returns - of_taken)[real].mean(),
+def _metrics(
+    episodes: Episodes, q: NDArray[Any], returns: NDArray[Any], status: Status | None
+) -> Metrics:
+    lengths, taken, rewards = map(np.asarray, (episodes.lengths, episodes.taken, episodes.rewards))
+    mask = np.arange(q.shape[1]) < lengths[:, None]
+    q_taken = np.take_along_axis(q, taken[..., None], -1)[..., 0]
+    metrics = {
+        "reward": rewards[mask].sum() / len(mask),
+        "sample_length": lengths.mean(),
+        "mean_q": q_taken[mask].mean(),
+        "td_error": np.abs(returns - q_taken)[mask].mean(),
     }
-
-
-def warm_up(
-    actor: Actor,
-    critic: CriticClient,
-    pages: Callable[[int], list[TextBatch]],
-    config: RunConfig,
-    updates: int,
-    stop: threading.Event,
-) -> Status:
-    """Until the critic has made `updates`, or without those has seen enough, from whomever."""
-    training, per_batch = config.training, config.training.batch_size * config.objective.k
-
-    def progress(status: Status) -> int:
-        return status.updates if updates else status.episodes // per_batch
-
-    critic.open()
-    status, goal = critic.status(), updates or config.objective.actor.critic_warmup_batches
-    if progress(status) >= goal:
-        return status
-    with progress_bar("critic alone", goal, "update" if updates else "batch") as bar:
-        for number in itertools.count(status.episodes // per_batch):
-            bar.update(min(progress(status), goal) - bar.n)
-            if progress(status) >= goal:
-                break
-            if stop.is_set():
-                raise Interrupted("Stopped while the critic learnt alone. It goes on from there.")
-            # From beyond the run's end, so that the actor's first batches are new to the critic.
-            corpora = pages(training.max_iter + number)
-            page, key = corpora[number % len(corpora)], (training.seed, WARM_UP, number)
-            status = critic.add(actor.sample(page, key).episodes)
-    return status
+    if status:
+        metrics |= {"critic_loss": status.loss, "critic_updates": status.updates}
+    return metrics

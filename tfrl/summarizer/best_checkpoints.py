@@ -1,155 +1,157 @@
-"""The eval job's memory: the best checkpoints so far, and how far it has come."""
+"""Choosing a summarizer's best checkpoints from the scores that the eval job gives them."""
 
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any, Literal
 
-from tfrl.files.documents import Damaged, DictFormat
+import msgspec
+
+from tfrl.files.documents import Damaged, Format
+from tfrl.summarizer.config import Metric
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
 from tfrl.training.run_dir import run_flags
 
 _log = logging.getLogger(__name__)
 
-Figures = dict[str, float]
-_FORMAT = DictFormat(
-    "tfrl eval state",
-    1,
-    {
-        "objective": str,
-        "yardstick": str,
-        "since_best": int,
-        "last_step": int,
-        "passed_over": dict[int, float] | None,
-        "last_figures": Figures,
-        "metrics": list[Literal["reward", "rougeL", "loss"]],
-        "scores": dict[int, Figures],
-    },
-)
+Scores = dict[str, float]
+
 _KEPT = 3
-_SIGNS = {"reward": -1, "rougeL": -1, "loss": 1}  # In order of precedence.
+_PRECEDENCE: tuple[Metric, ...] = ("reward", "rougeL", "loss")
 
 
-class BestModels:
-    """Keeps the best three by each metric that an eval job of this run has been asked to use."""
+class _State(msgspec.Struct, kw_only=True):
+    """What the eval job remembers, in `eval/state.json`."""
+
+    objective: str  # Checkpoints that were trained by another objective are not ranked with these.
+    eval_fingerprint: str = msgspec.field(name="yardstick")  # Of the data and decoding settings.
+    since_best: int  # How many checkpoints have been scored after the best one.
+    last_step: int  # The last step that was scored, or -1.
+    # When each checkpoint that could not be scored was saved. If it is saved again, it is retried.
+    passed_over: dict[int, float] | None = None
+    last_scores: Scores = msgspec.field(name="last_figures")
+    metrics: list[Metric]  # All that an eval job of this run has been asked to rank by.
+    scores: dict[int, Scores]  # Of the kept checkpoints, by step.
+
+    def is_consistent(self) -> bool:
+        if not self.scores:
+            return self.last_step < 0 and not self.since_best
+        needed = {"loss", *self.metrics}
+        return bool(self.metrics) and all(needed <= set(each) for each in self.scores.values())
+
+
+_FORMAT = Format("tfrl eval state", 1, _State)
+
+
+class BestCheckpoints:
+    """Keeps the best three checkpoints by each metric that the run has been ranked by.
+
+    It reads its state from the run's `eval` folder, and writes each change back at once.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.keeper = CheckpointManager(folder, "bestmodel", "checkpoint_best")
+        self.checkpoints = CheckpointManager(folder, "bestmodel", "checkpoint_best")
         self._file = folder / "state.json"
-        state = _state(self._file)
-        self.objective: str = state.get("objective", "")
-        self.eval_fingerprint: str = state.get("yardstick", "")  # What the scores were taken on.
-        self.since_best: int = state.get("since_best", 0)  # Checkpoints scored after the best.
-        self.last_step: int = state.get("last_step", -1)
-        # When each checkpoint that could not be scored was saved. It may be saved again.
-        self._passed_over: dict[int, float] = state.get("passed_over") or {}
-        self.last_figures: Figures = state.get("last_figures", {})
-        self._metrics: list[str] = state.get("metrics", [])
-        self._scores: dict[int, Figures] = state.get("scores", {})
+        self.state = _read_state(self._file)
 
     @property
-    def metric(self) -> str:
-        return min(self._metrics, key=list(_SIGNS).index, default="loss")
+    def metric(self) -> Metric:
+        """The metric that decides which checkpoint is used: reward, else ROUGE-L, else loss."""
+        return next((metric for metric in _PRECEDENCE if metric in self.state.metrics), "loss")
 
     @property
     def steps(self) -> list[int]:
-        return sorted(self._scores)
+        return sorted(self.state.scores)
 
-    def ranking(self, metric: str = "") -> list[int]:
-        """The best steps, best first."""
+    def ranking(self, metric: Metric | None = None) -> list[int]:
+        """Returns the best three steps, best first. Of two equal ones, the earlier is better."""
         metric = metric or self.metric
-        return sorted(self.steps, key=lambda s: _SIGNS[metric] * self._scores[s][metric])[:_KEPT]
+        sign = 1 if metric == "loss" else -1
+        return sorted(self.steps, key=lambda step: sign * self.state.scores[step][metric])[:_KEPT]
 
-    def has_tried(self, step: int, saved_at: float) -> bool:
-        return self.last_step >= step or self._passed_over.get(step) == saved_at
+    def rank_by(self, metric: Metric) -> None:
+        """Keeps the best checkpoints by this metric too, from now on."""
+        if metric not in self.state.metrics:
+            self.state.metrics.append(metric)
+        self._commit()
+
+    def offer(self, checkpoint: Checkpoint, objective: str, scores: Scores) -> None:
+        """Records a checkpoint's scores, and keeps a copy of it if it is among the best.
+
+        A new objective starts the ranking afresh, and the old one's best move to `earlier/`.
+        """
+        state, step = self.state, checkpoint.step
+        if objective != state.objective:
+            self._set_aside(self.steps)
+            state.objective, state.scores = objective, {}
+        is_kept = state.scores.get(step, {}).get("loss") == scores["loss"]
+        state.scores[step] = scores
+        state.last_step, state.last_scores = step, scores
+        state.since_best = 0 if self.ranking()[0] == step else state.since_best + 1
+        if step in self._wanted() and not is_kept:
+            self.checkpoints.write(checkpoint)
+        self._commit()
 
     def pass_over(self, step: int, saved_at: float) -> None:
-        """Record that a checkpoint cannot be scored, for a trainer that waits for its score."""
-        self._passed_over[step] = saved_at
+        """Records that a checkpoint cannot be scored, for a trainer that waits for its score."""
+        self.state.passed_over = (self.state.passed_over or {}) | {step: saved_at}
         self._commit()
 
-    def keep_by(self, metric: str) -> None:
-        self._metrics += [metric] * (metric not in self._metrics)
-        self._commit()
+    def has_tried(self, step: int, saved_at: float) -> bool:
+        """Tells whether that checkpoint has been scored or passed over."""
+        return self.state.last_step >= step or (self.state.passed_over or {}).get(step) == saved_at
 
     def unscored(self, eval_fingerprint: str) -> list[int]:
-        """The kept checkpoints that lack such a score, as after a crash or a lost state."""
-        known = self._scores if eval_fingerprint == self.eval_fingerprint else {}
-        return [step for step in self.keeper.steps() if step not in known]
+        """Returns the kept steps that lack a score on this data, as after a crash."""
+        known = self.state.scores if eval_fingerprint == self.state.eval_fingerprint else {}
+        return [step for step in self.checkpoints.steps() if step not in known]
 
-    def take_up(self, eval_fingerprint: str, objective: str, scores: dict[int, Figures]) -> None:
-        """Scores of `unscored` ones. On other data, the latest step must be scored again."""
-        if eval_fingerprint != self.eval_fingerprint:
-            self._set_aside(self.keeper.steps() if self.eval_fingerprint else [])
-            self.eval_fingerprint, self._scores, self.last_step, self.since_best = (
-                eval_fingerprint,
-                {},
-                -1,
-                0,
-            )
-        self.objective = objective
-        self._scores |= scores
+    def rescore(self, eval_fingerprint: str, objective: str, scores: dict[int, Scores]) -> None:
+        """Takes the scores of the `unscored` steps. On other data, the ranking starts over."""
+        state = self.state
+        if eval_fingerprint != state.eval_fingerprint:
+            self._set_aside(self.checkpoints.steps() if state.eval_fingerprint else [])
+            state.eval_fingerprint, state.scores = eval_fingerprint, {}
+            state.last_step, state.since_best = -1, 0
+        state.objective = objective
+        state.scores |= scores
 
     def go_back_to(self, step: int) -> None:
-        """Training has, so later steps will come again."""
-        self.last_step, self.last_figures, self.since_best = step, self._scores[step], 0
-        self._commit()
-
-    def offer(self, checkpoint: Checkpoint, objective: str, figures: Figures) -> None:
-        """A new objective starts the list afresh; the old one's best move to `earlier/`."""
-        if objective != self.objective:
-            self._set_aside(self.steps)
-            self.objective, self._scores = objective, {}
-        is_kept = self._scores.get(checkpoint.step, {}).get("loss") == figures["loss"]
-        self._scores[checkpoint.step] = figures
-        self.last_step, self.last_figures = checkpoint.step, figures
-        self.since_best = 0 if self.ranking()[0] == checkpoint.step else self.since_best + 1
-        if checkpoint.step in self._wanted() and not is_kept:
-            self.keeper.write(checkpoint)
+        """Records that training goes on from a kept step, so that later steps will come again."""
+        state = self.state
+        state.last_step, state.last_scores, state.since_best = step, state.scores[step], 0
         self._commit()
 
     def _set_aside(self, steps: list[int]) -> None:
-        """Copy kept checkpoints to `earlier/`, before a new ranking may remove them."""
+        """Copies kept checkpoints to `earlier/`, before a new ranking may remove them."""
+        earlier = CheckpointManager(self.checkpoints.folder / "earlier", "bestmodel")
         for step in steps:
             with contextlib.suppress(Unreadable):
-                CheckpointManager(self.keeper.folder / "earlier", "bestmodel").write(
-                    self.keeper.read(step)
-                )
+                earlier.write(self.checkpoints.read(step))
 
     def _wanted(self) -> set[int]:
-        return {step for metric in self._metrics for step in self.ranking(metric)}
+        return {step for metric in self.state.metrics for step in self.ranking(metric)}
 
     def _commit(self) -> None:
-        """The state names only files that exist, so it is written before any are removed."""
-        self._scores = {step: self._scores[step] for step in sorted(self._wanted())}
-        state = {
-            "objective": self.objective,
-            "yardstick": self.eval_fingerprint,
-            "since_best": self.since_best,
-            "last_step": self.last_step,
-            "passed_over": self._passed_over,
-            "last_figures": self.last_figures,
-            "metrics": self._metrics,
-            "scores": self._scores,
-        }
-        _FORMAT.write(self._file, state)
-        best = self.ranking()[:1]
-        self.keeper.keep([step for step in self.steps if step not in best] + best)
+        """Writes the state before removing checkpoints, so that it names only files that exist."""
+        self.state.scores = {step: self.state.scores[step] for step in sorted(self._wanted())}
+        _FORMAT.write(self._file, self.state)
+        self.checkpoints.keep_best(self.ranking(), also=self.steps)
 
 
-def _is_consistent(state: dict[str, Any]) -> bool:
-    if not state["scores"]:
-        return bool(state["last_step"] < 0 and not state["since_best"])
-    needed = {"loss", *state["metrics"]}
-    return bool(state["metrics"]) and all(needed <= set(x) for x in state["scores"].values())
-
-
-def _state(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    with contextlib.suppress(Damaged):
-        if _is_consistent(state := _FORMAT.read(file)):
-            return state
-    command = f"tfrl eval --once {run_flags(file.parent.parent)}"
-    _log.warning("%s is damaged. `%s` ranks the best checkpoints again.", file, command)
-    return {}
+def _read_state(file: Path) -> _State:
+    if file.exists():
+        with contextlib.suppress(Damaged):
+            if (state := _FORMAT.read(file)).is_consistent():
+                return state
+        command = f"tfrl eval --once {run_flags(file.parent.parent)}"
+        _log.warning("%s is damaged. `%s` ranks the best checkpoints again.", file, command)
+    return _State(
+        objective="",
+        eval_fingerprint="",
+        since_best=0,
+        last_step=-1,
+        passed_over={},
+        last_scores={},
+        metrics=[],
+        scores={},
+    )

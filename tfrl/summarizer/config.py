@@ -9,7 +9,7 @@ one start of a command is told, such as paths and devices.
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tfrl.critic.config import (
     CriticAddress,
@@ -23,6 +23,7 @@ from tfrl.text.config import DataOptions
 from tfrl.training.devices import Placement
 from tfrl.training.run_dir import RunLocation
 
+Metric = Literal["reward", "rougeL", "loss"]  # What the best checkpoint is chosen by.
 LCS = "rouge_l/f_score"  # The default reward: F1 of the longest common subsequence.
 BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
 
@@ -325,7 +326,7 @@ class EvalConfig(Settings):
     )
 
     @property
-    def metric(self) -> str:
+    def metric(self) -> Metric:
         """The metric that ranks checkpoints. Reward and ROUGE-L are those of greedy summaries."""
         if self.reward_based_eval:
             return "reward"
@@ -453,3 +454,16 @@ class DecodeJob(Settings):
         super().__post_init__()
         if "/" in self.decode_name:
             raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainOptions(Settings):
+    """All the flags of `tfrl train`, and so the keywords of `tfrl.train`."""
+
+    job: TrainingJob = TrainingJob()
+    config: RunConfig = RunConfig()
+
+
+MEMORY_ADVICE = (
+    "Raise --accumulate_steps, or lower --batch_size, --max_enc_steps or --max_dec_steps."
+)

@@ -38,7 +38,7 @@ from tfrl.summarizer.config import DecodeJob, RewardConfig
 from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import Decoded, Search, compile_beam_search, decode_batches
-from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.run import Chosen, SummarizerRun, unseen_examples
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
 from tfrl.text import tokenizer
@@ -225,7 +225,9 @@ class Decoder:
         self.split = "train" if job.split == "train" else self.dataset.name_of(job.split)
         self.reward = None
         if "reward_function" in overrides:
-            self.reward = allowed_reward(RewardConfig.from_flat(overrides), overrides)
+            self.reward = load_reward(
+                RewardConfig.from_flat(overrides), overrides.get("reward_function")
+            )
         for name in ("critic_weight", "critic_id"):
             if name in overrides and not job.guided:
                 raise InputError(f"--{name} needs --guided. Add that, or leave this out.")

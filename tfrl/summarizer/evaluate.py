@@ -1,5 +1,9 @@
-"""The eval job: follow a run's checkpoints, score each, and keep the best."""
+"""The eval job: it follows a run's checkpoints, scores each, and keeps the best.
 
+`evaluate` is the job itself. `EvalProcess` is how a trainer runs it beside itself.
+"""
+
+import concurrent.futures
 import contextlib
 import itertools
 import logging
@@ -10,211 +14,243 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfrl.errors import Error, InputError, Interrupted
-from tfrl.files.guards import check_links, is_locked, locked
-from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.files.guards import check_links, is_locked, locked, wait_until_unlocked
+from tfrl.summarizer import networks
+from tfrl.summarizer.best_checkpoints import Scores
 from tfrl.summarizer.config import EvalJob
-from tfrl.summarizer.networks import WEIGHTS
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.validation import Validation
-from tfrl.text.dataset import Dataset
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
 from tfrl.training.metrics import MetricsWriter
+from tfrl.training.processes import Process, child, failure, kept_alive
 
 _log = logging.getLogger(__name__)
 
 _SHOWN = ("loss", "rougeL", "reward", "policy_loss", "mean_q", "full_rougeL", "partial_rougeL")
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _START_SECONDS = 5  # For a trainer that was started at the same moment to take its lock.
+_GRACE_SECONDS = 3  # The job has nothing to save, and scoring a checkpoint may take minutes.
 
 
-def evaluate(job: EvalJob, overrides: Mapping[str, Any], stop: threading.Event) -> dict[str, Any]:
-    """Returns the last scored step and its figures, and the best step."""
-    run = SummarizerRun(job.location.path)
-    check_links(run.path)
-    if job.data.data_path:
-        Dataset(job.data.data_path, job.data.reading)  # A wrong path should show before the wait.
-    trainer = _TrainerWatch(run, job, stop)
-    while not run.checkpoints.steps():
-        if trainer.is_over(said_last=False):
-            raise run.no_checkpoint()
-        trainer.pause()
-
-    validation = Validation(run, job, overrides)
-    with contextlib.closing(validation), contextlib.ExitStack() as stack:
-        if _take_charge(stack, run, job, validation, trainer):
-            return _keep_best(run, job, validation, trainer)
-        return _only_score(run, validation, trainer)
-
-
-def _take_charge(
-    stack: contextlib.ExitStack,
-    run: SummarizerRun,
-    job: EvalJob,
-    validation: Validation,
-    trainer: "_TrainerWatch",
-) -> bool:
-    """Lock the best checkpoints for this job, and return True.
-
-    Return False if the job may only print scores: the best are chosen on other data or settings,
-    or it has --once and another job holds the lock.
-    """
-    is_runs_own, has_waited = validation.is_runs_own, False
-    # A default run starts its own eval job, which chooses the best by the run's own settings.
-    has_own_job = "eval" in run.provenance.automatic
-    while True:
-        best = BestModels(run.eval_folder)
-        if best.steps:
-            is_other = best.eval_fingerprint != validation.eval_fingerprint
-        else:
-            is_other = has_own_job and not is_runs_own
-        has_trained_on = max(run.checkpoints.steps(), default=0) > best.last_step
-        may_rerank = job.rerank or (is_runs_own and has_trained_on)
-        if has_waited and not is_locked(run.checkpoints.folder) and best.steps:
-            may_rerank = False  # Training is over, and the other job's choice stands.
-        if is_other and not may_rerank:
-            _log.info(
-                "The best checkpoints are chosen on other data or settings, and stay as they are."
-                " Add --rerank to choose them by these scores."
-            )
-            return False
-        with contextlib.suppress(InputError):
-            stack.enter_context(locked(run.eval_folder, "eval job"))
-            return True
-        if job.once:
-            _log.info("Another eval job is keeping the best checkpoints, so this one only scores.")
-            return False
-        if not has_waited:
-            _log.info("Another eval job is keeping the best checkpoints. This one waits for it.")
-        has_waited = True
-        trainer.pause()
-
-
-def _keep_best(
-    run: SummarizerRun, job: EvalJob, validation: Validation, trainer: "_TrainerWatch"
-) -> dict[str, Any]:
-    best, metric = BestModels(run.eval_folder), validation.config.evaluation.metric
-    if "reward" in (metric, best.metric) and not validation.reward:
-        raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
-    scored = best.last_step if best.last_step >= 0 else None
-    metrics = MetricsWriter(run.eval_folder, run.eval_folder, scored)
-    _score_kept(best, validation)
-    best.keep_by(metric)
-    for step, checkpoint in _follow(run.checkpoints, best.last_step, trainer):
-        # A checkpoint that "follows" a scheduled one was saved only so that training can resume.
-        if checkpoint and "follows" in checkpoint.metadata:
-            if job.once and best.steps:
-                shown_alone = step, described(validation.score(checkpoint))
-                _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", *shown_alone)
-            continue
-        if not checkpoint or not (figures := _finite_score(validation, checkpoint)):
-            best.pass_over(step, run.checkpoints.saved_at(step))
-            continue
-        metrics.write(step, figures)
-        best.offer(checkpoint, config_of(checkpoint).objective_name, figures)
-        shown = step, described(figures), metric, best.ranking(metric)[0]
-        _log.info("Step %d: %s. Best by %s: step %d.", *shown)
-    if best.last_step < 0:  # There may still be one that is off the schedule.
-        return _only_score(run, validation, trainer)
-    return {"step": best.last_step, **best.last_figures, "best_step": best.ranking(metric)[0]}
-
-
-def _only_score(
-    run: SummarizerRun, validation: Validation, trainer: "_TrainerWatch"
-) -> dict[str, Any]:
-    """Score the best checkpoints and the trainer's, and write nothing."""
-    best, scores = BestModels(run.eval_folder), {}
-    latest = (checkpoint for _, checkpoint in _follow(run.checkpoints, -1, trainer) if checkpoint)
-    for checkpoint in itertools.chain(_readable(best.keeper, best.steps), latest):
-        if checkpoint.step not in scores and (figures := _finite_score(validation, checkpoint)):
-            scores[checkpoint.step] = figures
-            _log.info("Step %d: %s.", checkpoint.step, described(figures))
-    if not scores:
-        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
-    step, best_step = max(scores), next(iter(best.ranking()), max(scores))
-    return {"step": step, **scores[step], "best_step": best_step, "scores": scores}
-
-
-def _finite_score(validation: Validation, checkpoint: Checkpoint) -> dict[str, float] | None:
-    figures = validation.score(checkpoint)
-    if math.isfinite(figures["loss"]):
-        return figures
-    _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
-    return None
-
-
-def _score_kept(best: BestModels, validation: Validation) -> None:
-    objective, scores = best.objective, {}
-    for checkpoint in _readable(best.keeper, best.unscored(validation.eval_fingerprint)[::-1]):
-        objective = objective or config_of(checkpoint).objective_name
-        if config_of(checkpoint).objective_name == objective:
-            scores[checkpoint.step] = validation.score(checkpoint)
-    best.take_up(validation.eval_fingerprint, objective, scores)
-
-
-def described(figures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {figures[name]:.3f}" for name in _SHOWN if name in figures)
-
-
-class _TrainerWatch:
+class TrainerWatch:
     """Tells from the trainer's lock whether more checkpoints may come."""
 
     def __init__(self, run: SummarizerRun, job: EvalJob, stop: threading.Event) -> None:
-        self._folder = run.checkpoints.folder
-        self._job = job
-        self._stop = stop
-        self._seen = False
+        self._run, self._job, self._stop = run, job, stop
+        self._was_seen = False
         self._absent_since = time.monotonic()
 
-    def is_over(self, said_last: bool) -> bool:
-        """`said_last`: the trainer saved its newest checkpoint on its way out."""
+    def wait_for_first_checkpoint(self) -> None:
+        check_links(self._run.path)
+        while not self._run.checkpoints.steps():
+            if self.is_over(saved_last=False):
+                raise self._run.no_checkpoint()
+            self.pause()
+
+    def is_over(self, saved_last: bool) -> bool:
+        """Tells whether to stop waiting. `saved_last` is the newest checkpoint's `last` mark."""
         if self._job.once:
             return True
-        if is_locked(self._folder):
-            self._seen, self._absent_since = True, time.monotonic()
+        if is_locked(self._run.lock_folder):
+            self._was_seen, self._absent_since = True, time.monotonic()
             return False
         patience = self._job.wait_seconds
-        if said_last:
-            patience = 0 if self._seen else min(patience, _START_SECONDS)
+        if saved_last:
+            patience = 0 if self._was_seen else min(patience, _START_SECONDS)
         return time.monotonic() - self._absent_since >= patience
 
     def pause(self, seconds: float = _POLL_SECONDS) -> None:
+        """Waits a moment, and raises `Interrupted` if the job has been asked to stop."""
         if self._stop.wait(seconds):
             raise Interrupted("The eval job stopped. Started again, it goes on where it was.")
 
 
+def evaluate(
+    run: SummarizerRun, job: EvalJob, validation: Validation, trainer: TrainerWatch
+) -> dict[str, Any]:
+    """Scores checkpoints until training ends. Returns the last one's scores, and the best step."""
+    has_waited = False
+    while _may_rank(run, job, validation, has_waited):
+        with contextlib.ExitStack() as lock:
+            try:
+                lock.enter_context(locked(run.eval_folder, "eval job"))
+            except InputError:
+                pass
+            else:
+                return _keep_best(run, job, validation, trainer)
+        if job.once:
+            _log.info("Another eval job is keeping the best checkpoints, so this one only scores.")
+            break
+        if not has_waited:
+            _log.info("Another eval job is keeping the best checkpoints. This one waits for it.")
+        has_waited = True
+        trainer.pause()
+    return _only_score(run, validation, trainer)
+
+
+def describe(scores: Mapping[str, float]) -> str:
+    """Returns the main scores as one line."""
+    return ", ".join(f"{name} {scores[name]:.3f}" for name in _SHOWN if name in scores)
+
+
+def _may_rank(run: SummarizerRun, job: EvalJob, validation: Validation, has_waited: bool) -> bool:
+    """Tells whether this job may change the best checkpoints, or must only print scores."""
+    best = run.ranked()
+    if best.steps:
+        is_other_data = best.state.eval_fingerprint != validation.fingerprint
+    else:  # A default run starts its own eval job, which ranks by the run's own settings.
+        is_other_data = "eval" in run.provenance.automatic and not validation.is_runs_own
+    has_trained_on = max(run.checkpoints.steps(), default=0) > best.state.last_step
+    may_rerank = job.rerank or (validation.is_runs_own and has_trained_on)
+    if has_waited and best.steps and not is_locked(run.lock_folder):
+        may_rerank = False  # Training is over, and the other job's choice stands.
+    if is_other_data and not may_rerank:
+        _log.info(
+            "The best checkpoints are chosen on other data or settings, and stay as they are."
+            " Add --rerank to choose them by these scores."
+        )
+        return False
+    return True
+
+
+def _keep_best(
+    run: SummarizerRun, job: EvalJob, validation: Validation, trainer: TrainerWatch
+) -> dict[str, Any]:
+    best, metric = run.ranked(), validation.config.evaluation.metric
+    if "reward" in (metric, best.metric) and not validation.reward:
+        raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
+    last_scored = best.state.last_step if best.state.last_step >= 0 else None
+    writer = MetricsWriter(run.eval_folder, run.eval_folder, last_scored)
+
+    objective, kept_scores = best.state.objective, {}
+    for checkpoint in _readable(best.checkpoints, best.unscored(validation.fingerprint)[::-1]):
+        objective = objective or config_of(checkpoint).objective_name
+        if config_of(checkpoint).objective_name == objective:
+            kept_scores[checkpoint.step] = validation.score(checkpoint)
+    best.rescore(validation.fingerprint, objective, kept_scores)
+    best.rank_by(metric)
+
+    for step, latest in _follow(run.checkpoints, best.state.last_step, trainer):
+        # A checkpoint that "follows" a scheduled one was saved only so that training can resume.
+        if latest and "follows" in latest.metadata:
+            if job.once and best.steps:
+                line = describe(validation.score(latest))
+                _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", step, line)
+        elif latest and (scores := _finite_scores(validation, latest)):
+            writer.write(step, scores)
+            best.offer(latest, config_of(latest).objective_name, scores)
+            best_step = best.ranking(metric)[0]
+            _log.info(
+                "Step %d: %s. Best by %s: step %d.", step, describe(scores), metric, best_step
+            )
+        else:
+            best.pass_over(step, run.checkpoints.saved_at(step))
+    if best.state.last_step < 0:  # There may still be one that is off the schedule.
+        return _only_score(run, validation, trainer)
+    state = best.state
+    return {"step": state.last_step, **state.last_scores, "best_step": best.ranking(metric)[0]}
+
+
+def _only_score(
+    run: SummarizerRun, validation: Validation, trainer: TrainerWatch
+) -> dict[str, Any]:
+    """Scores the best checkpoints and the trainer's, and writes nothing."""
+    best, by_step = run.ranked(), {}
+    latest = (checkpoint for _, checkpoint in _follow(run.checkpoints, -1, trainer) if checkpoint)
+    for checkpoint in itertools.chain(_readable(best.checkpoints, best.steps), latest):
+        if checkpoint.step not in by_step and (scores := _finite_scores(validation, checkpoint)):
+            by_step[checkpoint.step] = scores
+            _log.info("Step %d: %s.", checkpoint.step, describe(scores))
+    if not by_step:
+        raise Error(f"No checkpoint of {run.path} could be scored; the warnings above say why.")
+    step = max(by_step)
+    best_step = next(iter(best.ranking()), step)
+    return {"step": step, **by_step[step], "best_step": best_step, "scores": by_step}
+
+
+def _finite_scores(validation: Validation, checkpoint: Checkpoint) -> Scores | None:
+    scores = validation.score(checkpoint)
+    if math.isfinite(scores["loss"]):
+        return scores
+    _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
+    return None
+
+
 def _follow(
-    keeper: CheckpointManager, after: int, trainer: _TrainerWatch
+    checkpoints: CheckpointManager, after: int, trainer: TrainerWatch
 ) -> Iterator[tuple[int, Checkpoint | None]]:
-    """Yield each step beyond `after` with its checkpoint, in order, until the trainer is over.
+    """Yields each step beyond `after` with its checkpoint, in order, until the trainer is over.
 
     A checkpoint that cannot be read is yielded as None.
     """
-    newest = next(_readable(keeper, keeper.steps()[::-1], only=()), None)
-    said_last = newest is not None and newest.metadata["last"]
+    newest = next(_readable(checkpoints, checkpoints.steps()[::-1], only=()), None)
+    saved_last = newest is not None and newest.metadata["last"]
     unreadable: dict[int, float] = {}  # One that is written again gets another try.
     while True:
-        # Asked before listing, so that a checkpoint saved in between is not missed.
-        over = trainer.is_over(said_last)
-        times = {step: keeper.saved_at(step) for step in keeper.steps() if step > after}
-        pending = [step for step, saved in times.items() if unreadable.get(step) != saved]
-        for step in pending if over else pending[:1]:
+        # This is asked before the listing, so that a checkpoint saved in between is not missed.
+        is_over = trainer.is_over(saved_last)
+        times = {step: checkpoints.saved_at(step) for step in checkpoints.steps() if step > after}
+        pending = [step for step, saved_at in times.items() if unreadable.get(step) != saved_at]
+        for step in pending if is_over else pending[:1]:
             trainer.pause(0)
-            if checkpoint := next(_readable(keeper, [step]), None):
-                after, said_last = step, checkpoint.metadata["last"]
+            if checkpoint := next(_readable(checkpoints, [step]), None):
+                after, saved_last = step, checkpoint.metadata["last"]
             else:
                 unreadable[step] = times[step]
             yield step, checkpoint
-        if over:
+        if is_over:
             return
         if not pending:
             trainer.pause()
 
 
 def _readable(
-    keeper: CheckpointManager, steps: list[int], only: tuple[str, ...] = WEIGHTS
+    checkpoints: CheckpointManager, steps: list[int], only: tuple[str, ...] | None = None
 ) -> Iterator[Checkpoint]:
+    """Yields those that can be read, with their weights, or `only` the arrays of these prefixes."""
     for step in steps:
         try:
-            yield keeper.read(step, only)
+            yield checkpoints.read(step, networks.WEIGHTS if only is None else only)
         except Unreadable as error:
             _log.warning("%s. It is passed over.", error)
+
+
+class EvalProcess:
+    """`tfrl eval` as a child process of the trainer. It is started again if it is killed."""
+
+    def __init__(self, run: SummarizerRun, status: "concurrent.futures.Future[int]") -> None:
+        self._run = run
+        self._status = status
+
+    @staticmethod
+    @contextlib.contextmanager
+    def started(run: SummarizerRun, flags: Mapping[str, Any]) -> Iterator["EvalProcess"]:
+        @contextlib.contextmanager
+        def process() -> Iterator[Process]:
+            # The job of a trainer that was killed may still be ending.
+            wait_until_unlocked(run.eval_folder, _GRACE_SECONDS + 1)
+            with child("eval", flags, grace=_GRACE_SECONDS) as started:
+                yield started
+
+        with kept_alive("The eval job", process) as status:
+            yield EvalProcess(run, status)
+
+    def check(self) -> None:
+        """Raises if the job has failed."""
+        if self._status.done() and (status := self._status.result()):
+            raise failure(status, "The eval job failed")
+
+    def wait_for_score(self, step: int, stop: threading.Event) -> None:
+        """Returns once the job has dealt with that checkpoint, or has ended."""
+        while saved_at := self._run.checkpoints.saved_at(step):
+            if self._run.ranked().has_tried(step, saved_at) or self._status.done():
+                return
+            if stop.wait(_POLL_SECONDS):
+                raise Interrupted("Stopped.")
+
+    def wait_for_end(self, stop: threading.Event) -> None:
+        while not self._status.done():
+            if stop.wait(_POLL_SECONDS):
+                raise Interrupted("Stopped before the last checkpoint was evaluated.")
+        if status := self._status.result():
+            raise failure(status, "Training is done and saved, but the eval job failed")

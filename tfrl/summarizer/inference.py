@@ -19,10 +19,10 @@ from tfrl.files.appending import is_unfinished
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.reading import expand_glob
 from tfrl.summarizer.config import DecodingConfig, Lengths
-from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, Summary, TextBatch
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, Summary
 from tfrl.summarizer.decoding import BeamResult, beam_search
 from tfrl.summarizer.networks import WEIGHTS
-from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.rewards import Reward, total_rewards
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
@@ -130,16 +130,11 @@ def decode_batches(
         for page in texts.in_order(done):
             words, score = search(page.tensors)
             scores = np.where(page.has_text, score[: page.size], 0).tolist()
-            rewards = rewards_of(reward, page, words) if reward else []
+            rewards = total_rewards(reward, page, words) if reward else []
             is_unfinished = page.has_text & (words.numpy()[: page.size, -1] != PAD)
             truncated = page.is_truncated.tolist(), is_unfinished.tolist()
             yield Decoded(page.detokenize(words), scores, rewards, *truncated)
             bar.update(page.size)
-
-
-def rewards_of(reward: Reward, page: TextBatch, words: tf.Tensor) -> list[float]:
-    """words: [B, T] -> each real row's total."""
-    return list(reward.paid(page, words.numpy()[:, None]).sum((1, 2), float)[: page.size].tolist())
 
 
 _RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")

@@ -1,14 +1,15 @@
-"""The losses on the reference, and the plain way to feed the decoder for them.
+"""What a summarizer's training step minimises, and the schedules that weight its terms.
 
-What changes with the step. Steps count a resumed run's earlier training too.
-
-The loss of a step: likelihood and coverage on one corpus, and a policy's loss on one or two.
+`Objective` trains by maximum likelihood. An RL objective subclasses it, and adds a policy loss on
+the model's own samples: see `self_critic.py`, and "Adding an objective" in docs/contributing.md.
+In shapes, B is the batch, N the samples of each article, and T a summary's steps.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from scipy import special
@@ -26,34 +27,45 @@ from tfrl.summarizer.seq2seq import (
 )
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
+from tfrl.training.distribute import SINGLE, DataParallel, compiled
+from tfrl.training.optimize import Scalars, make_train_step
 
-Figures = dict[str, Any]  # Scalars to log.
-Key = tuple[int, ...]  # Fixes a step's random draws.
+Metrics = dict[str, Any]  # Scalars to log.
+Key = tuple[int, ...]  # The seed, a stream and a step, which fix that step's random draws.
+Experience = Any  # An RL objective's own named tuple of arrays. Its `words` are [B, N, T].
+
+# The random streams. The shuffler has 0 and 1, and each corpus's samples have their own.
+WARM_UP_STREAM, _TEACHER_STREAM, _SAMPLING_STREAMS, _DROPOUT_STREAM = 3, 4, (2, 5), 6
+_PREFIXES = ("", "partial_")  # Of each corpus's metrics. The second is TransferRL's target.
+_SHARPEST = 710.0
 
 
-class ReferenceLosses(NamedTuple):
-    """Each example's mean over its real steps, [B]."""
+class LossWeights(NamedTuple):
+    """The weight of each term of the loss."""
 
-    likelihood: tf.Tensor  # −log P
-    coverage: tf.Tensor
+    likelihood: Any
+    coverage: Any  # And of any other auxiliary loss of the network.
+    policy: Any  # In `Inputs`, a vector with each corpus's weight.
 
 
-def reference_losses(
-    model: Seq2Seq, memory: Memory, target: tf.Tensor, output: DecoderOutput
-) -> ReferenceLosses:
-    mask = target != PAD
-    return ReferenceLosses(
-        -mean_over_tokens(target_log_probs(model, memory, output, target), mask),
-        mean_over_tokens(coverage_penalty(output.attention), mask),
-    )
+class Inputs(NamedTuple):
+    """The arguments of the compiled step."""
+
+    batches: tuple[Batch, ...]  # One for each corpus.
+    teacher_plan: Any
+    experiences: tuple[Experience, ...]  # One for each corpus, or none without RL.
+    weights: LossWeights
+    seeds: Seeds | None = None  # Without them there is no dropout.
 
 
 class TeacherForcing:
+    """Feeds the decoder the reference. `ScheduledSampling` sometimes feeds it its own words."""
+
     def __init__(self, model: Seq2Seq) -> None:
         self._model = model
 
-    def plan(self, page: TextBatch, step: int, key: Key) -> tuple[Any, Figures]:
-        """Plain Python before the step. Returns `decode`'s last argument."""
+    def plan(self, batch: TextBatch, step: int, key: Key) -> tuple[Any, Metrics]:
+        """Returns the `plan` that `decode` takes at this step, and metrics to log."""
         return (), {}
 
     def decode(
@@ -64,33 +76,161 @@ class TeacherForcing:
         plan: Any,
         dropout: Dropout = NO_DROPOUT,
     ) -> list[DecoderOutput]:
-        """The outputs along the target, then along each sample."""
+        """Returns the decoder's outputs along the target, and then along each sample."""
         return self._model.decode(memory, [target, *samples], dropout)
 
 
-_SHARPEST = 710.0
+class Objective:
+    """Maximum likelihood with the network's auxiliary losses, and the base of the RL objectives.
+
+    A subclass overrides `step`, to sample and reward summaries in plain Python, and `policy_loss`,
+    which runs inside the compiled update.
+
+    Args:
+        model: The network to train.
+        config: The run's settings.
+        optimizer: Without one, `step` only computes the losses, with no dropout, for validation.
+        parallel: How a batch is split among devices and accumulation steps; by default it is not.
+        teacher: How the decoder is fed along the reference; by default, by teacher forcing.
+    """
+
+    def __init__(
+        self,
+        model: Seq2Seq,
+        config: RunConfig,
+        *,
+        optimizer: keras.Optimizer | None = None,
+        parallel: DataParallel | None = None,
+        teacher: TeacherForcing | None = None,
+    ) -> None:
+        self.model, self.config, self.optimizer = model, config, optimizer
+        self.parallel = parallel or DataParallel(SINGLE, 1, model.trainable_variables)
+        self.cluster = self.parallel.cluster
+        self._teacher = teacher or TeacherForcing(model)
+        self.compiled_step: Callable[[Inputs], Scalars]
+        if optimizer:
+            max_norm = config.optimization.max_grad_norm
+            self.compiled_step = make_train_step(self.loss, self.parallel, optimizer, max_norm)
+        else:
+            self.compiled_step = compiled(self._score)
+
+    def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
+        """Trains on a batch of each corpus, and returns the metrics to log."""
+        return self.update(batches, step)
+
+    def policy_loss(
+        self, memory: Memory, output: DecoderOutput, experience: Experience
+    ) -> tf.Tensor:
+        """Returns each sampled word's loss, [B, N × T]. `output` lays the N samples end to end."""
+        raise NotImplementedError
+
+    def sampling_key(self, corpus: int, step: int) -> Key:
+        return self.config.training.seed, _SAMPLING_STREAMS[corpus], step
+
+    def update(
+        self,
+        batches: Sequence[TextBatch],
+        step: int,
+        experiences: Sequence[Experience] = (),
+        sample_metrics: Sequence[Metrics] = (),
+    ) -> Metrics:
+        """Runs the compiled step. With RL, it takes each corpus's experience and its metrics."""
+        seed, weights, batch = (
+            self.config.training.seed,
+            loss_weights(self.config, step),
+            batches[0],
+        )
+        teacher_plan, metrics = self._teacher.plan(batch, step, (seed, _TEACHER_STREAM, step))
+        corpus_shares = [1.0]
+        if len(batches) > 1:
+            metrics["zeta"] = zeta(self.config, step)
+            corpus_shares = [1 - metrics["zeta"], metrics["zeta"]]
+        if experiences:
+            metrics["eta"] = weights.policy
+        for prefix, of_corpus in zip(_PREFIXES, sample_metrics, strict=False):
+            metrics |= {prefix + name: value for name, value in of_corpus.items()}
+        weights = weights._replace(policy=[weights.policy * share for share in corpus_shares])
+        inputs = Inputs(
+            tuple(each.tensors for each in batches),
+            teacher_plan,
+            tuple(experiences),
+            LossWeights(*(np.array(weight, np.float32) for weight in weights)),
+            seeds_of((seed, _DROPOUT_STREAM, step), batch.offset, len(batch.rows)),
+        )
+        metrics = self.cluster.mean_of_workers(metrics)
+        return metrics | {name: float(x) for name, x in self.compiled_step(inputs).items()}
+
+    def loss(self, inputs: Inputs) -> tuple[tf.Tensor, Scalars]:
+        """Returns the scalar to minimise, and its terms by name. It runs in the compiled step."""
+        model, target, weights = self.model, inputs.batches[0].target, inputs.weights
+        samples = [tf.unstack(experience.words, axis=1) for experience in inputs.experiences]
+        training = self.config.training
+        dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
+        memory = model.encode(inputs.batches[0], dropout)
+        # Samples are drawn without dropout, so they must be scored without it. When nothing is
+        # dropped, one pass serves both the reference and the first corpus's samples.
+        is_one_pass = bool(samples) and not dropout.is_active
+        on_reference, *on_samples = self._teacher.decode(
+            memory, target, samples[0] if is_one_pass else [], inputs.teacher_plan, dropout
+        )
+        likelihood = reference_losses(model, memory, target, on_reference).likelihood
+        terms = {"loss": tf.reduce_mean(likelihood)}
+        total = weights.likelihood * terms["loss"]
+        for name, losses in model.auxiliary_losses(on_reference, target != PAD).items():
+            terms[name] = tf.reduce_mean(losses)
+            total += weights.coverage * terms[name]
+        for corpus, experience in enumerate(inputs.experiences):
+            if corpus > 0 or not is_one_pass:
+                memory = model.encode(inputs.batches[corpus])
+                on_samples = model.decode(memory, samples[corpus])
+            output = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), *on_samples)
+            words = experience.words
+            losses = tf.reshape(self.policy_loss(memory, output, experience), tf.shape(words))
+            # It is summed over each sample's steps, as the gradient of the expected reward is.
+            loss = tf.reduce_mean(tf.reduce_sum(tf.where(words != PAD, losses, 0.0), 2))
+            terms[f"{_PREFIXES[corpus]}policy_loss"] = loss
+            total += weights.policy[corpus] * loss
+        return total, terms
+
+    def _score(self, inputs: Inputs) -> Scalars:
+        total, terms = self.loss(inputs._replace(seeds=None))
+        return terms | {"total_loss": total}
 
 
-class Mix(NamedTuple):
-    """The weight of each term of the loss."""
+class ReferenceLosses(NamedTuple):
+    """Each example's mean loss over the steps of its reference, [B]."""
 
-    likelihood: float
-    coverage: float
-    policy: float
+    likelihood: tf.Tensor  # −log P
+    coverage: tf.Tensor  # See et al. 2017, equation 12.
 
 
-def loss_weights(config: RunConfig, step: int) -> Mix:
+def reference_losses(
+    model: Seq2Seq, memory: Memory, target: tf.Tensor, output: DecoderOutput
+) -> ReferenceLosses:
+    """Returns the losses on `target` [B, T], given the decoder's outputs along it."""
+    mask = target != PAD
+    return ReferenceLosses(
+        -mean_over_tokens(target_log_probs(model, memory, output, target), mask),
+        mean_over_tokens(coverage_penalty(output.attention), mask),
+    )
+
+
+# Schedules. Their steps count a resumed run's earlier training too.
+
+
+def loss_weights(config: RunConfig, step: int) -> LossWeights:
+    """Returns the weights of a step's terms: by --eta if that is set, else by --mle_weight."""
     settings, coverage = config.objective.mix, config.training.cov_loss_wt
     if not config.objective.rl_method:
-        return Mix(1.0, coverage, 0.0)
+        return LossWeights(1.0, coverage, 0.0)
     if settings.eta < 0:
-        return Mix(settings.mle_weight, settings.mle_weight * coverage, 1.0)
+        return LossWeights(settings.mle_weight, settings.mle_weight * coverage, 1.0)
     eta = settings.eta if settings.fixed_eta else min(1.0, step * settings.eta)
-    return Mix(1 - eta, coverage, eta)
+    return LossWeights(1 - eta, coverage, eta)
 
 
 def zeta(config: RunConfig, step: int) -> float:
-    """The target corpus's share of the RL loss."""
+    """Returns TransferRL's ζ, which is the target corpus's share of the policy loss."""
     settings = config.objective.transfer
     if settings.fixed_zeta:
         return settings.zeta
@@ -99,7 +239,7 @@ def zeta(config: RunConfig, step: int) -> float:
 
 
 def sampling_chance(config: SamplingConfig, step: int) -> float:
-    """ε of Bengio et al. 2015, as the chance of the model's own word."""
+    """Returns the chance of feeding the model its own word: 1 − ε in Bengio et al. 2015."""
     rate = config.sampling_probability
     if config.fixed_sampling_probability:
         return rate
@@ -112,96 +252,5 @@ def sampling_chance(config: SamplingConfig, step: int) -> float:
 
 
 def sharpness(config: SamplingConfig, step: int) -> float:
+    """Returns the inverse temperature of scheduled sampling's soft argmax (Goyal et al. 2017)."""
     return min(step * config.alpha, _SHARPEST)
-
-
-# Random streams, apart from the shuffler's 0 and 1.
-WARM_UP, _FEEDING, _SAMPLES, _DROPOUT = 3, 4, (2, 5), 6
-_PREFIXES = ("", "partial_")  # Of each corpus's figures.
-
-
-class Policy(Protocol):
-    def experience(self, page: TextBatch, key: Key) -> tuple[Any, Figures]:
-        """Plain Python, where rewards and RPCs belong. Its `words` are N samples, [B, N, T]."""
-
-    def losses(self, memory: Memory, output: DecoderOutput, experience: Any) -> tf.Tensor:
-        """Inside the compiled step: each word's loss, with the samples end to end, [B, N × T]."""
-
-
-class Inputs(NamedTuple):
-    batches: tuple[Batch, ...]
-    feeding: Any
-    experiences: tuple[Any, ...]  # One per batch, or none.
-    weights: Any  # Of likelihood, coverage and each experience.
-    seeds: Seeds | None = None  # Without them there is no dropout.
-
-
-class Objective:
-    def __init__(
-        self,
-        model: Seq2Seq,
-        config: RunConfig,
-        teacher: TeacherForcing,
-        policy: Policy | None = None,
-    ) -> None:
-        self._model = model
-        self._config = config
-        self._teacher = teacher
-        self._policy = policy
-
-    def inputs(self, pages: Sequence[TextBatch], step: int) -> tuple[Inputs, Figures]:
-        """Before the step. A second page is from TransferRL's target corpus."""
-        seed, mix = self._config.training.seed, loss_weights(self._config, step)
-        feeding, figures = self._teacher.plan(pages[0], step, (seed, _FEEDING, step))
-        shares, experiences = [1.0], []
-        if len(pages) > 1:
-            figures["zeta"] = zeta(self._config, step)
-            shares = [1 - figures["zeta"], figures["zeta"]]
-        if self._policy:
-            figures["eta"] = mix.policy
-            for page, stream, prefix in zip(pages, _SAMPLES, _PREFIXES, strict=False):
-                experience, seen = self._policy.experience(page, (seed, stream, step))
-                experiences.append(experience)
-                figures |= {prefix + name: value for name, value in seen.items()}
-        weights = np.array([*mix[:2], *(mix.policy * share for share in shares)], np.float32)
-        seeds = seeds_of((seed, _DROPOUT, step), pages[0].offset, len(pages[0].rows))
-        batches = tuple(page.tensors for page in pages)
-        return Inputs(batches, feeding, tuple(experiences), weights, seeds), figures
-
-    def loss(self, inputs: Inputs) -> tuple[tf.Tensor, Figures]:
-        """Inside the compiled step: the scalar to minimise."""
-        model, target = self._model, inputs.batches[0].target
-        samples = [tf.unstack(experience.words, axis=1) for experience in inputs.experiences]
-        training = self._config.training
-        dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
-        memory = model.encode(inputs.batches[0], dropout)
-        # Samples are drawn without dropout, so they must be scored without it. When nothing is
-        # dropped, one pass serves both the reference and the first corpus's samples.
-        shares_pass = bool(samples) and not dropout.is_active
-        on_reference, *on_samples = self._teacher.decode(
-            memory, target, samples[0] if shares_pass else [], inputs.feeding, dropout
-        )
-        losses = reference_losses(model, memory, target, on_reference)
-        figures = {"loss": tf.reduce_mean(losses.likelihood)}
-        total = inputs.weights[0] * figures["loss"]
-        for name, values in model.auxiliary_losses(on_reference, target != PAD).items():
-            figures[name] = tf.reduce_mean(values)
-            total += inputs.weights[1] * figures[name]
-        for corpus, experience in enumerate(inputs.experiences):
-            if corpus or not shares_pass:
-                memory = model.encode(inputs.batches[corpus])
-                on_samples = model.decode(memory, samples[corpus])
-            loss = self._policy_loss(memory, on_samples, experience)
-            figures[f"{_PREFIXES[corpus]}policy_loss"] = loss
-            total += inputs.weights[2 + corpus] * loss
-        return total, figures
-
-    def _policy_loss(
-        self, memory: Memory, outputs: list[DecoderOutput], experience: Any
-    ) -> tf.Tensor:
-        """Summed over each sample's own steps, as the gradient of expected reward is."""
-        assert self._policy
-        joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), *outputs)
-        losses = self._policy.losses(memory, joined, experience)
-        losses = tf.reshape(losses, tf.shape(experience.words))
-        return tf.reduce_mean(tf.reduce_sum(tf.where(experience.words != PAD, losses, 0.0), 2))

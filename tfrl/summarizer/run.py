@@ -1,9 +1,4 @@
-"""A summarizer's run folder. docs/data.md lists what it holds.
-
-Keeping the articles that a run was trained on out of its test scores.
-
-Taking training back to the eval job's best checkpoint.
-"""
+"""A summarizer's run folder. docs/data.md lists its files."""
 
 import contextlib
 import dataclasses
@@ -11,7 +6,7 @@ import functools
 import glob
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +14,24 @@ import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.documents import DictFormat
-from tfrl.files.guards import check_links, locked
-from tfrl.files.writing import replacing, write_text
+from tfrl.files.documents import Format
+from tfrl.files.guards import locked
+from tfrl.files.writing import write_text
 from tfrl.settings import differences
 from tfrl.summarizer import networks
-from tfrl.summarizer.best_checkpoints import BestModels
+from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import WordTokenizer
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
-from tfrl.text import tokenizer
 from tfrl.text.config import CorpusOptions, DataOptions
 from tfrl.text.dataset import Dataset
 from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import Example
-from tfrl.text.tokenized import Hashes, TokenizedCorpus, article_hashes
+from tfrl.text.tokenized import Hashes, TokenizedCorpus, article_hashes, corpus_digest
+from tfrl.text.tokenizer import VERSION as TOKENIZER_VERSION
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable, by_path
-from tfrl.training.run_dir import check_kind, run_flags
+from tfrl.training.run_dir import RunDir, RunKind, run_flags
 
 _log = logging.getLogger(__name__)
 
@@ -53,85 +48,117 @@ class Provenance(msgspec.Struct, frozen=True):
     resplit_dataset: str = ""  # One that these weights were trained on under an unknown split.
 
 
-_FORMAT = DictFormat(
-    "tfrl summarizer run",
-    1,
-    {
-        "tokenizer": int,
-        "data_path": str,
-        "flags": dict[str, Any],
-        "data_vocabulary": str | None,
-        "provenance": Provenance | None,
-    },
-)
-_ARTICLES = DictFormat("tfrl training articles", 1)
-_ARTICLES_FILE = "training_articles.npz"
-_TOKENIZER = DictFormat("tfrl tokenizer", tokenizer.VERSION)
+class RunSettings(msgspec.Struct):
+    """What `settings.json` holds."""
+
+    tokenizer: int  # Its version.
+    data_path: str
+    flags: dict[str, Any]
+    # The fingerprint of the words that the run's data offered, which need not be the run's own.
+    data_vocabulary: str | None = None
+    provenance: Provenance | None = None
+
+
+@dataclasses.dataclass
+class TrainResult:
+    """Where a run stands. Each checkpoint stores it, and `train --json` prints it."""
+
+    step: int = 0
+    loss: float | None = None  # Of the last step that was applied, without the coverage term.
+    seconds_per_step: float = 0.0
+    critic_updates: int = 0
+    skipped_steps: int = 0
+    stopped_early: bool = False
+    truncated_articles: int | None = None  # Of the training pairs. None if they were not counted.
+    truncated_summaries: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Chosen:
+    """The checkpoint to use a run with."""
+
     checkpoint: Checkpoint
     folder: str  # "eval" or "train"
 
 
-class SummarizerRun:
+_ARTICLES = Format("tfrl training articles", 1, dict[str, Any])
+_ARTICLES_FILE = "training_articles.npz"
+_TOKENIZER = Format("tfrl tokenizer", TOKENIZER_VERSION, dict[str, Any])
+
+
+class SummarizerRun(RunDir):
+    """The folder that a summarizer's trainer, eval job and critic share.
+
+    The trainer writes `train/`, the eval job `eval/`, and the critic `dqn/`. Each has its lock.
+    """
+
+    FORMAT = Format("tfrl summarizer run", 1, RunSettings)
+    SETTINGS_FILES = ("settings.json", "config.txt", _ARTICLES_FILE)
+    # Its critic may have started first.
+    SIGNS_OF_USE = tuple(sign for sign in RunDir.SIGNS_OF_USE if not sign.startswith("dqn/"))
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.checkpoints = CheckpointManager(path / "train")
+        super().__init__(path, RunKind("train", length_flag="max_iter"))
         self.eval_folder = path / "eval"
+        self.events_folder = self.checkpoints.folder
+
+    # Settings.
 
     @functools.cached_property
-    def _settings(self) -> dict[str, Any]:
-        if not (self.path / "settings.json").is_file():
+    def settings(self) -> RunSettings:
+        if not self.settings_file.is_file():
             raise self.no_checkpoint()
-        settings = _FORMAT.read(self.path / "settings.json")
-        _TOKENIZER.check_version(settings["tokenizer"], self.path / "settings.json")
+        settings: RunSettings = self.FORMAT.read(self.settings_file)
+        _TOKENIZER.check_version(settings.tokenizer, self.settings_file)
         return settings
+
+    def stored_flags(self) -> dict[str, Any]:
+        return self.settings.flags
 
     @property
     def config(self) -> RunConfig:
-        return RunConfig.from_flat(self._settings["flags"])
-
-    @property
-    def data_path(self) -> str:
-        return str(self._settings["data_path"])
-
-    @property
-    def data_vocabulary(self) -> str | None:
-        """The fingerprint of the words that its data offered, which need not be its own."""
-        return self._settings.get("data_vocabulary")
+        return self.load_config(RunConfig)
 
     @property
     def provenance(self) -> Provenance:
-        return self._settings["provenance"] or Provenance()
+        return self.settings.provenance or Provenance()
 
-    def training_articles(self) -> Hashes | None:
-        """The hashes of every article that these weights were trained on, if they were recorded."""
-        if not (file := self.path / _ARTICLES_FILE).exists():
-            return None
-        hashes = _ARTICLES.read_arrays(file)[1].get("hashes")
-        if hashes is None or (hashes.dtype, hashes.ndim) != (np.uint64, 1):
-            raise _ARTICLES.damaged(file)
-        return np.asarray(hashes)
+    def config_with(self, given: Mapping[str, Any], free: Collection[str] = ()) -> RunConfig:
+        """Returns the run's settings, except for the given flags.
 
-    def write_training_articles(self, hashes: Hashes) -> None:
-        _ARTICLES.write_arrays(self.path / _ARTICLES_FILE, {}, {"hashes": np.unique(hashes)})
+        It refuses a change of the architecture, except in the settings that are named in `free`.
+        """
+        config = self.load_config(RunConfig, given)
+        before, after = self.config.model.architecture, config.model.architecture
+        fixed = {name: value for name, value in before.resolved().items() if name not in free}
+        if clash := differences(fixed, after.resolved()):
+            raise InputError(
+                f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
+                " run from scratch."
+            )
+        return config
+
+    def write_settings(
+        self,
+        config: RunConfig,
+        data_path: str,
+        data_vocabulary: str = "",
+        provenance: Provenance = Provenance(),  # noqa: B008
+    ) -> None:
+        """Writes `settings.json`, and the flags again as the originals' `config.txt`."""
+        flags = config.flat()
+        self.settings = RunSettings(
+            TOKENIZER_VERSION, data_path, flags, data_vocabulary, provenance
+        )
+        self.FORMAT.write(self.settings_file, self.settings)
+        write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
 
     def check_writable(self) -> None:
-        check_links(self.path)
-        check_kind(self.path, _FORMAT.name)
+        if self._is_tensorflow_1():
+            raise self.no_checkpoint()
+        super().check_writable()
 
-    @property
-    def has_data(self) -> bool:
-        path = self.data_path
-        return bool(path and (os.path.exists(path) or glob.glob(path)))  # noqa: PTH110, PTH207
-
-    def dataset(self, data: DataOptions) -> Dataset:
-        """The given one, else the run's own."""
-        if not data.data_path and self.data_path and not self.has_data:
-            raise InputError(f"The run's data, {self.data_path}, is gone. Give --data_path.")
-        return Dataset(data.data_path or self.data_path, data.reading)
+    # The vocabulary.
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -145,12 +172,166 @@ class SummarizerRun:
     def tokenizer(self) -> Tokenizer:
         return WordTokenizer(self.vocabulary, self.orthography)
 
+    def write_text_files(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
+        """Writes a new run's tokenizer, and its words as labels for TensorBoard's projector."""
+        self.tokenizer = WordTokenizer(vocabulary, orthography)
+        self.tokenizer.save(self.path)
+        labels = "".join(f"{word}\n" for word in vocabulary.words)
+        write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
+        self.vocabulary, self.orthography = vocabulary, orthography
+
+    # The data.
+
     @property
-    def is_tensorflow_1(self) -> bool:
-        return any(self.checkpoints.folder.glob("*.meta"))
+    def data_path(self) -> str:
+        return self.settings.data_path
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the run's data is still where it was."""
+        path = self.data_path
+        return bool(path and (os.path.exists(path) or glob.glob(path)))  # noqa: PTH110, PTH207
+
+    def dataset(self, data: DataOptions) -> Dataset:
+        """Returns the dataset that `data` names, or else the run's own."""
+        if not data.data_path and self.data_path and not self.has_data:
+            raise InputError(f"The run's data, {self.data_path}, is gone. Give --data_path.")
+        return Dataset(data.data_path or self.data_path, data.reading)
+
+    def was_trained_on(self, dataset: Dataset) -> bool:
+        """Tells whether the run last trained on these pairs. Without a digest, paths decide."""
+        if digest := self.provenance.data_digest:
+            return digest == corpus_digest(dataset.training_tokens)
+        return dataset.path.resolve() == Path(self.data_path).resolve()
+
+    def training_articles(self) -> Hashes | None:
+        """Returns the hashes of the articles that these weights have seen, if they are stored."""
+        if not (file := self.path / _ARTICLES_FILE).exists():
+            return None
+        hashes = _ARTICLES.read_arrays(file)[1].get("hashes")
+        if hashes is None or (hashes.dtype, hashes.ndim) != (np.uint64, 1):
+            raise _ARTICLES.damaged(file)
+        return np.asarray(hashes)
+
+    def write_training_articles(self, hashes: Hashes) -> None:
+        _ARTICLES.write_arrays(self.path / _ARTICLES_FILE, {}, {"hashes": np.unique(hashes)})
+
+    def trained_articles(self, options: CorpusOptions) -> Hashes:
+        """Returns the hashes of the articles that the run's weights have seen, as far as is known.
+
+        A run of the first release recorded none, so its data is read again if it is still there.
+        """
+        if (recorded := self.training_articles()) is not None:
+            return recorded
+        if self.has_data:
+            try:
+                return article_hashes(Dataset(self.data_path, options).training_tokens)
+            except InputError as error:
+                _log.warning(
+                    "The articles that %s was trained on are unknown. %s", self.path, error
+                )
+        return np.zeros(0, np.uint64)
+
+    def resplit_dataset(self) -> str:
+        """Returns the dataset whose held-out splits may hold training articles, or nothing.
+
+        That is a first-release run's own dataset, if `prepare` has changed it since.
+        """
+        if self.training_articles() is not None:
+            return self.provenance.resplit_dataset
+        folder = Path(self.data_path)
+        if not self.data_path or not (folder / "dataset.json").is_file():
+            return ""
+        size, own = self.config.model.architecture.vocab_size, self.vocabulary
+        offered = Dataset(self.data_path, CorpusOptions()).vocabulary.truncate(size)
+        # The same words can come from another split, but hardly with the same counts.
+        has_other_counts = (
+            offered.counts.keys() == own.counts.keys() and offered.counts != own.counts
+        )
+        has_other_words = self.settings.data_vocabulary not in (None, offered.fingerprint())
+        return str(folder.resolve()) if has_other_words or has_other_counts else ""
+
+    # Checkpoints.
+
+    def latest(self) -> Checkpoint | None:
+        """Returns the checkpoint that this process's training started from. It is read once."""
+        return self._resumed
+
+    @functools.cached_property
+    def _resumed(self) -> Checkpoint | None:
+        return self.checkpoints.latest()
+
+    def save(self, checkpoint: Checkpoint, seconds: float) -> None:
+        """Saves a checkpoint, and keeps the scheduled one that it follows for the eval job."""
+        self.checkpoints.save(checkpoint, keep=checkpoint.metadata.get("follows"))
+
+    def ranked(self) -> BestCheckpoints:
+        """Returns the eval job's best checkpoints, as they are now."""
+        return BestCheckpoints(self.eval_folder)
+
+    def choose(self, prefer_best: bool = True) -> Chosen:
+        """Returns the best checkpoint of the run's present objective, or else its latest."""
+        best = self.ranked()
+        newest = max(self.checkpoints.steps(), default=0)
+        is_behind = newest > best.state.last_step
+        is_outdated = best.state.objective != self.config.objective_name or (
+            is_behind and self.provenance.skips_eval
+        )
+        if prefer_best and not is_outdated:
+            for step in best.ranking():
+                try:
+                    checkpoint = best.checkpoints.read(step)
+                except Unreadable as error:
+                    _log.warning("%s. Trying the next best.", error)
+                    continue
+                _log.info("Using %s, the best by %s.", best.checkpoints.path(step), best.metric)
+                if is_behind and self._awaits_score(best.state.last_step):
+                    command = f"tfrl eval --once {run_flags(self.path)}"
+                    _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
+                return Chosen(checkpoint, "eval")
+        if (latest := self.checkpoints.latest(networks.WEIGHTS)) is None:
+            raise self.no_checkpoint()
+        _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
+        return Chosen(latest, "train")
+
+    def _awaits_score(self, last_scored: int) -> bool:
+        """Tells whether a checkpoint is unscored. One that is only for resuming does not count."""
+        with contextlib.suppress(Unreadable):
+            if (newest := self.checkpoints.latest(only=())) and "follows" in newest.metadata:
+                return bool((newest.metadata["follows"] or 0) > last_scored)
+        return True
+
+    def load_model(self, checkpoint: Checkpoint) -> Seq2Seq:
+        """Returns the network as the checkpoint saved it. Coverage may have been switched since."""
+        loaded = networks.build_model(config_of(checkpoint).model, self.tokenizer.vocab_size)
+        checkpoint.restore(by_path(loaded.variables))
+        return loaded
+
+    def restore_best(self) -> int:
+        """Takes training back to the best checkpoint, and returns its step.
+
+        The optimizer starts afresh, and the latest checkpoint is set aside.
+        """
+        if not (steps := self.ranked().ranking()):
+            raise InputError(
+                f"The run {self.path} has no best checkpoint. Run `tfrl eval --once"
+                f" {run_flags(self.path)}` first."
+            )
+        with self.lock(), locked(self.eval_folder, "eval job"):
+            best = self.ranked()
+            checkpoint = best.checkpoints.read(steps[0])
+            if latest := self.checkpoints.latest():
+                aside = CheckpointManager(self.checkpoints.folder / "superseded")
+                aside.write(latest)
+                _log.info("The latest checkpoint is kept as %s.", aside.path(latest.step))
+            metadata = checkpoint.metadata | {"last": True}
+            self.checkpoints.save(dataclasses.replace(checkpoint, metadata=metadata))
+            best.go_back_to(checkpoint.step)
+        return checkpoint.step
 
     def no_checkpoint(self) -> InputError:
-        if self.is_tensorflow_1:
+        """Returns the error for a run that has nothing to load."""
+        if self._is_tensorflow_1():
             return InputError(
                 f"{self.path} has TensorFlow 1 checkpoints. Make a run of one under another"
                 " --exp_name, with `tfrl import-checkpoint`."
@@ -163,135 +344,31 @@ class SummarizerRun:
             f" {run_flags(self.path)}`."
         )
 
-    def config_with(self, overrides: Mapping[str, Any], free: Collection[str] = ()) -> RunConfig:
-        """The run's settings with some changed. Of its architecture, only the `free` can be."""
-        config = self.config.overridden(overrides)
-        before, after = self.config.model.architecture, config.model.architecture
-        fixed = {name: value for name, value in before.resolved().items() if name not in free}
-        if clash := differences(fixed, after.resolved()):
-            raise InputError(
-                f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
-                " run from scratch."
-            )
-        return config
+    def _is_tensorflow_1(self) -> bool:
+        return any(self.checkpoints.folder.glob("*.meta"))
 
-    def write_text_files(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
-        self.tokenizer = WordTokenizer(vocabulary, orthography)
-        self.tokenizer.save(self.path)
-        labels = "".join(f"{word}\n" for word in vocabulary.words)
-        write_text(self.checkpoints.folder / "vocab_metadata.tsv", labels)
-        self.vocabulary, self.orthography = vocabulary, orthography
 
-    def write_settings(
-        self,
-        config: RunConfig,
-        data_path: str,
-        data_vocabulary: str = "",
-        provenance: Provenance = Provenance(),  # noqa: B008
-    ) -> None:
-        flags = config.flat()
-        self._settings = {
-            "tokenizer": tokenizer.VERSION,
-            "data_path": data_path,
-            "flags": flags,
-            "data_vocabulary": data_vocabulary,
-            "provenance": provenance,
-        }
-        _FORMAT.write(self.path / "settings.json", msgspec.to_builtins(self._settings))
-        write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
-
-    @contextlib.contextmanager
-    def settings_on_trial(self) -> Iterator[None]:
-        """Put a resumed run's settings back if the block fails before it saves a checkpoint."""
-        steps = self.checkpoints.steps()
-        files = [self.path / name for name in ("settings.json", "config.txt", _ARTICLES_FILE)]
-        before = {file: file.read_bytes() for file in files if file.exists()}
-        try:
-            yield
-        except BaseException:
-            if steps and self.checkpoints.steps() == steps:
-                with contextlib.suppress(OSError):  # The first failure is the one to report.
-                    for file in files:
-                        _put_back(file, before.get(file))
-            raise
-
-    def choose(self, prefer_best: bool = True) -> Chosen:
-        """The best checkpoint of the run's present kind of training, else its latest."""
-        best = BestModels(self.eval_folder)
-        newest = max(self.checkpoints.steps(), default=0)
-        is_behind = newest > best.last_step
-        is_outdated = best.objective != self.config.objective_name or (
-            is_behind and self.provenance.skips_eval
-        )
-        if prefer_best and not is_outdated:
-            for step in best.ranking():
-                try:
-                    checkpoint = best.keeper.read(step)
-                except Unreadable as error:
-                    _log.warning("%s. Trying the next best.", error)
-                    continue
-                _log.info("Using %s, the best by %s.", best.keeper.path(step), best.metric)
-                if is_behind and self._awaits_score(best.last_step):
-                    command = f"tfrl eval --once {run_flags(self.path)}"
-                    _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
-                return Chosen(checkpoint, "eval")
-        if (latest := self.checkpoints.latest(networks.WEIGHTS)) is None:
-            raise self.no_checkpoint()
-        _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
-        return Chosen(latest, "train")
-
-    def _awaits_score(self, last_scored: int) -> bool:
-        """A checkpoint between the scheduled ones is only for resuming, and is not ranked."""
-        with contextlib.suppress(Unreadable):
-            if (newest := self.checkpoints.latest(only=())) and "follows" in newest.metadata:
-                return bool((newest.metadata["follows"] or 0) > last_scored)
-        return True
-
-    def load_model(self, checkpoint: Checkpoint) -> Seq2Seq:
-        """As it was when the checkpoint was saved: coverage may have been switched since."""
-        loaded = networks.build_model(config_of(checkpoint).model, self.tokenizer.vocab_size)
-        checkpoint.restore(by_path(loaded.variables))
-        return loaded
+def checkpoint_metadata(config: RunConfig, result: TrainResult, is_last: bool) -> dict[str, Any]:
+    """Returns a checkpoint's metadata. `is_last` tells the eval job that no later one will come."""
+    return {"flags": config.flat(), "result": vars(result), "last": is_last}
 
 
 def config_of(checkpoint: Checkpoint) -> RunConfig:
+    """Returns the settings that a checkpoint was trained with."""
     return RunConfig.from_flat(checkpoint.metadata["flags"])
-
-
-def _put_back(file: Path, content: bytes | None) -> None:
-    if content is None:
-        file.unlink(missing_ok=True)
-        return
-    with replacing(file) as output:
-        output.write(content)
-
-
-def trained_articles(run: SummarizerRun, options: CorpusOptions) -> Hashes:
-    """Return the hashes of the articles that the run's weights have seen, as far as is known.
-
-    A run of the first release recorded none, so its data is read again if it is still there.
-    """
-    if (recorded := run.training_articles()) is not None:
-        return recorded
-    if run.has_data:
-        try:
-            return article_hashes(Dataset(run.data_path, options).training_tokens)
-        except InputError as error:
-            _log.warning("The articles that %s was trained on are unknown. %s", run.path, error)
-    return np.zeros(0, np.uint64)
 
 
 def unseen_examples(
     run: SummarizerRun, dataset: Dataset, examples: list[Example], options: CorpusOptions
 ) -> list[Example]:
     """Return the examples that the run was not trained on, or refuse if none are left."""
-    if (resplit := resplit_dataset(run)) and dataset.path.resolve().is_relative_to(resplit):
+    if (resplit := run.resplit_dataset()) and dataset.path.resolve().is_relative_to(resplit):
         raise InputError(
             f"{resplit} has changed since the model of {run.path} was trained on it, so its"
             " held-out splits may hold training articles. Give other data as --data_path."
         )
     hashes = article_hashes(TokenizedCorpus.from_examples(examples, dataset.pretokenized))
-    is_seen = np.isin(hashes, trained_articles(run, options))
+    is_seen = np.isin(hashes, run.trained_articles(options))
     if is_seen.all():
         raise InputError(
             f"{run.path} was trained on all {len(examples):,} of these articles of {dataset.path},"
@@ -302,43 +379,3 @@ def unseen_examples(
         counts = int(is_seen.sum()), len(examples)
         _log.warning("The run was trained on %d of the %d articles. They are left out.", *counts)
     return [example for example, seen in zip(examples, is_seen, strict=True) if not seen]
-
-
-def resplit_dataset(run: SummarizerRun) -> str:
-    """Return the dataset whose held-out splits may hold the run's training articles, or nothing.
-
-    That is a first-release run's own dataset, if `prepare` has changed it since.
-    """
-    if run.training_articles() is not None:
-        return run.provenance.resplit_dataset
-    folder = Path(run.data_path)
-    if not run.data_path or not (folder / "dataset.json").is_file():
-        return ""
-    size, own = run.config.model.architecture.vocab_size, run.vocabulary
-    offered = Dataset(run.data_path, CorpusOptions()).vocabulary.truncate(size)
-    # The same words can come from another split, but hardly with the same counts.
-    has_other_counts = offered.counts.keys() == own.counts.keys() and offered.counts != own.counts
-    has_other_words = run.data_vocabulary not in (None, offered.fingerprint())
-    return str(folder.resolve()) if has_other_words or has_other_counts else ""
-
-
-def restore_best(run: SummarizerRun) -> int:
-    """Returns its step. The optimizer starts afresh, and the latest checkpoint is set aside."""
-    if not (steps := BestModels(run.eval_folder).ranking()):
-        raise InputError(
-            f"The run {run.path} has no best checkpoint. Run `tfrl eval --once"
-            f" {run_flags(run.path)}` first."
-        )
-    check_links(run.path)
-    with locked(run.checkpoints.folder, "trainer"), locked(run.eval_folder, "eval job"):
-        best = BestModels(run.eval_folder)
-        checkpoint = best.keeper.read(steps[0])
-        if latest := run.checkpoints.latest():
-            aside = CheckpointManager(run.checkpoints.folder / "superseded")
-            aside.write(latest)
-            _log.info("The latest checkpoint is kept as %s.", aside.path(latest.step))
-        run.checkpoints.save(
-            dataclasses.replace(checkpoint, metadata=checkpoint.metadata | {"last": True})
-        )
-        best.go_back_to(checkpoint.step)
-    return checkpoint.step

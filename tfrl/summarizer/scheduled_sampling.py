@@ -17,7 +17,7 @@ from tfrl.summarizer import objectives
 from tfrl.summarizer.config import ObjectiveConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import is_writable, top_k
-from tfrl.summarizer.objectives import Figures, Key, TeacherForcing
+from tfrl.summarizer.objectives import Key, Metrics, TeacherForcing
 from tfrl.summarizer.seq2seq import (
     Copies,
     DecoderOutput,
@@ -52,7 +52,7 @@ class ScheduledSampling(TeacherForcing):
         self._config = config.sampling
         self._num_words = min(config.k, model.vocab_size) if config.sampling.E2EBackProp else 1
 
-    def plan(self, page: TextBatch, step: int, key: Key) -> tuple[SamplingInputs, Figures]:
+    def plan(self, page: TextBatch, step: int, key: Key) -> tuple[SamplingInputs, Metrics]:
         """Returns this step's last input of `decode`, and its metrics."""
         probability = objectives.sampling_chance(self._config, step)
         sharpness = objectives.sharpness(self._config, step)

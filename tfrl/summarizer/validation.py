@@ -1,7 +1,4 @@
-"""A checkpoint's RL losses and Q-values on validation data, as its own objective defines them.
-
-Scoring checkpoints on fixed data.
-"""
+"""Scoring a summarizer's checkpoints on validation data, with the same draws for each of them."""
 
 import dataclasses
 import functools
@@ -9,122 +6,88 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfrl.critic.config import CriticAddress
 from tfrl.critic.pairing import NoCritic, ReadOnlyCritic
 from tfrl.errors import InputError, NotFinite
 from tfrl.summarizer import critic_features, networks
-from tfrl.summarizer.actor_critic import Actor, ActorCritic
+from tfrl.summarizer.best_checkpoints import Scores
 from tfrl.summarizer.config import EvalJob, ModelConfig, RunConfig
 from tfrl.summarizer.data import DataLoader
 from tfrl.summarizer.decoding import beam_search, roll_out
-from tfrl.summarizer.inference import rewards_of
-from tfrl.summarizer.objectives import Objective, Policy, TeacherForcing, reference_losses
-from tfrl.summarizer.rewards import allowed_reward
+from tfrl.summarizer.learner import make_objective
+from tfrl.summarizer.objectives import Objective, reference_losses
+from tfrl.summarizer.rewards import Reward, load_reward, total_rewards
 from tfrl.summarizer.run import SummarizerRun, config_of
-from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.dataset import Dataset
 from tfrl.text.metrics import Rouge, count_words
-from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch
 from tfrl.training.checkpoints import Checkpoint, by_path
 from tfrl.training.distribute import compiled
 
 _log = logging.getLogger(__name__)
 
-_PAGES = 8  # These figures choose nothing, so a few hundred examples will do.
-_NAMES = {name: name for name in ("policy_loss", "total_loss", "mean_q", "td_error")}
-_NAMES["reward"] = "sampled_reward"
-
-
-class PolicyValidation:
-    def __init__(
-        self,
-        run: Path,
-        model: Seq2Seq,
-        config: RunConfig,
-        given: Mapping[str, Any],
-        server: CriticAddress,
-    ) -> None:
-        """`config` is the checkpoint's. Without RL or its reward, there is nothing to score."""
-        self._critic = ReadOnlyCritic(run, critic_features.schema(model, config), server)
-        self._objective = None
-        if config.objective.rl_method and (
-            reward := allowed_reward(config.objective.reward, given)
-        ):
-            policy: Policy
-            if config.objective.actor.ac_training:
-                policy = ActorCritic(Actor(model, config, reward), self._critic.estimate)
-            else:
-                policy = SelfCritic(model, config, reward)
-            self._objective = Objective(model, config, TeacherForcing(model), policy)
-            self._loss = compiled(self._objective.loss)
-
-    def score(self, texts: DataLoader, step: int) -> dict[str, float]:
-        if self._objective is None:
-            return {}
-        self._critic.refresh()
-        rows, sizes = [], []
-        for page in itertools.islice(texts.in_order(), _PAGES):
-            try:
-                inputs, figures = self._objective.inputs([page], step)
-            except (NoCritic, NotFinite) as error:
-                _log.warning("Step %d gets no RL figures. %s", step, error)
-                return {}
-            total, losses = self._loss(inputs._replace(seeds=None))
-            rows.append(figures | losses | {"total_loss": total})
-            sizes.append(page.size)
-        return {
-            shown: float(np.average([row[name] for row in rows], weights=sizes))
-            for name, shown in _NAMES.items()
-            if name in rows[0]
-        }
-
-    def close(self) -> None:
-        self._critic.close()
-
-
 _PREFIXES = ("full_", "partial_")  # TransferRL's names for the source and the target corpus.
+_RL_BATCHES = 8  # The RL metrics choose nothing, so a few hundred examples will do.
+_RL_METRICS = {name: name for name in ("policy_loss", "total_loss", "mean_q", "td_error")}
+_RL_METRICS["reward"] = "sampled_reward"
 
 
 class _Corpus:
+    """At most --eval_examples of a dataset's validation pairs, evenly spaced."""
+
     def __init__(self, run: SummarizerRun, config: RunConfig, dataset: Dataset) -> None:
         examples = dataset.examples("valid")
         if 0 < (most := config.evaluation.eval_examples) < len(examples):
             examples = [examples[i * len(examples) // most] for i in range(most)]
-        tokens = TokenizedCorpus.from_examples(examples, dataset.pretokenized)
-        self.texts = DataLoader(run.tokenizer, tokens, config.decoding.lengths)
+        corpus = run.tokenizer.tokenize(examples, dataset.pretokenized)
+        self.loader = DataLoader(run.tokenizer, corpus, config.decoding.lengths)
         self.rouge = Rouge([[example.abstract] for example in examples])
         self.pairs = [(example.article, example.abstract) for example in examples]
 
 
 class Validation:
-    """The same examples and the same random draws for every checkpoint.
+    """Scores checkpoints by their loss, and by the ROUGE and reward of their summaries.
 
-    With two corpora, plain names are the target's figures once training has turned to it.
+    With TransferRL's two corpora, the plain names are the target's scores.
+
+    Args:
+        run: The run whose checkpoints are scored.
+        job: The data to score on, and where the critic is.
+        config: The run's settings, with the eval job's own lengths and metric.
+        reward: None if it is a function of the user's that the command line does not name.
+        is_target_given: Whether the command line names --partial_data_path.
     """
 
-    def __init__(self, run: SummarizerRun, job: EvalJob, overrides: Mapping[str, Any]) -> None:
-        self._run, self._job, self._overrides = run, job, overrides
-        self.config = config = run.config_with(overrides)
-        self.reward = allowed_reward(config.objective.reward, overrides)
-        if not self.reward:
+    def __init__(
+        self,
+        run: SummarizerRun,
+        job: EvalJob,
+        config: RunConfig,
+        reward: Reward | None,
+        is_target_given: bool,
+    ) -> None:
+        self._run, self._job, self.config, self.reward = run, job, config, reward
+        if not reward:
             name = config.objective.reward.reward_function
             _log.warning("The run's reward, %s, is scored only with --reward_function.", name)
         self._greedy = dataclasses.replace(config.decoding, beam_size=1)
-        self._corpora = [_Corpus(run, config, dataset) for dataset in self._datasets()]
-        self._main = self._corpora[config.objective.transfers]
+        self._corpora = [_Corpus(run, config, data) for data in self._datasets(is_target_given)]
+        self._main = self._corpora[1 if config.objective.transfers else 0]
         self._compiled = functools.lru_cache(1)(self._compile)
-        self._policy: tuple[RunConfig, PolicyValidation] | None = None
-        scored = [self._main.pairs, self._greedy.in_use(), self.reward and self.reward.name]
-        self.eval_fingerprint = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
+        # For the RL metrics: the settings of the last checkpoint, its objective and its critic.
+        self._trained_with: RunConfig | None = None
+        self._objective: Objective | None = None
+        self._critic: ReadOnlyCritic | None = None
+        # Scores are comparable only if this is the same. Run folders store it.
+        scored = [self._main.pairs, self._greedy.in_use(), reward.name if reward else None]
+        self.fingerprint = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
 
     @property
     def is_runs_own(self) -> bool:
@@ -137,69 +100,40 @@ class Validation:
         own, asked = run.config.flat(), self.config.flat()
         return all(own[name] == asked[name] for name in [*names, "reward_function"])
 
-    def score(self, checkpoint: Checkpoint) -> dict[str, float]:
-        config = config_of(checkpoint)
-        model, evaluate = self._compiled(config.model)
+    def score(self, checkpoint: Checkpoint) -> Scores:
+        trained_with = config_of(checkpoint)
+        model, evaluate = self._compiled(trained_with.model)
         checkpoint.restore(by_path(model.variables))
-        policy = self._policy_for(model, config)
-        figures: dict[str, float] = {}
+        if trained_with != self._trained_with:
+            self._open_objective(model, trained_with)
+        scores: Scores = {}
         for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
-            found = self._score(corpus, evaluate)
-            # The critic takes only episodes of the lengths that the checkpoint was trained with.
-            as_trained = DataLoader(
-                self._run.tokenizer, corpus.texts.corpus, config.decoding.lengths
-            )
-            found |= policy.score(as_trained, checkpoint.step)
+            of_corpus = self._score(corpus, evaluate) | self._rl_metrics(corpus, checkpoint.step)
             if corpus is self._main:
-                figures |= found
+                scores |= of_corpus
             if len(self._corpora) > 1:
-                figures |= {prefix + name: value for name, value in found.items()}
-        return figures
+                scores |= {prefix + name: value for name, value in of_corpus.items()}
+        return scores
 
     def close(self) -> None:
-        if self._policy:
-            self._policy[1].close()
+        if self._critic:
+            self._critic.close()
 
-    def _datasets(self) -> list[Dataset]:
+    def _datasets(self, is_target_given: bool) -> list[Dataset]:
+        """Returns each corpus. A path that is given for validation need not have a valid split."""
         data, target = self._job.data, self.config.objective.transfer.target.partial_data_path
         data = data.overridden({"data_path": data.data_path or self._run.provenance.eval_data_path})
-        given = {**self._overrides, "data_path": data.data_path}
-        datasets = [self._run.dataset(data), *([Dataset(target, data.reading)] if target else [])]
-        for flag, dataset in zip(("data_path", "partial_data_path"), datasets, strict=False):
-            if not given.get(flag) and not dataset.has("valid"):
+        datasets = {"data_path": (self._run.dataset(data), bool(data.data_path))}
+        if target:
+            datasets["partial_data_path"] = Dataset(target, data.reading), is_target_given
+        for flag, (dataset, is_given) in datasets.items():
+            if not is_given and not dataset.has("valid"):
                 raise InputError(
                     f"{dataset.path}, the run's data, has no valid split. Give --{flag}."
                 )
-        return datasets
+        return [dataset for dataset, _ in datasets.values()]
 
-    def _score(self, corpus: _Corpus, evaluate: Any) -> dict[str, float]:
-        generator = np.random.default_rng(0)
-        losses, greedy, sampled, rewards = [], [], [], []
-        for page in corpus.texts.in_order():
-            noise = generator.random(page.tensors.target.shape, np.float32)
-            loss, best, sample = evaluate(page.tensors, noise)
-            losses.append(np.stack(loss, 1)[: page.size])
-            greedy += [summary.lines for summary in page.detokenize(best)]
-            sampled += [summary.lines for summary in page.detokenize(sample)]
-            rewards += rewards_of(self.reward, page, best) if self.reward else []
-        loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
-        return {
-            "loss": loss,
-            "coverage_loss": coverage,
-            **corpus.rouge.score(greedy).f1(),
-            **{f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()},
-            "words": count_words(greedy),
-            **({"reward": float(np.mean(rewards))} if rewards else {}),
-        }
-
-    def _policy_for(self, model: Seq2Seq, config: RunConfig) -> PolicyValidation:
-        if not self._policy or self._policy[0] != config:
-            self.close()
-            given, server = self._overrides, self._job.critic
-            self._policy = config, PolicyValidation(self._run.path, model, config, given, server)
-        return self._policy[1]
-
-    def _compile(self, config: ModelConfig) -> tuple[Seq2Seq, Any]:
+    def _compile(self, config: ModelConfig) -> tuple[Seq2Seq, Callable[..., Any]]:
         model = networks.build_model(config, self._run.tokenizer.vocab_size)
 
         @compiled
@@ -213,3 +147,56 @@ class Validation:
             )
 
         return model, evaluate
+
+    def _score(self, corpus: _Corpus, evaluate: Callable[..., Any]) -> Scores:
+        rng = np.random.default_rng(0)
+        losses, greedy, sampled, rewards = [], [], [], []
+        for batch in corpus.loader.in_order():
+            noise = rng.random(batch.tensors.target.shape, np.float32)
+            batch_losses, greedy_ids, sampled_ids = evaluate(batch.tensors, noise)
+            losses.append(np.stack(batch_losses, 1)[: batch.size])
+            greedy += [summary.lines for summary in batch.detokenize(greedy_ids)]
+            sampled += [summary.lines for summary in batch.detokenize(sampled_ids)]
+            if self.reward:
+                rewards += total_rewards(self.reward, batch, greedy_ids)
+        loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
+        return {
+            "loss": loss,
+            "coverage_loss": coverage,
+            **corpus.rouge.score(greedy).f1(),
+            **{f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()},
+            "words": count_words(greedy),
+            **({"reward": float(np.mean(rewards))} if rewards else {}),
+        }
+
+    def _open_objective(self, model: Seq2Seq, config: RunConfig) -> None:
+        """Builds the RL objective that a checkpoint was trained by, if its reward may be loaded."""
+        self.close()
+        self._trained_with, self._objective = config, None
+        schema = critic_features.schema(model, config)
+        self._critic = ReadOnlyCritic(self._run.path, schema, self._job.critic)
+        named = self.reward.name if self.reward else None
+        if config.objective.rl_method and (reward := load_reward(config.objective.reward, named)):
+            tokenizer = self._run.tokenizer
+            self._objective = make_objective(model, tokenizer, config, reward, self._critic)
+
+    def _rl_metrics(self, corpus: _Corpus, step: int) -> Scores:
+        """Returns the checkpoint's RL losses and Q-values, or nothing if it has none."""
+        if not (self._objective and self._critic):
+            return {}
+        self._critic.refresh()
+        # The critic takes only episodes of the lengths that the checkpoint was trained with.
+        lengths = self._objective.config.decoding.lengths
+        loader = DataLoader(self._run.tokenizer, corpus.loader.corpus, lengths)
+        batches = list(itertools.islice(loader.in_order(), _RL_BATCHES))
+        try:
+            rows = [self._objective.step([batch], step) for batch in batches]
+        except (NoCritic, NotFinite) as error:
+            _log.warning("Step %d gets no RL metrics. %s", step, error)
+            return {}
+        sizes = [batch.size for batch in batches]
+        return {
+            shown: float(np.average([row[name] for row in rows], weights=sizes))
+            for name, shown in _RL_METRICS.items()
+            if name in rows[0]
+        }

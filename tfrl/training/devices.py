@@ -131,9 +131,8 @@ def start_tensorflow(
     tf.config.set_visible_devices(gpus, "GPU")
     for device in gpus:  # So that a trainer, its eval job and its critic can share a card.
         tf.config.experimental.set_memory_growth(device, True)
-    if split and split.cpu_devices > 1:
-        parts = [tf.config.LogicalDeviceConfiguration()] * split.cpu_devices
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    if split:
+        _split_cpu(tf, split.cpu_devices)
     with contextlib.suppress(RuntimeError):  # Once it has run an op, it keeps its threads.
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(graphs or threads)
@@ -177,6 +176,7 @@ def borrowed_tensorflow(placement: Placement) -> Iterator[None]:
     with contextlib.suppress(RuntimeError, ValueError):  # The program has set up its GPUs already.
         for gpu in gpus:  # So that the eval job and the critic can share the card.
             tf.config.experimental.set_memory_growth(gpu, True)
+    _split_cpu(tf, placement.cpu_devices)
     device = f"GPU:{placement.gpu_num}" if gpus and placement.gpu_num != CPU else "CPU:0"
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
@@ -191,6 +191,25 @@ def borrowed_tensorflow(placement: Placement) -> Iterator[None]:
             _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**26)
             _GLIBC.malloc_trim(ctypes.c_size_t(0))
+
+
+def _split_cpu(tf: Any, count: int) -> None:
+    if count == 1:
+        return
+    parts = [tf.config.LogicalDeviceConfiguration()] * count
+    try:
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    except RuntimeError:
+        raise already_started("--cpu_devices") from None
+
+
+def already_started(flag: str) -> InputError:
+    """Returns the error for a flag that TensorFlow can follow only before its first op."""
+    return InputError(
+        f"TensorFlow has already run in this process, so it cannot take {flag}. Train before"
+        " anything else uses TensorFlow, or leave out the callbacks, so that training gets a"
+        " process of its own."
+    )
 
 
 def _no_such_gpu(gpu: int, count: int) -> InputError:

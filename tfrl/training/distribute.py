@@ -1,11 +1,7 @@
-"""The devices and processes that train one model together, through `tf.distribute`.
+"""Training one model on several devices or workers, and with gradient accumulation.
 
-Running a function of a batch in shares: on several devices at once, and several times in turn.
-
-Arguments of two or more axes are split along the first. Scalars and vectors go to every share.
-
-Each worker keeps the weights on its first device, and lends them to the others for a call. So the
-model and the optimizer are the ones that a single device uses, and its update is compiled whole.
+`Cluster` is the processes and devices, through `tf.distribute`. `DataParallel` splits a batch among
+them, and into accumulation steps.
 """
 
 import contextlib
@@ -20,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import Error, InputError, Interrupted, NotFinite
-from tfrl.training.devices import Placement
+from tfrl.training.devices import Placement, already_started
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +36,14 @@ class WorkerLost(Error):
 
 @dataclasses.dataclass(frozen=True)
 class Roster:
+    """The workers of a cluster."""
+
     hosts: tuple[str, ...] = ("localhost",)  # Of each worker. The first is the chief.
     worker: int = 0  # This process's place among them.
 
 
 class Cluster:
-    """By default, one process with one device."""
+    """The workers and devices that train together. By default it is one process with one device."""
 
     def __init__(
         self, strategy: tf.distribute.Strategy | None = None, roster: Roster | None = None
@@ -59,19 +57,21 @@ class Cluster:
         self._reduce = tf.function(self._mean, autograph=False)
 
     def mean(self, per_replica: Any) -> Any:
-        """Over every worker's replicas, for nested tensors. It waits for all workers to call it."""
+        """Returns the mean of nested tensors over all replicas. Every worker must call it."""
         try:
             return self._reduce(per_replica)
         except _BROKEN_LINK:
             raise WorkerLost("Another worker is gone. Start all of them again to resume.") from None
 
-    def mean_of_workers(self, figures: Mapping[str, Any]) -> dict[str, float]:
-        values = np.array(list(figures.values()), np.float64)
-        if self.workers > 1 and figures:
+    def mean_of_workers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Returns each metric's mean over the workers. Every worker must call it."""
+        values = np.array(list(metrics.values()), np.float64)
+        if self.workers > 1 and metrics:
             values = self.mean(tf.constant(values)).numpy()
-        return dict(zip(figures, values.tolist(), strict=True))
+        return dict(zip(metrics, values.tolist(), strict=True))
 
     def reduce_any(self, holds: bool) -> bool:
+        """Tells whether `holds` is true in any worker. Every worker must call it."""
         return self.mean_of_workers({"share": holds})["share"] > 0
 
     def barrier(self) -> None:
@@ -112,7 +112,10 @@ SINGLE = Cluster()
 
 
 def join(placement: Placement) -> Cluster:
-    """Call this before any op runs, and before signal handlers are set: it replaces SIGTERM's."""
+    """Returns the cluster that --strategy asks for, once all its workers have started.
+
+    Call this before any op runs, and before signal handlers are set, since it replaces SIGTERM's.
+    """
     if placement.strategy == "none":
         return SINGLE
     if placement.strategy == "mirrored":
@@ -129,6 +132,8 @@ def join(placement: Placement) -> Cluster:
         _log.info("Waiting for all %d workers.", len(roster.hosts))
         try:
             cluster = Cluster(tf.distribute.MultiWorkerMirroredStrategy(), roster)
+        except RuntimeError:
+            raise already_started("--strategy=multi_worker") from None
         except tf.errors.OpError as error:
             cause = error.message.partition("\n")[0]
             raise Error(f"The workers could not meet: {cause}. Check TF_CONFIG.") from None
@@ -158,25 +163,36 @@ Compiler = Callable[[Function], Function]
 
 
 def compiled(function: Function) -> Function:
+    """Returns the function as a `tf.function` that XLA compiles."""
     result: Function = tf.function(function, jit_compile=True, autograph=False)
     return result
 
 
 class DataParallel:
-    def __init__(self, cluster: Cluster, turns: int, variables: Sequence[keras.Variable]) -> None:
-        """`variables` are all that the functions read."""
+    """Runs a function of a batch in parts: on several devices at once, and several times in turn.
+
+    Arguments of two or more axes are split along the first. Scalars and vectors go to every part.
+    Each worker keeps the weights on its first device, and lends them to the others for a call. So
+    the model and the optimizer are the ones that a single device uses, and the update is compiled
+    whole.
+    """
+
+    def __init__(
+        self, cluster: Cluster, accumulation_steps: int, variables: Sequence[keras.Variable]
+    ) -> None:
+        """`variables` must be all the variables that the functions read."""
         self.cluster, self.variables = cluster, variables
-        self._strategy, self._turns = cluster.strategy, turns
-        self.is_whole = cluster.replicas * turns == 1
+        self._strategy, self._accumulation_steps = cluster.strategy, accumulation_steps
+        self.is_whole = cluster.replicas * accumulation_steps == 1
 
     def joined(self, function: Function) -> Function:
-        """For a function with results for each row. Other workers take no part."""
+        """Compiles a function that returns a result for each row. Other workers take no part."""
         if self.is_whole:
             return compiled(function)
         on_device = self._with_lent_weights(function)
 
         @tf.function(autograph=False)
-        def turn(arguments: Any) -> Any:
+        def run_part(arguments: Any) -> Any:
             results = self._strategy.run(on_device, (self._weights(), arguments))
             return self._strategy.experimental_local_results(results)
 
@@ -184,27 +200,29 @@ class DataParallel:
             return None if parts[0] is None else tf.concat(parts, 0)
 
         def run(*arguments: Any) -> Any:
-            results = [result for share in self._split(arguments) for result in turn(share)]
+            results = [result for part in self._split(arguments) for result in run_part(part)]
             return tf.nest.map_structure(join, *results)
 
         return run
 
     def averaged(self, function: Function) -> Function:
-        """For a function whose results are means over its rows. Every worker must call it."""
+        """Compiles a function that returns means over its rows. Every worker must call it."""
         on_device = self._with_lent_weights(function)
 
         def add(total: Any, weights: list[tf.Tensor], arguments: Any) -> Any:
-            part = tf.nest.map_structure(lambda x: x / self._turns, on_device(weights, arguments))
+            part = tf.nest.map_structure(
+                lambda x: x / self._accumulation_steps, on_device(weights, arguments)
+            )
             return part if total is None else tf.nest.map_structure(tf.add, total, part)
 
         @tf.function(autograph=False)
-        def turn(total: Any, arguments: Any) -> Any:
+        def run_part(total: Any, arguments: Any) -> Any:
             return self._strategy.run(add, (total, self._weights(), arguments))
 
         def run(*arguments: Any) -> Any:
             total = None
-            for share in self._split(arguments):
-                total = turn(total, share)
+            for part in self._split(arguments):
+                total = run_part(total, part)
             return self.cluster.mean(total)
 
         return run
@@ -220,15 +238,13 @@ class DataParallel:
         return compiled(run)
 
     def _split(self, arguments: Any) -> Iterator[Any]:
-        """For each turn, the arguments of each of this worker's devices."""
+        """Yields, for each accumulation step, the arguments of each of this worker's devices."""
         devices = self.cluster.own_replicas
-        count = devices * self._turns
+        count = devices * self._accumulation_steps
         columns = [
             tf.split(x, count) if x.shape.rank > 1 else [x] * count
             for x in map(tf.convert_to_tensor, tf.nest.flatten(arguments))
         ]
-        shares = (tf.nest.pack_sequence_as(arguments, row) for row in zip(*columns, strict=True))
-        for _ in range(self._turns):  # It asks for its devices' values in order.
-            yield self._strategy.experimental_distribute_values_from_function(
-                lambda _: next(shares)
-            )
+        parts = (tf.nest.pack_sequence_as(arguments, row) for row in zip(*columns, strict=True))
+        for _ in range(self._accumulation_steps):  # It asks for its devices' values in order.
+            yield self._strategy.experimental_distribute_values_from_function(lambda _: next(parts))

@@ -13,7 +13,7 @@ from tfrl.errors import Error, InputError
 
 
 def users_module(name: str) -> ModuleType:
-    """Only for a name that the user has just given: a run folder must not run code."""
+    """Imports a module that the user has just named. A name from a run folder must not get here."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # Last, so that it hides no installed package.
     return importlib.import_module(name)
@@ -21,7 +21,7 @@ def users_module(name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def blamed(env: str) -> Iterator[None]:
-    """Around a Gymnasium environment's own code."""
+    """Turns an exception in a Gymnasium environment's own code into a message that locates it."""
     try:
         yield
     except (Error, MemoryError):
@@ -35,6 +35,7 @@ def blamed(env: str) -> Iterator[None]:
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Refuses to go on if any of these modules, which the extra installs, is missing."""
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise InputError(
             f"This needs {missing[0]}, from tfrl's `{extra}` extra. In a clone, install it with"

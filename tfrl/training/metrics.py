@@ -1,15 +1,14 @@
-"""A job's figures, as `metrics.jsonl` and as TensorBoard events.
+"""What a long job reports: its metrics, log and progress bars, and the timers behind them."""
 
-Progress bars on stderr, and the clocks of a long loop.
-"""
-
+import contextlib
 import io
+import logging
 import math
 import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,6 +23,7 @@ _FILE = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
+    """Returns the whole, well-formed rows of the folder's `metrics.jsonl`."""
     return list(filter(_is_row, appending.complete_rows(folder / _FILE)))
 
 
@@ -36,7 +36,10 @@ def _is_row(row: Any) -> bool:
 
 
 class MetricsWriter:
-    """It writes at once. TensorBoard's own writer has a thread, which a full disk would kill."""
+    """Appends each row of metrics to `metrics.jsonl` and to a TensorBoard event file, at once.
+
+    TensorBoard's own writer is not used, because it has a thread that a full disk would kill.
+    """
 
     def __init__(self, folder: Path, events: Path, resumed_step: int | None = None) -> None:
         """Rows beyond `resumed_step` describe work that was lost, and are dropped."""
@@ -51,8 +54,8 @@ class MetricsWriter:
         if resumed_step is not None:  # TensorBoard forgets what it has from this step on.
             self._add(step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         appending.append_row(self._rows, {"step": step, **finite})
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
         self._add(step=step, summary=Summary(value=scalars))
@@ -65,6 +68,38 @@ class MetricsWriter:
 
 SAVE_SECONDS = 60
 _TIMED_STEPS = 1000
+
+
+class _StderrHandler(logging.Handler):
+    """Writes log records around any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:
+            self.handleError(record)
+
+
+@contextlib.contextmanager
+def logging_to_stderr(command: str) -> Iterator[None]:
+    """Prints tfrl's log while the block runs, with the command's name before each line."""
+    handler = _StderrHandler()
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # Another process's bar may be on this line.
+    layout = clear + "[%(command)s] %(message)s"
+    handler.setFormatter(logging.Formatter(layout, defaults={"command": command}))
+    loggers = [logging.getLogger(package) for package in ("tfrl", "tfrl_server")]
+    before = [(logger, logger.level, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        for logger, level, propagate in before:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
 
 
 def progress_bar(
@@ -85,7 +120,7 @@ def progress_bar(
 
 
 class StepTimer:
-    """The median time between calls of `lap`."""
+    """Measures the time between calls of `lap`."""
 
     def __init__(self) -> None:
         self._last = time.perf_counter()
@@ -101,12 +136,12 @@ class StepTimer:
 
 
 def warm_median(seconds: list[float]) -> float:
-    """Without the first, which compiles."""
+    """Returns the median time, without the first, which includes compilation."""
     return statistics.median(seconds[1:] or seconds or [0.0])
 
 
 class SaveSchedule:
-    """Every `steps` steps, or once a minute if that is 0.
+    """Tells when to save: every `steps` steps, or once a minute if that is 0.
 
     From a shorter `first_seconds`, each pause is twice the last until they are a minute long.
     """

@@ -1,6 +1,8 @@
-"""One optimizer step that a non-finite gradient cannot spoil."""
+"""Gradient updates, which clip by the global norm and skip a gradient that is not finite."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,17 +13,31 @@ from tfrl.training.distribute import DataParallel, compiled
 Scalars = dict[str, tf.Tensor]
 
 
+@contextlib.contextmanager
+def seeded_initializers(seed: int) -> Iterator[None]:
+    """Makes the weights that are created in the block a function of `seed`.
+
+    Keras seeds each initializer from Python's `random`, whose state is put back afterwards.
+    """
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
 def adam(
     name: str, variables: Sequence[keras.Variable], rate: float, epsilon: float = 1e-7
 ) -> keras.Optimizer:
-    """Its state exists from the start, so that a checkpoint can fill it."""
+    """Returns a built Adam optimizer, whose state a checkpoint can fill."""
     optimizer = keras.optimizers.Adam(rate, epsilon=epsilon, name=name)
     optimizer.build(variables)
     return optimizer
 
 
 def moments(optimizers: Sequence[keras.Optimizer]) -> dict[str, keras.Variable]:
-    """What resuming needs of them, by name. Their rates come from the settings instead."""
+    """Returns the optimizers' state by path, without the learning rates, which are settings."""
     variables = [v for one in optimizers for v in one.variables if v is not one.learning_rate]
     return {variable.path: variable for variable in variables}
 
@@ -33,7 +49,7 @@ def apply_gradients(
     optimizer: keras.Optimizer,
     max_norm: float,
 ) -> tf.Tensor:
-    """Apply the clipped gradient, and return its norm before clipping.
+    """Applies the clipped gradient of `loss`, and returns its norm before clipping.
 
     If the loss or the gradient is not finite, nothing changes and the norm is not finite either.
     """
@@ -43,7 +59,7 @@ def apply_gradients(
 def in_turn(
     update: Callable[..., Scalars], inputs: tuple[Any, ...], names: Sequence[str]
 ) -> Scalars:
-    """`update(*inputs[n])` for each n in order, as one loop. Returns its float figures, stacked."""
+    """Calls `update` on each row of `inputs` in one graph loop, and stacks its metrics `names`."""
     signature = dict.fromkeys(names, tf.float32)
     return dict(
         tf.map_fn(
@@ -53,28 +69,32 @@ def in_turn(
 
 
 def make_train_step(
-    loss_of: Callable[[Any], tuple[tf.Tensor, Scalars]],
-    shares: DataParallel,
+    loss_fn: Callable[[Any], tuple[tf.Tensor, Scalars]],
+    parallel: DataParallel,
     optimizer: keras.Optimizer,
     max_norm: float,
 ) -> Callable[[Any], Scalars]:
-    """`descend` on a batch's mean loss. It adds `total_loss` and `gradient_norm` to the figures."""
-    variables = shares.variables
+    """Returns a compiled function that takes one gradient step on a batch.
 
-    def slopes(inputs: Any) -> tuple[list[tf.Tensor], Scalars]:
+    `loss_fn` returns the batch's mean loss and its metrics. The step returns those metrics, with
+    `total_loss` and `gradient_norm`.
+    """
+    variables = parallel.variables
+
+    def gradients_of(inputs: Any) -> tuple[list[tf.Tensor], Scalars]:
         with tf.GradientTape() as tape:
             tape.watch([variable.value for variable in variables])
-            loss, figures = loss_of(inputs)
-        return _gradients(tape, loss, variables), figures | {"total_loss": loss}
+            loss, metrics = loss_fn(inputs)
+        return _gradients(tape, loss, variables), metrics | {"total_loss": loss}
 
-    def apply(gradients: list[tf.Tensor], figures: Scalars) -> Scalars:
-        norm = _apply(figures["total_loss"], gradients, variables, optimizer, max_norm)
-        return figures | {"gradient_norm": norm}
+    def apply(gradients: list[tf.Tensor], metrics: Scalars) -> Scalars:
+        norm = _apply(metrics["total_loss"], gradients, variables, optimizer, max_norm)
+        return metrics | {"gradient_norm": norm}
 
-    if shares.is_whole:
-        return compiled(lambda inputs: apply(*slopes(inputs)))
-    mean_slopes, compiled_apply = shares.averaged(slopes), compiled(apply)
-    return lambda inputs: dict(compiled_apply(*mean_slopes(inputs)))
+    if parallel.is_whole:
+        return compiled(lambda inputs: apply(*gradients_of(inputs)))
+    mean_gradients_of, compiled_apply = parallel.averaged(gradients_of), compiled(apply)
+    return lambda inputs: dict(compiled_apply(*mean_gradients_of(inputs)))
 
 
 def _gradients(

@@ -1,8 +1,7 @@
-"""Ctrl-C, SIGTERM and a closed terminal as a request to stop at the next safe point.
+"""Signals and child processes.
 
-tfrl commands as child processes that do not outlive their parent.
-
-Worker processes for work that holds the interpreter's lock. They do not outlive their parent.
+A signal is a request to stop at the next safe point. No child, whether it runs a tfrl command or
+work that holds the interpreter's lock, outlives its parent.
 """
 
 import collections
@@ -34,13 +33,17 @@ class _Abandon(BaseException):
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """An event that the first signal sets. A second Ctrl-C interrupts at once."""
+def stop_requests(passes_on: bool = False) -> Iterator[threading.Event]:
+    """Yields an event that Ctrl-C, SIGTERM or a closed terminal sets. A second Ctrl-C interrupts.
+
+    With `passes_on`, the program's own handler gets the signal once the block has ended.
+    """
     stop = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield stop
         return
 
+    received: list[int] = []
     over, main_thread = threading.Event(), threading.get_ident()
 
     def request() -> None:
@@ -50,6 +53,7 @@ def stop_requests() -> Iterator[threading.Event]:
                 signal.pthread_kill(main_thread, signal.SIGTERM)
 
     def handle(number: int, frame: FrameType | None) -> None:
+        received.append(number)
         if not stop.is_set():
             # The interrupted code may hold the event's lock, so it is set from another thread.
             threading.Thread(target=request, daemon=True).start()
@@ -68,11 +72,13 @@ def stop_requests() -> Iterator[threading.Event]:
         over.set()
         for number, handler in zip(numbers, previous, strict=True):
             signal.signal(number, handler)
+        if passes_on and received:
+            signal.raise_signal(received[0])
 
 
 @contextlib.contextmanager
 def interruptible(name: str) -> Iterator[None]:
-    """Run a user's code that may hang. Soon after a request to stop, it raises `Interrupted`.
+    """Runs a user's code that may hang. Soon after a request to stop, it raises `Interrupted`.
 
     The code stays on the main thread, since it may set alarms of its own.
     """
@@ -99,7 +105,7 @@ def child(
     stderr: int | None = None,
     grace: int = 60,
 ) -> Iterator[Process]:
-    """Run `tfrl COMMAND`; on leaving, ask it to stop, and give it `grace` seconds for that.
+    """Runs `tfrl COMMAND`. When the block ends, it gets SIGTERM, and `grace` seconds to stop.
 
     It has a process group of its own, so Ctrl-C reaches only the parent, which stops its children
     in order.
@@ -127,7 +133,7 @@ def child(
 def kept_alive(
     name: str, start: Callable[[], contextlib.AbstractContextManager[Process]]
 ) -> Iterator["concurrent.futures.Future[int]"]:
-    """A child that is started again if it is killed. The future holds its last exit status."""
+    """Starts a child again whenever it is killed, and yields the future of its last exit status."""
     leaving = threading.Event()
 
     def keep() -> int:
@@ -151,13 +157,13 @@ def kept_alive(
 
 
 def failure(status: int, what: str) -> Error:
-    """A child's bad input is its parent's too."""
+    """Returns the error for a child's exit status. Its bad input is its parent's too."""
     kind = InputError if status == InputError.exit_status else Error
     return kind(f"{what} (status {status}); any message of its own is above.")
 
 
 def stop_with_parent() -> None:
-    """In a process that `child` started, turn the parent's death into SIGTERM, then an end."""
+    """In a process that `child` started, turns the parent's death into SIGTERM, then an exit."""
     grace = int(os.environ.pop(_LIFELINE, 0))
 
     def watch() -> None:
@@ -182,7 +188,10 @@ def processes_setting() -> Any:
 
 @contextlib.contextmanager
 def workers(count: int) -> Iterator[Map]:
-    """A `map` that any thread may call. Its functions' modules should not import TensorFlow."""
+    """Yields a `map` over `count` worker processes, which any thread may call.
+
+    The modules of the functions that it is given should not import TensorFlow.
+    """
     if (count := count or len(os.sched_getaffinity(0))) == 1:
         yield map
         return

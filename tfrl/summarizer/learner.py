@@ -1,0 +1,187 @@
+"""The summarizer as `train_loop` sees it: its objective, optimizer, checkpoints and early stop."""
+
+import dataclasses
+import logging
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import keras
+
+from tfrl.errors import NotFinite
+from tfrl.summarizer.actor_critic import ActorCritic, Critic
+from tfrl.summarizer.config import OptimizerConfig, RunConfig
+from tfrl.summarizer.data import TextBatch
+from tfrl.summarizer.objectives import Objective
+from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.run import SummarizerRun, TrainResult, checkpoint_metadata, config_of
+from tfrl.summarizer.scheduled_sampling import ScheduledSampling
+from tfrl.summarizer.self_critic import SelfCritic
+from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.devices import trimmed_if_grown
+from tfrl.training.distribute import DataParallel
+from tfrl.training.loop import Learner, Progress, StepResult
+from tfrl.training.metrics import StepTimer
+
+_log = logging.getLogger(__name__)
+
+
+def make_objective(
+    model: Seq2Seq,
+    tokenizer: Tokenizer,
+    config: RunConfig,
+    reward: Reward | None,
+    critic: Critic | None,
+    optimizer: keras.Optimizer | None = None,
+    parallel: DataParallel | None = None,
+) -> Objective:
+    """Returns the objective that `config` asks for. Without an optimizer, it only scores."""
+    options: dict[str, Any] = {"optimizer": optimizer, "parallel": parallel}
+    if optimizer and config.objective.sampling.scheduled_sampling:
+        options["teacher"] = ScheduledSampling(model, config.objective)
+    if config.objective.rl_method == "actor-critic":
+        assert reward and critic
+        return ActorCritic(model, config, reward, critic, tokenizer.match_ids, **options)
+    if config.objective.rl_method == "self-critic":
+        assert reward
+        return SelfCritic(model, config, reward, **options)
+    return Objective(model, config, **options)
+
+
+def make_optimizer(config: OptimizerConfig, model: Seq2Seq) -> keras.Optimizer:
+    """Returns a built optimizer, whose state a checkpoint can fill."""
+    if config.optimizer == "adam":
+        optimizer = keras.optimizers.Adam(config.lr, name="adam")
+    else:
+        start = config.adagrad_init_acc
+        optimizer = keras.optimizers.Adagrad(config.lr, start, epsilon=0.0, name="adagrad")
+    optimizer.build(model.trainable_variables)
+    return optimizer
+
+
+def learning_rate(config: RunConfig, step: int) -> float:
+    """Returns --lr, divided by the finished epochs of --train_size, and decayed by --lr_decay."""
+    settings, training = config.optimization, config.training
+    epochs = step * training.batch_size // settings.train_size if settings.train_size else 0
+    left = training.max_iter - step
+    return settings.lr / max(1, epochs) * left / max(left, settings.lr_decay * training.max_iter)
+
+
+class EvalJobHandle(Protocol):
+    """What the learner needs of the eval job that runs beside it."""
+
+    def check(self) -> None: ...
+
+    def wait_for_score(self, step: int, stop: threading.Event) -> None: ...
+
+
+class SummarizerLearner(Learner):
+    """Takes an objective's steps, and stops early when the eval job finds no better checkpoint."""
+
+    def __init__(
+        self,
+        run: SummarizerRun,
+        objective: Objective,
+        batches: Callable[[int], list[TextBatch]],
+        truncated: tuple[int, int],
+        eval_job: EvalJobHandle | None,
+        stop: threading.Event,
+    ) -> None:
+        """`batches` gives a step's batch of each corpus. `truncated` is for `TrainResult`."""
+        assert objective.optimizer
+        self._run, self._config, self._objective = run, run.config, objective
+        self._optimizer, self._cluster = objective.optimizer, objective.cluster
+        self._batches, self._eval_job, self._stop = batches, eval_job, stop
+        self._result = TrainResult(0, truncated_articles=truncated[0])
+        self._result.truncated_summaries = truncated[1]
+        self._timer = StepTimer()
+        self._has_stalled = False
+        self._last_scheduled: int | None = None  # The newest checkpoint that is to be scored.
+        # In lockstep, the eval job scores every scheduled checkpoint and no other. The best one,
+        # and the step at which training stops, then depend on neither timing nor interruptions.
+        training = self._config.training
+        must_repeat = training.early_stopping_patience or "eval" in run.provenance.automatic
+        self._in_lockstep = bool(eval_job and training.checkpoint_steps and must_repeat)
+
+    def step(self, step: int) -> StepResult:
+        has_stalled = self._consult_eval_job(step + 1)
+        self._optimizer.learning_rate = learning_rate(self._config, step)
+        try:
+            with trimmed_if_grown():
+                metrics = self._objective.step(self._batches(step), step)
+        except NotFinite:
+            metrics = {"gradient_norm": math.nan}
+        if is_finite := math.isfinite(metrics["gradient_norm"]):
+            self._result.loss = metrics["loss"]
+            self._result.critic_updates = int(metrics.get("critic_updates", 0))
+            if self._is_scheduled(step + 1):
+                self._last_scheduled = step + 1
+        else:
+            self._result.skipped_steps += 1
+        # It stops one step later, so that the eval job gets a new checkpoint marked as the last.
+        self._has_stalled = has_stalled and is_finite
+        metrics["seconds"] = self._timer.lap()
+        return StepResult(metrics, rows=[metrics])
+
+    def should_stop(self) -> bool:
+        return self._has_stalled
+
+    def state(self) -> Arrays:
+        return values(by_path([*self._objective.model.variables, *self._optimizer.variables]))
+
+    def metadata(self, progress: Progress) -> dict[str, Any]:
+        metadata = checkpoint_metadata(self._config, self.result(progress), progress.is_last)
+        if self._in_lockstep and not self._is_scheduled(progress.step):
+            metadata["follows"] = self._last_scheduled  # It is saved only to be resumed from.
+        return metadata
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Starts the optimizer afresh if its rule, or the kind of training, has changed."""
+
+        def kind(config: RunConfig) -> tuple[str, str]:
+            return config.optimization.optimizer, config.objective.rl_method
+
+        checkpoint.restore(by_path(self._objective.model.variables))
+        state = by_path(self._optimizer.variables)  # A restored best checkpoint has none.
+        if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
+            checkpoint.restore(state)
+        saved = TrainResult(**checkpoint.metadata["result"])
+        self._result = dataclasses.replace(
+            saved,
+            truncated_articles=self._result.truncated_articles,
+            truncated_summaries=self._result.truncated_summaries,
+        )
+        self._last_scheduled = checkpoint.metadata.get("follows", checkpoint.step)
+
+    def result(self, progress: Progress) -> TrainResult:
+        return dataclasses.replace(
+            self._result,
+            step=progress.step,
+            stopped_early=progress.stopped_early,
+            seconds_per_step=self._timer.median(),
+        )
+
+    def _is_scheduled(self, step: int) -> bool:
+        """Tells whether the eval job ranks a checkpoint of this step."""
+        period = self._config.training.checkpoint_steps
+        return not period or step % period == 0 or step == self._config.training.max_iter
+
+    def _consult_eval_job(self, coming_step: int) -> bool:
+        """Tells whether the best checkpoint is --early_stopping_patience checkpoints old."""
+        is_scheduled = self._is_scheduled(coming_step)
+        with self._cluster.all_or_none():
+            if self._eval_job:
+                if self._in_lockstep and is_scheduled and self._last_scheduled is not None:
+                    self._eval_job.wait_for_score(self._last_scheduled, self._stop)
+                self._eval_job.check()
+        patience = self._config.training.early_stopping_patience
+        if not (patience and is_scheduled) or coming_step == self._config.training.max_iter:
+            return False
+        best = self._run.ranked()
+        is_comparable = best.state.objective == self._config.objective_name
+        has_stalled = self._cluster.is_chief and is_comparable and best.state.since_best >= patience
+        if has_stalled:
+            _log.info("Stopping early: %s was best at step %d.", best.metric, best.ranking()[0])
+        return self._cluster.reduce_any(has_stalled)

@@ -1,0 +1,357 @@
+"""Resolves the settings of `tfrl train`, and refuses those that the run cannot take.
+
+This is the only part of training that knows which flags were given. It merges them with a resumed
+run's own settings, those of --init_from's model, and the defaults that follow the corpus. It writes
+nothing.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tfrl.critic.config import CriticConfig
+from tfrl.critic.local_server import critic_folder
+from tfrl.errors import InputError
+from tfrl.files.guards import is_locked
+from tfrl.settings import differences
+from tfrl.summarizer import defaults
+from tfrl.summarizer.config import RunConfig, TrainingJob
+from tfrl.summarizer.config_checks import check
+from tfrl.summarizer.rewards import Reward, load_reward
+from tfrl.summarizer.run import Provenance, SummarizerRun, TrainResult, config_of
+from tfrl.text.dataset import Dataset
+from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.devices import CPU
+from tfrl.training.distribute import Cluster
+
+_log = logging.getLogger(__name__)
+
+Flags = Mapping[str, Any]
+_AUTO_MODEL = {"hidden_dim": 96}
+
+
+@dataclasses.dataclass
+class TrainingPlan:
+    """Everything that one start of training is to do, after all checks."""
+
+    job: TrainingJob
+    run: SummarizerRun
+    origin: SummarizerRun | None  # The run whose weights it starts from: itself, another, or none.
+    config: RunConfig
+    provenance: Provenance
+    reward: Reward | None  # None for a function of the user's that the command line does not name.
+    finished: TrainResult | None  # The run's result, if no step is left to take.
+    # The run's data, then TransferRL's target corpus if there is one. A finished run may need none.
+    datasets: list[Dataset] = dataclasses.field(default_factory=list)
+    starts_eval_job: bool = False
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.origin is self.run
+
+    def offered_vocabulary(self) -> Vocabulary:
+        """Returns the words of --vocab_path, or else those of the data."""
+        if self.job.vocab_path:
+            return Vocabulary.read(Path(self.job.vocab_path), self.job.data.reading.files.encoding)
+        return self.datasets[0].vocabulary
+
+    def offered_fingerprint(self) -> str:
+        """Returns the fingerprint of the data's words, which need not be the run's own."""
+        dataset, size = self.datasets[0], self.config.model.architecture.vocab_size
+        return dataset.vocabulary.truncate(size).fingerprint() if dataset.has_vocabulary else ""
+
+    def how_to_go_on(self) -> str:
+        """Returns the start of a sentence that says how to train a finished run further."""
+        assert self.finished
+        is_users_patience = "early_stopping_patience" not in self.run.provenance.automatic
+        if self.finished.stopped_early and is_users_patience:
+            return "Raise --early_stopping_patience"
+        return f"Give a --max_iter above {self.finished.step}"
+
+
+def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> TrainingPlan:
+    """Returns the plan for the flags that the command line and its recipe give.
+
+    A new run with no recipe takes the flags that are not given from its corpus. A worker other than
+    the chief first waits here until the chief has written the run's folder.
+    """
+    job = TrainingJob.from_flat(given)
+    run = SummarizerRun(job.location.path)
+    if cluster.is_chief:
+        run.check_writable()
+    else:
+        cluster.barrier()
+    origin = _origin(run, job)
+    provenance = _provenance(run.provenance if origin is run else None, job, given)
+    config = _config(run, origin, provenance, given)
+    _check_job(job, config, origin, is_resumed=origin is run)
+    _warn_of_unused_critic_flags(job, given)
+    finished = _finished(run, job, config) if origin is run else None
+    plan = TrainingPlan(job, run, origin, config, provenance, _reward(config, given), finished)
+
+    if job.data.data_path or job.eval or not finished or _owes_evaluation(plan):
+        plan.datasets = _datasets(plan)
+    if plan.is_resumed:
+        _check_resume(plan)
+    elif job.auto_size:
+        _size_for_auto(plan, given)
+    elif not has_recipe and "auto_size" not in given:
+        _take_defaults(plan, given)
+    plan.starts_eval_job = job.eval if "eval" in given else _evaluates_by_default(plan)
+    _check_cluster(cluster, plan.config, run)
+    return plan
+
+
+def _origin(run: SummarizerRun, job: TrainingJob) -> SummarizerRun | None:
+    if run.checkpoints.steps():
+        return run
+    if run.ranked().checkpoints.steps():
+        raise InputError(
+            f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
+            " Change --exp_name; --init_from can continue from them."
+        )
+    return SummarizerRun(Path(job.init_from)) if job.init_from else None
+
+
+def _provenance(resumed: Provenance | None, job: TrainingJob, given: Flags) -> Provenance:
+    """Records where a new run starts from. A resumed run refuses another starting point."""
+    starts = {
+        name: [path, str(Path(path).resolve())] if path else []
+        for name, path in (("init_from", job.init_from), ("embedding", job.embedding))
+    }
+    provenance = resumed or Provenance(starts)
+    for name, asked in starts.items():
+        recorded = provenance.starts.get(name, asked)
+        if asked and not set(asked) & set(recorded):
+            was = f"with --{name}={recorded[-1]}" if recorded else f"without --{name}"
+            raise InputError(
+                f"The run {job.location.path} was started {was}, so it cannot take"
+                f" --{name}={asked[0]}. Leave that out to resume it, or change --exp_name."
+            )
+    if job.eval_data_path:
+        provenance = replace(provenance, eval_data_path=str(Path(job.eval_data_path).absolute()))
+    if "early_stopping_patience" in given:  # From now on it is the user's choice.
+        automatic = [name for name in provenance.automatic if name != "early_stopping_patience"]
+        provenance = replace(provenance, automatic=automatic)
+    return provenance
+
+
+def _config(
+    run: SummarizerRun, origin: SummarizerRun | None, provenance: Provenance, given: Flags
+) -> RunConfig:
+    if origin is run:
+        config = run.config_with(given)
+        if "max_iter" in given and "early_stopping_patience" in provenance.automatic:
+            config = config.overridden({"early_stopping_patience": 0})  # Train it in full.
+    elif origin:  # What describes its model carries over, but not what describes its training.
+        inherited = origin.config_with(given, free=["vocab_size"])
+        config = RunConfig.from_flat(given)
+        config = dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+    else:
+        config = RunConfig.from_flat(given)
+    check(config, given)
+    target = config.objective.transfer.target.partial_data_path
+    return config.overridden({"partial_data_path": target and str(Path(target).absolute())})
+
+
+def _reward(config: RunConfig, given: Flags) -> Reward | None:
+    """Loads the reward even without RL, so that a wrong name shows at once."""
+    reward = load_reward(config.objective.reward, given.get("reward_function"))
+    if not reward and config.objective.rl_method:
+        raise InputError(
+            f"The run's reward is {config.objective.reward.reward_function}, and code is never"
+            " loaded on a run folder's word. Give --reward_function again."
+        )
+    return reward
+
+
+def _finished(run: SummarizerRun, job: TrainingJob, config: RunConfig) -> TrainResult | None:
+    if job.dqn_pretrain or not (latest := run.latest()):
+        return None
+    result, training = TrainResult(**latest.metadata["result"]), config.training
+    patience = config_of(latest).training.early_stopping_patience
+    has_stopped = result.stopped_early and patience == training.early_stopping_patience
+    return result if has_stopped or result.step >= training.max_iter else None
+
+
+def _datasets(plan: TrainingPlan) -> list[Dataset]:
+    data, target = plan.job.data, plan.config.objective.transfer.target.partial_data_path
+    own = plan.run.dataset(data) if plan.is_resumed else Dataset(data.data_path, data.reading)
+    return [own, Dataset(target, data.reading)] if target else [own]
+
+
+# The eval job.
+
+
+def _has_validation(plan: TrainingPlan) -> bool:
+    own, *targets = (dataset.has("valid") for dataset in plan.datasets)
+    return bool(own or plan.provenance.eval_data_path) and all(targets)
+
+
+def _owes_evaluation(plan: TrainingPlan) -> bool:
+    """Tells whether a default run was stopped between its last checkpoint and that one's score."""
+    if not plan.finished or "eval" not in plan.provenance.automatic:
+        return False
+    return plan.run.has_data and plan.run.ranked().state.last_step < plan.finished.step
+
+
+def _evaluates_by_default(plan: TrainingPlan) -> bool:
+    if "eval" not in plan.provenance.automatic or plan.job.dqn_pretrain:
+        return False
+    return (not plan.finished or _owes_evaluation(plan)) and _has_validation(plan)
+
+
+# Settings that follow the corpus. Given flags always win.
+
+
+def _size_for_auto(plan: TrainingPlan, given: Flags) -> None:
+    """Chooses the sizes and the schedule of `--config=auto`."""
+    corpus, sizes = plan.datasets[0].training_tokens, {}
+    if not plan.origin:
+        sizes = _AUTO_MODEL | defaults.model_sizes(corpus, plan.offered_vocabulary())
+    lengths = plan.config.decoding.lengths.overridden({**sizes, **given})
+    is_tuning = bool(plan.origin and plan.config.objective.rl_method)
+    _choose(plan, sizes | defaults.schedule(len(corpus), lengths, is_tuning), given)
+
+
+def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
+    """Chooses every flag of a run that has no recipe, and records which those were."""
+    dataset, origin = plan.datasets[0], plan.origin
+    corpus, is_rl = dataset.training_tokens, bool(plan.config.objective.rl_method)
+    is_same_corpus = origin is not None and origin.was_trained_on(dataset)
+    if origin:
+        chosen = defaults.fine_tuning_defaults(corpus, is_same_corpus, is_rl)
+    else:
+        chosen = defaults.model_defaults(corpus, plan.offered_vocabulary())
+    is_continuation = is_same_corpus or bool(origin and is_rl)
+    chosen |= defaults.training_defaults(len(corpus), given, is_continuation)
+    if not _has_validation(plan):
+        _log.info(
+            "There is no validation split, so no best checkpoint is chosen and training does"
+            " not stop early. `tfrl prepare` makes one."
+        )
+    elif given.get("eval", True):
+        if eval_data_path := plan.provenance.eval_data_path:
+            dataset = Dataset(eval_data_path, plan.job.data.reading)
+        config, examples = plan.config.overridden({**chosen, **given}), dataset.examples("valid")
+        chosen |= {"eval": True} | defaults.eval_defaults(config, len(examples), given)
+    automatic = _choose(plan, chosen, given)
+    check(plan.config, {})
+    if given.get("eval"):
+        automatic.append("eval")
+    plan.provenance = replace(plan.provenance, automatic=automatic)
+
+
+def _choose(plan: TrainingPlan, chosen: Flags, given: Flags) -> list[str]:
+    """Sets and prints the chosen flags that are not given, and returns their names."""
+    chosen = {name: value for name, value in chosen.items() if name not in given}
+    _log.info("Sized to the corpus: %s", " ".join(f"--{k}={v}" for k, v in chosen.items()))
+    plan.config = plan.config.overridden(chosen)
+    return list(chosen)
+
+
+# Checks.
+
+
+def _check_resume(plan: TrainingPlan) -> None:
+    """Refuses another reward or vocabulary, and any change to a run that is finished."""
+    run, job, config = plan.run, plan.job, plan.config
+    latest = run.latest()
+    assert latest
+    before, after = config_of(latest).objective, config.objective
+    # A run that comes from maximum likelihood may take up any reward.
+    if before.rl_method and after.rl_method and before.reward != after.reward:
+        raise InputError(
+            f"The run {run.path} differs: its {differences(before.reward.flat(), after.flat())}."
+            f" Give that one, or change --exp_name and give --init_from={run.path}."
+        )
+    _check_vocabulary(plan)
+    if not plan.finished:
+        return
+    # Another architecture has been refused already, and the eval job does use its own flags.
+    free = [*config.model.architecture.flat(), *(config.evaluation.flat() if job.eval else ())]
+    if config.training.max_iter == plan.finished.step:  # The given end is where the run stands.
+        free += ["max_iter", "early_stopping_patience"]
+    run.check_changes(config, plan.how_to_go_on(), free)
+    is_known = bool(run.provenance.data_digest) or run.has_data
+    if job.data.data_path and is_known and not run.was_trained_on(plan.datasets[0]):
+        raise InputError(
+            f"The run {run.path} is finished, and was trained on other pairs than"
+            f" --data_path={job.data.data_path} has. {plan.how_to_go_on()} to go on with these, or"
+            " change --exp_name to start a new run."
+        )
+
+
+def _check_vocabulary(plan: TrainingPlan) -> None:
+    run, job, size = plan.run, plan.job, plan.config.model.architecture.vocab_size
+    if job.vocab_path:
+        if clash := run.vocabulary.difference(plan.offered_vocabulary().truncate(size)):
+            raise InputError(
+                f"{job.vocab_path} is not the vocabulary of {run.path}, whose {clash}."
+                " Leave it out."
+            )
+        return
+    if job.keep_vocabulary or not plan.datasets or not plan.datasets[0].has_vocabulary:
+        return
+    # A run that began with other words may go on with the data that it began with.
+    if run.settings.data_vocabulary in (None, plan.offered_fingerprint()):
+        return
+    if clash := run.vocabulary.difference(plan.offered_vocabulary().truncate(size)):
+        raise InputError(
+            f"{plan.datasets[0].path} has another vocabulary than {run.path}, whose {clash}. Add"
+            f" --keep_vocabulary, or change --exp_name and give --init_from={run.path}."
+        )
+
+
+def _check_job(
+    job: TrainingJob, config: RunConfig, origin: SummarizerRun | None, is_resumed: bool
+) -> None:
+    needs_critic = {
+        "critic_address": job.critic.critic_address,
+        "critic_id": job.critic.critic_id,
+        "dqn_pretrain": job.dqn_pretrain,
+    }
+    for name, is_given in needs_critic.items():
+        if is_given and not config.objective.actor.ac_training:
+            raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
+    if job.keep_vocabulary and (job.vocab_path or not origin):
+        raise InputError(
+            "--keep_vocabulary needs --init_from or a run to resume, and no --vocab_path."
+        )
+    if job.dqn_gpu_num != CPU and not config.objective.actor.ac_training:
+        _log.warning("Without --ac_training, --dqn_gpu_num has no effect.")
+    if job.dqn_pretrain_steps != TrainingJob().dqn_pretrain_steps and not job.dqn_pretrain:
+        _log.warning("Without --dqn_pretrain, --dqn_pretrain_steps has no effect.")
+    if job.embedding and is_resumed:
+        _log.info("The run has its embeddings already, so --embedding is not read again.")
+    elif job.embedding and origin:
+        raise InputError("--embedding would replace what --init_from has learnt. Give one of them.")
+
+
+def _warn_of_unused_critic_flags(job: TrainingJob, given: Flags) -> None:
+    changed = CriticConfig.from_flat(given).flat().items() - CriticConfig().flat().items()
+    unused = sorted({name for name, _ in changed} - {"sampling_probability"})
+    unused += given.keys() & {"dqn_gpu_num"}
+    if unused and (job.critic.critic_address or is_locked(critic_folder(job.location.path))):
+        flags = ", --".join(unused)
+        _log.warning("A running server keeps its own settings. Give it --%s instead.", flags)
+
+
+def _check_cluster(cluster: Cluster, config: RunConfig, run: SummarizerRun) -> None:
+    size, accumulation_steps = config.training.batch_size, config.training.accumulate_steps
+    if size % (parts := cluster.replicas * accumulation_steps):
+        raise InputError(
+            f"--batch_size={size} does not split evenly over {cluster.replicas} device(s) and"
+            f" --accumulate_steps={accumulation_steps}. Make it a multiple of {parts}."
+        )
+    if cluster.is_chief:
+        return
+    if not run.checkpoints.folder.is_dir():
+        raise InputError(f"{run.path} is not the first worker's folder. Share one --log_root.")
+    is_finished = max(run.checkpoints.steps(), default=0) >= config.training.max_iter
+    if not is_finished and (clash := differences(run.config.flat(), config.flat())):
+        raise InputError(f"The first worker differs: its {clash}. Give all the same flags.")
