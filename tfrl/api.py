@@ -14,7 +14,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +23,7 @@ from tfrl.errors import Error, InputError, explained
 from tfrl.files.writing import scratch_beside
 from tfrl.flags import FlagParser
 from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.summarizer.config import MEMORY_ADVICE, TrainingJob, TrainOptions
+from tfrl.summarizer.config import MEMORY_ADVICE, ModelChoice, TrainingJob, TrainOptions
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example
 from tfrl.text.patterns import clean_text
@@ -157,49 +157,100 @@ def _corpus_path(corpus: Any, job: TrainingJob) -> Iterator[str | os.PathLike[st
         raise
 
 
-_PLACES_SHOWN = 20
+_INDICES_SHOWN = 20
 
 
 class Summarizer:
+    """A trained summarizer, which is loaded once and can then be called any number of times."""
+
     def __init__(
         self,
         run: str | os.PathLike[str],
         *,
+        decode_from: Literal["eval", "train"] = "eval",
         beam_size: int | None = None,
         max_enc_steps: int | None = None,
         max_dec_steps: int | None = None,
         min_dec_steps: int | None = None,
+        length_penalty: float | None = None,
+        avoid_trigrams: bool | None = None,
+        avoid_repeats: bool | None = None,
     ) -> None:
-        """Loads a run's best checkpoint, else its latest. The defaults are the run's."""
-        from tfrl.summarizer import inference
+        """Loads a run. The options are `tfrl summarize`'s, and None keeps the run's own value.
 
-        given = {
+        Args:
+            run: The run's folder.
+            decode_from: "eval" takes the best checkpoint if there is one, and "train" the latest.
+            beam_size: The hypotheses that are kept per article. 1 is greedy decoding.
+            max_enc_steps: Articles are truncated to this many tokens.
+            max_dec_steps: Summaries are truncated to this many tokens.
+            min_dec_steps: The fewest tokens that a summary may have.
+            length_penalty: Summaries rank by log-probability over their length to this power.
+            avoid_trigrams: Whether no three tokens in a row may occur twice in a summary.
+            avoid_repeats: Whether a token or a pair of tokens may not follow itself, unless it
+                does so in the article.
+        """
+        import_keras()
+        from tfrl.summarizer import inference
+        from tfrl.summarizer.run import SummarizerRun
+
+        options = {
             "beam_size": beam_size,
             "max_enc_steps": max_enc_steps,
             "max_dec_steps": max_dec_steps,
             "min_dec_steps": min_dec_steps,
+            "length_penalty": length_penalty,
+            "avoid_trigrams": avoid_trigrams,
+            "avoid_repeats": avoid_repeats,
         }
-        overrides = {name: value for name, value in given.items() if value is not None}
-        self._summarizer = inference.Summarizer(Path(run), True, overrides, is_reused=True)
+        given = {name: value for name, value in options.items() if value is not None}
+        run_dir = SummarizerRun(Path(run))
+        config = run_dir.config_with(given).decoding
+        checkpoint = run_dir.choose(ModelChoice(decode_from=decode_from).prefers_best).checkpoint
+        self._summarizer = inference.Summarizer(run_dir, checkpoint, config, fixed_shapes=True)
 
-    def summarize(self, articles: Sequence[str]) -> list[str]:
-        """Return a summary for each, in order. An empty article's is empty.
+    @overload
+    def summarize(
+        self, articles: Sequence[str], *, return_scores: Literal[False] = False
+    ) -> list[str]: ...
 
-        A `UserWarning` says which articles or summaries were truncated, if any were.
+    @overload
+    def summarize(
+        self, articles: Sequence[str], *, return_scores: Literal[True]
+    ) -> tuple[list[str], list[float]]: ...
+
+    @overload
+    def summarize(
+        self, articles: Sequence[str], *, return_scores: bool
+    ) -> list[str] | tuple[list[str], list[float]]: ...
+
+    def summarize(
+        self, articles: Sequence[str], *, return_scores: bool = False
+    ) -> list[str] | tuple[list[str], list[float]]:
+        """Returns a summary of each article, in order, or with `return_scores` also their scores.
+
+        A score is the summary's log-probability, divided by its length to the power
+        `length_penalty`. An empty article has an empty summary, whose score is 0. A `UserWarning`
+        says which articles or summaries were truncated, if any were.
         """
-        from tfrl.summarizer.inference import truncation_notice
+        from tfrl.summarizer.inference import count_truncated, truncation_notice, warn_if_alike
 
         examples = [Example("", clean_text(text)) for text in _texts("articles", articles)]
-        if not examples:
-            return []
-        decoded = self._summarizer(examples)
-        long, unfinished = decoded.truncated_articles, decoded.truncated_summaries
-        counts = sum(long), sum(unfinished), len(examples)
-        if notice := truncation_notice(*counts, self._summarizer.lengths):
-            places = [str(n) for n in range(len(examples)) if long[n] or unfinished[n]]
-            shown = ", ".join(places[:_PLACES_SHOWN]) + ", ..." * (len(places) > _PLACES_SHOWN)
-            warnings.warn(f"{notice} Their indices: {shown}.", stacklevel=2)
-        return [summary.text for summary in decoded.summaries]
+        batches = self._summarizer.summarize(examples) if examples else ()
+        results = [result for batch in batches for result in batch]
+        summaries = [result.summary for result in results]
+        warn_if_alike(examples, summaries)
+        lengths = self._summarizer.config.lengths
+        if notice := truncation_notice(*count_truncated(results), len(results), lengths):
+            indices = [
+                str(index)
+                for index, result in enumerate(results)
+                if result.is_article_truncated or result.is_summary_truncated
+            ]
+            if len(indices) > _INDICES_SHOWN:
+                indices[_INDICES_SHOWN:] = ["..."]
+            warnings.warn(f"{notice} Their indices: {', '.join(indices)}.", stacklevel=2)
+        return (summaries, [result.score for result in results]) if return_scores else summaries
 
 
 def rouge(

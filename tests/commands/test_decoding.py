@@ -1,3 +1,5 @@
+"""What `decode` and `summarize` write, with a model that has learnt the toy task."""
+
 import csv
 import re
 from pathlib import Path

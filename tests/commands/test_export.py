@@ -1,3 +1,5 @@
+"""An exported SavedModel gives what `summarize` gives, also without tfrl."""
+
 import json
 import subprocess
 import sys

@@ -38,8 +38,8 @@ def opened(browser):
     assert len(events) == 1, events
 
 
-def lit(example):
-    """The article's brightest word, by the colour that is drawn."""
+def most_attended(example):
+    """Returns the article's brightest word, going by the colour that is drawn."""
     alphas = example.locator(".article span").evaluate_all(
         "spans => spans.map(s => [+getComputedStyle(s).backgroundColor.match(/([\\d.]+)\\)/)[1],"
         " s.textContent])"
@@ -59,7 +59,7 @@ def test_pointing_at_a_word_shows_its_source_and_the_critics_values(tfrl, model,
         f"{decoded['rougeL']:.2f}" in page.locator("#rouge tr", has_text="Model").first.inner_text()
     )
     assert f"{decoded['lead']['rougeL']:.2f}" in page.locator("#rouge tr").nth(1).inner_text()
-    assert page.locator("#habits tr").count() == 4
+    assert page.locator("#ngram-stats tr").count() == 4
     assert page.locator("figure").count() == 3
 
     example, (name, _, thing) = page.locator(".example").first, rows[0]["abstract"].split()
@@ -68,7 +68,7 @@ def test_pointing_at_a_word_shows_its_source_and_the_critics_values(tfrl, model,
     words.nth(2).hover()
     assert shown.locator(".taken th").inner_text() == thing
     words.nth(0).focus()
-    assert lit(example) == name
+    assert most_attended(example) == name
     title, header, best, *_ = filter(None, shown.inner_text().splitlines())
     assert float(title.split()[-1]) < 0.5  # A name can only be copied.
     assert (header.split(), best.split()[0]) == (["Word", "P", "Q"], name.lower())
@@ -123,7 +123,7 @@ def test_curves_lie_between_round_ticks():
     assert flat.curves[0].points == [(25, 0)]
 
 
-def test_habits_count_n_grams():
+def test_ngram_stats_count_repeats_and_novelty():
     found = ngram_stats(["A b c.", "x"], ["a B c a b c d", ""])
     assert found == pytest.approx((3.5, 3 / 7, 1 / 5, 1 / 7, 2 / 6, 3 / 5))
 

@@ -1,5 +1,6 @@
-"""`summarize` destroys nothing, and loses nothing when it is stopped."""
+"""`summarize` destroys nothing and loses nothing when it is stopped, and Python gets the same."""
 
+import inspect
 import json
 import os
 import re
@@ -9,6 +10,8 @@ import signal
 import pytest
 
 from tests.support import Process, read_jsonl, toy_pairs, write_jsonl
+from tfrl import InputError, Summarizer
+from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.run import SummarizerRun
 
@@ -25,12 +28,12 @@ def no_model(monkeypatch):
 @pytest.fixture
 def interrupted(tfrl, monkeypatch):
     """Runs `summarize` with a Ctrl-C in its second batch."""
-    written = TextBatch.detokenize
+    detokenize = TextBatch.detokenize
 
-    def first_only(page, words):
-        if page.rows[0]:
+    def first_only(batch, ids):
+        if batch.rows[0]:
             raise KeyboardInterrupt
-        return written(page, words)
+        return detokenize(batch, ids)
 
     def run(*arguments, **flags):
         with monkeypatch.context() as patch:
@@ -158,3 +161,41 @@ def test_only_the_same_job_resumes(tfrl, tmp_path, model, interrupted, eager):
 def test_finished_summaries_are_printed_before_an_interruption(tmp_path, model, interrupted, eager):
     outcome = interrupted(write_jsonl(tmp_path / "a.jsonl", ROWS[:33]), model=model, beam_size=1)
     assert outcome.out.splitlines() == [row["abstract"] for row in ROWS[:32]]
+
+
+def test_python_takes_every_decoding_option(model):
+    parameters = inspect.signature(Summarizer).parameters
+    assert parameters.keys() == {"run", "decode_from", *DecodingConfig().flat()}
+    for name in parameters.keys() - {"run"}:  # One that was dropped would not be checked.
+        with pytest.raises(InputError, match=f"--{name} must be"):
+            Summarizer(model, **{name: "wrong"})
+
+
+@pytest.mark.filterwarnings("ignore:.*truncated")
+def test_python_gets_the_commands_summaries_and_scores(tfrl, tmp_path, model, eager):
+    articles = [ROWS[0]["article"], "", ROWS[1]["article"]]
+    source = write_jsonl(tmp_path / "a.jsonl", ({"article": text} for text in articles))
+    options = {"beam_size": 2, "min_dec_steps": 4, "length_penalty": 0.0, "avoid_repeats": True}
+    expected = tfrl("summarize", source, model=model, **options).json
+    summarizer = Summarizer(model, **options)
+    summaries, scores = summarizer.summarize(articles, return_scores=True)
+    assert summaries == expected["summaries"] != [ROWS[0]["abstract"], "", ROWS[1]["abstract"]]
+    assert scores == pytest.approx(expected["scores"], abs=1e-4)
+    assert scores[0] < scores[1] == 0
+    assert summarizer.summarize([], return_scores=True) == ([], [])
+
+
+def test_python_chooses_the_best_checkpoint_or_the_latest(tfrl, model, eager):
+    for file in (model / "train").glob("model.ckpt-150.*"):
+        file.rename(model / file.name)
+    assert tfrl("eval", "--once", log_root=model.parent, eval_examples=8).status == 0
+    for file in model.glob("model.ckpt-150.*"):
+        file.rename(model / "train" / file.name)
+
+    article, scores = ROWS[0]["article"], {}
+    for source in ("eval", "train"):
+        summarizer = Summarizer(model, decode_from=source, beam_size=1)
+        _, scores[source] = summarizer.summarize([article], return_scores=True)
+        command = tfrl("summarize", model=model, decode_from=source, beam_size=1, stdin=article)
+        assert scores[source] == pytest.approx(command.json["scores"], abs=1e-6)
+    assert scores["eval"] != pytest.approx(scores["train"], abs=1e-5)

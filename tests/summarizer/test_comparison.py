@@ -1,3 +1,5 @@
+"""`tfrl compare`: the bootstrap against closed forms, and the table of groups."""
+
 import numpy as np
 import pytest
 
@@ -11,12 +13,14 @@ def spread(first, second):
 
 
 def test_intervals_pair_the_examples_and_count_the_seeds():
-    random = np.random.default_rng(0)
-    hardness, noise, luck = 50 * random.normal(size=400), random.normal(size=400), np.arange(4.0)
-    same = np.tile(hardness, (4, 1))
+    rng = np.random.default_rng(0)
+    difficulty, noise, seed_effect = 50 * rng.normal(size=400), rng.normal(size=400), np.arange(4.0)
+    same = np.tile(difficulty, (4, 1))
     assert spread(same, same + 3) == pytest.approx(0, abs=1e-9)
     assert spread(same, same + noise) == pytest.approx(noise.std() / 20, rel=0.05)
-    assert spread(same, same + luck[:, None]) == pytest.approx(luck.std() / 2, rel=0.05)
+    assert spread(same, same + seed_effect[:, None]) == pytest.approx(
+        seed_effect.std() / 2, rel=0.05
+    )
 
 
 def decoded(folder, summary, reference="a b c d"):

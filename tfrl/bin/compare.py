@@ -15,7 +15,7 @@ from typing import Any
 from tfrl.bin.tables import comparison_table
 from tfrl.errors import InputError
 from tfrl.flags import Given
-from tfrl.interop.decode_outputs import RESULTS, decode_prefix
+from tfrl.interop.decode_outputs import RESULTS, find_folders
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, ModelChoice
 from tfrl.training.devices import gpu_setting, start_tensorflow
@@ -26,8 +26,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    runs: tuple[str, ...] = setting((), "A group, as LABEL:GLOB. Give it once per group.")
-    split: str = setting("test", "What is compared.", choices=("train", "valid", "test"))
+    runs: tuple[str, ...] = setting((), "A group of runs, as LABEL:GLOB. Give it once per group.")
+    split: str = setting(
+        "test", "The split that runs are compared on.", choices=("train", "valid", "test")
+    )
     gpu_num: int = gpu_setting()
 
 
@@ -39,10 +41,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         label, _, pattern = group.partition(":")
         if not label or not pattern:
             raise InputError(f"--runs={group} is not LABEL:GLOB, like 'MLE:runs/mle_*'.")
-        matches[label] = sorted({*matches.get(label, []), *_folders(pattern)})
+        matches[label] = sorted({*matches.get(label, []), *_expand(pattern)})
     if not all((path / RESULTS).is_file() for paths in matches.values() for path in paths):
         start_tensorflow(options.gpu_num)
-    groups = {name: [_decoded(p, options.split) for p in paths] for name, paths in matches.items()}
+    groups = {
+        label: [_output_folder(path, options.split) for path in paths]
+        for label, paths in matches.items()
+    }
     from tfrl.summarizer.compare import compare_folders
 
     result = compare_folders(groups)
@@ -52,7 +57,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     return {"groups": result}
 
 
-def _folders(pattern: str) -> list[Path]:
+def _expand(pattern: str) -> list[Path]:
+    """Returns the runs and the output folders of `decode` that a glob matches."""
     path = Path(pattern).expanduser()
     paths = [path] if path.exists() else map(Path, glob.glob(str(path)))  # noqa: PTH207
     found = [p for p in paths if (p / RESULTS).is_file() or (p / "settings.json").is_file()]
@@ -61,31 +67,25 @@ def _folders(pattern: str) -> list[Path]:
     return found
 
 
-def _decoded(folder: Path, split: str) -> Path:
-    if (folder / RESULTS).is_file():
-        return folder
-    from tfrl.summarizer.decode import Decoder, current_decoding
+def _output_folder(path: Path, split: str) -> Path:
+    """Returns an output folder as it is, and for a run the one with its current summaries."""
+    if (path / RESULTS).is_file():
+        return path
+    from tfrl.summarizer.decode import SplitDecoder, is_complete
     from tfrl.summarizer.run import SummarizerRun
 
-    run, job = SummarizerRun(folder), DecodeJob(ModelChoice(str(folder)), split=split)
-    if run.has_data and (decoder := Decoder(job, {})).dataset.has(split):
-        found = current_decoding(decoder)
-    else:
-        found = _only_decoding(folder, split, run.choose().checkpoint.step)
-    _log.info("Using %s.", found)
-    return found
-
-
-def _only_decoding(run: Path, split: str, step: int) -> Path:
-    """For a run whose own data is gone or has no such split, find its one other decoding."""
-    from tfrl.summarizer.decode import holds_result
-
-    names = (f"{decode_prefix(split)}*-ckpt-{step}{end}" for end in ("", "_*"))
-    folders = [folder for name in names for folder in run.glob(name) if holds_result(folder)]
+    run_dir, job = SummarizerRun(path), DecodeJob(ModelChoice(str(path)), split=split)
+    decoder = SplitDecoder(run_dir, job, run_dir.config.decoding) if run_dir.has_data else None
+    chosen = run_dir.choose()
+    if decoder and decoder.dataset.has(split):
+        folders = [decoder.find_or_decode(chosen)]
+    else:  # The run's only decoding of other data stands in.
+        folders = list(filter(is_complete, find_folders(path, split, chosen.checkpoint.step)))
     if len(folders) != 1:
         raise InputError(
-            f"{run}: its own data gives no {split} split, and step {step} has {len(folders)}"
-            f" current decodings of other data. Run `tfrl decode {run_flags(run)} --data_path=...`,"
-            " and give --runs the folder that it writes."
+            f"{path}: its own data gives no {split} split, and step {chosen.checkpoint.step} has"
+            f" {len(folders)} current decodings of other data. Run `tfrl decode {run_flags(path)}"
+            " --data_path=...`, and give --runs the folder that it writes."
         )
+    _log.info("Using %s.", folders[0])
     return folders[0]

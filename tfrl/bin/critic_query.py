@@ -20,24 +20,26 @@ class Options(Settings):
     server: CriticAddress = CriticAddress()
     article: str = setting("", "The text that is being summarized.")
     prefix: str = setting("", "The summary so far.")
-    reference: str = setting("", "The right summary, if it is known.")
+    reference: str = setting("", "The reference summary, if it is known.")
     top_k: int = setting(10, "How many words to show.", at_least=1, at_most=1000)
-    by_q: bool = setting(False, "Take the words with the highest Q, from a vocabulary-wide critic.")
+    by_q: bool = setting(
+        False, "Show the words with the highest Q instead. This needs a vocabulary-wide critic."
+    )
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(article=options.article)
     start_tensorflow()
-    from tfrl.summarizer.guided_decoding import Question, next_words
+    from tfrl.summarizer.guided_decoding import NextTokenQuery, next_tokens
     from tfrl.summarizer.run import SummarizerRun
 
-    folder, server = SummarizerRun(options.choice.path), options.server
-    model = folder.load_model(folder.choose(options.choice.prefers_best).checkpoint)
-    server = find_server(server, folder.path)
-    question = Question(
+    run_dir = SummarizerRun(options.choice.path)
+    model = run_dir.load_model(run_dir.choose(options.choice.prefers_best).checkpoint)
+    server = find_server(options.server, run_dir.path)
+    query = NextTokenQuery(
         options.article, options.prefix, options.reference, options.top_k, options.by_q
     )
-    actions = next_words(folder, model, question, server)
+    actions = next_tokens(run_dir, model, query, server)
     width = max(len("word"), *(len(action.token) for action in actions))
     print(f"{'word':{width}}  probability       Q")
     for action in actions:

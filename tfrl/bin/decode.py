@@ -4,19 +4,24 @@ import dataclasses
 from typing import Any
 
 from tfrl.bin.tables import rouge_table
+from tfrl.errors import InputError
 from tfrl.flags import Given
+from tfrl.interop.decode_outputs import ATTENTION_FILE
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodeJob, DecodingConfig, RewardConfig
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
+EXAMPLE = "tfrl decode --model=runs/mine --split=test --beam_size=4"
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
     job: DecodeJob = DecodeJob()
-    continuous: bool = setting(False, "Show random articles' summaries until stopped; no scores.")
+    continuous: bool = setting(
+        False, "Show random articles' summaries until stopped, and score nothing."
+    )
     reward: RewardConfig = RewardConfig()
     decoding: DecodingConfig = DecodingConfig()
     gpu_num: int = gpu_setting()
@@ -24,32 +29,46 @@ class Options(Settings):
 
 @memory_advice("Lower --beam_size, --max_enc_steps or --max_dec_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    start_tensorflow(options.gpu_num)
-    from tfrl.summarizer.decode import Decoder, decode, watch
-    from tfrl.summarizer.inference import truncation_notice
-
     is_guided = options.job.guided or bool(options.job.critic.critic_address)
-    decoder = Decoder(dataclasses.replace(options.job, guided=is_guided), given.values)
+    job = dataclasses.replace(options.job, guided=is_guided)
+    for name in ("critic_weight", "critic_id"):
+        if name in given.values and not is_guided:
+            raise InputError(f"--{name} needs --guided. Add that, or leave this out.")
+    start_tensorflow(options.gpu_num)
+    from tfrl.summarizer.decode import SplitDecoder
+    from tfrl.summarizer.explain import decode_continuously
+    from tfrl.summarizer.inference import truncation_notice
+    from tfrl.summarizer.rewards import load_reward
+    from tfrl.summarizer.run import SummarizerRun
+
+    run_dir = SummarizerRun(job.choice.path)
+    config = run_dir.config_with(given.values).decoding
+    reward = None
+    if "reward_function" in given.values:
+        reward = load_reward(options.reward, options.reward.reward_function)
+    decoder = SplitDecoder(run_dir, job, config, reward)
     if options.continuous:
         with stop_requests() as stop:
-            return watch(decoder, stop)
-    report = decode(decoder)
-    search = " The critic guided the search." * is_guided
-    print(f"{report.examples:,} {decoder.split} examples; {report.scoring}.{search}")
-    counts = report.truncated_articles, report.truncated_summaries, report.examples
-    if notice := truncation_notice(*counts, decoder.config.lengths):
+            count = decode_continuously(decoder, stop)
+        return {"examples": count, "output_dir": str(run_dir.path / ATTENTION_FILE.parent)}
+
+    result = decoder.decode(run_dir.choose(job.choice.prefers_best))
+    guidance = " The critic guided the search." if is_guided else ""
+    print(f"{result.examples:,} {decoder.split} examples; {result.scoring}.{guidance}")
+    truncated = result.truncated_articles, result.truncated_summaries
+    if notice := truncation_notice(*truncated, result.examples, config.lengths):
         print(notice)
-    print(rouge_table({f"Lead ({report.lead_rule})": report.lead, "Model": report.model}))
-    if "reward" in report.model:
-        print(f"Mean of {options.reward.reward_function}: {report.model['reward']:.4f}")
-    print(f"Summaries are in {report.output_dir}")
-    return report.model | {
-        "lead": report.lead | {"rule": report.lead_rule},
-        "examples": report.examples,
+    print(rouge_table({f"Lead ({result.lead_rule})": result.lead_metrics, "Model": result.metrics}))
+    if "reward" in result.metrics:
+        print(f"Mean of {options.reward.reward_function}: {result.metrics['reward']:.4f}")
+    print(f"Summaries are in {result.output_dir}")
+    return result.metrics | {
+        "lead": result.lead_metrics | {"rule": result.lead_rule},
+        "examples": result.examples,
         "split": decoder.split,
-        "truncated_articles": report.truncated_articles,
-        "truncated_summaries": report.truncated_summaries,
-        "step": report.step,
-        "seconds_per_article": report.seconds_per_article,
-        "output_dir": str(report.output_dir),
+        "truncated_articles": result.truncated_articles,
+        "truncated_summaries": result.truncated_summaries,
+        "step": result.step,
+        "seconds_per_article": result.seconds_per_article,
+        "output_dir": str(result.output_dir),
     }

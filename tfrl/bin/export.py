@@ -11,13 +11,14 @@ from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.training.devices import start_tensorflow
 
+EXAMPLE = "tfrl export --model=runs/mine --output_dir=serving/mine"
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
-    output_dir: str = setting("", "The folder of the model's versions.")
+    output_dir: str = setting("", "The folder that holds the model's numbered versions.")
     decoding: DecodingConfig = DecodingConfig()
 
 
@@ -27,9 +28,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.summarizer.export import export
     from tfrl.summarizer.run import SummarizerRun
 
-    folder = SummarizerRun(options.choice.path)
-    config = folder.config_with(given.values).decoding
-    version = export(folder, options.choice.prefers_best, config, Path(options.output_dir))
+    run_dir = SummarizerRun(options.choice.path)
+    config = run_dir.config_with(given.values).decoding
+    checkpoint = run_dir.choose(options.choice.prefers_best).checkpoint
+    version = export(run_dir, checkpoint, config, Path(options.output_dir))
     print(
         f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores`,"
         " `truncated` and `summary_truncated`."

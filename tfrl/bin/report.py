@@ -22,7 +22,9 @@ class Options(Settings):
     output: str = setting("", "The page to write; by default report.html in the run's folder.")
     examples: int = setting(10, "How many summaries or proofs to show.", at_least=1, at_most=200)
     data: DataOptions = DataOptions()
-    split: str = setting("test", "What to summarize.", choices=("train", "valid", "test"))
+    split: str = setting(
+        "test", "The split that a summarizer is scored on.", choices=("train", "valid", "test")
+    )
     critic: CriticAddress = CriticAddress()
     gpu_num: int = gpu_setting()
 
@@ -32,11 +34,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     output = Path(options.output) if options.output else folder / "report.html"
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError("--output must end in .html.")
-    if (folder / "option.txt").exists():  # As Neural-LP names its settings.
+    if (folder / "option.txt").exists():  # Only the rule learner has this file.
         from tfrl.report.rules import rules_page
 
         page = rules_page(folder, options.examples)
-    elif (folder / "best").is_dir():
+    elif (folder / "best").is_dir():  # Only agents and applications have this folder.
         from tfrl.report.page import training_page
 
         page = training_page(folder)

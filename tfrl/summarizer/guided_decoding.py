@@ -1,15 +1,12 @@
-"""Beam search that asks the critic about each hypothesis's next words.
+"""Uses a trained critic's Q-values when decoding.
 
-A word adds log P + β (Q − V) to its hypothesis, where V is Q's mean under π. Within a hypothesis
-that ranks by log P + β Q. Across them, V keeps one that has already earned its reward, and so has
-little Q left, from losing to one that has not.
-
-The critic's Q-values for the words that could follow a partial summary.
+`GuidedSearch` is the beam search of `tfrl decode --guided`. `next_tokens` answers
+`tfrl critic-query` with the Q-values of the tokens that could follow a partial summary.
 """
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,16 +17,34 @@ from tfrl.critic.types import Episodes, Estimates, Schema
 from tfrl.errors import InputError
 from tfrl.summarizer import critic_features, decoding
 from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.decoding import candidate_count, roll_out, top_candidates
+from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.run import SummarizerRun
-from tfrl.summarizer.seq2seq import Memory, Seq2Seq, safe_log
-from tfrl.text import tokenizer
-from tfrl.text.tokenizer import Batch, Encoder
+from tfrl.summarizer.seq2seq import Memory, Seq2Seq, State, safe_log
+from tfrl.text.batching import BatchIndices
+from tfrl.text.examples import Example
+from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD, STOP
 from tfrl.training.distribute import compiled
 
 
+class _Proposal(NamedTuple):
+    """The K likeliest next tokens of each of an article's N hypotheses."""
+
+    state: State
+    ids: tf.Tensor  # [B, N, K]
+    log_probs: tf.Tensor  # [B, N, K], which is −∞ for a forbidden token.
+    query: dict[str, tf.Tensor]  # The fields of the critic's `Episodes`, each [B, N, ...].
+
+
 class GuidedSearch:
+    """Beam search that asks the critic about each hypothesis's next tokens.
+
+    A token adds log P + β (Q − V) to its hypothesis, where β is `weight`, and V is the mean of Q
+    under the policy π. Within a hypothesis, that ranks by log P + β Q. Across hypotheses, V keeps
+    one that has already earned its reward, and so has little Q left, from losing to one that has
+    not. The loop runs in Python, because each step calls `estimate`.
+    """
+
     def __init__(
         self,
         model: Seq2Seq,
@@ -40,88 +55,76 @@ class GuidedSearch:
     ) -> None:
         self._model, self._config, self._schema = model, config, schema
         self._estimate, self._weight = estimate, weight
-        # Enough for a full beam when some are forbidden.
-        self._count = candidate_count(model, max(schema.candidates, 2 * config.beam_size + 2))
-        self._begin, self._propose, self._extend = (
-            compiled(function) for function in (self._beginning, self._proposal, decoding.extend)
-        )
+        # These are enough to fill the beam, also when some of them are forbidden.
+        wanted = max(schema.candidates, 2 * config.beam_size + 2)
+        self._candidates = decoding.candidate_count(model, wanted)
+        self._compiled_start = compiled(self._start)
+        self._compiled_propose = compiled(self._propose)
+        self._compiled_extend = compiled(decoding.extend)
 
     def __call__(self, batch: Batch) -> decoding.BeamResult:
-        memory, beam = self._begin(batch)
+        memory, beam = self._compiled_start(batch)
         while decoding.should_continue(beam, self._config):
-            state, words, log_p, fields = self._propose(memory, beam)
-            # Each hypothesis is a query of one step.
-            asked = Episodes(
-                **{n: x.numpy().reshape(-1, 1, *x.shape[2:]) for n, x in fields.items()}
+            state, ids, log_probs, fields = self._compiled_propose(memory, beam)
+            # To the critic, each hypothesis is an episode of one step.
+            query = Episodes(
+                **{name: x.numpy().reshape(-1, 1, *x.shape[2:]) for name, x in fields.items()}
             )
-            q = self._estimate(asked).q
-            advantages = q - np.sum(np.exp(asked.log_probabilities) * q, -1, keepdims=True)
-            gains = log_p + self._weight * advantages.reshape(words.shape)
-            beam = self._extend(beam, state, words, gains, self._config.length_penalty)
+            q = self._estimate(query).q
+            advantages = q - np.sum(np.exp(query.log_probabilities) * q, -1, keepdims=True)
+            gains = log_probs + self._weight * advantages.reshape(ids.shape)
+            beam = self._compiled_extend(beam, state, ids, gains, self._config.length_penalty)
         return decoding.best_hypotheses(beam)
 
-    def _beginning(self, batch: Batch) -> tuple[Memory, decoding.Beam]:
+    def _start(self, batch: Batch) -> tuple[Memory, decoding.Beam]:
         memory = self._model.encode(batch)
         return memory, decoding.initial_beam(self._model, memory, self._config)
 
-    def _proposal(self, memory: Memory, beam: decoding.Beam) -> Any:
-        state, output, everything = decoding.decode_step(self._model, memory, beam)
-        probabilities, words = top_candidates(everything, self._count)
-        allowed = decoding.mask_forbidden(everything, beam, memory.source, self._config)
-        log_policy = tf.nn.log_softmax(safe_log(probabilities))
-        choices = critic_features.DecoderStates(
-            beam.length, beam.words, output.hidden, words, log_policy
+    def _propose(self, memory: Memory, beam: decoding.Beam) -> _Proposal:
+        state, output, probs = decoding.decode_step(self._model, memory, beam)
+        top_probs, ids = decoding.top_candidates(probs, self._candidates)
+        allowed = decoding.mask_forbidden(probs, beam, memory.source, self._config)
+        log_probs = decoding.masked_log(tf.gather(allowed, ids, batch_dims=2))
+        log_policy = tf.nn.log_softmax(safe_log(top_probs))
+        states = critic_features.DecoderStates(
+            beam.length, beam.words, output.hidden, ids, log_policy
         )
-        fields = critic_features.query_without_reference(
-            self._schema, memory.source, choices
-        ).present()
-        return state, words, decoding.masked_log(tf.gather(allowed, words, batch_dims=2)), fields
+        query = critic_features.query_without_reference(self._schema, memory.source, states)
+        return _Proposal(state, ids, log_probs, query.present())
 
 
-class Question(NamedTuple):
+class NextTokenQuery(NamedTuple):
+    """Asks which `top_k` tokens could follow `prefix` in a summary of `article`."""
+
     article: str
     prefix: str
-    reference: str  # May be empty.
+    reference: str  # It may be empty.
     top_k: int
-    by_q: bool = False  # Instead of by probability.
+    by_q: bool = False  # Whether the tokens are chosen by Q-value instead of by probability.
 
 
-class Action(NamedTuple):
+class NextToken(NamedTuple):
+    """A token, with its probability under the model and the critic's Q-value."""
+
     token: str
-    probability: float  # Under the model.
+    probability: float
     q: float
 
 
-def next_words(
-    run: SummarizerRun, model: Seq2Seq, question: Question, server: CriticAddress
-) -> list[Action]:
-    """The likeliest next words or those with the highest Q, best first."""
-    config = run.config
-    lengths = config.decoding.lengths
-    texts = (question.article, question.prefix, question.reference)
-    split = tokenizer.split(tf.constant([text.encode(errors="replace") for text in texts]))
-    article_length, step, reference_length = split.row_lengths().numpy().tolist()
-    if not article_length:
-        raise InputError("--article is empty. Give the text that is being summarized.")
-    if step >= lengths.max_dec_steps:
-        raise InputError(
-            f"--prefix has {step} tokens, and this run's summaries end at {lengths.max_dec_steps}."
-        )
-    article = split[:1, : lengths.max_enc_steps].to_tensor()
-    summaries = split[1:].to_tensor(shape=[2, lengths.max_dec_steps])
-    encode = Encoder(run.vocabulary)
-    prefix, batch = encode(article, summaries[:1]).target, encode(article, summaries[1:])
-
-    candidates = max(question.top_k, config.objective.actor.candidates)
-    prefix = tf.where(prefix == STOP, PAD, prefix)
+def next_tokens(
+    run: SummarizerRun, model: Seq2Seq, query: NextTokenQuery, server: CriticAddress
+) -> list[NextToken]:
+    """Returns the likeliest next tokens, or those with the highest Q-values, best first."""
+    batch, prefix, step = _encode_query(run, query)
+    memory, schema = model.encode(batch.tensors), critic_features.schema(model, run.config)
+    candidates = max(query.top_k, run.config.objective.actor.candidates)
     noise = tf.zeros_like(prefix, tf.float32)
-    memory, schema = model.encode(batch), critic_features.schema(model, config)
-    rollout = roll_out(model, memory, candidates, noise, prefix)
-    whole = critic_features.episodes(schema, batch, rollout, run.tokenizer.match_ids)
-    whole = whole._replace(lengths=None, taken=None, rewards=None)
-    if not reference_length:
-        whole = whole._replace(candidate_rewards=None)
-    state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in whole.present().items()})
+    rollout = decoding.roll_out(model, memory, candidates, noise, prefix)
+    episodes = critic_features.episodes(schema, batch.tensors, rollout, run.tokenizer.match_ids)
+    episodes = episodes._replace(lengths=None, taken=None, rewards=None)
+    if not batch.corpus.abstract_lengths[0]:  # Without a reference, no reward is known.
+        episodes = episodes._replace(candidate_rewards=None)
+    state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in episodes.present().items()})
 
     with contextlib.closing(connect(run.path, server, schema)) as client:
         if not client.status().updates:
@@ -129,16 +132,43 @@ def next_words(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
-        if question.by_q:
-            best = client.best_actions(state, min(question.top_k + STOP, model.vocab_size))
-            words, q = (x[0, 0][best.actions[0, 0] >= STOP] for x in best)
+        if query.by_q:
+            # The ids below STOP cannot be written, so that many more are asked for.
+            best = client.best_actions(state, min(query.top_k + STOP, model.vocab_size))
+            is_writable = best.actions[0, 0] >= STOP
+            ids, q = best.actions[0, 0][is_writable], best.q[0, 0][is_writable]
             (output,) = model.decode(memory, [rollout.words])
-            probabilities = model.probs(memory, output)[0, step].numpy()[words]
+            probs = model.probs(memory, output)[0, step].numpy()[ids]
         else:
-            words, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
-            probabilities = rollout.probs[0, step].numpy()
+            ids, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
+            probs = rollout.probs[0, step].numpy()
 
-    copyable = zip(batch.source[0].numpy(), tokenizer.words(article[0]).numpy(), strict=True)
-    names = {int(i): word.decode() for i, word in copyable} | dict(enumerate(run.vocabulary.words))
-    rows = zip(words, probabilities, q, strict=True)
-    return [Action(names[i], float(p), float(value)) for i, p, value in rows][: question.top_k]
+    names, rows = batch.token_names(0), zip(ids, probs, q, strict=True)
+    return [NextToken(names[i], float(p), float(value)) for i, p, value in rows][: query.top_k]
+
+
+def _encode_query(run: SummarizerRun, query: NextTokenQuery) -> tuple[TextBatch, tf.Tensor, int]:
+    """Returns the batch of the article and its reference, the prefix's ids [1, T], and its length.
+
+    It refuses an empty article, and a prefix that leaves no room for another token.
+    """
+    # A command line that is not UTF-8 gives lone surrogates, which TensorFlow cannot take.
+    article, reference, prefix = (
+        text.encode(errors="replace").decode()
+        for text in (query.article, query.reference, query.prefix)
+    )
+    corpus = run.tokenizer.tokenize([Example("", article, reference), Example("", article, prefix)])
+    lengths = run.config.decoding.lengths
+    width = min(int(corpus.article_lengths[0]), lengths.max_enc_steps)
+    prefix_length = int(corpus.abstract_lengths[1])
+    if not width:
+        raise InputError("--article is empty. Give the text that is being summarized.")
+    if prefix_length >= lengths.max_dec_steps:
+        raise InputError(
+            f"--prefix has {prefix_length} tokens, and this run's summaries end at"
+            f" {lengths.max_dec_steps}."
+        )
+    loader = DataLoader(run.tokenizer, corpus, lengths)
+    batch = loader.batch(BatchIndices(np.array([0]), width))
+    prefix_ids = loader.batch(BatchIndices(np.array([1]), width)).tensors.target
+    return batch, tf.where(prefix_ids == STOP, PAD, prefix_ids), prefix_length

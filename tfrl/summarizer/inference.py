@@ -1,25 +1,27 @@
-"""A trained model, from articles to summaries.
+"""Summarizes articles with a trained model, a batch at a time.
 
-Summaries of users' articles, a batch at a time, for a job that can stop and resume.
+`Summarizer` serves `tfrl summarize` and `tfrl.Summarizer`. `write_summaries` writes its results to
+a file, so that a job that was stopped can resume.
 """
 
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import tensorflow as tf
 
-from tfrl.errors import InputError
-from tfrl.files.appending import is_unfinished
+from tfrl.errors import Error, InputError, Interrupted, explained
+from tfrl.files.appending import ResumableOutput, is_unfinished
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
-from tfrl.files.reading import expand_glob
+from tfrl.files.reading import expand_glob, suffix
+from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
 from tfrl.summarizer.config import DecodingConfig, Lengths
-from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, Summary
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
 from tfrl.summarizer.decoding import BeamResult, beam_search
 from tfrl.summarizer.networks import WEIGHTS
 from tfrl.summarizer.rewards import Reward, total_rewards
@@ -28,61 +30,134 @@ from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
 from tfrl.text.sources import is_dataset
 from tfrl.text.splits import SPLITS
-from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.distribute import compiled
 from tfrl.training.metrics import progress_bar
+from tfrl.training.processes import stop_requests
 
 _log = logging.getLogger(__name__)
 
-_ALIKE = 4  # Distinct articles per distinct summary, beyond which the model seems not to read.
 Search = Callable[[Batch], BeamResult]
 
+# With more distinct articles than this per distinct summary, the model seems to ignore its input.
+_MAX_ARTICLES_PER_SUMMARY = 4
+# Globs of what an output must not replace in a run's folder.
+_RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
 
-class Decoded(NamedTuple):
-    summaries: list[Summary]
-    scores: list[float]  # Log-probability per token, or 0 for an empty article.
-    rewards: list[float]  # If a reward was given.
-    truncated_articles: list[bool]  # Whether each has more than `max_enc_steps` tokens.
-    truncated_summaries: list[bool]  # Whether each reached `max_dec_steps` without ending.
+
+class SummaryResult(msgspec.Struct):
+    """One article's summary. An unfinished output's progress file stores these."""
+
+    summary: str
+    score: float  # As `BeamResult.score`, or 0 for an empty article.
+    is_article_truncated: bool  # Whether it has more than `max_enc_steps` tokens.
+    is_summary_truncated: bool  # Whether it reached `max_dec_steps` tokens without ending.
+
+
+class DecodedBatch(NamedTuple):
+    """The summaries of one batch of articles."""
+
+    results: list[SummaryResult]
+    lines: list[str]  # The same summaries with a sentence per line, as ROUGE-L needs them.
+    rewards: list[float]  # Empty unless a reward was given.
+
+
+def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
+    """Returns encoding and beam search as one function, which compiles once per batch shape."""
+    return compiled(lambda batch: beam_search(model, model.encode(batch), config))
+
+
+def decode_batches(
+    search: Search, loader: DataLoader, reward: Reward | None = None, start: int = 0
+) -> Iterator[DecodedBatch]:
+    """Yields the summaries of a corpus in order, from the batch that begins at example `start`.
+
+    The batches and their padding do not depend on `start`, so neither do the summaries.
+    """
+    with progress_bar("decode", len(loader), "article", start) as bar:
+        for batch in loader.in_order(start):
+            ids, scores = search(batch.tensors)
+            summaries = batch.detokenize(ids)
+            columns = (
+                [summary.text for summary in summaries],
+                np.where(batch.has_text, scores[: batch.size], 0).tolist(),
+                batch.is_truncated.tolist(),
+                (batch.has_text & (ids.numpy()[: batch.size, -1] != PAD)).tolist(),
+            )
+            yield DecodedBatch(
+                results=[SummaryResult(*row) for row in zip(*columns, strict=True)],
+                lines=[summary.lines for summary in summaries],
+                rewards=total_rewards(reward, batch, ids) if reward else [],
+            )
+            bar.update(batch.size)
 
 
 class Summarizer:
-    """A run's model, for users' articles."""
+    """One checkpoint of a run, which summarizes any articles by beam search."""
 
     def __init__(
-        self, path: Path, prefer_best: bool, overrides: Mapping[str, Any], is_reused: bool = False
+        self,
+        run: SummarizerRun,
+        checkpoint: Checkpoint,
+        config: DecodingConfig,
+        fixed_shapes: bool = False,
     ) -> None:
-        """One that `is_reused` pads to a few shapes, so that later calls need not compile."""
-        self._run = SummarizerRun(path)
-        model = self._run.load_model(self._run.choose(prefer_best).checkpoint)
-        config = self._run.config_with(overrides).decoding
-        self.lengths, self._search = config.lengths, compile_beam_search(model, config)
-        if is_reused:
-            self._search = _padded(self._search, config.lengths.max_enc_steps)
+        """Loads the model. With `fixed_shapes`, any number of calls compile it at most twice."""
+        self.config = config
+        self._run, self._checkpoint = run, checkpoint
+        self._search = compile_beam_search(run.load_model(checkpoint), config)
+        if fixed_shapes:
+            self._search = _with_fixed_shapes(self._search, config.lengths.max_enc_steps)
 
-    def __call__(self, examples: Sequence[Example], pretokenized: bool = False) -> Decoded:
-        tokens = TokenizedCorpus.from_examples(examples, pretokenized)
-        decoded = summarize(self._search, DataLoader(self._run.tokenizer, tokens, self.lengths))
-        warn_if_alike(examples, [summary.text for summary in decoded.summaries])
-        return decoded
+    def summarize(
+        self, examples: Sequence[Example], pretokenized: bool = False, start: int = 0
+    ) -> Iterator[list[SummaryResult]]:
+        """Yields each batch's results in order, after the `start` that earlier batches held."""
+        corpus = self._run.tokenizer.tokenize(examples, pretokenized)
+        loader = DataLoader(self._run.tokenizer, corpus, self.config.lengths)
+        for batch in decode_batches(self._search, loader, start=start):
+            yield batch.results
+
+    def fingerprint(self, examples: Sequence[Example], pretokenized: bool) -> str:
+        """Returns a digest of everything that decides these examples' summaries."""
+        model = config_of(self._checkpoint).model
+        settings = model.flat(), self.config.flat(), pretokenized, EVAL_BATCH_SIZE
+        digest = hashlib.sha256(json.dumps(settings).encode())
+        for name in ("vocab", "orthography.json"):
+            digest.update((self._run.path / name).read_bytes())
+        for name, array in sorted(self._checkpoint.arrays.items()):
+            if name.startswith(WEIGHTS):
+                digest.update(array.tobytes())
+        for example in examples:
+            digest.update(json.dumps(example.article).encode())
+        return digest.hexdigest()
 
 
-def warn_if_alike(examples: Sequence[Example], summaries: Sequence[str]) -> None:
-    articles = len({example.article for example in examples} - {""})
-    if 0 < _ALIKE * (distinct := len(set(summaries) - {""})) < articles:
-        _log.warning(
-            "The summaries are nearly all alike: %d distinct ones for %d articles. Check the"
-            " column that is read, or train for longer on text like this.",
-            distinct,
-            articles,
-        )
+def _with_fixed_shapes(search: Search, width: int) -> Search:
+    """Returns a search that pads its batch to `width` tokens, and several rows to a full batch."""
+
+    def padded_search(batch: Batch) -> BeamResult:
+        rows, length = batch.source.shape
+        padding = [0, 0 if rows == 1 else EVAL_BATCH_SIZE - rows], [0, width - length]
+        source = tf.pad(batch.source, padding, constant_values=PAD)
+        spellings = tf.pad(batch.spellings, [*padding, [0, 0]])
+        ids, scores = search(Batch(source, source[:, :0], spellings))
+        return BeamResult(ids[:rows], scores[:rows])
+
+    return padded_search
+
+
+def count_truncated(results: Sequence[SummaryResult]) -> tuple[int, int]:
+    """Returns the numbers of truncated articles and of truncated summaries."""
+    articles = [result for result in results if result.is_article_truncated]
+    summaries = [result for result in results if result.is_summary_truncated]
+    return len(articles), len(summaries)
 
 
 def truncation_notice(articles: int, summaries: int, total: int, lengths: Lengths) -> str:
-    """Say how many of `total` articles and summaries were truncated, or nothing if none were."""
+    """Returns sentences that say how many of `total` were truncated, or "" if none were."""
     notices = []
     if articles:
         notices.append(
@@ -97,119 +172,88 @@ def truncation_notice(articles: int, summaries: int, total: int, lengths: Length
     return " ".join(notices)
 
 
-def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
-    return compiled(lambda batch: beam_search(model, model.encode(batch), config))
-
-
-def _padded(search: Search, width: int) -> Search:
-    def run(batch: Batch) -> BeamResult:
-        rows, length = batch.source.shape
-        padding = [0, 0 if rows == 1 else EVAL_BATCH_SIZE - rows], [0, width - length]
-        source = tf.pad(batch.source, padding, constant_values=PAD)
-        found = search(Batch(source, source[:, :0], tf.pad(batch.spellings, [*padding, [0, 0]])))
-        return BeamResult(found.words[:rows], found.score[:rows])
-
-    return run
-
-
-def summarize(search: Search, texts: DataLoader) -> Decoded:
-    whole = Decoded([], [], [], [], [])
-    for page in decode_batches(search, texts):
-        whole.summaries.extend(page.summaries)
-        whole.scores.extend(page.scores)
-        whole.truncated_articles.extend(page.truncated_articles)
-        whole.truncated_summaries.extend(page.truncated_summaries)
-    return whole
-
-
-def decode_batches(
-    search: Search, texts: DataLoader, reward: Reward | None = None, done: int = 0
-) -> Iterator[Decoded]:
-    """Without the first `done` articles, which are whole pages."""
-    with progress_bar("decode", len(texts), "article", done) as bar:
-        for page in texts.in_order(done):
-            words, score = search(page.tensors)
-            scores = np.where(page.has_text, score[: page.size], 0).tolist()
-            rewards = total_rewards(reward, page, words) if reward else []
-            is_unfinished = page.has_text & (words.numpy()[: page.size, -1] != PAD)
-            truncated = page.is_truncated.tolist(), is_unfinished.tolist()
-            yield Decoded(page.detokenize(words), scores, rewards, *truncated)
-            bar.update(page.size)
-
-
-_RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
-
-
-class SummaryResult(msgspec.Struct):
-    """What is made of one article."""
-
-    summary: str
-    score: float  # Log-probability per token, or 0 for an empty article.
-    is_article_truncated: bool
-    is_summary_truncated: bool
-
-
-class SummaryStream:
-    """A run's model with the articles that it is to summarize."""
-
-    def __init__(
-        self,
-        run: SummarizerRun,
-        checkpoint: Checkpoint,
-        overrides: Mapping[str, Any],
-        examples: Sequence[Example],
-        pretokenized: bool,
-    ) -> None:
-        self._run, self._examples, self._pretokenized = run, examples, pretokenized
-        self._checkpoint = checkpoint
-        self.config = run.config_with(overrides).decoding
-
-    def task(self) -> str:
-        """Return a digest of everything that decides the summaries."""
-        model = config_of(self._checkpoint).model
-        settings = model.flat(), self.config.flat(), self._pretokenized, EVAL_BATCH_SIZE
-        digest = hashlib.sha256(json.dumps(settings).encode())
-        for name in ("vocab", "orthography.json"):
-            digest.update((self._run.path / name).read_bytes())
-        for name, array in sorted(self._checkpoint.arrays.items()):
-            if name.startswith(WEIGHTS):
-                digest.update(array.tobytes())
-        for example in self._examples:
-            digest.update(json.dumps(example.article).encode())
-        return digest.hexdigest()
-
-    def batches(self, done: int = 0) -> Iterator[list[SummaryResult]]:
-        """Yield the results in order, after the `done` articles that earlier batches held.
-
-        The batches and their padding do not depend on `done`, so neither do the results.
-        """
-        search = compile_beam_search(self._run.load_model(self._checkpoint), self.config)
-        tokens = TokenizedCorpus.from_examples(self._examples, self._pretokenized)
-        for page in decode_batches(
-            search, DataLoader(self._run.tokenizer, tokens, self.config.lengths), done=done
-        ):
-            texts = [summary.text for summary in page.summaries]
-            columns = texts, page.scores, page.truncated_articles, page.truncated_summaries
-            yield [SummaryResult(*row) for row in zip(*columns, strict=True)]
+def warn_if_alike(examples: Sequence[Example], summaries: Sequence[str]) -> None:
+    """Logs a warning if many different articles got the same few summaries."""
+    articles = len({example.article for example in examples} - {""})
+    distinct = len(set(summaries) - {""})
+    if distinct and articles > _MAX_ARTICLES_PER_SUMMARY * distinct:
+        _log.warning(
+            "The summaries are nearly all alike: %d distinct ones for %d articles. Check the"
+            " column that is read, or train for longer on text like this.",
+            distinct,
+            articles,
+        )
 
 
 def check_run_output(output: Path, run: SummarizerRun) -> None:
-    """Refuse an output that would replace the run's own files, its data or a prepared dataset's.
+    """Refuses an output that would replace the run's own files, its data or a prepared dataset's.
 
     Other tables and text files in the run's folder are the user's, such as an earlier output. Data
     that is no longer where the run stored it is recognised by its name, its folder's or a split's.
     """
-    paths = [path for pattern in _RUN_ENTRIES for path in run.path.glob(pattern)]
+    protected = [path for pattern in _RUN_ENTRIES for path in run.path.glob(pattern)]
     if is_dataset(folder := output.resolve().parent):
-        paths += [folder / f"{split}.jsonl" for split in SPLITS]
-    target, gone = run.config.objective.transfer.target.partial_data_path, []
-    for pattern in filter(None, (run.data_path, target, run.provenance.eval_data_path)):
+        protected += [folder / f"{split}.jsonl" for split in SPLITS]
+    target_data, missing = run.config.objective.transfer.target.partial_data_path, []
+    for pattern in filter(None, (run.data_path, target_data, run.provenance.eval_data_path)):
         try:
-            paths += expand_glob(pattern)
+            protected += expand_glob(pattern)
         except InputError:
-            gone.append(pattern)  # A run can summarize without its data.
-    check_output(output, paths)
+            missing.append(pattern)  # A run can summarize without its data.
+    check_output(output, protected)
     if output.is_file() and not is_unfinished(output):
-        for pattern in gone:
+        for pattern in missing:
             if namesakes(pattern, output) or output.stem.lower() in SPLITS:
                 raise may_be_moved_data(output, pattern)
+
+
+def write_summaries(
+    summarizer: Summarizer, examples: Sequence[Example], pretokenized: bool, output: ResumableOutput
+) -> list[SummaryResult]:
+    """Adds each batch to a locked output as soon as it is done, and returns all the results.
+
+    It resumes if the output was begun with the same articles, weights and settings. An earlier
+    output stays until the first batch is done.
+    """
+    fingerprint, extension = summarizer.fingerprint(examples, pretokenized), suffix(output.path)
+    results = output.saved(fingerprint, SummaryResult)[: len(examples)]
+    resumed = len(results)
+    if resumed:
+        _log.info("Resuming after %d articles.", resumed)
+    elif is_unfinished(output.path):
+        _log.warning(
+            "%s was begun with other articles, weights or flags, so it starts again.", output.path
+        )
+    try:
+        with stop_requests() as stop:
+            for batch in summarizer.summarize(examples, pretokenized, resumed):
+                start = len(results)
+                output.record(fingerprint, start, batch)
+                results += batch
+                if start == resumed:  # Whatever a kill left in the file gives way to the record.
+                    output.replace(_format_results(extension, examples, results))
+                else:
+                    output.append(_format_results(extension, examples, results, start))
+                if stop.is_set() and len(results) < len(examples):
+                    raise Interrupted("Stopped.")
+            output.finish(_format_results(extension, examples, results))
+    except (Error, OSError) as error:
+        kept = (
+            f"{len(results):,} of {len(examples):,} articles are kept for {output.path}, and the"
+            " same command goes on from there."
+        )
+        raise explained(error, kept if results else "") from error
+    return results
+
+
+def _format_results(
+    extension: str, examples: Sequence[Example], results: Sequence[SummaryResult], start: int = 0
+) -> str:
+    """Returns the results from `start` on, as the text of a file with this extension."""
+    rows = [(examples[n].id, results[n].summary) for n in range(start, len(results))]
+    if extension in JSON_LINES:
+        return to_json_lines({"id": name, "summary": summary} for name, summary in rows)
+    if extension in TABLES:
+        header = [] if start else [("id", "summary")]
+        return to_csv([*header, *rows], "\t" if extension == ".tsv" else ",")
+    return "".join(f"{summary}\n" for _, summary in rows)

@@ -26,8 +26,7 @@ from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
 from tfrl.text.config import CorpusOptions, DataOptions
 from tfrl.text.dataset import Dataset
 from tfrl.text.detokenizer import Orthography
-from tfrl.text.examples import Example
-from tfrl.text.tokenized import Hashes, TokenizedCorpus, article_hashes, corpus_digest
+from tfrl.text.tokenized import Hashes, article_hashes, corpus_digest
 from tfrl.text.tokenizer import VERSION as TOKENIZER_VERSION
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable, by_path
@@ -356,26 +355,3 @@ def checkpoint_metadata(config: RunConfig, result: TrainResult, is_last: bool) -
 def config_of(checkpoint: Checkpoint) -> RunConfig:
     """Returns the settings that a checkpoint was trained with."""
     return RunConfig.from_flat(checkpoint.metadata["flags"])
-
-
-def unseen_examples(
-    run: SummarizerRun, dataset: Dataset, examples: list[Example], options: CorpusOptions
-) -> list[Example]:
-    """Return the examples that the run was not trained on, or refuse if none are left."""
-    if (resplit := run.resplit_dataset()) and dataset.path.resolve().is_relative_to(resplit):
-        raise InputError(
-            f"{resplit} has changed since the model of {run.path} was trained on it, so its"
-            " held-out splits may hold training articles. Give other data as --data_path."
-        )
-    hashes = article_hashes(TokenizedCorpus.from_examples(examples, dataset.pretokenized))
-    is_seen = np.isin(hashes, run.trained_articles(options))
-    if is_seen.all():
-        raise InputError(
-            f"{run.path} was trained on all {len(examples):,} of these articles of {dataset.path},"
-            " so they cannot test it. Give held-out data as --data_path, or score them as"
-            " training data with --split=train."
-        )
-    if is_seen.any():
-        counts = int(is_seen.sum()), len(examples)
-        _log.warning("The run was trained on %d of the %d articles. They are left out.", *counts)
-    return [example for example, seen in zip(examples, is_seen, strict=True) if not seen]

@@ -49,6 +49,13 @@ class TokenizedCorpus:
         offsets = self.offsets[: 2 * count + 1]
         return dataclasses.replace(self, tokens=self.tokens[: offsets[-1]], offsets=offsets)
 
+    def take(self, rows: Integers) -> Self:
+        """Returns the examples at these distinct, ascending rows, with the same list of pieces."""
+        is_taken = np.repeat(np.isin(np.arange(len(self)), rows), 2)
+        lengths = np.diff(self.offsets)
+        tokens = self.tokens[np.repeat(is_taken, lengths)]
+        return dataclasses.replace(self, tokens=tokens, offsets=np.cumsum([0, *lengths[is_taken]]))
+
     @functools.cached_property
     def article_lengths(self) -> Integers:
         return np.diff(self.offsets)[0::2]
