@@ -25,7 +25,7 @@ from tfrl.critic.types import Episodes, Feature, Schema, layout
 from tfrl.training.devices import start_tensorflow
 
 _BATCH, _CLIENTS, _TIMED_INSERTS = 32, 8, 100
-_SCHEMA = Schema(  # The sizes of `--config=small_finetune`.
+SCHEMA = Schema(  # The sizes of `--config=small_finetune`. The load tests use them too.
     reward="benchmark",
     state_width=128,
     max_steps=14,
@@ -37,31 +37,32 @@ _SCHEMA = Schema(  # The sizes of `--config=small_finetune`.
 
 
 def random_episodes() -> Episodes:
-    generator = np.random.default_rng(0)
-    fields = layout(_SCHEMA, _BATCH, _SCHEMA.max_steps, _SCHEMA.candidates)
+    rng = np.random.default_rng(0)
+    fields = layout(SCHEMA, _BATCH, SCHEMA.max_steps, SCHEMA.candidates)
     arrays: dict[str, Any] = {
-        name: (generator.random(x.shape) / 10).astype(x.dtype) for name, x in fields.items()
+        name: (rng.random(x.shape) / 10).astype(x.dtype) for name, x in fields.items()
     }
     arrays["log_probabilities"] -= 1
     arrays["ends"][:] = False
-    arrays["lengths"] += _SCHEMA.max_steps
+    arrays["lengths"] += SCHEMA.max_steps
     return Episodes(**arrays)
 
 
 def serve_until_killed(run: Path, has_journal: bool) -> None:
     start_tensorflow(threads=1, graphs=2)
-    from tfrl.critic.config import ServerConfig
-    from tfrl_server.journal import Journal
-    from tfrl_server.serving import serve
+    from tfrl.critic.config import CriticConfig, ServerConfig
+    from tfrl_server.serving import open_server
+    from tfrl_server.storage import Storage
 
-    without = mock.patch.object(Journal, "append", lambda *_: None)
-    with contextlib.nullcontext() if has_journal else without:
-        serve(run, ServerConfig.from_flat({"port": 0}), {}, threading.Event())
+    without = mock.patch.object(Storage, "append", lambda *_: None)
+    config = ServerConfig.from_flat({"port": 0})
+    with contextlib.nullcontext() if has_journal else without, open_server(run, config) as opened:
+        opened.serve(CriticConfig(), threading.Event())
 
 
 @contextlib.contextmanager
 def server(run: Path, has_journal: bool) -> Iterator[str]:
-    """Start a server process and give its address. It ends by SIGKILL."""
+    """Starts a server process and gives its address. It ends by SIGKILL."""
     address_file(run).unlink(missing_ok=True)
     process = multiprocessing.get_context("spawn").Process(
         target=serve_until_killed, args=(run, has_journal)
@@ -79,6 +80,7 @@ def server(run: Path, has_journal: bool) -> Iterator[str]:
 
 
 def insert_milliseconds(client: CriticClient) -> list[float]:
+    """Times inserts that each find the learner idle, as a trainer's do."""
     episodes, times = random_episodes(), []
     for _ in range(_TIMED_INSERTS + 1):
         start = time.perf_counter()
@@ -90,9 +92,9 @@ def insert_milliseconds(client: CriticClient) -> list[float]:
 
 
 def saturate(address: str, seconds: float) -> int:
-    """Query and insert without a pause, and return the number of acknowledged episodes."""
+    """Queries and inserts without a pause, and returns the number of acknowledged episodes."""
     episodes, end, count = random_episodes(), time.monotonic() + seconds, 0
-    with contextlib.closing(CriticClient(address, _SCHEMA)) as client:
+    with contextlib.closing(CriticClient(address, SCHEMA)) as client:
         while time.monotonic() < end:
             client.estimate(episodes)
             client.add(episodes)
@@ -101,8 +103,9 @@ def saturate(address: str, seconds: float) -> int:
 
 
 def measure(run: Path, has_journal: bool, seconds: float) -> dict[str, float]:
+    """Runs one round in the folder `run`, and returns its results by their labels in the table."""
     with server(run, has_journal) as address:
-        with contextlib.closing(CriticClient(address, _SCHEMA)) as client:
+        with contextlib.closing(CriticClient(address, SCHEMA)) as client:
             times = insert_milliseconds(client)
         start = time.perf_counter()
         with concurrent.futures.ThreadPoolExecutor(_CLIENTS) as pool:
@@ -112,7 +115,7 @@ def measure(run: Path, has_journal: bool, seconds: float) -> dict[str, float]:
     start = time.perf_counter()
     with (
         server(run, has_journal) as address,
-        contextlib.closing(CriticClient(address, _SCHEMA)) as client,
+        contextlib.closing(CriticClient(address, SCHEMA)) as client,
     ):
         kept, restart = client.status().episodes, time.perf_counter() - start
     return {

@@ -1,1 +1,1 @@
-"""The critic's process: its gRPC service, its learner thread and that thread's watcher."""
+"""The critic's server process, which `tfrl critic-server` runs. Start reading at `serving`."""

@@ -1,13 +1,15 @@
-"""The gRPC face of a `Critic`: messages in, messages or status codes out.
+"""The critic server: it restores a critic, serves and trains it until it is stopped, and saves it.
 
-The server's life: restore, serve and learn until stopped, then save.
+gRPC's threads answer calls through `CriticService`, while one more thread makes the updates. They
+meet in a `CriticState`.
 """
 
+import concurrent.futures
 import contextlib
 import logging
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,9 @@ import grpc
 
 from tfrl.critic import types
 from tfrl.critic.config import CriticConfig, ServerConfig
-from tfrl.critic.local_server import address_file, critic_folder, establish_id, own_critic_id
-from tfrl.critic.types import Status
+from tfrl.critic.local_server import address_file, critic_folder, own_critic_id, store_critic_id
 from tfrl.errors import Error, InputError, explained
-from tfrl.files.documents import Damaged, DictFormat
+from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_free, check_links, locked
 from tfrl.files.writing import write_text
 from tfrl.protos.critic.v1 import critic_pb2 as pb
@@ -27,39 +28,175 @@ from tfrl.rpc.codec import InvalidMessage
 from tfrl.rpc.config import BUSY
 from tfrl.rpc.server import Server
 from tfrl.settings import differences
-from tfrl.training.checkpoints import Checkpoint, CheckpointManager
+from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.metrics import MetricsWriter, SaveSchedule
-from tfrl_server.critic import Behind, Critic, LearnerDown, NotStored, SchemaClash, Stuck, watch
+from tfrl_server.state import CriticState, InsertFailed, LearnerBehind, LearnerStuck, WrongCritic
 from tfrl_server.storage import Storage
 
 _log = logging.getLogger(__name__)
+Code = grpc.StatusCode
 
-NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Critic"].full_name
+MAX_DEATHS = 5  # Of the learner's thread in a row, with no update in between.
+_SETTINGS = Format("tfrl critic settings", 1, dict[str, Any])
+_LOG_UPDATES = 20  # Between two rows of metrics.
+_PAUSE_SECONDS = 0.2  # Of an idle learner between looks at `stop`, and of a dead one per death.
+_FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
+_INSERT_TIMEOUT_SECONDS = 2.0  # How long an insert may hold one of gRPC's threads.
+_MAX_DETAILS_LENGTH = 600  # gRPC replaces a status whose trailers pass 8 KiB.
 _CODES: dict[type[Exception], grpc.StatusCode] = {
-    InvalidMessage: grpc.StatusCode.INVALID_ARGUMENT,
-    SchemaClash: grpc.StatusCode.FAILED_PRECONDITION,
-    Behind: grpc.StatusCode.UNAVAILABLE,
-    Stuck: grpc.StatusCode.UNAVAILABLE,
-    LearnerDown: grpc.StatusCode.INTERNAL,
-    NotStored: grpc.StatusCode.INTERNAL,
+    InvalidMessage: Code.INVALID_ARGUMENT,
+    WrongCritic: Code.FAILED_PRECONDITION,
+    LearnerBehind: Code.UNAVAILABLE,
+    LearnerStuck: Code.UNAVAILABLE,
+    InsertFailed: Code.INTERNAL,
 }
-_LONGEST_DETAILS = 600  # Characters. gRPC replaces a status whose trailers pass 8 KiB.
-_PATIENCE_SECONDS = 2.0  # How long an insert may hold one of the server's threads.
 
 
-class Service(CriticServicer):
-    def __init__(self, critic: Critic, critic_id: str = "") -> None:
-        self._critic = critic
-        self._critic_id = critic_id
-        self._instance_id = uuid.uuid4().hex
+@contextlib.contextmanager
+def open_server(run: Path, config: ServerConfig) -> Iterator["CriticServer"]:
+    """Binds the port, locks the run's critic folder, and gives a server that is ready to start."""
+    check_links(run)
+    check_free(critic_folder(run), "critic server")
+    server = Server(SERVICE_NAME, config.listening)
+    with locked(critic_folder(run), "critic server"):
+        address_file(run).unlink(missing_ok=True)  # A killed server leaves its address behind.
+        yield CriticServer(run, config, server)
+
+
+class CriticServer:
+    """Serves the critic of one run, whose folder the caller has locked. A command uses it so:
+
+        with open_server(run, server_config) as server:
+            server.serve(CriticConfig.from_flat(server.stored_flags | given_flags), stop)
+
+    `stored_flags` are the settings that the critic was last saved with, or none for a new critic.
+    """
+
+    def __init__(self, run: Path, config: ServerConfig, server: Server) -> None:
+        self._run, self._config, self._server = run, config, server
+        self._folder = critic_folder(run)
+        if (self._folder / "settings.json").is_file():
+            with contextlib.suppress(Damaged):  # Only its version matters, as it is written anew.
+                _SETTINGS.read(self._folder / "settings.json")
+        self._storage = Storage(self._folder)
+        self._source = Path(config.frozen_from or run)
+        self._checkpoint = CheckpointManager(critic_folder(self._source) / "train").latest()
+        if config.frozen_from and not self._checkpoint:
+            raise InputError(f"--frozen_from={self._source} has no saved critic. Check the path.")
+        self.stored_flags = self._checkpoint.metadata["settings"] if self._checkpoint else {}
+        self._saved = types.Status()  # As of the last checkpoint.
+        self._save_schedule = SaveSchedule(config.checkpoint_steps, _FIRST_SAVE_SECONDS)
+        self._warning_schedule = SaveSchedule(first_seconds=_FIRST_SAVE_SECONDS)
+
+    def serve(self, critic_config: CriticConfig, stop: threading.Event) -> types.Status:
+        """Serves and learns until `stop` is set, then saves, and returns the last status."""
+        run, config, server = self._run, self._config, self._server
+        state = self._restore(critic_config)
+        # Only now is anything written, so settings that the saved critic refuses leave no trace.
+        critic_id = own_critic_id(self._source) if config.frozen_from else store_critic_id(run)
+        _SETTINGS.write(self._folder / "settings.json", critic_config.flat() | config.flat())
+        writer = MetricsWriter(self._folder, self._folder / "train", state.status().updates)
+        if stop.is_set():  # Nobody should be given its address now.
+            return state.status()
+
+        add_CriticServicer_to_server(CriticService(state, critic_id), server.grpc_server)
+        server.start()
+        with contextlib.ExitStack() as stack:
+            stack.callback(server.stop)
+            write_text(address_file(run), server.address + "\n")
+            stack.callback(address_file(run).unlink, missing_ok=True)
+            _log.info("Serving on %s. The critic's id is %s.", server.address, critic_id)
+            if error := supervise(lambda: self._learn(state, writer), stop):
+                _log.error("The learner keeps dying, so no more episodes are taken: %r", error)
+                state.give_up(str(error))
+                server.set_serving(False)
+                stop.wait()
+                raise Error(f"The learner kept dying, so nothing more was saved: {error}")
+        if state.status() != self._saved:
+            state.save()
+        return state.status()
+
+    def _restore(self, config: CriticConfig) -> CriticState:
+        """Returns the critic as its checkpoint and journal hold it, or a new one."""
+        is_frozen = bool(self._config.frozen_from)
+        state = CriticState(config, self._config.seed, None if is_frozen else self._storage)
+        checkpoint, self._checkpoint = self._checkpoint, None  # It holds a copy of all replay.
+        if not checkpoint:
+            return state
+        stored = config.network.from_flat(self.stored_flags)
+        if changes := differences(stored.flat(), config.network.flat()):
+            raise InputError(
+                f"The critic in {self._folder} differs: its {changes}. Change --exp_name."
+            )
+        state.restore(checkpoint)
+        if is_frozen:
+            state.freeze()
+        self._saved = state.status()
+        if not is_frozen:
+            state.recover(self._storage.inserts_after(checkpoint))
+        status = state.status()
+        _log.info("Restored %d updates and %d episodes of experience.", *status[:2])
+        return state
+
+    def _learn(self, state: CriticState, writer: MetricsWriter) -> bool:
+        """Makes an update if one is owed, saves and logs if due, and tells whether it updated."""
+        metrics = state.learn(_PAUSE_SECONDS)
+        status = state.status()
+        try:
+            if status != self._saved and (
+                self._save_schedule.is_due(status.updates) or self._storage.needs_checkpoint
+            ):
+                state.save()
+                self._saved = status
+            if metrics and status.updates % _LOG_UPDATES == 0:
+                writer.write(status.updates, {**metrics, "episodes": status.episodes})
+        except OSError as error:
+            if self._warning_schedule.is_due(0):
+                hint = f"Serving goes on, but the last save is of update {self._saved.updates}."
+                _log.warning("%s", explained(error, hint))
+        return metrics is not None
+
+
+def supervise(work: Callable[[], bool], stop: threading.Event) -> BaseException | None:
+    """Calls `work` again and again in a thread of its own, until `stop` is set.
+
+    `work` returns whether it got something done. If it raises, a new thread takes over. If it
+    keeps raising, the last error is returned.
+    """
+    deaths = 0
+
+    def loop() -> None:
+        nonlocal deaths
+        while not stop.is_set():
+            if work():
+                deaths = 0
+
+    while True:
+        with concurrent.futures.ThreadPoolExecutor(1, "learner") as thread:
+            error = thread.submit(loop).exception()
+        deaths += 1
+        if error is None or deaths == MAX_DEATHS:
+            return error
+        _log.warning("The learner died, and is restarted: %r", error)
+        stop.wait(_PAUSE_SECONDS * deaths)
+
+
+class CriticService(CriticServicer):
+    """Turns each request into a call of the `CriticState`, and its failures into status codes.
+
+    protos/critic/v1/critic.proto describes the four methods.
+    """
+
+    def __init__(self, state: CriticState, critic_id: str = "") -> None:
+        self._state, self._critic_id = state, critic_id
+        self._instance_id = uuid.uuid4().hex  # By this, a client notices a restart.
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenResponse:
         if request.critic_id not in ("", self._critic_id):
-            context.abort(
-                grpc.StatusCode.ABORTED, f"This server holds another critic, {self._critic_id}."
-            )
+            context.abort(Code.ABORTED, f"This server holds another critic, {self._critic_id}.")
         with _status_codes(context):
-            self._critic.open(types.unpack_schema(request.schema))
+            self._state.open(types.unpack_schema(request.schema))
         return pb.OpenResponse(instance_id=self._instance_id)
 
     def Estimate(
@@ -68,13 +205,12 @@ class Service(CriticServicer):
         self._check_instance(request.instance_id, context)
         with _status_codes(context):
             episodes = types.unpack_episodes(request.episodes)
-            arrays = self._critic.estimate(episodes)._asdict()
+            arrays = self._state.estimate(episodes)._asdict()
             if request.top_k:
-                best = self._critic.best_actions(episodes, request.top_k)
+                best = self._state.best_actions(episodes, request.top_k)
                 arrays |= {"best_actions": best.actions, "best_q": best.q}
-        return pb.EstimateResponse(
-            **{n: types.pack(x, n) for n, x in arrays.items() if x is not None}
-        )
+        tensors = {name: types.pack(x, name) for name, x in arrays.items() if x is not None}
+        return pb.EstimateResponse(**tensors)
 
     def AddEpisodes(
         self, request: pb.AddEpisodesRequest, context: grpc.ServicerContext
@@ -82,149 +218,27 @@ class Service(CriticServicer):
         self._check_instance(request.instance_id, context)
         with _status_codes(context):
             episodes = types.unpack_episodes(request.episodes)
-            self._critic.add(episodes, request.client_id, request.sequence, _PATIENCE_SECONDS)
-        return pb.AddEpisodesResponse(status=self._status())
+            self._state.add(episodes, request.client_id, request.sequence, _INSERT_TIMEOUT_SECONDS)
+        return pb.AddEpisodesResponse(status=self.GetStatus(pb.GetStatusRequest(), context))
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
-        return self._status()
-
-    def _status(self) -> pb.Status:
-        return types.pack_status(self._critic.status(), self._critic_id)
+        return pb.Status(**self._state.status()._asdict(), critic_id=self._critic_id)
 
     def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
         if instance_id != self._instance_id:
-            context.abort(
-                grpc.StatusCode.ABORTED, "That is not this server's instance_id. Call Open."
-            )
+            context.abort(Code.ABORTED, "That is not this server's instance_id. Call Open.")
 
 
 @contextlib.contextmanager
 def _status_codes(context: grpc.ServicerContext) -> Iterator[None]:
+    """Ends the call with the code of the block's error. An unforeseen one's text is only logged."""
     try:
         yield
     except Exception as error:
-        details = str(error)[:_LONGEST_DETAILS]
+        details = str(error)[:_MAX_DETAILS_LENGTH]
         if type(error) not in _CODES:
             _log.error("A call failed: %s: %s", type(error).__name__, details)
             details = "The call failed. The server's log says why."
-        if isinstance(error, Behind):
+        if isinstance(error, LearnerBehind):
             context.set_trailing_metadata(((BUSY, "1"),))
-        context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), details)
-
-
-_SETTINGS = DictFormat("tfrl critic settings", 1)
-_IDLE_SECONDS = 0.2
-_LOG_EVERY = 20  # updates
-_FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
-
-
-def serve(
-    run: Path, config: ServerConfig, overrides: Mapping[str, Any], stop: threading.Event
-) -> Status:
-    """`overrides` are critic settings; the rest come from the checkpoint, if there is one."""
-    check_links(run)
-    folder = critic_folder(run)
-    check_free(folder, "critic server")
-    server = Server(NAME, config.listening)
-    with locked(folder, "critic server"), contextlib.ExitStack() as stack:
-        address_file(run).unlink(missing_ok=True)  # A killed server's.
-        if (folder / "settings.json").is_file():
-            with contextlib.suppress(Damaged):  # Only its version matters, as it is written anew.
-                _SETTINGS.read(folder / "settings.json")
-        storage, source = Storage(folder), Path(config.frozen_from)
-        checkpoint = _frozen(source) if config.frozen_from else storage.checkpoints.latest()
-        settings = _settings(checkpoint, overrides, folder)
-        critic = Critic(settings, config.seed, None if config.frozen_from else storage)
-        saved = Status()
-        if checkpoint:
-            critic.restore(checkpoint)
-            saved = critic.status()
-            if not config.frozen_from:
-                critic.recover(storage.inserts_after(checkpoint))
-            _log.info("Restored %d updates and %d episodes of experience.", *critic.status()[:2])
-            del checkpoint
-        if config.frozen_from:
-            critic.freeze()
-        # Only now is anything written, so settings that the saved critic refuses leave no trace.
-        critic_id = own_critic_id(source) if config.frozen_from else establish_id(run)
-        _SETTINGS.write(folder / "settings.json", settings.flat() | config.flat())
-        metrics = MetricsWriter(folder, storage.checkpoints.folder, critic.status().updates)
-        schedule = SaveSchedule(config.checkpoint_steps, _FIRST_SAVE_SECONDS)
-        learning = _Learning(critic, storage, metrics, schedule, saved)
-        if stop.is_set():  # Nobody should be given its address now.
-            return critic.status()
-
-        add_CriticServicer_to_server(Service(critic, critic_id), server.grpc_server)
-        server.start()
-        stack.callback(server.stop)
-        write_text(address_file(run), server.address + "\n")
-        stack.callback(address_file(run).unlink, missing_ok=True)
-        _log.info("Serving on %s. The critic's id is %s.", server.address, critic_id)
-
-        if error := watch(learning.step, stop):
-            _log.error("The learner keeps dying, so no more episodes are taken: %r", error)
-            critic.give_up(str(error))
-            server.set_serving(False)
-            stop.wait()
-            raise Error(f"The learner kept dying, so nothing more was saved: {error}")
-        stack.close()
-        learning.save()
-    return critic.status()
-
-
-def _frozen(run: Path) -> Checkpoint:
-    if not (checkpoint := CheckpointManager(critic_folder(run) / "train").latest()):
-        raise InputError(f"--frozen_from={run} has no saved critic. Check the path.")
-    return checkpoint
-
-
-def _settings(
-    checkpoint: Checkpoint | None, overrides: Mapping[str, Any], folder: Path
-) -> CriticConfig:
-    stored = CriticConfig.from_flat(checkpoint.metadata["settings"] if checkpoint else overrides)
-    settings = stored.overridden(overrides)
-    if clash := differences(stored.network.flat(), settings.network.flat()):
-        raise InputError(f"The critic in {folder} differs: its {clash}. Change --exp_name.")
-    return settings
-
-
-class _Learning:
-    """The learner thread's work: update, log and save."""
-
-    def __init__(
-        self,
-        critic: Critic,
-        storage: Storage,
-        metrics: MetricsWriter,
-        schedule: SaveSchedule,
-        saved: Status,
-    ) -> None:
-        """`saved` is the status of the last checkpoint."""
-        self._critic = critic
-        self._storage = storage
-        self._metrics = metrics
-        self._schedule = schedule
-        self._warnings = SaveSchedule(first_seconds=_FIRST_SAVE_SECONDS)
-        self._saved = saved
-
-    def step(self) -> bool:
-        figures = self._critic.learn(_IDLE_SECONDS)
-        status = self._critic.status()
-        try:
-            if status != self._saved and (
-                self._schedule.is_due(status.updates) or self._storage.needs_checkpoint
-            ):
-                self.save()
-            if figures and status.updates % _LOG_EVERY == 0:
-                self._metrics.write(status.updates, {**figures, "episodes": status.episodes})
-        except OSError as error:
-            if self._warnings.is_due(0):
-                kept = f"Serving goes on, but the last save is of update {self._saved.updates}."
-                _log.warning("%s", explained(error, kept))
-        return figures is not None
-
-    def save(self) -> None:
-        status = self._critic.status()
-        if status != self._saved:
-            self._critic.save()
-            self._saved = status
+        context.abort(_CODES.get(type(error), Code.INTERNAL), details)

@@ -5,8 +5,8 @@ import contextlib
 import threading
 
 from tests.support import wait_until
-from tfrl.critic.config import ServerConfig
-from tfrl_server.serving import serve
+from tfrl.critic.config import CriticConfig, ServerConfig
+from tfrl_server.serving import open_server
 
 
 @contextlib.contextmanager
@@ -15,8 +15,13 @@ def served(run, address=":0", **flags):
     file, stop = run / "dqn" / "address", threading.Event()
     file.unlink(missing_ok=True)
     config = ServerConfig.from_flat(flags | {"port": int(address.rpartition(":")[2])})
+
+    def serve():
+        with open_server(run, config) as server:
+            return server.serve(CriticConfig.from_flat(server.stored_flags | flags), stop)
+
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        serving = thread.submit(serve, run, config, flags, stop)
+        serving = thread.submit(serve)
         try:
             wait_until(lambda: file.exists() or serving.done())
             yield file.read_text().strip() if file.exists() else serving.result()

@@ -77,7 +77,7 @@ def test_a_sigkill_loses_no_acknowledged_episode(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("harm", "kept"),
+    ("damage", "kept"),
     [
         (lambda data: data[:-7], range(8)),
         (lambda data: data[:-7] + bytes(7), range(8)),
@@ -87,14 +87,14 @@ def test_a_sigkill_loses_no_acknowledged_episode(tmp_path):
             [*range(4), *range(8, 12)],
         ),
     ],
-    ids=["cut short", "not synced", "zeros follow", "damaged in the middle"],
+    ids=["truncated", "not synced", "zeros follow", "damaged in the middle"],
 )
-def test_a_broken_record_costs_only_itself(tmp_path, caplog, harm, kept):
+def test_a_broken_record_costs_only_itself(tmp_path, caplog, damage, kept):
     with served(tmp_path, **NO_UPDATES) as address, client_of(address) as client:
         for first in (0, 4, 8):
             client.add(numbered(first)._replace(rewards=np.full((4, 2), 0.3)))
     (segment,) = (tmp_path / "dqn" / "journal").iterdir()
-    segment.write_bytes(harm(segment.read_bytes()))
+    segment.write_bytes(damage(segment.read_bytes()))
     with served(tmp_path) as address, client_of(address) as client:
         client.add(numbered(50))
     assert "incomplete or damaged record" in caplog.text

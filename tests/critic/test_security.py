@@ -47,8 +47,8 @@ def test_the_right_issuer_and_token_are_let_in(tfrl, address, files, monkeypatch
         assert client.add(toy.episodes(3)).episodes == 3
     monkeypatch.setenv("TFRL_TOKEN", TOKEN)
     outcome = tfrl("critic-status", log_root=files, exp_name="run", tls_ca=files / "ca")
-    figures = {"updates": 0, "episodes": 3, "replay_size": 3, "lag": 0, "loss": 0}
-    assert outcome.json == figures | {"address": address, "critic_id": ANY}
+    status = {"updates": 0, "episodes": 3, "replay_size": 3, "lag": 0, "loss": 0}
+    assert outcome.json == status | {"address": address, "critic_id": ANY}
     assert TOKEN not in outcome.out + outcome.err
 
 

@@ -35,7 +35,7 @@ def health(address):
         return health_pb2_grpc.HealthStub(channel).Check(request, timeout=30).status
 
 
-def settled(client):
+def caught_up(client):
     return wait_until(lambda: (status := client.status()).lag == 0 and status)
 
 
@@ -77,10 +77,10 @@ def test_it_learns_in_the_background_from_several_clients(address, client):
                 actor.estimate(episodes)
                 actor.add(episodes)
 
-    before = settled(client)
+    before = caught_up(client)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(act, range(3)))
-    after = settled(client)
+    after = caught_up(client)
     assert (after.episodes - before.episodes, after.updates - before.updates) == (3840, 480)
     heads = toy.episodes(1, coin=True)._replace(
         taken=np.int32([[1, 0]]), rewards=np.float32([[0.2, 0]])
@@ -211,13 +211,13 @@ def test_a_restarted_server_knows_all_that_it_knew_and_its_client_goes_on(tmp_pa
         client = CriticClient(address, toy.SCHEMA, wait_seconds=240)
         for seed in range(5):
             client.add(toy.episodes(32, seed))
-        before, q = settled(client), client.estimate(GOOD).q
+        before, q = caught_up(client), client.estimate(GOOD).q
         assert first.finish(signal.SIGTERM).json["updates"] == before.updates == 10
     with serving(tmp_path, port=address.split(":")[1]):
         np.testing.assert_array_equal(client.estimate(GOOD).q, q)
         assert client.status() == before
         client.add(toy.episodes(32))
-        assert settled(client)[:3] == (12, 192, 192)
+        assert caught_up(client)[:3] == (12, 192, 192)
     client.close()
 
 

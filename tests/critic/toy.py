@@ -1,7 +1,7 @@
 """A problem that is not text, with Q-values that can be worked out by hand.
 
-There are two steps and two actions, taken at random. Action 1 pays 0.2 at the first step. At the
-second, it pays 1 if a privileged coin, which shows heads three times in ten, shows heads.
+There are two steps and two actions, taken at random. Action 1 earns 0.2 at the first step. At the
+second, it earns 1 if a privileged coin, which shows heads three times in ten, shows heads.
 """
 
 import numpy as np
@@ -20,11 +20,11 @@ SCHEMA = Schema(
 
 
 def episodes(count, seed=0, coin=None):
-    generator = np.random.default_rng(seed)
-    coins = generator.random(count) < 0.3 if coin is None else np.full(count, coin)
+    rng = np.random.default_rng(seed)
+    coins = rng.random(count) < 0.3 if coin is None else np.full(count, coin)
     rewards = np.zeros((count, 2, 2), np.float32)
     rewards[:, 0, 1], rewards[:, 1, 1] = 0.2, coins
-    taken = generator.integers(2, size=(count, 2), dtype=np.int32)
+    taken = rng.integers(2, size=(count, 2), dtype=np.int32)
     return Episodes(
         states=np.tile(np.eye(2, dtype=np.float32), (count, 1, 1)),
         actions=np.tile(np.arange(2, dtype=np.int32), (count, 2, 1)),

@@ -60,7 +60,7 @@ from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.metrics import read_metrics
 from tfrl_server import validation
-from tfrl_server.journal import read_segment
+from tfrl_server.storage import read_segment
 
 ROWS = [
     {"id": 1, "article": 'The "café", <br> is shut.\nAgain.', "summary": "Shut; again"},

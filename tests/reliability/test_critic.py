@@ -22,12 +22,12 @@ from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub, add_CriticServicer
 from tfrl.rpc.config import ListenConfig
 from tfrl.rpc.server import Server
 from tfrl.training.checkpoints import CheckpointManager
-from tfrl_server import critic
-from tfrl_server import serving as service
+from tfrl_server.serving import SERVICE_NAME, CriticService
+from tfrl_server.state import CriticState
 
 
 def add(address, sequence):
-    """As a client that retries by itself."""
+    """Sends one insert as a client would that does its own retries, and returns the status."""
     with grpc.insecure_channel(address) as channel:
         stub, schema = CriticStub(channel), types.pack_schema(toy.SCHEMA)
         request = pb.AddEpisodesRequest(
@@ -40,15 +40,15 @@ def add(address, sequence):
 
 
 def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path):
-    keeper = CheckpointManager(tmp_path / "run" / "dqn" / "train")
+    checkpoints = CheckpointManager(tmp_path / "run" / "dqn" / "train")
     with serving(tmp_path, checkpoint_steps=4, dqn_priority_exponent=0.5) as (first, address):
         add(address, 1)
-        first.until(lambda: 4 in keeper.steps())
+        first.until(lambda: 4 in checkpoints.steps())
         add(address, 2)
-        first.until(lambda: 8 in keeper.steps())
+        first.until(lambda: 8 in checkpoints.steps())
         first.finish(signal.SIGKILL)
-    expected = keeper.read(8)
-    (keeper.folder / "model.ckpt-8.index").write_text("torn")
+    expected = checkpoints.read(8)
+    (checkpoints.folder / "model.ckpt-8.index").write_text("torn")
 
     with serving(tmp_path) as (second, address):
         # The journal has the second insert, so both of these are retries.
@@ -56,7 +56,9 @@ def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path
         with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
             wait_until(lambda: client.status().updates == 8)
         assert "model.ckpt-4 stands in" in second.finish(signal.SIGTERM).err
-    np.testing.assert_equal(keeper.read(8).arrays, expected.arrays)  # Networks, Adam and replay.
+    np.testing.assert_equal(
+        checkpoints.read(8).arrays, expected.arrays
+    )  # Networks, Adam and replay.
 
 
 @pytest.mark.long
@@ -84,10 +86,10 @@ def test_a_trainer_rides_out_the_death_of_its_own_server(tmp_path, model):
 
 
 def test_a_client_waits_for_a_busy_server_but_not_for_a_stuck_one(monkeypatch):
-    monkeypatch.setattr(service, "_PATIENCE_SECONDS", 0.05)
-    state = critic.Critic(CriticConfig(dqn_max_lag=0, dqn_replay_ratio=1), 0)
-    server, stop = Server(service.NAME, ListenConfig(port=0)), threading.Event()
-    add_CriticServicer_to_server(service.Service(state), server.grpc_server)
+    monkeypatch.setattr("tfrl_server.serving._INSERT_TIMEOUT_SECONDS", 0.05)
+    state = CriticState(CriticConfig(dqn_max_lag=0, dqn_replay_ratio=1), 0)
+    server, stop = Server(SERVICE_NAME, ListenConfig(port=0)), threading.Event()
+    add_CriticServicer_to_server(CriticService(state), server.grpc_server)
     server.start()
     with contextlib.ExitStack() as stack, concurrent.futures.ThreadPoolExecutor(1) as pool:
         stack.callback(server.stop)
@@ -101,7 +103,7 @@ def test_a_client_waits_for_a_busy_server_but_not_for_a_stuck_one(monkeypatch):
         assert waiting.result(60).episodes == 64
 
         with monkeypatch.context() as patch, pytest.raises(Error, match="1 updates behind"):
-            patch.setattr(critic, "_STUCK_SECONDS", 0)
+            patch.setattr("tfrl_server.state._STUCK_SECONDS", 0)
             client.add(toy.episodes(32))
         stop.set()
         with pytest.raises(Interrupted):
@@ -109,31 +111,30 @@ def test_a_client_waits_for_a_busy_server_but_not_for_a_stuck_one(monkeypatch):
         assert state.status().episodes == 64
 
 
-def hammered(folder, clients, seconds):
+def run_under_load(folder, clients, seconds):
     with serving(folder) as (server, address):
-        work, memory = load.hammer(address, server.popen.pid, clients, seconds)
+        timings, memory = load.run_clients(address, server.popen.pid, clients, seconds)
         status = server.finish(signal.SIGTERM).json
-    rows = np.concatenate(work)
+    rows = np.concatenate(timings)
     assert status["episodes"] == 32 * len(rows)
-    assert CheckpointManager(folder / "run" / "dqn" / "train").latest().arrays[
-        "replay/_added"
-    ] == 32 * len(rows)
+    checkpoint = CheckpointManager(folder / "run" / "dqn" / "train").latest()
+    assert checkpoint.arrays["replay/_added"] == 32 * len(rows)
     assert status["updates"] + status["lag"] == 4 * len(rows)
     assert rows[:, 2].max() <= 8 + 4  # --dqn_max_lag, and one insert's updates.
-    return work, memory
+    return timings, memory
 
 
 @pytest.mark.parametrize("clients", [40, pytest.param(300, marks=pytest.mark.long)])
 def test_more_clients_than_the_server_takes_at_once_lose_nothing(tmp_path, clients):
-    hammered(tmp_path, clients, 1)
+    run_under_load(tmp_path, clients, 1)
 
 
 @pytest.mark.long
 def test_eight_clients_for_ten_minutes(tmp_path):
-    """`make test-long ARGS='-k ten_minutes -rP'` shows the figures."""
-    work, memory = hammered(tmp_path, 8, 600)
-    rows, calls = np.concatenate(work), sorted(map(len, work))
-    figures = {
+    """`make test-long ARGS='-k ten_minutes -rP'` shows the results."""
+    timings, memory = run_under_load(tmp_path, 8, 600)
+    rows, calls = np.concatenate(timings), sorted(map(len, timings))
+    results = {
         "episodes per second": 32 * len(rows) / 600,
         "inserts of each client": calls,
         "ms of Estimate and of Add (median, 99%, most)": np.percentile(
@@ -141,6 +142,6 @@ def test_eight_clients_for_ten_minutes(tmp_path):
         ).T,
         "MiB in each minute": memory[9::10],
     }
-    sys.stdout.write("".join(f"{name}: {np.round(x, 1).tolist()}\n" for name, x in figures.items()))
+    sys.stdout.write("".join(f"{name}: {np.round(x, 1).tolist()}\n" for name, x in results.items()))
     assert memory[-30:].mean() < 1.05 * memory[20:50].mean()
     assert calls[0] > 0.8 * calls[-1]

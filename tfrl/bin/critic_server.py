@@ -26,8 +26,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop:
         # Two graphs, so that a query need not wait behind an update.
         start_tensorflow(options.server.dqn_gpu_num, threads=1, graphs=2)
-        from tfrl_server.serving import serve
+        from tfrl_server.serving import open_server
 
-        status = serve(options.location.path, options.server, given.values, stop)
+        with open_server(options.location.path, options.server) as server:
+            status = server.serve(CriticConfig.from_flat(server.stored_flags | given.values), stop)
     print(f"Stopped after {status.updates:,} updates on {status.episodes:,} episodes.")
     return status._asdict()

@@ -23,10 +23,10 @@ class Options(Settings):
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
-    from tfrl.critic.client import inspect
+    from tfrl.critic.client import query_server
 
     server = find_server(options.server, options.location.path)
-    status, critic_id, is_serving = inspect(server)
+    status, critic_id, is_serving = query_server(server)
     print(
         f"{server.critic_address}: {'SERVING' if is_serving else 'NOT_SERVING'}\n"
         f"critic id    {critic_id}\n"

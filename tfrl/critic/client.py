@@ -1,4 +1,4 @@
-"""The critic's client. It needs no TensorFlow, and rides out a restart of the server."""
+"""The critic's gRPC client. It needs no TensorFlow, and carries on after the server restarts."""
 
 import logging
 import os
@@ -11,7 +11,13 @@ import grpc
 
 from tfrl.critic import types
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
+from tfrl.critic.types import (
+    BestActions,
+    Episodes,
+    Estimates,
+    Schema,
+    Status,
+)
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
@@ -24,10 +30,20 @@ _SERVER = "critic server"
 
 
 class CriticClient:
-    """For one thread at a time. Each call waits up to `wait_seconds` for an absent server.
+    """Asks a `tfrl critic-server` for Q-values, and sends it episodes to learn from.
 
-    It only ever uses one critic: the one named by `critic_id`, or else the first that answers. If
-    another takes over the address, calls raise `Error` and leave that critic untouched.
+    A client is for one thread at a time. It only ever uses one critic: if another takes over the
+    address, calls raise `Error` and leave that critic untouched. A call that the server refuses
+    raises `InputError`.
+
+    Args:
+        address: The server's HOST:PORT.
+        schema: What the episodes look like. It must be the critic's, unless the critic is new.
+        wait_seconds: How long each call waits for an absent server.
+        stop: An event that, once it is set, ends any call that is waiting.
+        tls_ca: A PEM file with the server's certificate or its issuer's, to connect by TLS.
+        token_file: A file with the server's token. By default the token is $TFRL_TOKEN.
+        critic_id: The id of the critic to accept. By default it is the first one that answers.
     """
 
     def __init__(
@@ -44,13 +60,11 @@ class CriticClient:
         credentials = Credentials(os.fspath(tls_ca), os.fspath(token_file))
         self._connection = Connection(_SERVER, address, wait_seconds, credentials, stop)
         self._stub = CriticStub(self._connection.channel)
-        self._address = address
-        self._schema = schema
-        self._critic_id = critic_id
+        self._address, self._schema, self._critic_id = address, schema, critic_id
         self._has_answered = False
-        self._instance_id = ""
+        self._instance_id = ""  # Of the server's process. It changes with each restart.
         self._client_id = uuid.uuid4().hex
-        self._sequence = 0
+        self._sequence = 0  # With the client's id, it lets the server count a retried insert once.
 
     @property
     def critic_id(self) -> str:
@@ -58,17 +72,21 @@ class CriticClient:
         return self._critic_id
 
     def open(self) -> None:
-        """Agree on the schema now, instead of at the first call that needs it."""
+        """Agrees on the schema now, instead of at the first call that needs it."""
         self._connection.retry(self._open)
 
     def estimate(self, episodes: Episodes) -> Estimates:
+        """Returns the Q-value of every candidate, and for whole episodes also their returns."""
         request = pb.EstimateRequest(episodes=types.pack_episodes(episodes))
         reply = self._call(self._stub.Estimate, request)
         returns = types.unpack(reply.returns, "returns") if reply.HasField("returns") else None
         return Estimates(types.unpack(reply.q, "q"), returns)
 
     def best_actions(self, episodes: Episodes, count: int) -> BestActions:
-        """Among all actions, not only the candidates. Only a vocabulary-wide network has them."""
+        """Returns each state's `count` best actions among all, and not only among the candidates.
+
+        The server must have `--dqn_network=vocabulary`.
+        """
         request = pb.EstimateRequest(episodes=types.pack_episodes(episodes), top_k=count)
         reply = self._call(self._stub.Estimate, request)
         return BestActions(
@@ -76,7 +94,10 @@ class CriticClient:
         )
 
     def add(self, episodes: Episodes) -> Status:
-        """Waits while the learner is too far behind."""
+        """Adds whole episodes to the critic's replay, and returns once they are on its disk.
+
+        It waits while the server's learner is too far behind.
+        """
         self._sequence += 1
         request = pb.AddEpisodesRequest(
             client_id=self._client_id,
@@ -86,16 +107,16 @@ class CriticClient:
         return types.unpack_status(self._call(self._stub.AddEpisodes, request).status)
 
     def status(self) -> Status:
-        return types.unpack_status(self._connection.retry(self._identify))
+        """Returns how far the critic has come. It has learnt all that it will once `lag` is 0."""
+        return types.unpack_status(self._connection.retry(self._get_status))
 
     def close(self) -> None:
         self._connection.channel.close()
 
-    def _identify(self, timeout: float) -> pb.Status:
-        """Get the server's status, and check that it holds this client's critic."""
-        status: pb.Status = self._connection.send(
-            self._stub.GetStatus, pb.GetStatusRequest(), timeout
-        )
+    def _get_status(self, timeout: float) -> pb.Status:
+        """Returns the server's status, and checks that it holds this client's critic."""
+        request = pb.GetStatusRequest()
+        status: pb.Status = self._connection.send(self._stub.GetStatus, request, timeout)
         found = status.critic_id
         if found != self._critic_id and (self._critic_id or self._has_answered):
             kind = Error if self._has_answered else InputError
@@ -109,11 +130,12 @@ class CriticClient:
         return status
 
     def _remedy(self, found: str) -> str:
+        """Returns the advice for a server that holds the critic `found` in place of this one's."""
         return "Connect to the right critic's server."
 
     def _open(self, timeout: float) -> None:
         schema = types.pack_schema(self._schema)
-        self._identify(timeout)
+        self._get_status(timeout)
         # The id is sent too, since the server could change again between the two calls.
         request = pb.OpenRequest(schema=schema, critic_id=self._critic_id)
         self._instance_id = self._connection.send(self._stub.Open, request, timeout).instance_id
@@ -121,6 +143,8 @@ class CriticClient:
     def _call(
         self, method: Callable[..., Any], request: pb.EstimateRequest | pb.AddEpisodesRequest
     ) -> Any:
+        """Sends a request that needs an agreed schema, and agrees again after a restart."""
+
         def send(timeout: float) -> Any:
             if not self._instance_id:
                 self._open(timeout)
@@ -140,10 +164,10 @@ class CriticClient:
         return self._connection.retry(attempt)
 
 
-def inspect(server: CriticAddress) -> tuple[Status, str, bool]:
-    """Return a server's status, its critic's id, and whether it is healthy. It needs no schema."""
-    where = server.critic_address, server.critic_wait_seconds, server.credentials
-    connection = Connection(_SERVER, *where)
+def query_server(server: CriticAddress) -> tuple[Status, str, bool]:
+    """Returns a server's status, its critic's id, and whether it is healthy, without a schema."""
+    address, wait_seconds = server.critic_address, server.critic_wait_seconds
+    connection = Connection(_SERVER, address, wait_seconds, server.credentials)
     with connection.channel:
         reply = connection.request(CriticStub(connection.channel).GetStatus, pb.GetStatusRequest())
         return types.unpack_status(reply), reply.critic_id, connection.is_serving()

@@ -1,4 +1,4 @@
-"""The critic's settings."""
+"""The critic's settings: its network, its learning, its server, and how a job reaches it."""
 
 import dataclasses
 from typing import Any
@@ -12,31 +12,33 @@ OWN_CRITIC = "own"  # As --critic_id: the critic in the run's folder.
 
 
 def sampling_probability_setting() -> Any:
-    """One flag serves the actor and the critic, as in RLSeq2Seq."""
+    """Declares the one flag that serves both the actor and the critic, as in RLSeq2Seq."""
     return setting(
         0.0,
-        "The chance of the model's own word rises by this per step. With --dqn_scheduled_sampling,"
-        " it is also the chance of an estimated target.",
+        "In scheduled sampling, the probability of feeding the model its own word rises by this per"
+        " step. With --dqn_scheduled_sampling, it is also the probability of an estimated target.",
         at_least=0,
         at_most=1,
     )
 
 
 def critic_gpu_setting() -> Any:
-    return setting(CPU, "The critic server's GPU; -1 takes the CPU.", at_least=CPU)
+    return setting(
+        CPU, "The GPU of the critic's server; -1 means the CPU.", at_least=CPU, on_resume="free"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkConfig(Settings):
-    """What fixes the weights' shapes, and so cannot change during a run."""
+    """The settings that fix the weights' shapes, and so cannot change once a critic is saved."""
 
     dqn_network: str = setting(
         "candidates",
-        "Score candidates from their features, or every word from the state alone, as RLSeq2Seq.",
+        "Score candidates from their features, or every word from the state alone (RLSeq2Seq).",
         choices=("candidates", "vocabulary"),
     )
-    dqn_layers: str = setting("64,64", "Widths of the critic's hidden layers.")
-    dqn_state_units: int = setting(16, "Width that a state vector is reduced to.", at_least=1)
+    dqn_layers: str = setting("64,64", "The widths of the critic's hidden layers.")
+    dqn_state_units: int = setting(16, "The width of the critic's state encoding.", at_least=1)
     dueling_net: bool = setting(False, "Split Q into a state's value and an action's advantage.")
 
     def __post_init__(self) -> None:
@@ -55,47 +57,59 @@ class NetworkConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class CriticConfig(Settings):
+    """The critic's network and how it learns. docs/critic.md gives the equations."""
+
     network: NetworkConfig = NetworkConfig()
-    gamma: float = setting(1.0, "Discount per step.", at_least=0, at_most=1)
+    gamma: float = setting(1.0, "The discount of rewards per step.", at_least=0, at_most=1)
     dqn_lambda: float = setting(
-        0.8, "Trace decay; 0 gives one-step targets.", at_least=0, at_most=1
+        0.8, "The λ of the critic's Q(λ) targets; 0 gives one-step targets.", at_least=0, at_most=1
     )
     dqn_temperature: float = setting(
-        1.0, "Softness of the next action's choice: 0 is argmax, inf the actor's own.", at_least=0
+        1.0, "How targets choose the next action: 0 is argmax Q, inf is the actor.", at_least=0
     )
     dqn_lr: float = setting(0.002, "The critic's learning rate (Adam).", above=0)
-    dqn_batch_size: int = setting(32, "Episodes per update.", at_least=1)
+    dqn_batch_size: int = setting(32, "Episodes in each update of the critic.", at_least=1)
     dqn_polyak_averaging: bool = setting(
         True, "Move the target network a little on every update, instead of copying to it."
     )
-    dqn_polyak_rate: float = setting(0.05, "Size of that move.", above=0, at_most=1)
-    dqn_target_update: int = setting(100, "Updates between copies, without Polyak.", at_least=1)
-    dqn_replay_buffer_size: int = setting(3200, "Episodes that replay holds.", at_least=1)
-    dqn_priority_exponent: float = setting(
-        0.0, "Replay episodes by their error to this power; 0 is uniform.", at_least=0, at_most=1
+    dqn_polyak_rate: float = setting(0.05, "The size of each Polyak step.", above=0, at_most=1)
+    dqn_target_update: int = setting(
+        100, "Updates between copies to the target network, without Polyak averaging.", at_least=1
     )
-    dqn_replay_ratio: float = setting(4.0, "Episodes replayed per episode added.", above=0)
+    dqn_replay_buffer_size: int = setting(3200, "Capacity of replay, in episodes.", at_least=1)
+    dqn_priority_exponent: float = setting(
+        0.0,
+        "Prioritize replay by an episode's error to this power; 0 is off.",
+        at_least=0,
+        at_most=1,
+    )
+    dqn_replay_ratio: float = setting(4.0, "Episodes replayed for each one that is added.", above=0)
     dqn_max_lag: int = setting(
-        8, "Updates that the learner may owe before new episodes have to wait.", at_least=0
+        8, "Updates that the critic may owe before new episodes have to wait.", at_least=0
     )
     calculate_true_q: bool = setting(False, "Learn every candidate's Q from the exact rewards.")
-    dqn_scheduled_sampling: bool = setting(False, "Mix those targets with estimated ones.")
+    dqn_scheduled_sampling: bool = setting(False, "Mix exact Q targets with estimated ones.")
     sampling_probability: float = sampling_probability_setting()
 
     @property
     def uses_true_q(self) -> bool:
+        """Whether any targets are computed from the exact rewards of all candidates."""
         return self.calculate_true_q or self.dqn_scheduled_sampling
 
 
 @dataclasses.dataclass(frozen=True)
 class CriticAddress(Settings):
+    """How a job reaches a critic's server, and which critic it accepts there."""
+
+    ON_RESUME = "free"
+
     critic_address: str = setting("", "HOST:PORT of a running `tfrl critic-server`.")
     critic_id: str = setting(
         "",
         "Accept only the critic with this id, which `critic-status` shows, instead of the one that"
         f" the run was trained with. `{OWN_CRITIC}` is the critic in the run's folder.",
     )
-    critic_wait_seconds: float = setting(60.0, "How long to wait for an absent server.", at_least=0)
+    critic_wait_seconds: float = setting(60.0, "Seconds to wait for an absent server.", at_least=0)
     credentials: Credentials = Credentials()
 
     def with_address(self, address: str) -> "CriticAddress":
@@ -104,11 +118,11 @@ class CriticAddress(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class ServerConfig(Settings):
+    """The settings of a server process, which a restart does not take from the saved critic."""
+
     listening: ListenConfig = ListenConfig()
     checkpoint_steps: int = setting(
-        0,
-        "Updates between checkpoints; 0 saves once a minute, and more often at first.",
-        at_least=0,
+        0, "Updates between checkpoints; 0 saves each minute, and more often at first.", at_least=0
     )
     frozen_from: str = setting("", "Serve this other run's saved critic, and learn nothing.")
     dqn_gpu_num: int = critic_gpu_setting()

@@ -53,8 +53,7 @@ class CriticLearner:
     """
 
     def __init__(self, schema: Schema, config: CriticConfig) -> None:
-        self._schema = schema
-        self._config = config
+        self.schema, self._config = schema, config
         self.online = build_critic(schema, config.network)
         self.target = build_critic(schema, config.network)
         self.target.set_weights(self.online.get_weights())
@@ -190,9 +189,7 @@ class CriticLearner:
         parts = tf.split(snapshot, [math.prod(shape) for shape in shapes])
         return self.online.stateless_call(list(map(tf.reshape, parts, shapes)), [], inputs)[0]
 
-    def _trace(
-        self, function: Callable[[Tensors, tf.Tensor], Any], fields: tuple[str, ...]
-    ) -> Callable[..., Any]:
+    def _trace(self, function: Callable[[Tensors, tf.Tensor], Any], fields: tuple[str, ...]) -> Any:
         """Returns `function` as a graph that takes its vector, and then these fields in order.
 
         A concrete function of plain tensors is called in a third of a `tf.function`'s time.
@@ -201,9 +198,7 @@ class CriticLearner:
         def flat(vector: tf.Tensor, *tensors: tf.Tensor) -> Any:
             return function(dict(zip(fields, tensors, strict=True)), vector)
 
-        arrays = layout(self._schema, None, None, None)
+        arrays = layout(self.schema, None, None, None)
         specs = [tf.TensorSpec(arrays[name].shape, arrays[name].dtype) for name in fields]
-        graph: Callable[..., Any] = tf.function(flat, autograph=False).get_concrete_function(
-            tf.TensorSpec([None]), *specs
-        )
-        return graph
+        graph = tf.function(flat, autograph=False)
+        return graph.get_concrete_function(tf.TensorSpec([None]), *specs)

@@ -1,4 +1,4 @@
-"""A connection whose calls wait a bounded time for an absent server."""
+"""The client's end of a gRPC connection, whose calls wait a bounded time for an absent server."""
 
 import random
 import re
@@ -25,8 +25,8 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # It may come back on another host.
 )
-_PASSING = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.ABORTED)
-_CALLERS_FAULT = (
+_TRANSIENT = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.ABORTED)
+_INPUT_ERRORS = (
     Code.INVALID_ARGUMENT,
     Code.FAILED_PRECONDITION,
     Code.RESOURCE_EXHAUSTED,
@@ -34,13 +34,24 @@ _CALLERS_FAULT = (
 )
 # gRPC gives these the codes of an oversize message and of an absent server.
 _OVERLOADED = re.compile("Concurrent RPC limit")
-_DISTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification")
-_SHORTEST_DEADLINE_SECONDS = 10  # However short the wait, a server that is there gets time to work.
-_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 8
+_TLS_FAILURE = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verification")
+_MIN_TIMEOUT_SECONDS = 10  # However short the wait, a server that is there gets time to work.
+_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.1, 8
 _JITTER = random.SystemRandom()  # Trainers with one seed should not all come back at once.
 
 
 class Connection:
+    """A channel to one server, with retries, the token, and errors that name the remedy.
+
+    Args:
+        service: What error messages call the server, such as "critic server".
+        address: The server's HOST:PORT.
+        wait_seconds: How long a call waits for an absent server. A busy one is waited for as long
+            as it says that it is working.
+        credentials: The certificate to trust, and the token to send.
+        stop: An event that, once it is set, makes a waiting call raise `Interrupted`.
+    """
+
     def __init__(
         self,
         service: str,
@@ -54,8 +65,8 @@ class Connection:
             raise InputError(f"The {service}'s address must be HOST:PORT, but is {address!r}.")
         self._headers = token_header(read_token(credentials.token_file))
         if credentials.tls_ca:
-            trusted = channel_credentials(credentials.tls_ca)
-            self.channel = grpc.secure_channel(address, trusted, _OPTIONS)
+            tls = channel_credentials(credentials.tls_ca)
+            self.channel = grpc.secure_channel(address, tls, _OPTIONS)
         elif self._headers and not is_loopback(host):
             raise InputError(
                 f"The token would travel to {address} unencrypted. Give --tls_ca, or neither"
@@ -64,38 +75,35 @@ class Connection:
         else:
             self.channel = grpc.insecure_channel(address, _OPTIONS)
         self._name = f"The {service} at {address}"
-        self._checks = (
-            "the address" if credentials.tls_ca else "the address and its need of --tls_ca"
-        )
-        self._wait_seconds = wait_seconds
-        self._stop = stop
+        self._tls_hint = "" if credentials.tls_ca else " and its need of --tls_ca"
+        self._wait_seconds, self._stop = wait_seconds, stop
 
     def retry(self, attempt: Callable[[float], Reply]) -> Reply:
-        """Repeat `attempt(timeout)` while the failure may pass. It must be safe to repeat."""
+        """Calls `attempt(timeout)` until it has no transient failure. It must be safe to repeat."""
         deadline = time.monotonic() + self._wait_seconds
-        pause = _PAUSE_SECONDS
+        pause, stop = _PAUSE_SECONDS, self._stop or threading.Event()
         while True:
             try:
-                return attempt(max(deadline - time.monotonic(), _SHORTEST_DEADLINE_SECONDS))
+                return attempt(max(deadline - time.monotonic(), _MIN_TIMEOUT_SECONDS))
             except grpc.RpcError as error:
                 cause = f"{error.code().name}: {error.details()}"
-                self._refuse_unless_passing(error, cause)
+                self._raise_unless_transient(error, cause)
                 trailers = [trailer.key for trailer in error.trailing_metadata() or ()]
                 is_busy = BUSY in trailers or bool(_OVERLOADED.search(cause))
                 if not is_busy and time.monotonic() >= deadline:
                     raise Error(
                         f"{self._name} did not answer within {self._wait_seconds:g} s. Start it, or"
-                        f" check {self._checks}. ({cause})"
+                        f" check the address{self._tls_hint}. ({cause})"
                     ) from error
             # Repeats cost a busy server time that it needs to catch up, and an absent one none.
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if is_busy else _PAUSE_SECONDS
-            (self._stop or threading.Event()).wait(pause * _JITTER.uniform(0.5, 1.5))
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS) if is_busy else _PAUSE_SECONDS
+            stop.wait(pause * _JITTER.uniform(0.5, 1.5))
             self._check_stop()
             if is_busy:
                 deadline = time.monotonic() + self._wait_seconds
 
     def send(self, method: Any, request: Any, timeout: float) -> Any:
-        """One attempt. A request to stop ends it, so that a server that hangs delays no save."""
+        """Calls a stub's method once. `stop` ends the call, so a hung server delays no save."""
         if self._stop is None:
             return method(request, timeout=timeout, metadata=self._headers)
         reply = method.future(request, timeout=timeout, metadata=self._headers)
@@ -109,22 +117,23 @@ class Connection:
             reply.cancel()
 
     def request(self, method: Any, request: Any) -> Any:
+        """Calls a stub's method, with retries, and returns its reply."""
         return self.retry(lambda timeout: self.send(method, request, timeout))
 
     def is_serving(self) -> bool:
+        """Tells whether the server's health service reports SERVING."""
         check = health_pb2_grpc.HealthStub(self.channel).Check
-        return bool(
-            (reply := self.request(check, health_pb2.HealthCheckRequest())).status == reply.SERVING
-        )
+        reply = self.request(check, health_pb2.HealthCheckRequest())
+        return bool(reply.status == reply.SERVING)
 
-    def _refuse_unless_passing(self, error: grpc.RpcError, cause: str) -> None:
-        if _DISTRUSTED.search(cause):
+    def _raise_unless_transient(self, error: grpc.RpcError, cause: str) -> None:
+        if _TLS_FAILURE.search(cause):
             raise InputError(
                 f"{self._name} failed the TLS handshake. It must have a certificate for that host"
                 f" name, from the issuer in --tls_ca. ({cause})"
             ) from error
-        if error.code() not in _PASSING and not _OVERLOADED.search(cause):
-            kind = InputError if error.code() in _CALLERS_FAULT else Error
+        if error.code() not in _TRANSIENT and not _OVERLOADED.search(cause):
+            kind = InputError if error.code() in _INPUT_ERRORS else Error
             raise kind(f"{self._name} refused the call. {cause}") from error
 
     def _check_stop(self) -> None:

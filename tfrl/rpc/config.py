@@ -1,6 +1,6 @@
-"""What both ends of a connection must agree on.
+"""The limits that both ends of a gRPC connection must share, and the settings of each end.
 
-What the two ends of a connection know each other by. Settings hold paths, never secrets.
+Settings hold the paths of secrets, and never the secrets themselves.
 """
 
 import dataclasses
@@ -11,6 +11,8 @@ from tfrl.settings import Settings, setting
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 BUSY = "tfrl-busy"  # A trailer with UNAVAILABLE: the server is working, and will get to the call.
+TOKEN_VARIABLE = "TFRL_TOKEN"
+SYSTEM_ROOTS = "system"  # As --tls_ca: the public issuers.
 
 # A host that vanishes closes no connection, so only pings notice. A server must allow their rate.
 _PING_MS = 10_000
@@ -30,16 +32,14 @@ SERVER_PINGS = (
 )
 
 
-TOKEN_VARIABLE = "TFRL_TOKEN"
-SYSTEM_ROOTS = "system"
-
-
 def _token_setting() -> Any:
     return setting("", f"A file with the server's token; by default it is ${TOKEN_VARIABLE}.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Credentials(Settings):
+    """Which certificate a client trusts, and which token it sends."""
+
     tls_ca: str = setting(
         "",
         "Use TLS, and trust this PEM file: the server's certificate or its issuer's."
@@ -50,10 +50,12 @@ class Credentials(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class ListenConfig(Settings):
+    """Where a server listens, and how it is secured."""
+
     host: str = setting("127.0.0.1", "The address to listen on.")
-    port: int = setting(50051, "The port; 0 takes a free one.", at_least=0, at_most=65535)
+    port: int = setting(50051, "The port; 0 picks a free one.", at_least=0, at_most=65535)
     tls_cert: str = setting("", "Use TLS, with this certificate chain (PEM).")
-    tls_key: str = setting("", "Its private key (PEM), without a passphrase.")
+    tls_key: str = setting("", "The private key (PEM) of --tls_cert, without a passphrase.")
     token_file: str = _token_setting()
     insecure: bool = setting(False, "Allow a --host beyond loopback without both TLS and a token.")
 

@@ -15,13 +15,16 @@ from tfrl.rpc.security import TokenCheck, is_loopback, read_token, server_creden
 _log = logging.getLogger(__name__)
 
 THREADS = 32
-_MOST_CALLS = 256  # Running or queued. More are turned away, and clients repeat them.
+_MAX_CALLS = 256  # Running or queued. More are turned away, and clients repeat them.
 _GRACE_SECONDS = 5
-_EVERYWHERE = ("0.0.0.0", "[::]")  # No other host can call these.
+_WILDCARD_HOSTS = ("0.0.0.0", "[::]")  # A client needs the machine's name in their place.
 
 
 class Server:
-    """Binds its port at once. Add the service to `grpc_server`, then `start` it."""
+    """A gRPC server for the service of the given full name. It binds its port at once.
+
+    Add the service to `grpc_server`, and then call `start`. Clients reach it at `address`.
+    """
 
     def __init__(self, service: str, config: ListenConfig) -> None:
         self._service, token = service, read_token(config.token_file)
@@ -31,7 +34,7 @@ class Server:
             interceptors=[TokenCheck(token)] if token else None,
             # Otherwise a second server shares the port without complaint.
             options=(*MESSAGE_OPTIONS, *SERVER_PINGS, ("grpc.so_reuseport", 0)),
-            maximum_concurrent_rpcs=_MOST_CALLS,
+            maximum_concurrent_rpcs=_MAX_CALLS,
         )
         self._health = health.HealthServicer()
         host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
@@ -46,7 +49,7 @@ class Server:
                 f"Cannot listen on {host}:{config.port}: it is in use, or not this machine's."
                 " Change --port or --host."
             ) from None
-        self.address = f"{socket.gethostname() if host in _EVERYWHERE else host}:{port}"
+        self.address = f"{socket.gethostname() if host in _WILDCARD_HOSTS else host}:{port}"
 
     def start(self) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc_server)
@@ -56,17 +59,19 @@ class Server:
         self.grpc_server.start()
 
     def set_serving(self, serving: bool) -> None:
+        """Sets what health checks report."""
         states = health_pb2.HealthCheckResponse
         for name in ("", self._service):
             self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
 
     def stop(self) -> None:
-        """Let running calls finish, and take no new ones."""
+        """Lets running calls finish, and takes no new ones."""
         self._health.enter_graceful_shutdown()
         self.grpc_server.stop(_GRACE_SECONDS).wait()
 
 
 def check_exposure(config: ListenConfig, token: str) -> None:
+    """Refuses to listen beyond loopback without both TLS and a token. `insecure` only warns."""
     needs = {
         "TLS (--tls_cert and --tls_key)": config.tls_cert,
         f"a token (--token_file or {TOKEN_VARIABLE})": token,
