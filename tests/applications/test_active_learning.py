@@ -11,18 +11,30 @@ import tensorflow as tf
 
 from tests.applications.tiny import FLAGS, tagged_text
 from tests.support import logged
-from tfrl.applications.active_learning.config import Budget, RunConfig
-from tfrl.applications.active_learning.corpus import read_columns, read_corpus
-from tfrl.applications.active_learning.environment import Setting
-from tfrl.applications.active_learning.inputs import Context, Encoder
-from tfrl.applications.active_learning.learner import Memory
-from tfrl.applications.active_learning.network import QNetwork
-from tfrl.applications.active_learning.q_function import QFunction
-from tfrl.applications.active_learning.reweighting import weigher
-from tfrl.applications.active_learning.schemes import SCHEMES
-from tfrl.applications.active_learning.selection import BASELINES, episode
-from tfrl.applications.active_learning.sheet import Sentence, Sheet, ranked_labels, word_of
-from tfrl.applications.active_learning.tagger import Tagger, write_tagger
+from tfrl.applications.active_learning.config import ActiveLearningConfig, EpisodeConfig
+from tfrl.applications.active_learning.data import (
+    EncodedCorpus,
+    Sentence,
+    labels_by_frequency,
+    make_reweighter,
+    normalize_token,
+    read_columns,
+    read_corpus,
+)
+from tfrl.applications.active_learning.env import (
+    BASELINES,
+    CRFTagger,
+    LabellingEnv,
+    run_episode,
+    write_tagger,
+)
+from tfrl.applications.active_learning.learners import SCHEMES, TransitionReplay
+from tfrl.applications.active_learning.model import (
+    FeatureEncoder,
+    QFunction,
+    SelectionQNetwork,
+    StateFeatures,
+)
 from tfrl.text.vocabulary import PAD, Vocabulary
 
 TINY = FLAGS["active-learning"] | {"processes": 1}
@@ -36,151 +48,161 @@ def tags(in_scratch):
 
 
 class Parts:
-    def __init__(self, **flags):
-        self.config = config = RunConfig.from_flat(TINY | flags)
-        sentences, self.shares = read_corpus(config)
-        self.sheet = Sheet(sentences, ranked_labels(sentences))
-        self.setting = Setting(self.sheet, config.spending, weigher("none", []))
-        self.network = QNetwork(config.architecture, len(VOCABULARY), 4)
-        self.encoder = Encoder(self.sheet, VOCABULARY, 4, config.architecture)
-        self.q = QFunction(self.network, config.training.gamma)
-        self.state = self.setting.start(self.shares.train, [0])
+    """Everything that a run builds before it trains, at a tiny size."""
 
-    def scheme(self):
+    def __init__(self, **flags):
+        self.config = config = ActiveLearningConfig.from_flat(TINY | flags)
+        sentences, self.shares = read_corpus(config)
+        self.corpus = EncodedCorpus(sentences, labels_by_frequency(sentences))
+        self.env = LabellingEnv(self.corpus, config.episode, make_reweighter("none", []))
+        self.network = SelectionQNetwork(config.model, len(VOCABULARY), 4)
+        self.encoder = FeatureEncoder(self.corpus, VOCABULARY, 4, config.model)
+        self.q = QFunction(self.network, config.training.gamma)
+        self.state = self.env.reset(self.shares.train, [0])
+
+    def learner(self):
         kind = SCHEMES[self.config.training.scheme]
-        (scheme := kind(self.q, self.encoder, self.setting, self.shares, self.config)).start(None)
-        return scheme
+        return kind(self.q, self.encoder, self.env, self.shares, self.config)
 
     def weights(self, seed):
-        noise = np.random.default_rng(seed).normal(0, 0.2, self.q.start.flat.shape)
-        return self.q.start._replace(flat=self.q.start.flat + noise)
+        noise = np.random.default_rng(seed).normal(0, 0.2, self.q.initial_weights.flat.shape)
+        return self.q.initial_weights._replace(flat=self.q.initial_weights.flat + noise)
 
 
 @pytest.fixture
 def transitions(monkeypatch):
-    added, add = [], Memory.add
-    monkeypatch.setattr(Memory, "add", lambda self, x: (added.append(x), add(self, x)))
+    added, add = [], TransitionReplay.add
+    monkeypatch.setattr(TransitionReplay, "add", lambda self, x: (added.append(x), add(self, x)))
     return added
 
 
 def test_paths_confidence_and_marginals_are_crfsuites_own():
-    sheet = Parts().sheet
-    labelled = [place for place, x in enumerate(sheet.sentences) if "NUM" not in x.labels][:4]
-    write_tagger(sheet, labelled, Path("tagger"))
-    (peer := pycrfsuite.Tagger()).open("tagger")
-    own, places = Tagger(sheet, labelled), range(20)
-    for place, *found, accuracy in zip(
-        places, *own.tag(places), own.accuracies(places), strict=True
+    corpus = Parts().corpus
+    labelled = [index for index, x in enumerate(corpus.sentences) if "NUM" not in x.labels][:4]
+    write_tagger(corpus, labelled, Path("tagger"))
+    oracle = pycrfsuite.Tagger()
+    oracle.open("tagger")
+    tagger, indices = CRFTagger(corpus, labelled), range(20)
+    for index, *found, accuracy in zip(
+        indices, *tagger.tag(indices), tagger.accuracies(indices), strict=True
     ):
-        sentence, (path, confidence, trellis) = sheet.sentences[place], found
-        words, size = ["<edge>", *map(word_of, sentence.tokens), "<edge>"], len(sentence.tokens)
-        best = peer.tag([[f"{n - 1}:{words[t + n]}" for n in range(3)] for t in range(size)])
-        named = [sheet.label_names[label] for label in path[:size]]
-        assert peer.probability(named) == pytest.approx(peer.probability(best), rel=1e-4)  # Ties.
-        assert confidence == pytest.approx(peer.probability(best) ** (1 / size), abs=1e-4)
-        wanted = np.zeros_like(trellis)
-        for label in peer.labels():
-            wanted[:size, sheet.label_names.index(label)] = [
-                peer.marginal(label, t) for t in range(size)
+        sentence, (path, confidence, marginals) = corpus.sentences[index], found
+        words, size = (
+            ["<edge>", *map(normalize_token, sentence.tokens), "<edge>"],
+            len(sentence.tokens),
+        )
+        best = oracle.tag([[f"{n - 1}:{words[t + n]}" for n in range(3)] for t in range(size)])
+        named = [corpus.label_names[label] for label in path[:size]]
+        assert oracle.probability(named) == pytest.approx(
+            oracle.probability(best), rel=1e-4
+        )  # Ties.
+        assert confidence == pytest.approx(oracle.probability(best) ** (1 / size), abs=1e-4)
+        expected = np.zeros_like(marginals)
+        for label in oracle.labels():
+            expected[:size, corpus.label_names.index(label)] = [
+                oracle.marginal(label, t) for t in range(size)
             ]
-        np.testing.assert_allclose(trellis, wanted, atol=1e-4)
+        np.testing.assert_allclose(marginals, expected, atol=1e-4)
         assert accuracy == np.mean(np.array(named) == sentence.labels)
 
 
 def test_reweighting_follows_its_definitions():
-    judges, target = (
-        [Sentence((x,)) for x in some]
-        for some in (["abcd", "abcd", "abce", "12"], ["abcd", "7", "8", "bcex"])
+    reward_set, target = (
+        [Sentence((x,)) for x in texts]
+        for texts in (["abcd", "abcd", "abce", "12"], ["abcd", "7", "8", "bcex"])
     )
-    np.testing.assert_allclose(weigher("frequency", target)(judges), np.array([0.5, 0.5, 0, 2]) / 3)
-    texts = [word_of(x.tokens[0]) for x in judges + target]
+    np.testing.assert_allclose(
+        make_reweighter("frequency", target)(reward_set), np.array([0.5, 0.5, 0, 2]) / 3
+    )
+    texts = [normalize_token(x.tokens[0]) for x in reward_set + target]
     grams = [
         collections.Counter(x[i : i + n] for n in (3, 4) for i in range(len(x) - n + 1))
         for x in texts
     ]
     table = np.array([[one[gram] for gram in sum(grams, collections.Counter())] for one in grams])
     table = table / np.linalg.norm(table, axis=1, keepdims=True)
-    wanted = scipy.special.softmax((table[:4] @ table[4:].T).mean(1))
-    np.testing.assert_allclose(weigher("ngrams", target)(judges), wanted)
+    expected = scipy.special.softmax((table[:4] @ table[4:].T).mean(1))
+    np.testing.assert_allclose(make_reweighter("ngrams", target)(reward_set), expected)
 
 
 def test_a_state_never_changes_and_a_budget_of_tokens_is_never_overspent():
     parts = Parts()
-    start = Setting(parts.sheet, Budget(30, "tokens", 1), weigher("none", [])).start(range(40), [0])
-    for choose in BASELINES.values():
-        states = [query.state for query in episode(start, choose)]
+    start = LabellingEnv(
+        parts.corpus, EpisodeConfig(30, "tokens", 1), make_reweighter("none", [])
+    ).reset(range(40), [0])
+    for strategy in BASELINES.values():
+        states = [state for _, state in run_episode(start, strategy)]
         assert [len(state.labelled) for state in states] == list(range(1, len(states) + 1))
-        assert len(set(states[-1].labelled) - set(start.judges)) == len(states)
-        assert 30 - 3 < parts.sheet.lengths[list(states[-1].labelled)].sum() <= 30
+        assert len(set(states[-1].labelled) - set(start.reward_set)) == len(states)
+        assert 30 - 3 < parts.corpus.lengths[list(states[-1].labelled)].sum() <= 30
 
 
 def test_a_candidate_keeps_its_own_words_however_the_pool_is_shuffled():
     parts = Parts()
     for key in range(3):
-        state = parts.setting.start(parts.shares.train, [key])
+        state = parts.env.reset(parts.shares.train, [key])
         encoded = parts.encoder.candidates(state.tagger, state.candidates)
-        for place, ids in zip(state.candidates, encoded.words, strict=True):
-            words = map(word_of, parts.sheet.sentences[place].tokens[:5])
-            wanted = [word if word in VOCABULARY.counts else "[UNK]" for word in words]
-            assert [VOCABULARY.words[n] for n in ids if n != PAD] == wanted
+        for index, ids in zip(state.candidates, encoded.words, strict=True):
+            words = map(normalize_token, parts.corpus.sentences[index].tokens[:5])
+            expected = [word if word in VOCABULARY.counts else "[UNK]" for word in words]
+            assert [VOCABULARY.words[n] for n in ids if n != PAD] == expected
 
 
 def test_a_weights_row_is_its_offset_times_the_vocabulary_plus_its_word():
     parts = Parts(network="parameter_rnn", init=8, budget=9)
-    write_tagger(parts.sheet, parts.state.labelled, Path("tagger"))
-    (peer := pycrfsuite.Tagger()).open("tagger")
-    wanted = {}
-    for (feature, label), weight in peer.info().state_features.items():
+    write_tagger(parts.corpus, parts.state.labelled, Path("tagger"))
+    oracle = pycrfsuite.Tagger()
+    oracle.open("tagger")
+    ids = {"<edge>": PAD} | {word: VOCABULARY.words.index(word) for word in VOCABULARY.counts}
+    expected = {}
+    for (feature, label), weight in oracle.info().state_features.items():
         offset, word = feature.split(":")
-        if word in (
-            words := {"<edge>": PAD} | {x: VOCABULARY.words.index(x) for x in VOCABULARY.counts}
-        ):
-            wanted[(int(offset) + 1) * 7 + words[word], parts.sheet.label_names.index(label)] = (
-                weight
-            )
-    _, cells, weights = parts.encoder.context(parts.state)
+        if word in ids:
+            row, column = (int(offset) + 1) * 7 + ids[word], parts.corpus.label_names.index(label)
+            expected[row, column] = weight
+    _, cells, weights = parts.encoder.state(parts.state)
     found = {tuple(cell): x for cell, x in zip(cells.tolist(), weights, strict=True) if x}
-    assert found == pytest.approx(wanted, abs=1e-4) and len({row // 7 for row, _ in found}) == 3
+    assert found == pytest.approx(expected, abs=1e-4) and len({row // 7 for row, _ in found}) == 3
 
 
 @pytest.mark.parametrize("network", ["trellis_cnn", "trellis_rnn", "parameter_rnn"])
 def test_q_depends_on_neither_the_batch_nor_padding(network):
     parts = Parts(network=network, init=6, budget=9, branch_weight=1, hidden_size=8)
     state, weights = parts.state, parts.weights(0)
-    some, context = (
+    actions, features = (
         parts.encoder.candidates(state.tagger, state.candidates),
-        parts.encoder.context(state),
+        parts.encoder.state(state),
     )
-    q = parts.q.values(weights, some, context)
-    short = int((some.words == PAD).sum(1).argmax())
-    alone = some.rows([short])
-    alone.trellis[alone.words == PAD] = 0.7
+    q = parts.q.values(weights, actions, features)
+    short = int((actions.words == PAD).sum(1).argmax())
+    alone = actions.take([short])
+    alone.marginals[alone.words == PAD] = 0.7
     flat = weights.flat.numpy()
     flat[3 * PAD : 3 * PAD + 3] = 5  # The padding's embedding.
-    assert parts.q.values(weights._replace(flat=flat), alone, context)[0] == pytest.approx(
+    assert parts.q.values(weights._replace(flat=flat), alone, features)[0] == pytest.approx(
         q[short], abs=1e-5
     )
-    other = context._replace(weights=5 * context.weights)
-    changed = parts.q.values(weights, some._replace(trellis=1 - some.trellis), other)
+    other = features._replace(crf_weights=5 * features.crf_weights)
+    changed = parts.q.values(weights, actions._replace(marginals=1 - actions.marginals), other)
     assert abs(changed - q).max() > 1e-5  # It does depend on the tagger.
 
 
 def test_rewards_add_up_and_the_loss_is_the_squared_error_to_the_target_networks_best(transitions):
     parts = Parts(workers=1, network="parameter_rnn", seed=2, branch_weight=1)
-    rows = parts.scheme().advance(0).rows
-    assert [float(x.goes_on) for x in transitions] == [1, 1, 0]
-    assert [float(x.context.left) for x in transitions] == pytest.approx([0.6, 0.4, 0.2])
+    rows = parts.learner().step(0).rows
+    assert [float(x.continues) for x in transitions] == [1, 1, 0]
+    assert [float(x.state.budget_left) for x in transitions] == pytest.approx([0.6, 0.4, 0.2])
     total = sum(x.reward for x in transitions) / 30
     assert total == pytest.approx(rows[-1]["query/cumulative_reward"], abs=1e-6) and total
     online, target, errors = parts.weights(0), parts.weights(1), []
     for x in transitions:
-        best = parts.q.values(target, x.following, x.following_context).max()
+        best = parts.q.values(target, x.next_actions, x.next_state).max()
         errors.append(
-            x.reward + 0.5 * x.goes_on * best - parts.q.values(online, x.taken, x.context)[0]
+            x.reward + 0.5 * x.continues * best - parts.q.values(online, x.action, x.state)[0]
         )
     batch = tf.nest.map_structure(lambda *parts: np.stack(parts), *transitions)
-    assert isinstance(batch.context, Context)
-    assert float(parts.q.slope(online, target, batch).loss) == pytest.approx(
+    assert isinstance(batch.state, StateFeatures)
+    assert float(parts.q.compute_update(online, target, batch).loss) == pytest.approx(
         np.mean(np.square(errors)), rel=1e-4
     )
 
@@ -188,47 +210,50 @@ def test_rewards_add_up_and_the_loss_is_the_squared_error_to_the_target_networks
 @pytest.mark.parametrize("explore", [0, 1])
 def test_exploring_takes_the_least_confident(transitions, explore):
     parts = Parts(workers=1, explore=explore, budget=3)
-    scheme = parts.scheme()
-    scheme.advance(0)
-    state = scheme._first_state(0)
+    learner = parts.learner()
+    learner.step(0)
+    state = learner._reset(0)
     least = state.tagger.tag(state.candidates).confidence.min()
-    assert (transitions[0].taken.confidence[0] == pytest.approx(least)) == explore
+    assert (transitions[0].action.confidence[0] == pytest.approx(least)) == explore
 
 
 def test_every_workers_gradients_move_the_shared_weights_and_validation_moves_nothing():
-    scheme = Parts(episode_train=4).scheme()
+    learner = Parts(episode_train=4).learner()
     for step in (0, 2):
-        before = scheme.weights()["flat"]
-        assert len(scheme.advance(step).rows) == 2 * 3
-        assert (scheme.weights()["flat"] != before).any()
-        assert scheme.state()["q0_adam/iteration"] == 3 * (step + 2)
-    before = scheme.state()
-    assert scheme.validate() == scheme.validate()
-    np.testing.assert_equal(scheme.state(), before)
+        before = learner.weights()["flat"]
+        assert len(learner.step(step).rows) == 2 * 3
+        assert (learner.weights()["flat"] != before).any()
+        assert learner.state()["q0_adam/iteration"] == 3 * (step + 2)
+    before = learner.state()
+    assert learner.evaluate() == learner.evaluate()
+    np.testing.assert_equal(learner.state(), before)
 
 
 def test_each_horizon_bootstraps_from_the_one_before_it():
     parts, calls = Parts(scheme="per_horizon"), []
-    scheme, slope = parts.scheme(), parts.q.slope
-    scheme.advance(0)
-    before = [learner.weights for learner in scheme._learners]
-    parts.q.slope = lambda *arguments: (calls.append(arguments), slope(*arguments))[1]
-    scheme.advance(1)
+    learner, compute_update = parts.learner(), parts.q.compute_update
+    learner.step(0)
+    before = [server.weights for server in learner._servers]
+    parts.q.compute_update = lambda *arguments: (
+        calls.append(arguments),
+        compute_update(*arguments),
+    )[1]
+    learner.step(1)
     assert [(id(x[0]), id(x[1])) for x in calls[:2]] == [
         (id(before[h]), id(before[h - 1])) for h in (2, 1)
     ]
-    assert calls[2][0] is before[0] and not calls[2][2].goes_on.any()
+    assert calls[2][0] is before[0] and not calls[2][2].continues.any()
 
 
 def test_rehearsal_practises_from_the_third_query_on_the_labels_it_has_bought(monkeypatch):
-    parts, fitted, start = Parts(scheme="rehearsal", practice_episodes=2), [], Tagger.__init__
-    scheme = parts.scheme()
-    assert not scheme.advance(0).rows and not scheme.advance(1).rows
-    bought = set(scheme.state()["labelled"])
-    monkeypatch.setattr(Tagger, "__init__", lambda *x: (fitted.append(set(x[2])), start(*x))[1])
-    assert len(scheme.advance(2).rows) == 2
-    assert all(some <= bought for some in fitted) and min(map(len, fitted)) == 2
-    assert set(scheme.state()["labelled"]) > bought
+    parts, fitted, start = Parts(scheme="rehearsal", practice_episodes=2), [], CRFTagger.__init__
+    learner = parts.learner()
+    assert not learner.step(0).rows and not learner.step(1).rows
+    bought = set(learner.state()["labelled"])
+    monkeypatch.setattr(CRFTagger, "__init__", lambda *x: (fitted.append(set(x[2])), start(*x))[1])
+    assert len(learner.step(2).rows) == 2
+    assert all(indices <= bought for indices in fitted) and min(map(len, fitted)) == 2
+    assert set(learner.state()["labelled"]) > bought
 
 
 def test_a_run_resumes_and_its_choices_ignore_the_test_labels(tfrl):

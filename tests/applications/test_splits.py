@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tfrl.applications.active_learning import config as tagging
-from tfrl.applications.active_learning.corpus import read_corpus
+from tfrl.applications.active_learning.config import ActiveLearningConfig
+from tfrl.applications.active_learning.data import read_corpus
 from tfrl.applications.language_model.config import LanguageModelConfig
 from tfrl.applications.language_model.data import lines_to_score, read_splits
-from tfrl.applications.recursive_learner import config as arithmetic
-from tfrl.applications.recursive_learner.expressions import corpus
+from tfrl.applications.recursive_learner.config import RecursiveLearnerConfig
+from tfrl.applications.recursive_learner.data import load_splits
 from tfrl.errors import InputError
 
 
@@ -23,7 +23,7 @@ class Sentences:
 
     def splits(self, path, seed=0):
         found, _ = read_splits(LanguageModelConfig(path, seed=seed))
-        return {name: {int(words[-1]) for words in some} for name, some in found.items()}
+        return {name: {int(words[-1]) for words in part} for name, part in found.items()}
 
 
 class Columns:
@@ -31,9 +31,9 @@ class Columns:
         return f"row NOUN\n{number} NUM\n\n"
 
     def splits(self, path, seed=0):
-        sentences, shares = read_corpus(tagging.RunConfig(path, seed=seed))
+        sentences, shares = read_corpus(ActiveLearningConfig(path, seed=seed))
         found = shares._asdict() | {"train": shares.train + shares.deployment}
-        return {k: {int(sentences[n].tokens[1]) for n in some} for k, some in found.items()}
+        return {k: {int(sentences[n].tokens[1]) for n in part} for k, part in found.items()}
 
 
 class Sums:
@@ -42,12 +42,12 @@ class Sums:
         return f"{'+'.join(digits)}={sum(map(int, digits)) % 10}\n"
 
     def splits(self, path, seed=0):
-        found = corpus(arithmetic.RunConfig(path, seed=seed))
-        return {k: {100 * r[0] + 10 * r[2] + r[4] for r in some[3]} for k, some in found.items()}
+        found = load_splits(RecursiveLearnerConfig(path, seed=seed))
+        return {k: {100 * r[0] + 10 * r[2] + r[4] for r in part[3]} for k, part in found.items()}
 
 
 every_kind = pytest.mark.parametrize("kind", [Sentences(), Columns(), Sums()], ids=type)
-TRAIN, HELD = range(100), range(100, 120)
+TRAIN, HELD_OUT = range(100), range(100, 120)
 
 
 def write(kind, files):
@@ -60,15 +60,15 @@ def write(kind, files):
 @pytest.mark.parametrize(
     ("files", "split"),
     [
-        ({"partial-train/a.txt": TRAIN, "test/a.txt": HELD}, "test"),
-        ({"train_data/a.txt": TRAIN, "test_data/b.txt": HELD}, "test"),
-        ({"train.txt": TRAIN, "eval.txt": HELD}, "valid"),
-        ({"train.txt": TRAIN, "dev.txt": HELD}, "valid"),
-        ({"train_from_web.txt": TRAIN, "test_from_experts.txt": HELD}, "test"),
-        ({"a.train.txt": TRAIN, "a.test.txt": HELD, "a.txt": range(120)}, "test"),
-        ({"corpus.txt": TRAIN, "test.txt": HELD}, "test"),
-        ({"train.txt": range(120), "test.txt": HELD}, "test"),
-        ({"train.txt": TRAIN, "test.txt": HELD, "all.txt": range(120)}, "test"),
+        ({"partial-train/a.txt": TRAIN, "test/a.txt": HELD_OUT}, "test"),
+        ({"train_data/a.txt": TRAIN, "test_data/b.txt": HELD_OUT}, "test"),
+        ({"train.txt": TRAIN, "eval.txt": HELD_OUT}, "valid"),
+        ({"train.txt": TRAIN, "dev.txt": HELD_OUT}, "valid"),
+        ({"train_from_web.txt": TRAIN, "test_from_experts.txt": HELD_OUT}, "test"),
+        ({"a.train.txt": TRAIN, "a.test.txt": HELD_OUT, "a.txt": range(120)}, "test"),
+        ({"corpus.txt": TRAIN, "test.txt": HELD_OUT}, "test"),
+        ({"train.txt": range(120), "test.txt": HELD_OUT}, "test"),
+        ({"train.txt": TRAIN, "test.txt": HELD_OUT, "all.txt": range(120)}, "test"),
     ],
 )
 def test_held_out_files_are_their_split_and_never_train(kind, files, split, caplog):
@@ -76,23 +76,23 @@ def test_held_out_files_are_their_split_and_never_train(kind, files, split, capl
     caplog.set_level("INFO")
     for path in ("data", "data/*"):
         splits = kind.splits(path)
-        assert splits.pop(split) == set(HELD)
+        assert splits.pop(split) == set(HELD_OUT)
         assert set().union(*splits.values()) == set(TRAIN)
     assert all(f"data/{name}" in caplog.text for name in files)
 
 
 @every_kind
 def test_eval_is_the_test_beside_a_validation_file(kind):
-    write(kind, {"train.txt": TRAIN, "valid.txt": HELD, "eval.txt": range(120, 140)})
+    write(kind, {"train.txt": TRAIN, "valid.txt": HELD_OUT, "eval.txt": range(120, 140)})
     splits = kind.splits("data")
-    assert (splits["valid"], splits["test"]) == ({*HELD}, {*range(120, 140)})
+    assert (splits["valid"], splits["test"]) == ({*HELD_OUT}, {*range(120, 140)})
     assert len(lines_to_score("data", "")) == 20 * len(kind.row(0).strip().split("\n"))
 
 
 @every_kind
 @pytest.mark.parametrize("title", ["the-night-train.txt", "the-acid-test.txt"])
 def test_a_title_that_mentions_a_split_marks_none(kind, title):
-    write(kind, {title: TRAIN, "wuthering-heights.txt": HELD})
+    write(kind, {title: TRAIN, "wuthering-heights.txt": HELD_OUT})
     assert set().union(*kind.splits("data").values()) == set(range(120))
 
 
@@ -102,10 +102,10 @@ def test_a_title_that_mentions_a_split_marks_none(kind, title):
     [
         ({"1.0.0/train.txt": TRAIN, "2.0.0/train.txt": TRAIN}, "versions of one corpus"),
         ({"train.txt": TRAIN, "all.txt": range(120)}, "all.txt may be more training data"),
-        ({"a.txt": TRAIN, "night-train.txt": TRAIN, "test.txt": HELD}, "a.txt may be more"),
-        ({"data.txt": TRAIN, "test_with_answers.txt": HELD}, "means the test split"),
-        (dict.fromkeys(["train.txt", "dev.txt", "eval.txt", "test.txt"], HELD), "or test data"),
-        ({"valid.txt": TRAIN, "test.txt": HELD}, "named as held-out data"),
+        ({"a.txt": TRAIN, "night-train.txt": TRAIN, "test.txt": HELD_OUT}, "a.txt may be more"),
+        ({"data.txt": TRAIN, "test_with_answers.txt": HELD_OUT}, "means the test split"),
+        (dict.fromkeys(["train.txt", "dev.txt", "eval.txt", "test.txt"], HELD_OUT), "or test data"),
+        ({"valid.txt": TRAIN, "test.txt": HELD_OUT}, "named as held-out data"),
     ],
 )
 def test_an_ambiguous_layout_is_refused(kind, files, cause):
@@ -115,7 +115,12 @@ def test_an_ambiguous_layout_is_refused(kind, files, cause):
 
 
 def test_whatever_is_not_read_is_named(caplog):
-    others = {"b.rtf": HELD, "more/c.txt": HELD, "README.txt": HELD, "train.py": HELD}
+    others = {
+        "b.rtf": HELD_OUT,
+        "more/c.txt": HELD_OUT,
+        "README.txt": HELD_OUT,
+        "train.py": HELD_OUT,
+    }
     write(Sentences(), {"a.txt": TRAIN, **others})
     assert set().union(*Sentences().splits("data").values()) == set(TRAIN)
     assert all(name.partition("/")[0] in caplog.text for name in others)
@@ -124,20 +129,20 @@ def test_whatever_is_not_read_is_named(caplog):
 @pytest.mark.parametrize("kind", [Columns(), Sums()], ids=type)
 @pytest.mark.parametrize("seed", range(5))
 def test_deleting_and_reordering_rows_moves_no_other(kind, seed):
-    random = np.random.default_rng(seed)
-    rows = random.choice(1000, random.integers(400, 900), replace=False).tolist()
+    rng = np.random.default_rng(seed)
+    rows = rng.choice(1000, rng.integers(400, 900), replace=False).tolist()
     write(kind, {"a.txt": rows})
     before = kind.splits("data", seed)
     assert before != kind.splits("data", seed + 1)
-    kept = random.permutation(rows)[random.integers(1, 20) :].tolist()
+    kept = rng.permutation(rows)[rng.integers(1, 20) :].tolist()
     write(kind, {"a.txt": kept})
-    assert kind.splits("data", seed) == {name: some & {*kept} for name, some in before.items()}
+    assert kind.splits("data", seed) == {name: part & {*kept} for name, part in before.items()}
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_smallest_corpus_fills_every_share(seed):
     write(Columns(), {"a.txt": range(28)})
-    _, shares = read_corpus(tagging.RunConfig("data", seed=seed))
+    _, shares = read_corpus(ActiveLearningConfig("data", seed=seed))
     assert [len(share) for share in shares] == [8, 8, 8, 4]
     assert sorted(itertools.chain(*shares)) == list(range(28))
 
@@ -152,5 +157,5 @@ def test_a_text_that_repeats_its_end_does_not_train_on_it_but_keeps_its_stock_ph
     lines = [f"It was on a dark and stormy night, number {n}\nYes.\n" for n in range(100)]
     Path("text.txt").write_text("".join(lines + lines[:20]))
     splits, _ = read_splits(LanguageModelConfig("text.txt"))
-    train, valid, test = (set(map(" ".join, some)) for some in splits.values())
+    train, valid, test = (set(map(" ".join, part)) for part in splits.values())
     assert train & (valid | test) == {"Yes ."}

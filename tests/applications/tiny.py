@@ -62,10 +62,10 @@ LENGTH = {
 
 def tagged_text(count=60, seed=0):
     """Columns of a token, something to ignore, and a label."""
-    random, blocks = np.random.default_rng(seed), []
+    rng, blocks = np.random.default_rng(seed), []
     kinds = {"DET": ["the", "a"], "NUM": ["12", "3.5", "1,000"], "VERB": ["saw", "ate", "cut"]}
     kinds["NOUN"] = ["saw", "café", *(f"thing{letter}" for letter in "abcdefghijklmnop")]
     for _ in range(count):
-        labels = np.resize(["DET", "NOUN", "VERB", "NUM", "NOUN"], random.integers(2, 9))
-        blocks.append("".join(f"{random.choice(kinds[x])} _ {x}\n" for x in labels))
+        labels = np.resize(["DET", "NOUN", "VERB", "NUM", "NOUN"], rng.integers(2, 9))
+        blocks.append("".join(f"{rng.choice(kinds[x])} _ {x}\n" for x in labels))
     return "\n".join(blocks)

@@ -1,8 +1,9 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
-applications', `rules-*` a rule run, `journals-*` a killed critic and an unfinished output,
-`defaults-*` a summarizer trained with no recipe, and `formats-*` a rule run and the rest.
+applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
+`journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
+recipe, and `formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -23,6 +24,11 @@ from tfrl.critic.pairing import connect
 from tfrl.files.appending import ResumableOutput
 
 ARTICLE = "Later again, we saw Zork buy eggs."
+SPLITTING_RUNS = {
+    "language-model": {"data_path": "texts", "embed_size": 4, "hidden_size": 4, "num_iters": 2},
+    "active-learning": FLAGS["active-learning"]
+    | {"data_path": "tags", "episode_test": 1, "network": "parameter_rnn"},
+}
 
 
 def store(folder, logs):
@@ -84,6 +90,22 @@ def store_applications(folder, logs):
     shutil.rmtree(folder / "text-games" / "games")  # They are TextWorld's, and are made again.
 
 
+def store_application_splits(folder, logs):
+    """Each input has a layout that the versions of the splitting rules read differently."""
+    lines = [row["article"] + "\n" for row in toy_pairs(80)]
+    files = {
+        "texts/the-night-train.txt": "".join(lines[:40]),
+        "texts/more.txt": "".join(lines[40:]),
+        "tags/train.txt": tagged_text(),
+        "tags/dev.txt": tagged_text(16, 1),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    for command, flags in SPLITTING_RUNS.items():
+        assert run(logs, command, log_root=".", **flags).json
+
+
 def store_journals(folder, logs):
     """The critic of `run` has 12 episodes that are only in its journal, and `trainer` uses it."""
     with serving(logs, dqn_layers="2", dqn_state_units=2, dqn_replay_ratio=0.01) as (server, at):
@@ -120,6 +142,7 @@ if __name__ == "__main__":
     ):
         kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
         kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
-        kinds[Path(sys.argv[1]).name.partition("-")[0]](Path(folder), Path(logs))
+        kinds["application-splits"] = store_application_splits
+        kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

@@ -24,15 +24,15 @@ from tests.support import record
 from tfrl.agents import impala_rpc
 from tfrl.agents.envs import Unrolls
 from tfrl.agents.policy import LAYERS, Spaces
-from tfrl.applications.active_learning.corpus import read_columns
+from tfrl.applications.active_learning.data import read_columns
 from tfrl.applications.evolution import search as evolution_search
 from tfrl.applications.evolution.config import EvolutionConfig
 from tfrl.applications.evolution.tasks import EvolutionTask, read_benchmark
 from tfrl.applications.language_model import data as lm_data
 from tfrl.applications.language_model.config import LanguageModelConfig
-from tfrl.applications.recursive_learner import expressions
-from tfrl.applications.recursive_learner.config import RunConfig as ArithmeticConfig
-from tfrl.applications.text_games import games
+from tfrl.applications.recursive_learner.config import RecursiveLearnerConfig
+from tfrl.applications.recursive_learner.data import load_splits
+from tfrl.applications.text_games.data import read_metadata
 from tfrl.bin import flags, train
 from tfrl.critic import types
 from tfrl.critic.config import CriticConfig
@@ -217,7 +217,7 @@ def columns(path):
 
 
 def equations(path):
-    for split in expressions.corpus(ArithmeticConfig(str(path))).values():
+    for split in load_splits(RecursiveLearnerConfig(str(path))).values():
         assert all(len(row) == 2 * terms for terms, rows in split.items() for row in rows)
 
 
@@ -242,7 +242,7 @@ def champions(path):
 def game(path):
     story = struct.pack(">B25xHH34x", 8, 9, 8) + b"\1" * 8
     path.with_suffix(".z8").write_bytes(story)
-    assert games.metadata(path.with_suffix(".z8"))["split"] in ("", "train", "valid", "test")
+    assert read_metadata(path.with_suffix(".z8"))["split"] in ("", "train", "valid", "test")
 
 
 def unrolls(path):

@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.applications.active_learning.config import COMMAND, RunConfig
+from tfrl.applications.active_learning.config import RUN_KIND, ActiveLearningConfig
 from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
@@ -18,18 +18,18 @@ from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests, workers
-from tfrl.training.run_dir import RunLocation
+from tfrl.training.run_dir import RunDir, RunLocation
 
-DEFAULT_RECIPE = "small"  # The settings' own defaults.
-DEFAULTS = {"exp_name": COMMAND}
+DEFAULT_RECIPE = "small"  # It repeats the settings' own defaults.
+DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {
-    "train": tuple(RunConfig().flat()),
+    "train": tuple(ActiveLearningConfig().flat()),
     "select": (
         *("pool", "labelled", "count", "output"),
         *("pool_format", "encoding", "budget", "init", "seed"),
     ),
 }
-_MEANT = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
+_MISTAKEN_FOR = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
 _TITLES = {
     "policy": "learnt policy",
     "longest": "longest first",
@@ -43,11 +43,11 @@ _TITLES = {
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "select"))
     location: RunLocation = RunLocation()
-    config: RunConfig = RunConfig()
+    config: ActiveLearningConfig = ActiveLearningConfig()
     pool: str = setting("", "The unlabelled sequences to select from.")
-    labelled: str = setting("", "Those that you have labelled so far, as columns.")
-    count: int = setting(0, "How many to select; 0 is one, or --init at first.", at_least=0)
-    output: str = setting("", "Also write them to this new file, with a token on each line.")
+    labelled: str = setting("", "The sequences that you have labelled so far, as columns.")
+    count: int = setting(0, "How many to select. 0 means one, or --init at first.", at_least=0)
+    output: str = setting("", "Also write the selection to this new file, a token on each line.")
     processes: int = processes_setting()
     gpu_num: int = gpu_setting()
 
@@ -55,36 +55,40 @@ class Options(Settings):
 @memory_advice("Lower --share_size, --replay_size or --max_length.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "pycrfsuite")
-    folder = options.location.path
-    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    run_dir = RunDir(options.location.path, RUN_KIND)
+    flags = flags_for_mode(given, options.mode, _MODES, run_dir.path, _MISTAKEN_FOR)
     if options.mode == "select":
-        return _select(options, overrides)
-    with stop_requests() as stop, workers(options.processes) as mapped:
+        return _select(run_dir, options, flags)
+    config = run_dir.resolve(ActiveLearningConfig, flags)
+    config.check()
+    with stop_requests() as stop, workers(options.processes) as parallel_map:
         start_tensorflow(options.gpu_num)
-        from tfrl.applications.active_learning.job import train
+        from tfrl.applications.active_learning.train import train
 
-        figures = train(folder, overrides, mapped, stop)
+        metrics = train(run_dir, config, parallel_map, stop)
     rows = [["", "test accuracy", "tokens labelled"]]
     for name, title in _TITLES.items():
-        tokens = f"{figures['tokens'][name]:.0f}" if name in figures["tokens"] else ""
-        rows.append([title, mean_and_error(figures["episodes"][name], 3), tokens])
-    print(f"{folder}: paired deployment episodes, with the standard error.\n{aligned(rows)}")
-    return figures | {"run_dir": str(folder)}
+        tokens = f"{metrics['tokens'][name]:.0f}" if name in metrics["tokens"] else ""
+        rows.append([title, mean_and_error(metrics["episodes"][name], 3), tokens])
+    print(f"{run_dir.path}: paired deployment episodes, with the standard error.\n{aligned(rows)}")
+    return metrics | {"run_dir": str(run_dir.path)}
 
 
-def _select(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
+def _select(run_dir: RunDir, options: Options, flags: dict[str, Any]) -> dict[str, Any]:
     require(pool=options.pool)
-    folder = options.location.path
     if options.output:
         if Path(options.output).exists():
             raise InputError(f"{options.output} exists, and may hold your labels. Change --output.")
-        check_output(Path(options.output), [folder])
+        check_output(Path(options.output), [run_dir.path])
+    # The run's values of these two describe its training files, and say nothing about this pool.
+    formats = {"encoding": options.config.files.encoding, "pool_format": options.config.pool_format}
+    config = run_dir.load_config(ActiveLearningConfig, flags | formats)
     start_tensorflow(options.gpu_num)
-    from tfrl.applications.active_learning.picking import pick
+    from tfrl.applications.active_learning.train import select
 
-    chosen = pick(folder, overrides, options.pool, options.labelled, options.count)
-    for one in chosen:
-        print(one["index"], " ".join(one["tokens"]), sep="\t")
+    selected = select(run_dir, config, options.pool, options.labelled, options.count)
+    for sequence in selected:
+        print(sequence["index"], " ".join(sequence["tokens"]), sep="\t")
     if options.output:
-        write_text(Path(options.output), "".join("\n".join(x["tokens"]) + "\n\n" for x in chosen))
-    return {"selected": chosen}
+        write_text(Path(options.output), "".join("\n".join(x["tokens"]) + "\n\n" for x in selected))
+    return {"selected": selected}

@@ -6,10 +6,11 @@ Started again, a run resumes. Tracing reads --expression, or else each line of s
 import dataclasses
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from tfrl.applications.recursive_learner.config import COMMAND, RunConfig
-from tfrl.applications.recursive_learner.languages import NAMES
+from tfrl.applications.recursive_learner.config import RUN_KIND, RecursiveLearnerConfig
+from tfrl.applications.recursive_learner.data import LANGUAGES
 from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
 from tfrl.errors import InputError
@@ -17,76 +18,82 @@ from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
-from tfrl.training.run_dir import RunLocation
+from tfrl.training.run_dir import RunDir, RunLocation
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_RECIPE = "numerals"  # The settings' own defaults.
-DEFAULTS = {"exp_name": COMMAND}
-_MODES = {"train": tuple(RunConfig().flat()), "trace": ("expression", "target")}
-_MEANT = {"data_path": "expression"}
+DEFAULT_RECIPE = "numerals"  # It repeats the settings' own defaults.
+DEFAULTS = {"exp_name": RUN_KIND.command}
+_MODES = {"train": tuple(RecursiveLearnerConfig().flat()), "trace": ("expression", "target")}
+_MISTAKEN_FOR = {"data_path": "expression"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "trace"))
     location: RunLocation = RunLocation()
-    config: RunConfig = RunConfig()
-    expression: str = setting("", "What to trace, like 8+8*5-8 or 'two times six'.")
-    target: str = setting("", f"The answer's language, if another: {', '.join(NAMES)}.")
+    config: RecursiveLearnerConfig = RecursiveLearnerConfig()
+    expression: str = setting("", "The expression to trace, like 8+8*5-8 or 'two times six'.")
+    target: str = setting("", f"Trace to an answer in another language: {', '.join(LANGUAGES)}.")
     gpu_num: int = gpu_setting()
 
 
 @memory_advice("Lower --maxterms, --test_terms or --module_episodes.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    folder = options.location.path
-    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    run_dir = RunDir(options.location.path, RUN_KIND)
+    flags = flags_for_mode(given, options.mode, _MODES, run_dir.path, _MISTAKEN_FOR)
     if options.mode == "trace":
-        return _trace(options)
+        return _trace(run_dir, options)
+    config = run_dir.resolve(RecursiveLearnerConfig, flags)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
-        from tfrl.applications.recursive_learner.job import train
+        from tfrl.applications.recursive_learner.train import train
 
-        figures = train(folder, overrides, stop)
+        metrics = train(run_dir, config, stop)
     columns = {"accuracy": "learner", "gru": "direct GRU", "zero": "always 0"}
-    if len({score["pair"] for score in figures["scores"]}) > 1:
+    if config.problems.nlang > 1:
         columns["seen_pairs"] = "learner on training pairs"
     rows = [["terms", *columns.values(), "learner's steps"]]
-    for terms, steps in figures["steps_by_terms"].items():
-        shares = (f"{figures[f'{name}_by_terms'][terms]:.1%}" for name in columns)
-        rows.append([terms, *shares, f"{steps:.1f}"])
-    print(f"{folder}: test accuracy at episode {figures['best_step']:,}.\n{aligned(rows)}")
-    return figures | {"run_dir": str(folder)}
+    for terms, steps in metrics["steps_by_terms"].items():
+        accuracies = (f"{metrics[f'{name}_by_terms'][terms]:.1%}" for name in columns)
+        rows.append([terms, *accuracies, f"{steps:.1f}"])
+    print(f"{run_dir.path}: test accuracy at episode {metrics['best_step']:,}.\n{aligned(rows)}")
+    return metrics | {"run_dir": str(run_dir.path)}
 
 
-def _trace(options: Options) -> dict[str, Any]:
+def _trace(run_dir: RunDir, options: Options) -> dict[str, Any]:
+    """Prints each expression's solution. Only at a terminal does a bad line not end the command."""
     start_tensorflow(options.gpu_num)
-    from tfrl.applications.recursive_learner.job import tracer
+    from tfrl.applications.recursive_learner.model import Tracer
+    from tfrl.applications.recursive_learner.train import load_model
 
-    trace, traces = tracer(options.location.path), []
-    if is_typed := not options.expression and sys.stdin.isatty():
+    tracer, traces = Tracer(load_model(run_dir)), []
+    is_interactive = not options.expression and sys.stdin.isatty()
+    if is_interactive:
         _log.info("Type an expression on each line, and Ctrl-D to end.")
-    texts = [options.expression] if options.expression else _lines()
-    for number, text in ((n, line) for n, line in enumerate(texts, 1) if line.strip()):
+    for number, text in enumerate([options.expression] if options.expression else _lines(), 1):
+        if not text.strip():
+            continue
         try:
-            traces.append(trace(text, options.target))
+            traces.append(tracer(text, options.target))
         except InputError as error:
-            if not is_typed:
-                place = "--expression" if options.expression else f"stdin, line {number}"
-                raise InputError(f"{place}: {error}") from None
+            if not is_interactive:
+                origin = "--expression" if options.expression else f"stdin, line {number}"
+                raise InputError(f"{origin}: {error}") from None
             _log.error("%s", error)
         else:
-            print(_shown(traces[-1]), flush=True)
+            print(_format_trace(traces[-1]), flush=True)
     return {"traces": traces}
 
 
-def _lines() -> Any:
-    """One at a time, as they are typed."""
+def _lines() -> Iterator[str]:
+    """Yields the lines of standard input one at a time, as they are typed."""
     return (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer)
 
 
-def _shown(trace: dict[str, Any]) -> str:
+def _format_trace(trace: dict[str, Any]) -> str:
     rows = [[s["expression"], s["action"], f"p = {s['probability']:.2f}"] for s in trace["steps"]]
     answer, expected = trace["answer"], trace["expected"]
+    outcome = f"Answer: {answer}" if answer else "Out of steps"
     verdict = "right" if answer == expected else f"but the value is {expected}"
-    return f"{aligned(rows)}\n{f'Answer: {answer}' if answer else 'Out of steps'}, {verdict}.\n"
+    return f"{aligned(rows)}\n{outcome}, {verdict}.\n"

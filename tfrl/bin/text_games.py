@@ -7,7 +7,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfrl.applications.text_games.config import COMMAND, RunConfig
+import msgspec
+
+from tfrl.applications.text_games.config import RUN_KIND, TextGamesConfig
 from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
 from tfrl.flags import Given, require
@@ -15,12 +17,12 @@ from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests
-from tfrl.training.run_dir import RunLocation
+from tfrl.training.run_dir import RunDir, RunLocation
 
-DEFAULT_RECIPE = "one_room"  # The settings' own defaults.
-DEFAULTS = {"exp_name": COMMAND}
-_MODES = {"train": tuple(RunConfig().flat()), "watch": ("game", "hcp", "max_steps", "seed")}
-_MEANT = {"game": "games_dir", "games_dir": "game"}
+DEFAULT_RECIPE = "one_room"  # It repeats the settings' own defaults.
+DEFAULTS = {"exp_name": RUN_KIND.command}
+_MODES = {"train": tuple(TextGamesConfig().flat()), "watch": ("game", "hcp", "max_steps", "seed")}
+_MISTAKEN_FOR = {"game": "games_dir", "games_dir": "game"}
 _TITLES = {"": "agent", "uniform_": "uniform among candidates", "admissible_": "random admissible"}
 
 
@@ -28,8 +30,8 @@ _TITLES = {"": "agent", "uniform_": "uniform among candidates", "admissible_": "
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "watch"))
     location: RunLocation = RunLocation()
-    config: RunConfig = RunConfig()
-    game: str = setting("", "The .z8 file to watch it play.")
+    config: TextGamesConfig = TextGamesConfig()
+    game: str = setting("", "The .z8 file to watch the agent play.")
     processes: int = processes_setting()
     gpu_num: int = gpu_setting()
 
@@ -37,38 +39,35 @@ class Options(Settings):
 @memory_advice("Lower --batch_size or --update_every.")
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "textworld")
-    folder = options.location.path
-    overrides = flags_for_mode(given, options.mode, _MODES, folder, _MEANT)
+    run_dir = RunDir(options.location.path, RUN_KIND)
+    flags = flags_for_mode(given, options.mode, _MODES, run_dir.path, _MISTAKEN_FOR)
     if options.mode == "watch":
-        return _watch(options, overrides)
+        require(game=options.game)
+        return _watch(run_dir, run_dir.load_config(TextGamesConfig, flags), options)
+    config = run_dir.resolve(TextGamesConfig, flags)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num)
-        from tfrl.applications.text_games.job import train
+        from tfrl.applications.text_games.train import train
 
-        figures = train(folder, overrides, options.processes, stop)
+        metrics = train(run_dir, config, options.processes, stop)
     rows = [["", "score", "wins", "commands"]]
     for prefix, title in _TITLES.items():
-        score, wins, steps = (figures[prefix + name] for name in ("score", "wins", "game_steps"))
+        score, wins, steps = (metrics[prefix + name] for name in ("score", "wins", "game_steps"))
         rows.append([title, f"{score:.1%}", f"{wins:.1%}", f"{steps:.1f}"])
-    print(f"{folder}: the test games, at episode {figures['best_step']:,}.\n{aligned(rows)}")
-    return figures | {"run_dir": str(folder)}
+    print(f"{run_dir.path}: the test games, at episode {metrics['best_step']:,}.\n{aligned(rows)}")
+    return metrics | {"run_dir": str(run_dir.path)}
 
 
-def _watch(options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
-    require(game=options.game)
+def _watch(run_dir: RunDir, config: TextGamesConfig, options: Options) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
-    from tfrl.applications.text_games.job import watch
-    from tfrl.applications.text_games.transcripts import transcript
+    from tfrl.applications.text_games.model import format_transcript
+    from tfrl.applications.text_games.train import watch
 
-    outcome, decisions = watch(options.location.path, overrides, Path(options.game))
-    print(transcript(outcome, decisions), end="")
-    choices = [
-        {
-            "choice": one.candidates[one.choice].text,
-            "probabilities": {
-                x.text: p for x, p in zip(one.candidates, one.probabilities, strict=True)
-            },
-        }
-        for one in decisions
-    ]
-    return outcome._asdict() | {"decisions": choices}
+    result, decisions = watch(run_dir, config, Path(options.game))
+    print(format_transcript(result, decisions), end="")
+    choices = []
+    for decision in decisions:
+        texts = [candidate.text for candidate in decision.candidates]
+        probs = dict(zip(texts, decision.probs, strict=True))
+        choices.append({"choice": texts[decision.action], "probabilities": probs})
+    return {**msgspec.to_builtins(result), "decisions": choices}

@@ -1,21 +1,31 @@
-"""The recursive learner's settings."""
+"""The settings of `tfrl recursive-learner`."""
 
 import dataclasses
 
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.training.solo import RunKind
+from tfrl.training.run_dir import RunKind
 
-COMMAND = "recursive-learner"
-MOST_TERMS = 200
+RUN_KIND = RunKind("recursive-learner", length_flag="max_episodes", path_flags=("data_path",))
+MAX_TERMS = 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Task(Settings):
-    nlang: int = setting(1, "Languages: 1 is numerals alone, else 4 to 7.", at_least=1, at_most=7)
-    maxterms: int = setting(5, "Train on 2 to this many terms.", at_least=2, at_most=MOST_TERMS)
-    expressions: int = setting(1000, "Most that are generated of each length.", at_least=10)
+class ProblemConfig(Settings):
+    """Which arithmetic problems the learner trains on."""
+
+    ON_RESUME = "fixed"
+
+    nlang: int = setting(
+        1, "The number of languages: 1 for numerals alone, or 4 to 7.", at_least=1, at_most=7
+    )
+    maxterms: int = setting(
+        5, "Train on expressions of 2 to this many terms.", at_least=2, at_most=MAX_TERMS
+    )
+    expressions: int = setting(
+        1000, "Generate at most this many expressions of each length.", at_least=10
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,45 +36,51 @@ class Task(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture(Settings):
-    reducers: int = setting(3, "Modules that turn three tokens into one.", at_least=1)
-    translators: int = setting(0, "Modules that change every token, beside identity.", at_least=0)
+class ModelConfig(Settings):
+    """The sizes of a `RecursiveLearner`."""
+
+    ON_RESUME = "fixed"
+
+    reducers: int = setting(3, "How many modules turn three tokens into one.", at_least=1)
+    translators: int = setting(
+        0, "How many modules change every token, not counting the identity.", at_least=0
+    )
     hidden_size: int = setting(32, "Width of each direction of the controller's GRU.", at_least=1)
 
 
 @dataclasses.dataclass(frozen=True)
-class Training(Settings):
-    max_episodes: int = setting(300_000, "The run's final episode.", at_least=1)
-    curr_every: int = setting(50_000, "Episodes after which one more term is allowed.", at_least=1)
+class TrainingConfig(Settings):
+    """The curriculum, and how the modules and the controller are optimized."""
+
+    max_episodes: int = setting(300_000, "Train up to this many episodes in all.", at_least=1)
+    curr_every: int = setting(50_000, "Allow one more term after this many episodes.", at_least=1)
     module_episodes: int = setting(256, "Episodes per update of the modules.", at_least=1)
-    module_updates: int = setting(4, "Such updates per PPO round of the controller.", at_least=1)
-    module_lr: float = setting(0.003, "The modules' and the GRU baseline's rate.", above=0)
-    lr: float = setting(0.001, "The controller's and its critic's rate.", above=0)
-    gamma: float = setting(0.99, "The discount.", at_least=0, at_most=1)
-    gae_lambda: float = setting(0.95, "λ of the advantages.", at_least=0, at_most=1)
-    clip: float = setting(0.1, "PPO's ε.", above=0)
-    epochs: int = setting(1, "PPO's passes over a round's steps.", at_least=1)
+    module_updates: int = setting(4, "Module updates per PPO round of the controller.", at_least=1)
+    module_lr: float = setting(0.003, "Learning rate of the modules and the baseline.", above=0)
+    lr: float = setting(0.001, "Learning rate of the controller and its critic.", above=0)
+    gamma: float = setting(0.99, "The discount factor.", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "λ of the advantage estimate (GAE).", at_least=0, at_most=1)
+    clip: float = setting(0.1, "PPO's clipping range ε.", above=0)
+    epochs: int = setting(1, "PPO's passes over the steps of a round.", at_least=1)
     minibatch: int = setting(256, "Steps per PPO update.", at_least=1)
-    entropy_weight: float = setting(0.01, "Of the whole choice's exact entropy.", at_least=0)
-    critic_l2: float = setting(0.001, "The penalty on the critic's squared weights.", at_least=0)
-    step_cost: float = setting(0.01, "Of each step but a successful stop.", at_least=0)
-    valid_every: int = setting(20_480, "Episodes between validations, which save.", at_least=1)
+    entropy_weight: float = setting(0.01, "Weight of the policy's entropy bonus.", at_least=0)
+    critic_l2: float = setting(0.001, "Weight of the critic's L2 penalty.", at_least=0)
+    step_cost: float = setting(0.01, "Penalty for each step but a valid stop.", at_least=0)
+    valid_every: int = setting(20_480, "Validate and save after this many episodes.", at_least=1)
 
 
 @dataclasses.dataclass(frozen=True)
-class RunConfig(Settings):
-    data_path: str = setting("", "Files of lines like 8+8*5-8=0, instead of generated ones.")
+class RecursiveLearnerConfig(Settings):
+    """Everything that a run of the recursive learner stores."""
+
+    data_path: str = setting(
+        "", "Files of lines like 8+8*5-8=0. If unset, expressions are generated.", on_resume="free"
+    )
     files: FileOptions = FileOptions()
-    task: Task = Task()
-    test_terms: int = setting(10, "Generate tests up to this long.", at_least=2, at_most=MOST_TERMS)
-    architecture: Architecture = Architecture()
-    training: Training = Training()
-    seed: int = seed_setting()
-
-
-RUN_KIND = RunKind(
-    COMMAND,
-    fixed=(*Task().flat(), *Architecture().flat(), "seed"),
-    length_flag="max_episodes",
-    test_flags=("test_terms",),
-)
+    problems: ProblemConfig = ProblemConfig()
+    test_terms: int = setting(
+        10, "Generate tests of up to this length.", at_least=2, at_most=MAX_TERMS, on_resume="free"
+    )
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
+    seed: int = seed_setting("fixed")
