@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfrl.summarizer.config import Lengths, TrainingConfig
+from tfrl.summarizer.config import Architecture, Lengths, TrainingConfig
 from tfrl.summarizer.seq2seq import Tokenizer
 from tfrl.text.batching import BatchIndices, BucketSampler, in_order
+from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Detokenizer, Orthography, Summaries
-from tfrl.text.examples import Example
+from tfrl.text.examples import IN_MEMORY, Example, Required, from_rows, rows_in_memory, usable_pairs
 from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.tokenizer import Batch, Encoder, words
 from tfrl.text.vocabulary import PAD, STOP, Vocabulary
@@ -35,6 +36,17 @@ class WordTokenizer:
         # Lookup tables take long to fill, so those for raw or pretokenized text wait for a use.
         self._encoder = functools.cache(functools.partial(Encoder, vocabulary))
         self._detokenizer = functools.cache(functools.partial(Detokenizer, vocabulary, orthography))
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[Any], vocab_size: int = Architecture.vocab_size) -> Self:
+        """Learns the commonest words and their spelling from (article, summary) pairs.
+
+        `vocab_size` is the most ids, with the four special ones, and 0 sets no limit. A word that
+        only one pair has is left to be copied.
+        """
+        corpus = TokenizedCorpus.from_examples(examples_in_memory(pairs))
+        vocabulary = corpus.vocabulary().truncate(vocab_size)
+        return cls(vocabulary, Orthography.learn(corpus, vocabulary))
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -178,6 +190,12 @@ class DataLoader:
             return self.batch(BatchIndices(indices[offset : offset + size], width), offset=offset)
 
         return batch_at
+
+
+def examples_in_memory(pairs: Iterable[Any]) -> list[Example]:
+    """Returns the usable examples among (article, summary) pairs, dicts or a DataFrame's rows."""
+    examples = from_rows(IN_MEMORY, rows_in_memory(pairs), CorpusOptions(), Required())
+    return usable_pairs(examples, str(IN_MEMORY)).examples
 
 
 def sorting_lengths(corpus: TokenizedCorpus, max_dec_steps: int) -> Integers:

@@ -99,26 +99,25 @@ class PointerGenerator(keras.Model):
         def normal() -> keras.Initializer:
             return keras.initializers.TruncatedNormal(stddev=config.trunc_norm_init_std)
 
-        def add(default: keras.Layer, input_dim: int) -> None:
+        def add(default: keras.Layer, input_shape: tuple[int | None, ...]) -> None:
             layer = self.make_layer(default.name, default)
+            if getattr(layer, "units", default.units) != default.units:
+                raise ValueError(f"The layer {default.name!r} must have {default.units} units.")
             if not layer.built:
-                layer.build((None, None, input_dim))
+                layer.build(input_shape)
             setattr(self, default.name, layer)
 
         def add_lstm(name: str, units: int) -> None:
             limit = config.rand_unif_init_mag
-            add(
-                LSTM(units, keras.initializers.RandomUniform(-limit, limit), name, self.precision),
-                emb,
-            )
+            uniform = keras.initializers.RandomUniform(-limit, limit)
+            add(LSTM(units, uniform, name, self.precision), (None, None, emb))
 
         def add_dense(name: str, input_dim: int, units: int, **dense_options: Any) -> None:
-            add(keras.layers.Dense(units, name=name, **dense_options), input_dim)
+            add(keras.layers.Dense(units, name=name, **dense_options), (None, input_dim))
 
         def add_normal_dense(name: str, input_dim: int, units: int) -> None:
-            add_dense(
-                name, input_dim, units, kernel_initializer=normal(), bias_initializer=normal()
-            )
+            initializers = {"kernel_initializer": normal(), "bias_initializer": normal()}
+            add_dense(name, input_dim, units, **initializers)
 
         self.embedding = self.add_weight((self.vocab_size, emb), normal(), name="embedding")
         add_lstm("encoder_forward", options.encoder_width)
@@ -331,14 +330,23 @@ class PointerGenerator(keras.Model):
         return tf.cast(tf.convert_to_tensor(kernel), self.precision)
 
     def _hidden(self, trace: Trace) -> tf.Tensor:
-        return self.decoder_output(tf.concat([trace.hidden, trace.context], -1))
+        return _on_rows(self.decoder_output, tf.concat([trace.hidden, trace.context], -1))
 
     def _output(self, trace: Trace) -> DecoderOutput:
         output = DecoderOutput(self._hidden(trace), trace.attention)
         if not self.config.architecture.pointer_gen:
             return self.without_copying(output)
         features = tf.concat([trace.context, trace.cell, trace.hidden, trace.inputs], -1)
-        return output._replace(extras=self.switch(features))
+        return output._replace(extras=_on_rows(self.switch, features))
+
+
+def _on_rows(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    """Applies a layer to [..., I] as [rows, I], because a replacement may take only one rank."""
+    if type(layer) is keras.layers.Dense:
+        return layer(inputs)
+    rows = layer(tf.reshape(inputs, [-1, inputs.shape[-1]]))
+    outputs = tf.reshape(rows, tf.concat([tf.shape(inputs)[:-1], rows.shape[-1:]], 0))
+    return tf.ensure_shape(outputs, [*inputs.shape[:-1], rows.shape[-1]])
 
 
 def _word_features(batch: Batch) -> tf.Tensor:
