@@ -241,7 +241,7 @@ class Summarizer:
         summaries = [result.summary for result in results]
         warn_if_alike(examples, summaries)
         lengths = self._summarizer.config.lengths
-        if notice := truncation_notice(*count_truncated(results), len(results), lengths):
+        if notice := truncation_notice(count_truncated(results), len(results), lengths):
             indices = [
                 str(index)
                 for index, result in enumerate(results)

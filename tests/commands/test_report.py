@@ -118,9 +118,9 @@ def test_curves_lie_between_round_ticks():
         {"Loss": {"a": series(rows, "loss")}, "None": {"b": series(rows, "other")}}
     )
     assert [label for _, label in chart.y_ticks] == ["1.5", "2", "2.5", "3", "3.5"]
-    assert chart.curves[0].points == [(25, 90), (100, 0)]
+    assert chart.curves["a"] == [(25, 90), (100, 0)]
     (flat,) = make_charts({"Flat": {"a": series([{"step": 1, "loss": 0}], "loss")}})
-    assert flat.curves[0].points == [(25, 0)]
+    assert flat.curves["a"] == [(25, 0)]
 
 
 def test_ngram_stats_count_repeats_and_novelty():

@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -199,3 +201,22 @@ def test_python_chooses_the_best_checkpoint_or_the_latest(tfrl, model, eager):
         command = tfrl("summarize", model=model, decode_from=source, beam_size=1, stdin=article)
         assert scores[source] == pytest.approx(command.json["scores"], abs=1e-6)
     assert scores["eval"] != pytest.approx(scores["train"], abs=1e-5)
+
+
+def test_python_summarizes_whatever_backend_keras_json_names(model, tmp_path, monkeypatch):
+    (settings := tmp_path / "keras.json").write_text('{"backend": "jax"}')
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.delenv("KERAS_BACKEND", raising=False)
+    script = """
+import sys, tfrl
+summarizer = tfrl.Summarizer(sys.argv[1], beam_size=1)
+assert summarizer.summarize(["Later, we saw Zork buy eggs."]) == ["Zork has eggs"]
+"""
+    subprocess.run([sys.executable, "-c", script, model], check=True)
+    assert settings.read_text() == '{"backend": "jax"}'
+
+
+def test_python_gives_the_remedy_if_keras_has_another_backend(model, monkeypatch):
+    monkeypatch.setattr("keras.backend.backend", lambda: "torch")
+    with pytest.raises(InputError, match=r"its torch backend.*KERAS_BACKEND=tensorflow"):
+        Summarizer(model)

@@ -30,16 +30,14 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(article=options.article)
     start_tensorflow()
-    from tfrl.summarizer.guided_decoding import NextTokenQuery, next_tokens
+    from tfrl.summarizer.guided_decoding import next_tokens
     from tfrl.summarizer.run import SummarizerRun
 
     run_dir = SummarizerRun(options.choice.path)
     model = run_dir.load_model(run_dir.choose(options.choice.prefers_best).checkpoint)
     server = find_server(options.server, run_dir.path)
-    query = NextTokenQuery(
-        options.article, options.prefix, options.reference, options.top_k, options.by_q
-    )
-    actions = next_tokens(run_dir, model, query, server)
+    texts = options.article, options.prefix, options.reference
+    actions = next_tokens(run_dir, model, server, *texts, options.top_k, options.by_q)
     width = max(len("word"), *(len(action.token) for action in actions))
     print(f"{'word':{width}}  probability       Q")
     for action in actions:

@@ -36,7 +36,6 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             raise InputError(f"--{name} needs --guided. Add that, or leave this out.")
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer.decode import SplitDecoder
-    from tfrl.summarizer.explain import decode_continuously
     from tfrl.summarizer.inference import truncation_notice
     from tfrl.summarizer.rewards import load_reward
     from tfrl.summarizer.run import SummarizerRun
@@ -49,26 +48,17 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     decoder = SplitDecoder(run_dir, job, config, reward)
     if options.continuous:
         with stop_requests() as stop:
-            count = decode_continuously(decoder, stop)
+            count = decoder.decode_continuously(stop)
         return {"examples": count, "output_dir": str(run_dir.path / ATTENTION_FILE.parent)}
 
     result = decoder.decode(run_dir.choose(job.choice.prefers_best))
+    count, lead = result["examples"], result["lead"]
     guidance = " The critic guided the search." if is_guided else ""
-    print(f"{result.examples:,} {decoder.split} examples; {result.scoring}.{guidance}")
-    truncated = result.truncated_articles, result.truncated_summaries
-    if notice := truncation_notice(*truncated, result.examples, config.lengths):
+    print(f"{count:,} {decoder.split} examples; {decoder.rouge}.{guidance}")
+    if notice := truncation_notice(result, count, config.lengths):
         print(notice)
-    print(rouge_table({f"Lead ({result.lead_rule})": result.lead_metrics, "Model": result.metrics}))
-    if "reward" in result.metrics:
-        print(f"Mean of {options.reward.reward_function}: {result.metrics['reward']:.4f}")
-    print(f"Summaries are in {result.output_dir}")
-    return result.metrics | {
-        "lead": result.lead_metrics | {"rule": result.lead_rule},
-        "examples": result.examples,
-        "split": decoder.split,
-        "truncated_articles": result.truncated_articles,
-        "truncated_summaries": result.truncated_summaries,
-        "step": result.step,
-        "seconds_per_article": result.seconds_per_article,
-        "output_dir": str(result.output_dir),
-    }
+    print(rouge_table({f"Lead ({lead['rule']})": lead, "Model": result}))
+    if "reward" in result:
+        print(f"Mean of {options.reward.reward_function}: {result['reward']:.4f}")
+    print(f"Summaries are in {result['output_dir']}")
+    return result

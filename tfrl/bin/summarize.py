@@ -76,16 +76,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
                 results += batch
 
     truncated = inference.count_truncated(results)
-    if notice := inference.truncation_notice(*truncated, len(results), config.lengths):
+    if notice := inference.truncation_notice(truncated, len(results), config.lengths):
         _log.warning("%s", notice)
     summaries = [result.summary for result in results]
     inference.warn_if_alike(examples, summaries)
-    return {
-        "summaries": summaries,
-        "scores": [result.score for result in results],
-        "truncated_articles": truncated[0],
-        "truncated_summaries": truncated[1],
-    }
+    return {"summaries": summaries, "scores": [result.score for result in results], **truncated}
 
 
 def _input_files(names: list[str], output: Path | None) -> list[Path]:

@@ -7,7 +7,7 @@ and the scores in `ROUGE_results.txt`. Continuous decoding writes the attention 
 import html
 import json
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,26 +19,16 @@ if TYPE_CHECKING:  # Commands import this module for their --help, and ROUGE loa
 RESULTS = "ROUGE_results.txt"  # It is written last, so it marks a finished folder.
 ATTENTION_FILE = Path("decode", "attn_vis_data.json")  # Within the run's folder.
 _TEXT_FOLDERS = ("reference", "decoded")
+_SIZES = "{max_enc_steps}maxenc_{beam_size}beam_{min_dec_steps}mindec_{max_dec_steps}maxdec"
 
 
-def folder_name(
-    split: str,
-    label: str,
-    *,
-    max_enc_steps: int,
-    beam_size: int,
-    min_dec_steps: int,
-    max_dec_steps: int,
-    source: str,
-    step: int,
-) -> str:
-    """Returns RLSeq2Seq's name for an output folder.
+def folder_name(split: str, label: str, flags: Mapping[str, object], source: str, step: int) -> str:
+    """Returns RLSeq2Seq's name for an output folder, given the decoding `flags`.
 
     `source` is the checkpoint's folder, "train" or "eval". RLSeq2Seq writes that word twice, and
     `label` stands in the first place.
     """
-    sizes = f"{max_enc_steps}maxenc_{beam_size}beam_{min_dec_steps}mindec_{max_dec_steps}maxdec"
-    return f"{_prefix(split)}{label}_{sizes}_{source}-ckpt-{step}"
+    return f"{_prefix(split)}{label}_{_SIZES.format_map(flags)}_{source}-ckpt-{step}"
 
 
 def find_folders(run: Path, split: str, step: int) -> list[Path]:

@@ -17,6 +17,7 @@ from tfrl.training.metrics import read_metrics
 from tfrl.training.run_dir import RunDir
 
 Floats = NDArray[np.float64]
+Content = dict[str, object]  # Values that only a template reads, by their names there.
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tfrl.report"),
@@ -34,27 +35,21 @@ _MAIN_CHARTS = {
 }
 
 
-def render(template: str, **content: object) -> str:
-    """Returns the filled template, in which all of `content` is escaped.
+def render(template: str, run: Path, **content: object) -> str:
+    """Returns the page of a run's folder, in which all of `content` is escaped.
 
     The page's security policy lets it load nothing, and run only the script that has the nonce.
     """
-    return _TEMPLATES.get_template(template).render(nonce=secrets.token_hex(), **content)
-
-
-class Curve(NamedTuple):
-    """A labelled line, whose points (x, y) run from 0 to 100 along both axes."""
-
-    label: str
-    points: list[tuple[float, float]]
+    page = _TEMPLATES.get_template(template)
+    return page.render(name=run.resolve().name, nonce=secrets.token_hex(), **content)
 
 
 class Chart(NamedTuple):
-    """Curves that share their axes. A tick is its position from 0 to 100, and its label."""
+    """Curves that share their axes, along which positions run from 0 to 100."""
 
     title: str
-    curves: list[Curve]
-    x_ticks: list[tuple[float, str]]
+    curves: dict[str, list[tuple[float, float]]]  # The points (x, y) of each, by its label.
+    x_ticks: list[tuple[float, str]]  # Each one's position and label.
     y_ticks: list[tuple[float, str]]
 
 
@@ -82,10 +77,10 @@ def _chart(title: str, lines: Mapping[str, Floats]) -> Chart:
     steps, values = np.concatenate(list(lines.values())).T
     x_ticks = _round_ticks(0, max(steps.max(), _TICK_INTERVALS))
     y_ticks = _round_ticks(values.min(), values.max())
-    curves = []
+    curves = {}
     for label, points in lines.items():
         x, y = _positions(points[:, 0], x_ticks), _positions(points[:, 1], y_ticks)
-        curves.append(Curve(label, list(zip(x, y, strict=True))))
+        curves[label] = list(zip(x, y, strict=True))
     return Chart(title, curves, _axis(x_ticks), _axis(y_ticks))
 
 
@@ -120,7 +115,7 @@ def training_page(folder: Path) -> str:
     }
     return render(
         "training.html",
-        name=folder.resolve().name,
+        folder,
         command=run.kind.command,
         flags=run.stored_flags(),
         result=run.result(),

@@ -74,11 +74,6 @@ def schema(model: Seq2Seq, config: RunConfig) -> Schema:
     )
 
 
-def query_without_reference(schema: Schema, source: tf.Tensor, states: DecoderStates) -> Episodes:
-    """Returns a query about `states` of the articles `source` [B, S], with no privileged input."""
-    return _query(schema, source, states, {}, {})
-
-
 def episodes(
     schema: Schema, batch: Batch, rollout: Rollout, match_ids: MatchIds = tf.identity
 ) -> Episodes:
@@ -86,31 +81,40 @@ def episodes(
 
     `match_ids` is the tokenizer's. Tokens are compared with the reference through it.
     """
+    query = rollout_query(schema, batch, rollout, match_ids)
+    rewards = gather_taken(query.candidate_rewards, rollout.taken) if schema.rewards_known else None
+    return query._replace(lengths=rollout.lengths, taken=rollout.taken, rewards=rewards)
+
+
+def rollout_query(schema: Schema, batch: Batch, rollout: Rollout, match_ids: MatchIds) -> Episodes:
+    """Returns a query about each step of a rollout, which does not say what was taken there."""
     step = tf.range(tf.shape(rollout.words)[1])
     prefixes = tf.where(step[:, None] > step, rollout.words[:, None], UNK)
     states = DecoderStates(step, prefixes, rollout.hidden, rollout.candidates, rollout.log_policy)
-    outcome = {"lengths": rollout.lengths, "taken": rollout.taken}
     if not schema.rewards_known:
-        return query_without_reference(schema, batch.source, states)._replace(**outcome)
+        return states_query(schema, batch.source, states)
     of_state, of_candidate, rewards = _privileged(batch, rollout, schema.max_steps, match_ids)
-    return _query(schema, batch.source, states, of_state, of_candidate)._replace(
-        **outcome, candidate_rewards=rewards, rewards=gather_taken(rewards, rollout.taken)
-    )
+    query = states_query(schema, batch.source, states, of_state, of_candidate)
+    return query._replace(candidate_rewards=rewards)
 
 
-def _query(
+def states_query(
     schema: Schema,
     source: tf.Tensor,
     states: DecoderStates,
-    of_state: _Features,
-    of_candidate: _Features,
+    of_state: _Features | None = None,
+    of_candidate: _Features | None = None,
 ) -> Episodes:
+    """Returns a query about `states` of the articles `source` [B, S].
+
+    `of_state` and `of_candidate` are the privileged features, if the reference is known.
+    """
     candidates, policy, last = states.candidates, tf.exp(states.log_policy), schema.max_steps - 1
-    of_state = of_state | {
+    of_state = (of_state or {}) | {
         "step": tf.minimum(states.step, last) / schema.max_steps,
         "stop_probability": tf.reduce_sum(tf.where(candidates == STOP, policy, 0.0), -1),
     }
-    of_candidate = of_candidate | {
+    of_candidate = (of_candidate or {}) | {
         "probability": policy,
         "log_probability": _LOG_SCALE * states.log_policy,
         "in_article": _is_in(candidates, source[:, None, None]),

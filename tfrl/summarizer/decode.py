@@ -1,25 +1,30 @@
 """Summarizes a held-out split, and scores it beside the Lead baseline, as `tfrl decode` does.
 
 The summaries go to an output folder within the run's. Each batch is recorded there as soon as it
-is done, so that a decoding that was stopped can resume.
+is done, so that a decoding that was stopped can resume. With `--continuous`, random articles are
+shown instead, and nothing is scored.
 """
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import statistics
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.critic.pairing import ReadOnlyCritic
-from tfrl.errors import Error, InputError, Interrupted, explained
+from tfrl.errors import InputError, Interrupted
 from tfrl.files import appending
 from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_links, locked
@@ -29,7 +34,7 @@ from tfrl.interop import decode_outputs
 from tfrl.interop.decode_outputs import RESULTS
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodeJob, DecodingConfig
-from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import (
     DecodedBatch,
@@ -37,35 +42,25 @@ from tfrl.summarizer.inference import (
     compile_beam_search,
     count_truncated,
     decode_batches,
+    explaining_progress,
 )
 from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.run import Chosen, SummarizerRun
-from tfrl.summarizer.seq2seq import Seq2Seq
+from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
+from tfrl.text import tokenizer
+from tfrl.text.batching import BatchIndices
 from tfrl.text.dataset import Dataset
 from tfrl.text.examples import Example
 from tfrl.text.metrics import Lead, Rouge, RougeScores, best_lead, count_words
 from tfrl.text.tokenized import TokenizedCorpus, article_hashes
+from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.metrics import StepTimer, warm_median
 from tfrl.training.processes import stop_requests
 
 _log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(frozen=True)
-class DecodeResult:
-    """The scores of a decoded split, and where its summaries are."""
-
-    metrics: dict[str, float]  # ROUGE F1, the mean number of words, and any mean reward.
-    lead_metrics: dict[str, float]
-    lead_rule: str  # Such as "first 3 sentences".
-    scoring: str  # How ROUGE was configured.
-    examples: int
-    truncated_articles: int
-    truncated_summaries: int
-    step: int
-    seconds_per_article: float
-    output_dir: Path
+_RELOAD_SECONDS, _PAUSE_SECONDS = 60, 1  # Of continuous decoding.
 
 
 class SplitDecoder:
@@ -88,74 +83,102 @@ class SplitDecoder:
             self.dataset = run.dataset(job.data)
         self.split = "train" if job.split == "train" else self.dataset.name_of(job.split)
 
-    def decode(self, chosen: Chosen) -> DecodeResult:
-        """Summarizes and scores the examples. It resumes an unfinished decoding of the same."""
-        examples, lead = self.examples(), self.lead()
-        references = [[example.abstract] for example in examples]
-        if self.job.all_references:
-            references = [[example.abstract, *example.references] for example in examples]
-        rouge, leads = Rouge(references), [lead(example.article) for example in examples]
+    def decode(self, chosen: Chosen) -> dict[str, Any]:
+        """Summarizes and scores the examples, and returns what `tfrl decode --json` prints.
+
+        It resumes an unfinished decoding of the same examples, weights and settings.
+        """
+        examples, rouge = self.examples, self.rouge
+        leads = [self.lead(example.article) for example in examples]
         lead_metrics = rouge.score(leads).f1() | {"words": count_words(leads)}
 
-        identity = _Identity(self._fingerprint(chosen.checkpoint), self.job.decode_after)
-        path = self._output_path(chosen, identity)
+        path, identity = self._destination(chosen)
         with (
-            self.load(chosen.checkpoint) as (_, search),
+            self._load(chosen.checkpoint) as (_, search),
             locked(path, "`tfrl decode`", "--decode_name"),
         ):
             folder = _OutputFolder(path, examples, identity)
-            try:
+            with explaining_progress(folder.summaries, len(examples), path):
                 self._summarize(search, folder)
                 scores = rouge.score(folder.summaries)
                 folder.finish(scores)
-            except (Error, OSError) as error:
-                kept = (
-                    f"{len(folder.summaries):,} of {len(examples):,} articles are kept in {path},"
-                    " and the same command goes on from there."
-                )
-                raise explained(error, kept if folder.summaries else "") from error
 
         metrics = scores.f1() | {"words": count_words(folder.summaries)}
         if rewards := [reward for record in folder.records for reward in record.rewards]:
             metrics["reward"] = statistics.fmean(rewards)
         batch_seconds = warm_median([record.seconds for record in folder.records])
-        return DecodeResult(
-            metrics=metrics,
-            lead_metrics=lead_metrics,
-            lead_rule=str(lead),
-            scoring=str(rouge),
-            examples=len(examples),
-            truncated_articles=sum(record.truncated_articles for record in folder.records),
-            truncated_summaries=sum(record.truncated_summaries for record in folder.records),
-            step=chosen.checkpoint.step,
-            seconds_per_article=batch_seconds / min(EVAL_BATCH_SIZE, len(examples)),
-            output_dir=path,
-        )
+        return metrics | {
+            "lead": lead_metrics | {"rule": str(self.lead)},
+            "examples": len(examples),
+            "split": self.split,
+            "truncated_articles": sum(record.truncated_articles for record in folder.records),
+            "truncated_summaries": sum(record.truncated_summaries for record in folder.records),
+            "step": chosen.checkpoint.step,
+            "seconds_per_article": batch_seconds / min(EVAL_BATCH_SIZE, len(examples)),
+            "output_dir": str(path),
+        }
 
     def find_or_decode(self, chosen: Chosen) -> Path:
         """Returns the output folder of this checkpoint's summaries, and decodes only if needed."""
-        identity = _Identity(self._fingerprint(chosen.checkpoint), self.job.decode_after)
-        path = self._output_path(chosen, identity)
+        path, identity = self._destination(chosen)
         if is_complete(path) and _read_identity(path) == identity:
             return path
-        return self.decode(chosen).output_dir
+        return Path(self.decode(chosen)["output_dir"])
 
+    def decode_continuously(self, stop: threading.Event) -> int:
+        """Logs random articles' summaries until `stop` is set, and returns how many it logged.
+
+        Each replaces the attention visualizer's file. The checkpoint is reloaded every minute.
+        """
+        run, width = self.run, self.config.lengths.max_enc_steps
+        # Nothing is scored, so articles that training has seen need not be left out.
+        loader = self.loader(self.dataset.examples(self.job.split))
+        rng = np.random.default_rng(run.config.training.seed)
+        rows, count = itertools.cycle(rng.permutation(len(loader))), 0
+        while not stop.is_set():
+            reload_at = time.monotonic() + _RELOAD_SECONDS
+            with self._load(run.choose(self.job.choice.prefers_best).checkpoint) as (model, search):
+                while time.monotonic() < reload_at and not stop.is_set():
+                    row = next(rows)
+                    batch = loader.batch(BatchIndices(np.array([row]), width))
+                    ids, _ = search(batch.tensors)
+                    _write_attention(run, model, batch, ids)
+                    texts = *loader.corpus.pair(row), batch.detokenize(ids)[0].text
+                    _log.info("\nARTICLE: %s\nREFERENCE: %s\nSUMMARY: %s", *texts)
+                    count += 1
+                    stop.wait(_PAUSE_SECONDS)
+        return count
+
+    @functools.cached_property
     def examples(self) -> list[Example]:
-        """Returns the examples to decode: the split's, after the first `decode_after`."""
+        """The examples to decode: the split's, after the first `decode_after`."""
         examples, _ = self._usable_split
         if self.job.decode_after >= len(examples):
             raise InputError(f"--decode_after skips all {len(examples):,} examples. Lower it.")
         return examples[self.job.decode_after :]
 
+    @functools.cached_property
+    def rouge(self) -> Rouge:
+        """The scorer of these examples' summaries."""
+        if self.job.all_references:
+            return Rouge([[example.abstract, *example.references] for example in self.examples])
+        return Rouge([[example.abstract] for example in self.examples])
+
+    @functools.cached_property
     def lead(self) -> Lead:
-        """Returns the Lead baseline with the length that scores best on the validation split."""
+        """The Lead baseline with the length that scores best on the validation split."""
         if self.dataset.has("valid"):
             return best_lead(self.dataset.examples("valid"))[0]
         _log.info("There is no valid split, so Lead is sized on the examples that it is scored on.")
-        return best_lead(self.examples())[0]
+        return best_lead(self.examples)[0]
+
+    def loader(self, examples: list[Example]) -> DataLoader:
+        """Returns a loader of some of the dataset's examples."""
+        corpus = self.run.tokenizer.tokenize(examples, self.dataset.pretokenized)
+        return DataLoader(self.run.tokenizer, corpus, self.config.lengths)
 
     @contextlib.contextmanager
-    def load(self, checkpoint: Checkpoint) -> Iterator[tuple[Seq2Seq, Search]]:
+    def _load(self, checkpoint: Checkpoint) -> Iterator[tuple[Seq2Seq, Search]]:
         """Provides a checkpoint's model and its search. A guided one's critic closes afterwards."""
         job, model = self.job, self.run.load_model(checkpoint)
         if not job.guided:
@@ -218,28 +241,26 @@ class SplitDecoder:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
-    def _output_path(self, chosen: Chosen, identity: "_Identity") -> Path:
-        """Returns the folder with RLSeq2Seq's name, or a longer one if another decoding has it."""
+    def _destination(self, chosen: Chosen) -> tuple[Path, "_Identity"]:
+        """Returns this decoding's output folder and its identity.
+
+        The folder has RLSeq2Seq's name, or a longer one if another decoding has that.
+        """
+        identity = _Identity(self._fingerprint(chosen.checkpoint), self.job.decode_after)
+        label = self.job.decode_name or ("guided" if self.job.guided else chosen.folder)
         usual = self.run.path / decode_outputs.folder_name(
-            self.split,
-            self.job.decode_name or ("guided" if self.job.guided else chosen.folder),
-            max_enc_steps=self.config.lengths.max_enc_steps,
-            beam_size=self.config.beam_size,
-            min_dec_steps=self.config.min_dec_steps,
-            max_dec_steps=self.config.lengths.max_dec_steps,
-            source=chosen.folder,
-            step=chosen.checkpoint.step,
+            self.split, label, self.config.flat(), chosen.folder, chosen.checkpoint.step
         )
         ending = f"_from{identity.first}" if identity.first else ""
         longer = usual.with_name(f"{usual.name}_{identity.fingerprint[:8]}{ending}")
         if longer.exists():
-            return longer
+            return longer, identity
         stored, is_finished = _read_identity(usual), (usual / RESULTS).is_file()
         if stored is None:  # It is new, or of the first release, which did not say what it decoded.
-            return longer if is_finished else usual
+            return (longer if is_finished else usual), identity
         # As in the originals, --decode_after continues an unfinished folder.
         continues = stored.fingerprint == identity.fingerprint and not is_finished
-        return usual if stored == identity or continues else longer
+        return (usual if stored == identity or continues else longer), identity
 
     def _summarize(self, search: Search, folder: "_OutputFolder") -> None:
         """Adds the batches that the folder lacks. A signal stops it after the current one."""
@@ -251,6 +272,27 @@ class SplitDecoder:
                 folder.add(batch, timer.lap())
                 if stop.is_set():
                     raise Interrupted("Stopped.")
+
+
+def _write_attention(run: SummarizerRun, model: Seq2Seq, batch: TextBatch, ids: tf.Tensor) -> None:
+    """Writes the visualizer's file for a batch of one article, whose summary is `ids` [1, T]."""
+    corpus, names = batch.corpus, batch.token_names(0)
+    (output,) = model.decode(model.encode(batch.tensors), [ids])
+    width, length = np.count_nonzero(batch.tensors.source != PAD), np.count_nonzero(ids != PAD)
+
+    def words(pieces: tf.Tensor) -> list[str]:
+        padded = tokenizer.words(pieces[0], corpus.pretokenized).numpy()
+        return [word.decode() for word in padded if word]
+
+    decode_outputs.write_attention(
+        run.path / decode_outputs.ATTENTION_FILE,
+        article=words(batch.pieces),
+        reference=words(corpus.abstracts(batch.rows, corpus.abstract_lengths[batch.rows[0]])),
+        summary=[names[token_id] for token_id in ids[0, :length].numpy().tolist()],
+        vocabulary=set(run.vocabulary.words),
+        attention=output.attention[0, :length, :width].numpy().tolist(),
+        p_gens=p_gen(model, output)[0, :length].numpy().tolist(),
+    )
 
 
 class _Identity(msgspec.Struct):
@@ -317,7 +359,6 @@ class _OutputFolder:
     def add(self, batch: DecodedBatch, seconds: float) -> None:
         """Writes the next batch's text files, and then records it in the journal."""
         self._start()
-        truncated_articles, truncated_summaries = count_truncated(batch.results)
         record = _BatchRecord(
             fingerprint=self._identity.fingerprint,
             start=len(self.summaries),
@@ -325,8 +366,7 @@ class _OutputFolder:
             rewards=batch.rewards,
             seconds=seconds,
             first=self._identity.first,
-            truncated_articles=truncated_articles,
-            truncated_summaries=truncated_summaries,
+            **count_truncated(batch.results),
         )
         self._write_texts(record)
         appending.append_row(self._journal, msgspec.to_builtins(record))

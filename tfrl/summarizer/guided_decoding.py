@@ -27,15 +27,6 @@ from tfrl.text.vocabulary import PAD, STOP
 from tfrl.training.distribute import compiled
 
 
-class _Proposal(NamedTuple):
-    """The K likeliest next tokens of each of an article's N hypotheses."""
-
-    state: State
-    ids: tf.Tensor  # [B, N, K]
-    log_probs: tf.Tensor  # [B, N, K], which is −∞ for a forbidden token.
-    query: dict[str, tf.Tensor]  # The fields of the critic's `Episodes`, each [B, N, ...].
-
-
 class GuidedSearch:
     """Beam search that asks the critic about each hypothesis's next tokens.
 
@@ -80,7 +71,14 @@ class GuidedSearch:
         memory = self._model.encode(batch)
         return memory, decoding.initial_beam(self._model, memory, self._config)
 
-    def _propose(self, memory: Memory, beam: decoding.Beam) -> _Proposal:
+    def _propose(
+        self, memory: Memory, beam: decoding.Beam
+    ) -> tuple[State, tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+        """Returns the next state, and each hypothesis's likeliest next tokens.
+
+        Those are given as ids [B, N, K], as log-probabilities that are −∞ for a forbidden token,
+        and as the fields of the critic's `Episodes`, each [B, N, ...].
+        """
         state, output, probs = decoding.decode_step(self._model, memory, beam)
         top_probs, ids = decoding.top_candidates(probs, self._candidates)
         allowed = decoding.mask_forbidden(probs, beam, memory.source, self._config)
@@ -89,18 +87,8 @@ class GuidedSearch:
         states = critic_features.DecoderStates(
             beam.length, beam.words, output.hidden, ids, log_policy
         )
-        query = critic_features.query_without_reference(self._schema, memory.source, states)
-        return _Proposal(state, ids, log_probs, query.present())
-
-
-class NextTokenQuery(NamedTuple):
-    """Asks which `top_k` tokens could follow `prefix` in a summary of `article`."""
-
-    article: str
-    prefix: str
-    reference: str  # It may be empty.
-    top_k: int
-    by_q: bool = False  # Whether the tokens are chosen by Q-value instead of by probability.
+        query = critic_features.states_query(self._schema, memory.source, states)
+        return state, ids, log_probs, query.present()
 
 
 class NextToken(NamedTuple):
@@ -112,19 +100,28 @@ class NextToken(NamedTuple):
 
 
 def next_tokens(
-    run: SummarizerRun, model: Seq2Seq, query: NextTokenQuery, server: CriticAddress
+    run: SummarizerRun,
+    model: Seq2Seq,
+    server: CriticAddress,
+    article: str,
+    prefix: str,
+    reference: str,
+    top_k: int,
+    by_q: bool,
 ) -> list[NextToken]:
-    """Returns the likeliest next tokens, or those with the highest Q-values, best first."""
-    batch, prefix, step = _encode_query(run, query)
+    """Returns the `top_k` likeliest next tokens, or `by_q` those with the highest Q, best first.
+
+    `prefix` is the summary so far, and `reference` may be empty.
+    """
+    batch, prefix_ids, step = _encode_query(run, article, prefix, reference)
     memory, schema = model.encode(batch.tensors), critic_features.schema(model, run.config)
-    candidates = max(query.top_k, run.config.objective.actor.candidates)
-    noise = tf.zeros_like(prefix, tf.float32)
-    rollout = decoding.roll_out(model, memory, candidates, noise, prefix)
-    episodes = critic_features.episodes(schema, batch.tensors, rollout, run.tokenizer.match_ids)
-    episodes = episodes._replace(lengths=None, taken=None, rewards=None)
+    candidates = max(top_k, run.config.objective.actor.candidates)
+    noise = tf.zeros_like(prefix_ids, tf.float32)
+    rollout = decoding.roll_out(model, memory, candidates, noise, prefix_ids)
+    query = critic_features.rollout_query(schema, batch.tensors, rollout, run.tokenizer.match_ids)
     if not batch.corpus.abstract_lengths[0]:  # Without a reference, no reward is known.
-        episodes = episodes._replace(candidate_rewards=None)
-    state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in episodes.present().items()})
+        query = query._replace(candidate_rewards=None)
+    state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in query.present().items()})
 
     with contextlib.closing(connect(run.path, server, schema)) as client:
         if not client.status().updates:
@@ -132,9 +129,9 @@ def next_tokens(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
-        if query.by_q:
+        if by_q:
             # The ids below STOP cannot be written, so that many more are asked for.
-            best = client.best_actions(state, min(query.top_k + STOP, model.vocab_size))
+            best = client.best_actions(state, min(top_k + STOP, model.vocab_size))
             is_writable = best.actions[0, 0] >= STOP
             ids, q = best.actions[0, 0][is_writable], best.q[0, 0][is_writable]
             (output,) = model.decode(memory, [rollout.words])
@@ -144,19 +141,17 @@ def next_tokens(
             probs = rollout.probs[0, step].numpy()
 
     names, rows = batch.token_names(0), zip(ids, probs, q, strict=True)
-    return [NextToken(names[i], float(p), float(value)) for i, p, value in rows][: query.top_k]
+    return [NextToken(names[i], float(p), float(value)) for i, p, value in rows][:top_k]
 
 
-def _encode_query(run: SummarizerRun, query: NextTokenQuery) -> tuple[TextBatch, tf.Tensor, int]:
+def _encode_query(run: SummarizerRun, *texts: str) -> tuple[TextBatch, tf.Tensor, int]:
     """Returns the batch of the article and its reference, the prefix's ids [1, T], and its length.
 
-    It refuses an empty article, and a prefix that leaves no room for another token.
+    `texts` are the article, the prefix and the reference. It refuses an empty article, and a prefix
+    that leaves no room for another token.
     """
     # A command line that is not UTF-8 gives lone surrogates, which TensorFlow cannot take.
-    article, reference, prefix = (
-        text.encode(errors="replace").decode()
-        for text in (query.article, query.reference, query.prefix)
-    )
+    article, prefix, reference = (text.encode(errors="replace").decode() for text in texts)
     corpus = run.tokenizer.tokenize([Example("", article, reference), Example("", article, prefix)])
     lengths = run.config.decoding.lengths
     width = min(int(corpus.article_lengths[0]), lengths.max_enc_steps)

@@ -4,10 +4,11 @@
 a file, so that a job that was stopped can resume.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import NamedTuple
 
@@ -149,22 +150,23 @@ def _with_fixed_shapes(search: Search, width: int) -> Search:
     return padded_search
 
 
-def count_truncated(results: Sequence[SummaryResult]) -> tuple[int, int]:
-    """Returns the numbers of truncated articles and of truncated summaries."""
-    articles = [result for result in results if result.is_article_truncated]
-    summaries = [result for result in results if result.is_summary_truncated]
-    return len(articles), len(summaries)
+def count_truncated(results: Sequence[SummaryResult]) -> dict[str, int]:
+    """Returns the numbers of `truncated_articles` and of `truncated_summaries`."""
+    return {
+        "truncated_articles": sum(result.is_article_truncated for result in results),
+        "truncated_summaries": sum(result.is_summary_truncated for result in results),
+    }
 
 
-def truncation_notice(articles: int, summaries: int, total: int, lengths: Lengths) -> str:
-    """Returns sentences that say how many of `total` were truncated, or "" if none were."""
+def truncation_notice(counts: Mapping[str, int], total: int, lengths: Lengths) -> str:
+    """Returns sentences that give the `counts` of `count_truncated`, or "" if both are 0."""
     notices = []
-    if articles:
+    if articles := counts["truncated_articles"]:
         notices.append(
             f"{articles:,} of {total:,} articles were truncated to their first"
             f" {lengths.max_enc_steps} tokens (max_enc_steps)."
         )
-    if summaries:
+    if summaries := counts["truncated_summaries"]:
         notices.append(
             f"{summaries:,} of {total:,} summaries were truncated at {lengths.max_dec_steps}"
             " tokens (max_dec_steps)."
@@ -224,26 +226,32 @@ def write_summaries(
         _log.warning(
             "%s was begun with other articles, weights or flags, so it starts again.", output.path
         )
-    try:
-        with stop_requests() as stop:
-            for batch in summarizer.summarize(examples, pretokenized, resumed):
-                start = len(results)
-                output.record(fingerprint, start, batch)
-                results += batch
-                if start == resumed:  # Whatever a kill left in the file gives way to the record.
-                    output.replace(_format_results(extension, examples, results))
-                else:
-                    output.append(_format_results(extension, examples, results, start))
-                if stop.is_set() and len(results) < len(examples):
-                    raise Interrupted("Stopped.")
-            output.finish(_format_results(extension, examples, results))
-    except (Error, OSError) as error:
-        kept = (
-            f"{len(results):,} of {len(examples):,} articles are kept for {output.path}, and the"
-            " same command goes on from there."
-        )
-        raise explained(error, kept if results else "") from error
+    with explaining_progress(results, len(examples), output.path), stop_requests() as stop:
+        for batch in summarizer.summarize(examples, pretokenized, resumed):
+            start = len(results)
+            output.record(fingerprint, start, batch)
+            results += batch
+            if start == resumed:  # Whatever a kill left in the file gives way to the record.
+                output.replace(_format_results(extension, examples, results))
+            else:
+                output.append(_format_results(extension, examples, results, start))
+            if stop.is_set() and len(results) < len(examples):
+                raise Interrupted("Stopped.")
+        output.finish(_format_results(extension, examples, results))
     return results
+
+
+@contextlib.contextmanager
+def explaining_progress(saved: Sized, total: int, output: Path) -> Iterator[None]:
+    """Adds to an error in the block how many summaries are `saved` by then, if any are."""
+    try:
+        yield
+    except (Error, OSError) as error:
+        progress = (
+            f"{len(saved):,} of {total:,} articles are kept for {output}, and the same command goes"
+            " on from there."
+        )
+        raise explained(error, progress if saved else "") from error
 
 
 def _format_results(

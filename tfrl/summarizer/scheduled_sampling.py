@@ -5,7 +5,7 @@ et al. 2016). Each gives weights over the vocabulary, which mix the words' embed
 B is the batch, N the hypotheses, T the steps, V the vocabulary, and W that with copied ids.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,12 +23,14 @@ from tfrl.summarizer.seq2seq import (
     DecoderOutput,
     Memory,
     Seq2Seq,
+    State,
     TakesEmbeddings,
     safe_log,
     shift_right,
 )
 from tfrl.text.vocabulary import UNK
 
+_Carry = tuple[State, tf.Tensor]  # The decoder's state, and the embeddings of its own choice.
 _MASKED = -1e30
 _EPSILON = 1e-10
 
@@ -52,11 +54,11 @@ class ScheduledSampling(TeacherForcing):
         self._config = config.sampling
         self._num_words = min(config.k, model.vocab_size) if config.sampling.E2EBackProp else 1
 
-    def plan(self, page: TextBatch, step: int, key: Key) -> tuple[SamplingInputs, Metrics]:
+    def plan(self, batch: TextBatch, step: int, key: Key) -> tuple[SamplingInputs, Metrics]:
         """Returns this step's last input of `decode`, and its metrics."""
         probability = objectives.sampling_chance(self._config, step)
         sharpness = objectives.sharpness(self._config, step)
-        seeds = seeds_of(key, page.offset, len(page.rows))
+        seeds = seeds_of(key, batch.offset, len(batch.rows))
         plan = SamplingInputs(
             np.array(probability, np.float32), np.array(sharpness, np.float32), seeds
         )
@@ -77,7 +79,7 @@ class ScheduledSampling(TeacherForcing):
         draws = uniform(plan.seeds, steps, tf.shape(target))  # Each step has a stream below this.
         use_model = tf.transpose((draws < plan.probability) & (tf.range(steps) > 0))
 
-        def step(carry: Any, inputs: Any) -> Any:
+        def step(carry: _Carry, inputs: tuple[tf.Tensor, ...]) -> tuple[_Carry, DecoderOutput]:
             (state, fed_back), (gold_t, use_model_t, time) = carry, inputs
             previous = tf.where(use_model_t, fed_back, gold_t)
             state, output = model.decode_embedded(memory, state, previous)
@@ -111,9 +113,8 @@ class ScheduledSampling(TeacherForcing):
 
 def hard_choice(probs: tf.Tensor, noise: tf.Tensor | float, num_words: int) -> tf.Tensor:
     """Returns weights [B, N, W]: the renormalised `probs` of the best words by log p + noise."""
-    best = top_k(
-        tf.stop_gradient(tf.where(probs > 0, safe_log(probs) + noise, _MASKED)), num_words
-    )[1]
+    scores = tf.where(probs > 0, safe_log(probs) + noise, _MASKED)
+    _, best = top_k(tf.stop_gradient(scores), num_words)
     chosen = tf.reduce_sum(tf.one_hot(best, tf.shape(probs)[-1]), 2)
     if num_words == 1:
         return chosen
