@@ -82,15 +82,15 @@ def _learning_curves(run: SummarizerRun) -> list[Chart]:
 def _results(decoder: SplitDecoder, chosen: Chosen, max_examples: int) -> Content:
     """Returns the template's content that needs data: scores, n-gram statistics and examples."""
     examples, folder = decoder.examples, decoder.find_or_decode(chosen)
-    articles = [example.article for example in examples]
+    lead, articles = decoder.lead, [example.article for example in examples]
     references = [example.abstract for example in examples]
-    systems = {"Lead": list(map(decoder.lead, articles)), "Model": read_texts(folder, "decoded")}
+    systems = {"Lead": [lead(text) for text in articles], "Model": read_texts(folder, "decoded")}
     evenly_spaced = examples[:: math.ceil(len(examples) / max_examples)]
     return {
         "split": decoder.split,
         "count": len(examples),
         "scoring": str(decoder.rouge),
-        "lead": str(decoder.lead),
+        "lead": str(lead),
         "scores": compare_summaries(decoder.rouge, {name: [systems[name]] for name in systems}),
         "ngram_stats": {
             label: ngram_stats(articles, texts)
