@@ -1,4 +1,4 @@
-"""A real corpus's costs: `prepare`'s rate, padding, and `train`'s start on ten times the text."""
+"""Measures `prepare`, the start of `train` and padding, on a corpus and on ten copies of it."""
 
 import argparse
 import tempfile
@@ -15,23 +15,20 @@ _BATCHES = 1000
 
 
 def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
-    """The share of each kind of work that padding takes, and of all of a step's matrix work."""
+    """Returns padding's share of each kind of work, and of all of a step's matrix work."""
     from tfrl.nn.ops import chunk_size
     from tfrl.summarizer.data import sorting_lengths
     from tfrl.text.batching import BucketSampler
     from tfrl.text.tokenized import TokenizedCorpus
 
-    tokens, batch, longest = (
-        TokenizedCorpus.read(data / "tokens"),
-        size.batch_size,
-        size.max_dec_steps,
-    )
+    tokens = TokenizedCorpus.read(data / "tokens")
+    batch, longest = size.batch_size, size.max_dec_steps
     articles = tokens.article_lengths.clip(1, size.max_enc_steps)
     summaries = np.minimum(tokens.abstract_lengths + 1, longest)
-    shuffler = BucketSampler(articles, sorting_lengths(tokens, longest), batch, buckets, 0)
+    sampler = BucketSampler(articles, sorting_lengths(tokens, longest), batch, buckets, 0)
     chunk = chunk_size(batch * longest)
     needed, done = np.zeros((2, len(size.weights)))
-    for rows, width in map(shuffler.__getitem__, range(_BATCHES)):
+    for rows, width in map(sampler.__getitem__, range(_BATCHES)):
         source, target = articles[rows], summaries[rows]
         words, steps = target.sum(), batch * target.max()
         needed += source.sum(), words, words, source @ target, words
@@ -41,13 +38,14 @@ def padding(data: Path, size: Size, buckets: int) -> dict[str, float]:
 
 
 def prepare_and_start(label: str, corpus: str, data: Path) -> None:
-    account = measured("prepare", f"--input={corpus}", f"--output_dir={data}")
+    """Prints the time and memory of `prepare`, and of the first 20 steps of `train`."""
+    stats = measured("prepare", f"--input={corpus}", f"--output_dir={data}")
     start = measured(
         "train", f"--data_path={data}", f"--log_root={data}_runs", "--config=small", "--max_iter=20"
     )
     print(
-        f"{label}: {account['examples']:,} examples. `prepare` takes {account['seconds']:.0f} s"
-        f" ({account['examples'] / account['seconds']:,.0f} a second) and {account['gib']:.2f} GiB."
+        f"{label}: {stats['examples']:,} examples. `prepare` takes {stats['seconds']:.0f} s"
+        f" ({stats['examples'] / stats['seconds']:,.0f} a second) and {stats['gib']:.2f} GiB."
         f" 20 steps of `train` take {start['seconds']:.0f} s and {start['gib']:.2f} GiB.",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""Whether ten times the input costs ten times the time, in each way that an input can grow."""
+"""Measures whether ten times the input takes ten times as long, in each way that it can grow."""
 
 import argparse
 import csv
@@ -27,6 +27,8 @@ _REPEATS = 2
 
 
 class Case(NamedTuple):
+    """One way in which an input grows. `content` makes the file for a given size."""
+
     name: str
     file: str
     size: int  # The smaller of the two.
@@ -34,8 +36,8 @@ class Case(NamedTuple):
 
 
 def rows(count: int) -> Rows:
-    generator, words = random.Random(0), [f"word{number}" for number in range(5000)]
-    articles = (generator.choices(words, k=60) for _ in range(count))
+    rng, words = random.Random(0), [f"word{number}" for number in range(5000)]
+    articles = (rng.choices(words, k=60) for _ in range(count))
     return [{"article": " ".join(a) + ".", "abstract": " ".join(a[:8])} for a in articles]
 
 
@@ -133,7 +135,7 @@ def load_graph(path: Path) -> None:
 
 
 def seconds(case: Case, size: int, read: Callable[[Path], None]) -> float:
-    """The least of a few runs, so that imports and tracing do not count."""
+    """Returns the shortest time of a few runs, so that imports and tracing do not count."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, case.file)).write_bytes(case.content(size))
         times = []
@@ -153,8 +155,8 @@ def main() -> None:
     for cases, read in ((CORPORA, prepare_corpus), (GRAPHS, load_graph)):
         for case in (case for case in cases if only in case.name):
             small, large = (seconds(case, size, read) for size in (case.size, 10 * case.size))
-            figures = f"{case.size:>9,}: {small:5.2f} s, tenfold {large:5.2f} s"
-            print(f"{case.name:<28}{figures}, × {large / small:.1f}", flush=True)
+            timings = f"{case.size:>9,}: {small:5.2f} s, tenfold {large:5.2f} s"
+            print(f"{case.name:<28}{timings}, × {large / small:.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`tfrl rouge` against Perl ROUGE-1.5.5, on the test outputs that See et al. (2017) released.
+"""Compares `tfrl rouge` with Perl ROUGE-1.5.5, on the outputs that See et al. (2017) released.
 
 --outputs is JSON Lines with `reference` and `pointer-gen-cov`. --per_example has `decoded`,
 `reference` and Perl's scores as perl.{nostem,porter}.{rouge1,rouge2,rougeL}.f. Texts have a
@@ -14,15 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.files.reading import FileOptions
-from tfrl.files.tables import json_rows, to_json_lines
+from tfrl.files.tables import read_json_lines, to_json_lines
 from tfrl.files.writing import write_text
 from tfrl.text.config import RougeConfig
 from tfrl.text.metrics import METRICS, Rouge
-
-
-def read(path: Path) -> list[dict[str, Any]]:
-    return [row for _, row in json_rows(path, FileOptions())]
 
 
 def main() -> None:
@@ -31,7 +26,7 @@ def main() -> None:
     parser.add_argument("--per_example", required=True, type=Path)
     options = parser.parse_args()
 
-    rows = read(options.outputs)
+    rows = read_json_lines(options.outputs)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tfrl", "rouge"]
         for flag, field in (("decoded", "pointer-gen-cov"), ("reference", "reference")):
@@ -40,7 +35,7 @@ def main() -> None:
             command.append(f"--{flag}={path}")
         subprocess.run(command, check=True)
 
-    rows = read(options.per_example)
+    rows = read_json_lines(options.per_example)
     for setting in ("nostem", "porter"):
         rouge = Rouge([[row["reference"]] for row in rows], RougeConfig(stem=setting == "porter"))
         ours = rouge.score([row["decoded"] for row in rows]).values[..., -1]

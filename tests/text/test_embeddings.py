@@ -1,3 +1,5 @@
+"""Pretrained word vectors in the text formats of GloVe, word2vec and fastText."""
+
 import pytest
 
 from tfrl.errors import InputError

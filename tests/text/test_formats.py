@@ -26,7 +26,7 @@ ROWS = [{"article": article, "highlights": summary} for article, summary in PAIR
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:e1de\nsize 484493\n"
 
 
-def written(folder, files):
+def write_files(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         data = content if isinstance(content, bytes) else content.encode()
@@ -84,14 +84,15 @@ FOLDERS = {
 
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_each_format_gives_the_same_pairs(tmp_path, kind):
-    assert pairs(written(tmp_path, FOLDERS[kind])) == PAIRS
+    assert pairs(write_files(tmp_path, FOLDERS[kind])) == PAIRS
 
 
 @pytest.mark.parametrize(
     "name", ["a.tfrecord", "a.tfrecords.gz", "a-train.tfrecord-00000-of-00001"]
 )
 def test_tfrecord_is_read_and_its_damage_named(tmp_path, name):
-    with tf.io.TFRecordWriter(str(tmp_path / name), "GZIP" * name.endswith(".gz")) as writer:
+    compression = "GZIP" if name.endswith(".gz") else ""
+    with tf.io.TFRecordWriter(str(tmp_path / name), compression) as writer:
         for pair in PAIRS:
             writer.write(record(*pair)[8:])
     assert pairs(tmp_path) == PAIRS
@@ -103,7 +104,7 @@ def test_tfrecord_is_read_and_its_damage_named(tmp_path, name):
 
 
 def test_one_half_finds_the_other_or_a_flag_names_it(tfrl, tmp_path):
-    written(tmp_path, {"a.src": side(0), "a.tgt": side(1), "b.txt": side(0), "c.txt": side(1)})
+    write_files(tmp_path, {"a.src": side(0), "a.tgt": side(1), "b.txt": side(0), "c.txt": side(1)})
     assert pairs(tmp_path / "a.src") == pairs(tmp_path / "a.*") == PAIRS
     flags = {"input": tmp_path / "b.txt", "abstract_file": tmp_path / "c.txt"}
     assert tfrl("prepare", output_dir=tmp_path / "out", **flags).json["examples"] == 2
@@ -128,11 +129,11 @@ BAD = {
 @pytest.mark.parametrize("cause", BAD)
 def test_a_bad_folder_is_refused_with_its_cause(tmp_path, cause):
     with pytest.raises(InputError, match=cause):
-        pairs(written(tmp_path, BAD[cause]))
+        pairs(write_files(tmp_path, BAD[cause]))
 
 
 def test_parquet_names_its_extra(tmp_path, monkeypatch):
-    written(tmp_path, {"a.parquet": parquet()})
+    write_files(tmp_path, {"a.parquet": parquet()})
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(InputError, match="`parquet` extra"):
         pairs(tmp_path)
@@ -142,7 +143,7 @@ def test_url_lists_and_folders_give_the_splits(tfrl, tmp_path):
     names = {url: hashlib.sha1(url.encode()).hexdigest() for url in ("a", "b", "c", "unlisted")}
     files = {f"in/cnn/{name}.story": story(f"About {url}", url) for url, name in names.items()}
     lists = {"all_train.txt": "a\r\nabsent\r\n", "all_val.txt": "b", "all_test.txt": "c\n"}
-    written(tmp_path, files | {f"lists/{name}": text for name, text in lists.items()})
+    write_files(tmp_path, files | {f"lists/{name}": text for name, text in lists.items()})
     flags = {"input": tmp_path / "in", "output_dir": tmp_path / "out"}
     outcome = tfrl("prepare", url_lists=tmp_path / "lists", **flags)
     assert all(text in outcome.err for text in ("1 stories are left out", "1 URLs"))
@@ -150,7 +151,7 @@ def test_url_lists_and_folders_give_the_splits(tfrl, tmp_path):
     assert read_jsonl(tmp_path / "out" / "valid.jsonl") == [expected]
     tfrl("prepare", url_lists=tmp_path / "in", **flags).refused("all_train.txt")
 
-    written(
+    write_files(
         tmp_path / "hub", {f"{split}/0000.parquet": parquet() for split in ("train", "validation")}
     )
     assert [source.split for source in find_sources(str(tmp_path / "hub"))] == ["train", "valid"]
@@ -222,7 +223,7 @@ def test_lists_references_and_tags(tmp_path, row, options, expected):
     assert examples(write_jsonl(tmp_path / "a.jsonl", [row]), **options)[0][1:4] == expected
 
 
-def test_the_account_describes_the_corpus(tfrl, tmp_path):
+def test_the_statistics_describe_the_corpus(tfrl, tmp_path):
     texts = [("a b c d", "a b"), ("a b", "a b"), ("a b e", "a b"), ("a b f g h", "a b"), ("", "x")]
     corpus = write_jsonl(tmp_path / "a.jsonl", ({"article": a, "abstract": b} for a, b in texts))
     flags = {"valid_fraction": 0, "test_fraction": 0, "max_enc_steps": 3, "vocab_size": 5}
@@ -237,7 +238,7 @@ def test_the_account_describes_the_corpus(tfrl, tmp_path):
     "text", ["3×4", "Mr Wang王 said", "€5 £3", "TNFα", '<meta charset="windows-1252"> déjà vu']
 )
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
-    assert pairs(written(tmp_path, {"a.src": text, "a.tgt": text})) == [(text, text)]
+    assert pairs(write_files(tmp_path, {"a.src": text, "a.tgt": text})) == [(text, text)]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +251,7 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
     ids=["stray_byte", "turkish", "czech"],
 )
 def test_text_that_is_not_utf_8_is_refused_with_its_line(tfrl, tmp_path, line):
-    written(tmp_path, {"a.src": b"One.\r\n" + line, "a.tgt": "a\nb"})
+    write_files(tmp_path, {"a.src": b"One.\r\n" + line, "a.tgt": "a\nb"})
     outcome = tfrl("prepare", input=tmp_path / "a.src", output_dir=tmp_path / "out")
     outcome.refused("a.src, line 2", "--encoding=cp1252", "UTF-8")
 
@@ -259,7 +260,7 @@ def test_text_that_is_not_utf_8_is_refused_with_its_line(tfrl, tmp_path, line):
     ("saved", "named"), [("cp1252", "cp1252"), ("utf-8-sig", "utf-8-sig"), ("utf-8-sig", "utf-8")]
 )
 def test_a_named_encoding_is_obeyed(tmp_path, saved, named):
-    written(tmp_path, dict.fromkeys(("a.src", "a.tgt"), "hyvää päivää".encode(saved)))
+    write_files(tmp_path, dict.fromkeys(("a.src", "a.tgt"), "hyvää päivää".encode(saved)))
     assert pairs(tmp_path, encoding=named) == [("hyvää päivää",) * 2]
 
 
@@ -269,9 +270,9 @@ def test_a_codec_that_is_no_text_encoding_is_refused():
 
 
 def test_a_carriage_return_ends_a_line_only_in_a_file_without_line_feeds(tmp_path):
-    written(tmp_path, {"in/a.src": "a\rb\nc\n", "in/a.tgt": "d\r\ne\rf\r\n"})
-    written(tmp_path, {"mac/a.src": "a b\rc\r", "mac/a.tgt": "d\re f"})
-    written(tmp_path, {"a.tsv": "article\tabstract\na\rb\td\nc\te\rf\n"})
+    write_files(tmp_path, {"in/a.src": "a\rb\nc\n", "in/a.tgt": "d\r\ne\rf\r\n"})
+    write_files(tmp_path, {"mac/a.src": "a b\rc\r", "mac/a.tgt": "d\re f"})
+    write_files(tmp_path, {"a.tsv": "article\tabstract\na\rb\td\nc\te\rf\n"})
     for name in ("in", "mac", "a.tsv"):
         assert pairs(tmp_path / name) == [("a b", "d"), ("c", "e f")]
 
@@ -290,7 +291,7 @@ def test_a_carriage_return_ends_a_line_only_in_a_file_without_line_feeds(tmp_pat
 def test_a_tsv_file_without_quoting_has_a_row_on_each_line(tmp_path, articles, end):
     rows = [(article, "summary") for article in articles]
     lines = ["Export", "article\tabstract", *map("\t".join, rows), ""]
-    assert pairs(written(tmp_path, {"a.tsv": end.join(lines)})) == rows
+    assert pairs(write_files(tmp_path, {"a.tsv": end.join(lines)})) == rows
 
 
 @pytest.mark.parametrize(
@@ -308,7 +309,7 @@ def test_a_quoted_tsv_file_is_read_as_it_was_written(tmp_path, article, end):
     rows = [(article, "summary"), ("Plain.", "summary")]
     writer = csv.writer(output := io.StringIO(), delimiter="\t", lineterminator=end)
     writer.writerows([("article", "abstract"), *rows])
-    assert pairs(written(tmp_path, {"a.tsv": output.getvalue()})) == rows
+    assert pairs(write_files(tmp_path, {"a.tsv": output.getvalue()})) == rows
 
 
 @pytest.mark.parametrize("cell", ["Name\tValue\nfoo bar baz", "Name\tValue\nfoo\t1\nbar 2"])
@@ -316,29 +317,29 @@ def test_a_tsv_file_with_two_readings_is_refused_and_either_can_be_chosen(tmp_pa
     plain = ("The pump in the cellar leaks whenever it rains.", "pump leaks")
     text = f'article\tabstract\n{plain[0]}\t{plain[1]}\n"{cell}"\tsummary\n'
     with pytest.raises(InputError, match="line 3: cannot tell"):
-        pairs(written(tmp_path, {"a.tsv": text}))
+        pairs(write_files(tmp_path, {"a.tsv": text}))
     quoted = text.replace("article", '"article"')
-    assert pairs(written(tmp_path, {"a.tsv": quoted})) == [plain, (cell, "summary")]
-    bare = pairs(written(tmp_path, {"a.tsv": text.replace('"Name', ' "Name')}))
+    assert pairs(write_files(tmp_path, {"a.tsv": quoted})) == [plain, (cell, "summary")]
+    bare = pairs(write_files(tmp_path, {"a.tsv": text.replace('"Name', ' "Name')}))
     assert (bare[1], len(bare)) == (('"Name', "Value"), 2 + cell.count("\n"))
 
 
 @pytest.mark.parametrize(("header", "mark"), [("text", "; "), ("Text", "; "), ("text", ";")])
 def test_punctuation_in_a_single_column_is_not_its_separator(tmp_path, header, mark):
     texts = [f"Pump {n} leaks{mark}nobody came" for n in range(9)]
-    written(tmp_path, {"a.csv": "\n".join([header, *texts])})
+    write_files(tmp_path, {"a.csv": "\n".join([header, *texts])})
     assert [x.article for x in read_articles(tmp_path / "a.csv", CorpusOptions(), None)] == texts
 
 
 def test_a_title_may_stand_above_a_header_with_semicolons(tmp_path):
-    written(tmp_path, {"a.csv": "Export, May\narticle;abstract\nOne, two.;a\nThree.;b\n"})
+    write_files(tmp_path, {"a.csv": "Export, May\narticle;abstract\nOne, two.;a\nThree.;b\n"})
     assert pairs(tmp_path) == [("One, two.", "a"), ("Three.", "b")]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_dotted_name_reaches_into_nested_fields(tmp_path, name):
     rows = [{"Pair": {"long": a, "more": {"short": b}}} for a, b in PAIRS] + [{"Pair": None}]
-    written(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.parquet": parquet(rows)})
+    write_files(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.parquet": parquet(rows)})
     flags = {"article_field": "pair.long", "abstract_field": "Pair.more.short"}
     assert pairs(tmp_path / name, **flags) == PAIRS
     with pytest.raises(InputError, match=r"(?s)no column is named 'pair.lung'.*'Pair.long'"):
@@ -355,7 +356,7 @@ def test_a_dotted_name_reaches_into_nested_fields(tmp_path, name):
     ids=["authors", "comments", "described_wrapper"],
 )
 def test_a_json_object_is_one_row_unless_it_wraps_the_rows(tmp_path, document, count):
-    written(tmp_path, {"a.json": json.dumps(document, indent=1)})
+    write_files(tmp_path, {"a.json": json.dumps(document, indent=1)})
     assert pairs(tmp_path) == PAIRS[:count]
     articles = read_articles(tmp_path / "a.json", CorpusOptions(), None)
     assert [example.article for example in articles] == [pair[0] for pair in PAIRS[:count]]
@@ -372,14 +373,14 @@ EMPTY_ROWS = {
 
 @pytest.mark.parametrize("name", EMPTY_ROWS)
 def test_an_empty_row_keeps_its_place_among_articles(tmp_path, name):
-    articles = read_articles(written(tmp_path, EMPTY_ROWS) / name, CorpusOptions(), None)
+    articles = read_articles(write_files(tmp_path, EMPTY_ROWS) / name, CorpusOptions(), None)
     assert [example.article for example in articles] == ["One.", "", "Two."]
 
 
 def test_a_workbook_gives_the_sheet_with_the_columns_as_excel_shows_it(tmp_path, caplog):
     rows = [["id", "article", "summary"], [7, "One._x000D_\nTwo.", 0.1 + 0.2, "A note"]]
     rows += [[8, "No summary."], [9, "An error.", "#N/A"]]
-    written(tmp_path, {"a.xlsx": workbook(notes=[["Made in May"]], data=rows)})
+    write_files(tmp_path, {"a.xlsx": workbook(notes=[["Made in May"]], data=rows)})
     assert [example[:3] for example in examples(tmp_path)] == [("7", "One.\nTwo.", "0.3")]
     assert "'notes'" in caplog.text
     for content, cause in [
@@ -387,4 +388,4 @@ def test_a_workbook_gives_the_sheet_with_the_columns_as_excel_shows_it(tmp_path,
         (workbook(data=rows)[:-50], "not a readable Excel workbook"),
     ]:
         with pytest.raises(InputError, match=cause):
-            pairs(written(tmp_path, {"a.xlsx": content}))
+            pairs(write_files(tmp_path, {"a.xlsx": content}))

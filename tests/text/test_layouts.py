@@ -14,7 +14,7 @@ from tfrl.text.sources import article_files
 
 ROWS = list(toy_pairs(60))
 TRAIN, VALID, TEST = ROWS[:40], ROWS[40:50], ROWS[50:]
-WHOLE = {"valid_fraction": 0, "test_fraction": 0}
+NO_HOLDOUT = {"valid_fraction": 0, "test_fraction": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ CLEAR = {
 @pytest.mark.parametrize("name", CLEAR)
 def test_each_split_gets_its_own_rows_and_its_files_are_named(tfrl, name):
     lay_out(CLEAR[name])
-    outcome = tfrl("prepare", input="in", output_dir="out", **WHOLE)
+    outcome = tfrl("prepare", input="in", output_dir="out", **NO_HOLDOUT)
     assert prepared() == [TRAIN, VALID, TEST]
     dataset = Dataset("in", CorpusOptions())
     for split, file, rows in zip(("train", "valid", "test"), CLEAR[name], prepared(), strict=True):
@@ -71,7 +71,7 @@ def test_each_split_gets_its_own_rows_and_its_files_are_named(tfrl, name):
 def test_a_held_out_article_is_dropped_from_training_however_it_is_written(tfrl, caplog):
     again = [{"id": "x", "article": f" {row['article'].upper()}", "abstract": "x"} for row in TEST]
     lay_out({"train.csv": TRAIN + again[:3], "test.csv": TEST})
-    result = tfrl("prepare", input="in", output_dir="out", **WHOLE).json
+    result = tfrl("prepare", input="in", output_dir="out", **NO_HOLDOUT).json
     assert (result["skipped_by_cause"], prepared()[0]) == ({"a held-out article": 3}, TRAIN)
     lay_out({"test.csv": [{"article": row["article"]} for row in TEST]})  # As Kaggle gives it.
     assert len(Dataset("in", CorpusOptions()).training_tokens) == len(TRAIN)
@@ -181,7 +181,7 @@ def test_a_prepared_dataset_can_be_prepared_into_another_folder(tfrl):
 def test_every_file_of_a_folder_is_read_or_named(tfrl):
     others = {"notes.docx": "?", "stats.json": '{"rows": 60}', "old/a.csv": TEST}
     lay_out({"a.csv": TRAIN, "b.json": VALID, **others})
-    outcome = tfrl("prepare", input="in", output_dir="out", **WHOLE)
+    outcome = tfrl("prepare", input="in", output_dir="out", **NO_HOLDOUT)
     assert prepared()[0] == TRAIN + VALID
     assert "from in/notes.docx, in/old, in/stats.json." in outcome.err
 
@@ -189,7 +189,7 @@ def test_every_file_of_a_folder_is_read_or_named(tfrl):
 def test_other_tables_and_runs_beside_the_splits_are_named_and_not_read(tfrl):
     run = {"runs/a/settings.json": '{\n "format": "tfrl run"}', "runs/a/eval/metrics.jsonl": "{}"}
     lay_out({"data/train.csv": TRAIN, "data/sample_submission.csv": "id,score\n1,0\n", **run})
-    outcome = tfrl("prepare", input="in", output_dir="out", **WHOLE)
+    outcome = tfrl("prepare", input="in", output_dir="out", **NO_HOLDOUT)
     assert prepared() == [TRAIN, [], []]
     assert "from in/data/sample_submission.csv, in/runs." in outcome.err
 
@@ -198,7 +198,7 @@ def test_a_linked_folder_is_read_and_a_broken_link_refused(tfrl):
     lay_out({"in/train/a.csv": TRAIN, "elsewhere/a.csv": TEST}, ".")
     Path("in/test").symlink_to("../elsewhere")
     Path("elsewhere/loop").symlink_to("../in")
-    tfrl("prepare", input="in", output_dir="out", **WHOLE)
+    tfrl("prepare", input="in", output_dir="out", **NO_HOLDOUT)
     assert prepared() == [TRAIN, [], TEST]
     Path("in/train/b.csv").symlink_to("gone")
     tfrl("prepare", input="in", output_dir="out").refused("b.csv: No such file")

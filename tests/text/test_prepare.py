@@ -1,3 +1,5 @@
+"""`tfrl prepare` on single files, good and bad, and the dataset that it writes."""
+
 import csv
 import gzip
 import io
@@ -16,10 +18,10 @@ PAIRS = [
     ('She said "no" twice.\nThen she left.', "=1+1"),
     ("The third article, with a comma.", "007"),
 ]
-WHOLE = {"valid_fraction": 0, "test_fraction": 0}
+NO_HOLDOUT = {"valid_fraction": 0, "test_fraction": 0}
 
 
-def sheet(header=("article", "abstract"), rows=PAIRS, above=(), **dialect):
+def csv_text(header=("article", "abstract"), rows=PAIRS, above=(), **dialect):
     output = io.StringIO()
     csv.writer(output, **dialect).writerows([*above, header, *rows])
     return output.getvalue()
@@ -39,23 +41,23 @@ FILES = {
     "plain.jsonl": lines().encode(),
     "zipped.jsonl.gz": gzip.compress(lines().encode()),
     "windows.jsonl": ("\n" + lines("Source", "TARGET")).replace("\n", "\r\n").encode("utf-8-sig"),
-    "plain.csv": sheet().encode(),
-    "UPPER.CSV": sheet((" Text", "Summary ")).encode("utf-8-sig"),
-    "wide.csv": sheet().encode("utf-16"),
-    "semicolons.csv": sheet(delimiter=";").encode(),
-    "mac.csv": sheet(lineterminator="\n").replace("\n", "\r").replace(".\r", ".\n").encode(),
-    "doubled_cr.csv": sheet().replace("\r", "\r\r").encode(),
-    "pandas.tsv": sheet(delimiter="\t", lineterminator="\n").encode(),
-    "all_quoted.tsv": sheet(delimiter="\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
-    "tabs.tsv": sheet(delimiter="\t").encode(),
-    "titled.csv": sheet(above=[("Export", "May"), ()], rows=[("", ""), *PAIRS, ()]).encode(),
+    "plain.csv": csv_text().encode(),
+    "UPPER.CSV": csv_text((" Text", "Summary ")).encode("utf-8-sig"),
+    "wide.csv": csv_text().encode("utf-16"),
+    "semicolons.csv": csv_text(delimiter=";").encode(),
+    "mac.csv": csv_text(lineterminator="\n").replace("\n", "\r").replace(".\r", ".\n").encode(),
+    "doubled_cr.csv": csv_text().replace("\r", "\r\r").encode(),
+    "pandas.tsv": csv_text(delimiter="\t", lineterminator="\n").encode(),
+    "all_quoted.tsv": csv_text(delimiter="\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
+    "tabs.tsv": csv_text(delimiter="\t").encode(),
+    "titled.csv": csv_text(above=[("Export", "May"), ()], rows=[("", ""), *PAIRS, ()]).encode(),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them_give_the_same_pairs(tfrl, tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
-    result = tfrl("prepare", input=tmp_path / name, output_dir=tmp_path / "out", **WHOLE).json
+    result = tfrl("prepare", input=tmp_path / name, output_dir=tmp_path / "out", **NO_HOLDOUT).json
     assert (result["examples"], result["skipped"], stored(tmp_path / "out")) == (3, 0, PAIRS)
 
 
@@ -81,9 +83,9 @@ BAD = {
     ),
     "nested.jsonl": (b'{"article": "x", "abstract": [{}]}', "line 1: 'abstract' holds a dict"),
     "cut.jsonl.gz": (gzip.compress(lines().encode())[:-12], "not a whole gzip file"),
-    "ragged.csv": (sheet(rows=[*PAIRS, ("a", "b", "c")]).encode(), "line 6: 3 cells"),
-    "unclosed.csv": (sheet().encode() + b'"open,x\r\na,b\r\n', "line 6: broken quoting"),
-    "unnamed.csv": (sheet(("q", "a")).encode(), "--article_field and --abstract_field"),
+    "ragged.csv": (csv_text(rows=[*PAIRS, ("a", "b", "c")]).encode(), "line 6: 3 cells"),
+    "unclosed.csv": (csv_text().encode() + b'"open,x\r\na,b\r\n', "line 6: broken quoting"),
+    "unnamed.csv": (csv_text(("q", "a")).encode(), "--article_field and --abstract_field"),
     "either.csv": (b"text,title,summary\na,b,c\n", "'title': 'b'"),
     "twice.csv": (b"article,abstract,Abstract\na,b,c\n", "several columns"),
     "binary.csv": (b"\x81\x8d\x8f\x90\x9d" * 51, "--encoding"),
@@ -104,19 +106,19 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tfrl, tmp_path, name):
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_a_long_first_articles_punctuation_is_not_the_separator(tmp_path, delimiter):
     rows = [('We came; we saw "it", twice.\nYear\tSum\n' * 2000 + "End", "Long"), *PAIRS]
-    (path := tmp_path / "a.csv").write_text(sheet(rows=rows, delimiter=delimiter))
+    (path := tmp_path / "a.csv").write_text(csv_text(rows=rows, delimiter=delimiter))
     read = read_pairs(find_sources(str(path)), CorpusOptions()).examples
     assert [(example.article, example.abstract) for example in read] == rows
 
 
 def test_a_nul_in_a_table_is_only_a_blank(tfrl, tmp_path):
-    (corpus := tmp_path / "in.csv").write_text(sheet(rows=[*PAIRS, ("\0", "x")]))
+    (corpus := tmp_path / "in.csv").write_text(csv_text(rows=[*PAIRS, ("\0", "x")]))
     result = tfrl("prepare", input=corpus, output_dir=tmp_path / "out").json
     assert (result["examples"], result["skipped"]) == (3, 1)
 
 
 def test_flags_name_the_columns_and_the_encoding(tfrl, tmp_path):
-    (corpus := tmp_path / "in.csv").write_text(sheet(("q", "a"), [("Привет всем", "Да")]), "koi8-r")
+    (corpus := tmp_path / "in.csv").write_text(csv_text(("q", "a"), [("Привет всем", "Да")]), "koi8-r")
     flags = {"article_field": "Q", "abstract_field": "a", "encoding": "koi8-r"}
     assert tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **flags).status == 0
     assert stored(tmp_path / "out") == [("Привет всем", "Да")]
@@ -167,7 +169,7 @@ def test_bin_files_give_a_sentence_per_line_and_stay_tokenized(tmp_path):
 
 def test_an_edited_dataset_is_tokenized_again(tfrl, tmp_path):
     corpus = write_jsonl(tmp_path / "in.jsonl", toy_pairs(9))
-    tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **WHOLE)
+    tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **NO_HOLDOUT)
     assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens) == 9
     write_jsonl(tmp_path / "out" / "train.jsonl", toy_pairs(4))
     assert len(Dataset(str(tmp_path / "out"), CorpusOptions()).training_tokens) == 4

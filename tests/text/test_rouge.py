@@ -1,3 +1,5 @@
+"""ROUGE, the Lead baseline, and `tfrl rouge`."""
+
 import numpy as np
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
@@ -16,9 +18,9 @@ def test_summary_level_rouge_l_takes_the_union_over_sentences():
 
 @pytest.mark.parametrize("stem", [True, False])
 def test_english_matches_the_librarys_own_tokenizer(stem):
-    generator = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     words = ["Runs", "running", "run", "was", "wa", "U.S.", "it's", "café", "-", "\n", "x_1", "42"]
-    texts = [" ".join(generator.choice(words, 12)) for _ in range(100)]
+    texts = [" ".join(rng.choice(words, 12)) for _ in range(100)]
     peer = RougeScorer(["rouge1", "rouge2", "rougeLsum"], use_stemmer=stem)
     expected = [
         list(peer.score(a, b).values()) for a, b in zip(texts[:50], texts[50:], strict=True)

@@ -70,7 +70,7 @@ def test_a_group_keeps_its_split_whichever_of_its_rows_is_deleted(seed):
     before = hold_out(rows, FRACTIONS, seed)
     after = hold_out(rng.sample(rows, 300), FRACTIONS, seed)
     assert all(set(after[split]) <= set(before[split]) for split in before)
-    groups = [{row.group for row in some} for some in before.values()]
+    groups = [{row.group for row in examples} for examples in before.values()]
     assert sum(map(len, groups)) == len({row.group for row in rows})
 
 

@@ -1,3 +1,5 @@
+"""Text to pieces and ids, the vocabulary, and ids back to text."""
+
 import itertools
 import unicodedata
 
@@ -10,7 +12,7 @@ from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer, Orthography
 from tfrl.text.examples import Example
 from tfrl.text.patterns import is_blank
-from tfrl.text.tokenized import TokenizedCorpus
+from tfrl.text.tokenized import TokenizedCorpus, article_hashes, corpus_digest
 from tfrl.text.tokenizer import Encoder, spellings
 from tfrl.text.vocabulary import PAD, STOP, UNK, Vocabulary
 
@@ -48,9 +50,9 @@ def test_words(text, expected):
 
 
 def test_pieces_lose_nothing_but_blanks():
-    generator = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     alphabet = list("aZé9_.,'\"-`@:/+ \n\t\x01\x1c\u200b\u3000中ก\u0301😀İß")
-    texts = ["".join(generator.choice(alphabet, generator.integers(12))) for _ in range(500)]
+    texts = ["".join(rng.choice(alphabet, rng.integers(12))) for _ in range(500)]
     for text, row in zip(texts, tokenizer.split(tf.constant(texts)).to_list(), strict=True):
         blanked = "".join(" " if c in "\t\x01\x1c\u200b\u3000" else c for c in text)
         assert b"".join(row).decode() == blanked.rstrip()
@@ -97,14 +99,8 @@ def test_vocab_files_split_at_ascii_spaces_and_skip_what_is_wrong(tmp_path, capl
     path.write_bytes("the 9\r\nThe 8\r\n1\u00a01/2 7\r\nthe 6\r\nlone\r\n[UNK] 5\r\nend 1".encode())
     assert Vocabulary.read(path).words[4:] == ["the", "The", "1\u00a01/2", "end"]
     assert "repeat a word, from line 4" in caplog.text
-    assert Vocabulary.read(path).truncate(6).words == [
-        "[UNK]",
-        "[PAD]",
-        "[START]",
-        "[STOP]",
-        "the",
-        "The",
-    ]
+    truncated = Vocabulary.read(path).truncate(6)
+    assert truncated.words == ["[UNK]", "[PAD]", "[START]", "[STOP]", "the", "The"]
     path.write_text("no counts here\n")
     with pytest.raises(InputError, match="no words"):
         Vocabulary.read(path)
@@ -167,9 +163,16 @@ def test_rouge_gets_a_sentence_per_line():
 
 def test_spellings_keep_what_lower_case_ids_lose():
     def marked(pieces, pretokenized):
-        traits = spellings(tf.constant([pieces]), pretokenized).numpy()[0]
-        return ["".join(itertools.compress("CIDLA", row)) for row in traits]
+        features = spellings(tf.constant([pieces]), pretokenized).numpy()[0]
+        return ["".join(itertools.compress("CIDLA", row)) for row in features]
 
     written = ["See", " the", " iPod", "'s", " Ж7", ".", " \nNASA", " the", ""]
     assert marked(written, False) == ["CA", "", "I", "A", "CD", "A", "CIL", "", ""]
     assert marked(["the", "US", "."], True) == ["", "CI", ""]
+
+
+def test_the_stored_hashes_never_change():
+    """The numbers come from the first release, whose run folders hold such values."""
+    corpus = TokenizedCorpus.from_examples(CORPUS[2:])
+    assert article_hashes(corpus).tolist() == HASHES
+    assert corpus_digest(corpus) == "DIGEST"

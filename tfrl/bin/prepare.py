@@ -20,12 +20,12 @@ from tfrl.training.devices import start_tensorflow
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    input: str = setting("", "A file, a glob, or a folder; train, valid and test files stay apart.")
+    input: str = setting("", "The corpus: a file, a folder or a glob. Its named splits are kept.")
     output_dir: str = setting("", "The dataset folder to write.")
     preparation: PrepareConfig = PrepareConfig()
     lengths: Lengths = Lengths()
     vocab_size: int = setting(
-        Architecture().vocab_size, "Words that a model would have; 0 takes all.", at_least=0
+        Architecture().vocab_size, "A model's vocabulary size; 0 keeps all words.", at_least=0
     )
 
 

@@ -22,42 +22,43 @@ from tfrl.text.config import RougeConfig
 from tfrl.text.examples import normalize_name
 from tfrl.text.patterns import clean_text
 
-# BertSum's, Pegasus's and ProphetNet's, beside the tags that every reader knows.
+# The markers of BertSum, Pegasus and ProphetNet. `clean_text` handles the common tags.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
 _FIELDS = ("summary", "text")  # Beside a summary, `text` is the article.
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
-    decoded: str = setting("", "The summaries to score.")
-    reference: str = setting("", "Their references.")
+    decoded: str = setting("", "The file of summaries to score.")
+    reference: str = setting("", "The file of reference summaries, in the same order.")
     against: str = setting("", "Another system's summaries, to compare with.")
     scoring: RougeConfig = RougeConfig()
     encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
+    """Prints the scores, and returns them for --json."""
     require(decoded=options.decoded, reference=options.reference)
     from tfrl.summarizer.compare import compare_summaries
     from tfrl.text.metrics import Rouge, count_words
 
     names = [name for name in (options.decoded, options.against) if name]
-    references, *systems = _aligned(options.reference, names, FileOptions(options.encoding))
+    references, *systems = _read_aligned(options.reference, names, FileOptions(options.encoding))
     rouge = Rouge([[reference] for reference in references], options.scoring)
     print(f"{len(references):,} summaries; {rouge}.")
     common = {"examples": len(references), "tokenizer": rouge.tokenizer}
     if not options.against:
-        figures = rouge.score(systems[0]).f1() | {"words": count_words(systems[0])}
-        print(rouge_table({Path(options.decoded).name: figures}))
-        return figures | common
+        metrics = rouge.score(systems[0]).f1() | {"words": count_words(systems[0])}
+        print(rouge_table({Path(options.decoded).name: metrics}))
+        return metrics | common
     groups = compare_summaries(rouge, {"against": systems[1:], "decoded": systems[:1]})
     print(comparison_table(groups))
     return groups["decoded"] | common | {"against": groups["against"]}
 
 
-def _aligned(reference: str, names: list[str], files: FileOptions) -> list[list[str]]:
-    """The references, then each system's summaries."""
-    *systems, references = (_read(Path(name), files) for name in (*names, reference))
+def _read_aligned(reference: str, names: list[str], files: FileOptions) -> list[list[str]]:
+    """Returns the references and then each system's summaries, which must pair up row by row."""
+    *systems, references = (_read_summaries(Path(name), files) for name in (*names, reference))
     while references and not references[-1].strip():
         references.pop()
     for name, summaries in zip(names, systems, strict=True):
@@ -76,7 +77,7 @@ def _aligned(reference: str, names: list[str], files: FileOptions) -> list[list[
     return [list(column) for column in zip(*(row for row in rows if row[0].strip()), strict=True)]
 
 
-def _read(path: Path, files: FileOptions) -> list[str]:
+def _read_summaries(path: Path, files: FileOptions) -> list[str]:
     """Returns a file's summaries, with a sentence on each line."""
     if suffix(path) in (*JSON_LINES, ".json"):
         texts = _json_texts(path, files)
@@ -91,7 +92,8 @@ def _json_texts(path: Path, files: FileOptions) -> list[str]:
     texts = []
     for place, row in json_rows(path, files, may_be_array=suffix(path) == ".json"):
         fields = {normalize_name(name): value for name, value in row.items()}
-        if not isinstance(text := fields.get(_field(fields)), str):
+        text = fields.get(_summary_field(fields))
+        if not isinstance(text, str):
             raise InputError(f"{path}, {place}: no string named `text`. Each row needs one.")
         texts.append(text)
     return texts
@@ -101,7 +103,7 @@ def _table_texts(path: Path, files: FileOptions) -> list[str]:
     rows = [cells for _, cells in table_rows(path, files, keep_empty=True)]
     header, *body = list(itertools.dropwhile(lambda cells: not any(cells), rows)) or [[]]
     names = [normalize_name(name) for name in header]
-    if not (field := _field(names)):
+    if not (field := _summary_field(names)):
         raise InputError(
             f"{path}: no column is named `summary` or `text`. Name it so in the first row, or give"
             " a .txt file with a summary per line."
@@ -114,5 +116,5 @@ def _table_texts(path: Path, files: FileOptions) -> list[str]:
     return [dict(zip(names, cells, strict=False)).get(field, "") for cells in body]
 
 
-def _field(names: Collection[str]) -> str:
+def _summary_field(names: Collection[str]) -> str:
     return next((name for name in _FIELDS if name in names), "")

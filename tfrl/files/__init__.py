@@ -1,1 +1,1 @@
-"""Users' files as text and tables, and atomic writes."""
+"""Reading users' files within limits, and writing tfrl's own so that they survive a crash."""

@@ -1,4 +1,7 @@
-"""tfrl's own JSON documents, each of which names its format and version."""
+"""tfrl's own JSON documents, each of which names its format and version.
+
+A reader refuses a version that is newer than its own, and names a document that is damaged.
+"""
 
 import dataclasses
 import io
@@ -13,13 +16,13 @@ import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.archives import DAMAGE, zip_members
+from tfrl.files.archives import ARCHIVE_ERRORS, zip_members
 from tfrl.files.reading import read_bytes
 from tfrl.files.writing import replacing, write_text
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 # NumPy reads an array's header as a Python literal, and allocates what that declares.
-NPY_DAMAGE = (ValueError, TypeError, EOFError, SyntaxError, tokenize.TokenError, MemoryError)
+NPY_ERRORS = (ValueError, TypeError, EOFError, SyntaxError, tokenize.TokenError, MemoryError)
 
 
 class Damaged(InputError):
@@ -41,6 +44,7 @@ class Format(Generic[Document]):
     type: type[Document]
 
     def dumps(self, document: Document) -> str:
+        """Returns a document as JSON, whose first keys are `format` and `version`."""
         content = msgspec.to_builtins(document)
         return json.dumps({"format": self.name, "version": self.version, **content}, indent=1)
 
@@ -60,6 +64,7 @@ class Format(Generic[Document]):
             raise self.damaged(origin, str(error)) from None
 
     def check_version(self, version: int, origin: Path) -> None:
+        """Refuses a version that a newer tfrl wrote."""
         if version > self.version:
             raise InputError(
                 f"{origin}: {self.name} version {version} is newer than this tfrl reads"
@@ -67,9 +72,11 @@ class Format(Generic[Document]):
             )
 
     def write(self, path: Path, document: Document) -> None:
+        """Writes a document atomically."""
         write_text(path, self.dumps(document) + "\n")
 
     def read(self, path: Path) -> Document:
+        """Reads a document, and raises `Damaged` if it does not fit its type."""
         return self.loads(read_bytes(path, ""), path)
 
     def write_arrays(self, path: Path, document: Document, arrays: Mapping[str, Any]) -> None:
@@ -78,6 +85,7 @@ class Format(Generic[Document]):
             np.savez(file, note=np.frombuffer(self.dumps(document).encode(), np.uint8), **arrays)
 
     def read_arrays(self, path: Path) -> tuple[Document, dict[str, Any]]:
+        """Returns the document and the arrays that `write_arrays` wrote. Nothing is unpickled."""
         data = read_bytes(path, "")
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as zipped:
@@ -87,13 +95,14 @@ class Format(Generic[Document]):
                     )
                     for info in zip_members(zipped, len(data), path)
                 }
-            note = arrays.pop("note").tobytes()
-        except (*DAMAGE, *NPY_DAMAGE, KeyError):
+            metadata = arrays.pop("note").tobytes()
+        except (*ARCHIVE_ERRORS, *NPY_ERRORS, KeyError):
             raise self.damaged(path) from None
-        return self.loads(note, path), arrays
+        return self.loads(metadata, path), arrays
 
     def damaged(self, origin: Path, cause: str = "") -> Damaged:
-        cause = cause and f" ({cause})"
+        """Returns the error for a file that does not hold a sound document of this format."""
+        cause = f" ({cause})" if cause else ""
         return Damaged(f"{origin}: damaged, or not a {self.name}{cause}. Restore it.")
 
 
@@ -151,7 +160,7 @@ class DictFormat:
                     for info in zip_members(zipped, len(data), path)
                 }
             note = arrays.pop("note").tobytes()
-        except (*DAMAGE, *NPY_DAMAGE, KeyError):
+        except (*ARCHIVE_ERRORS, *NPY_ERRORS, KeyError):
             raise self.damaged(path) from None
         return self.loads(note, path), arrays
 

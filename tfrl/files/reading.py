@@ -1,13 +1,11 @@
-"""Settings for reading users' files.
+"""Finds users' files, and reads them as bytes or as text, within limits on their size.
 
-How much a user's file may hold. docs/reliability.md lists these limits.
-
-Users' files as bytes and as text.
+The limits stop a wrong or hostile file from exhausting memory. docs/reliability.md lists them. A
+file whose name ends in `.gz` is decompressed as it is read.
 """
 
 import contextlib
 import dataclasses
-import functools
 import glob
 import gzip
 import io
@@ -17,14 +15,30 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from tfrl.errors import InputError
 from tfrl.settings import Settings, setting
 
+_log = logging.getLogger(__name__)
+
+MAX_RECORD = 16 * 2**20  # Bytes of a line or a record, and characters of a row. A novel has 1 MiB.
+MAX_NESTING = 100
+MAX_COLUMNS = 16_384  # As in a spreadsheet.
+MAX_UNPACKED = 8 * 2**30
+_MAX_RATIO = 100  # Of the unpacked to the packed size. Prose has about 3.
+_ANY_RATIO_BELOW = 32 * 2**20
+_CHUNK = 2**20
+# A program on Windows that writes CR LF to a file in text mode leaves CR CR LF.
+_WINDOWS_LINE_END = re.compile(r"(?<!\r)\r++\n")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+Unit = Literal["line", "text", ""]  # What `MAX_RECORD` limits: each line, the whole, or nothing.
+
 
 @dataclasses.dataclass(frozen=True)
 class FileOptions(Settings):
+    """How text files and tables are decoded."""
+
     ON_RESUME = "free"  # A run's fingerprint of its data guards what the files hold.
 
     encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
@@ -40,28 +54,27 @@ class FileOptions(Settings):
             raise InputError(f"--encoding={self.encoding} is not a known encoding.") from None
 
 
-MAX_RECORD = 16 * 2**20  # Bytes of a line or a record, and characters of a row. A novel has 1 MiB.
-MAX_NESTING = 100
-MAX_COLUMNS = 16_384  # As a spreadsheet.
-MAX_MEMBERS = 100_000
-MAX_UNPACKED = 8 * 2**30
-_MAX_RATIO = 100  # Prose packs to about a third.
-_ANY_RATIO_BELOW = 32 * 2**20
-
-
 def check_record(size: int, place: str | Path, unit: str) -> None:
+    """Refuses a line, row or record above `MAX_RECORD`. `unit` is its name in the message."""
     if size > MAX_RECORD:
         raise too_long(place, unit)
 
 
 def too_long(place: str | Path, unit: str) -> InputError:
+    """Returns the error for a line, row or record above `MAX_RECORD`."""
     return InputError(
         f"{place}: the {unit} is too long; the limit is {MAX_RECORD >> 20} MiB. Split it, or check"
         " that this is the right file."
     )
 
 
+def too_deep(place: str | Path) -> InputError:
+    """Returns the error for values or folders that are nested beyond `MAX_NESTING`."""
+    return InputError(f"{place}: nested too deeply; the limit is {MAX_NESTING} levels. Flatten it.")
+
+
 def check_unpacked(size: int, packed: int, path: Path) -> None:
+    """Refuses a compressed file of `packed` bytes if `size` bytes are too many to come from it."""
     if size > min(MAX_UNPACKED, _ANY_RATIO_BELOW + _MAX_RATIO * packed):
         raise InputError(
             f"{path}: too large when unpacked; the limit is {MAX_UNPACKED >> 30} GiB, and"
@@ -69,51 +82,80 @@ def check_unpacked(size: int, packed: int, path: Path) -> None:
         )
 
 
-def check_nesting(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        if not (level := [x for x in level if isinstance(x, list | dict)]):
-            return
-        level = [inner for x in level for inner in (x.values() if isinstance(x, dict) else x)]
-    raise too_deep(place)
+def expand_glob(pattern: str) -> list[Path]:
+    """Returns the file or folder of this name, or else its matches as a glob. One must exist."""
+    names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
+    if not names:
+        raise InputError(f"{pattern}: no such file or folder. Check the path.")
+    return [Path(name) for name in names]
 
 
-def too_deep(place: str | Path) -> InputError:
-    return InputError(f"{place}: nested too deeply; the limit is {MAX_NESTING} levels. Flatten it.")
+def visible_entries(folder: Path) -> list[Path]:
+    """Lists a folder, without hidden names and the lock file that Excel keeps beside a workbook."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
 
 
-Unit = Literal["line", "text", ""]  # What the limit on a record applies to, if anything.
-# A program on Windows that writes CR LF to a file in text mode leaves CR CR LF.
-_WINDOWS_LINE_END = re.compile(r"(?<!\r)\r++\n")
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_CHUNK = 2**20
+def visible_files(folder: Path, deep: bool) -> list[Path]:
+    """Returns a folder's files and, if `deep`, those of its folders. Hidden ones are left out.
+
+    A link to a folder is followed unless its files are listed anyway. A broken link counts as a
+    file, so that reading it fails by name.
+    """
+    roots = [folder.resolve()]
+
+    def is_new(link: Path) -> bool:
+        target = link.resolve()
+        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+            _log.warning("%s is a link to files that are also reached without it.", link)
+            return False
+        roots.append(target)
+        return True
+
+    def walk(current: Path, depth: int) -> list[Path]:
+        if depth > MAX_NESTING:
+            raise too_deep(folder)
+        entries = visible_entries(current)
+        files = [entry for entry in entries if entry.is_file() or not entry.exists()]
+        for entry in entries:
+            if deep and entry.is_dir() and (not entry.is_symlink() or is_new(entry)):
+                files += walk(entry, depth + 1)
+        return files
+
+    return walk(folder, 0)
+
+
+def format_paths(paths: Sequence[Path], limit: int = 10) -> str:
+    """Returns a phrase for a message that names the first `limit` paths, and counts the rest."""
+    rest = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
+    return ", ".join(map(str, paths[:limit])) + rest
 
 
 def suffix(path: Path) -> str:
-    """The ending that tells a file's format: `.csv` for `News.CSV.gz`."""
+    """Returns the ending that tells a file's format: `.csv` for `News.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_bytes(path: Path, unit: Unit = "line") -> bytes:
-    with _opened(path) as file:
+    """Returns a file's content. Refuses one that is unreadable, too large or a Git LFS pointer."""
+    with _open(path) as file:
         data = read_stream(file, path, unit)
-    _refuse_pointer(data, path)
+    _check_not_pointer(data, path)
     return data
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """For a file that something else will read."""
-    with _opened(path) as file:
-        _refuse_pointer(file.read(len(_LFS_POINTER)), path)
+    """Refuses a Git LFS pointer, without reading the whole file."""
+    with _open(path) as file:
+        _check_not_pointer(file.read(len(_LFS_POINTER)), path)
 
 
-def _refuse_pointer(data: bytes, path: Path) -> None:
+def _check_not_pointer(data: bytes, path: Path) -> None:
     if data.startswith(_LFS_POINTER):
         raise InputError(f"{path}: a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
+def _open(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as file:
             yield file
@@ -122,50 +164,56 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def read_stream(
-    file: IO[bytes], path: Path, unit: Unit, count: Callable[[int], object] = int
+    file: IO[bytes], path: Path, unit: Unit, check_size: Callable[[int], None] = lambda size: None
 ) -> bytes:
-    """All of it, unless it passes a limit on the way. `count` is told the size so far."""
-    if path.suffix.lower() != ".gz":
-        return _gathered(file.read, path, unit, count)
-    packed = io.BytesIO(_gathered(file.read, path, "", count))
-    _refuse_pointer(packed.getvalue(), path)
+    """Reads an open file to its end, and decompresses it if `path` ends in `.gz`.
 
-    def check(size: int) -> None:
+    It stops as soon as a limit is passed. `check_size` can add a limit: it is called after each
+    chunk with the number of bytes so far.
+    """
+    if path.suffix.lower() != ".gz":
+        return _read_chunks(file.read, path, unit, check_size)
+    packed = io.BytesIO(_read_chunks(file.read, path, "", check_size))
+    _check_not_pointer(packed.getvalue(), path)
+
+    def check_both(size: int) -> None:
         check_unpacked(size, packed.tell(), path)
-        count(size)
+        check_size(size)
 
     try:
-        return _gathered(gzip.GzipFile(fileobj=packed).read, path, unit, check)
+        return _read_chunks(gzip.GzipFile(fileobj=packed).read, path, unit, check_both)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: not a whole gzip file ({error}). Copy it again.") from None
 
 
-def _gathered(
-    read: Callable[[int], bytes], path: Path, unit: Unit, count: Callable[[int], object]
+def _read_chunks(
+    read: Callable[[int], bytes], path: Path, unit: Unit, check_size: Callable[[int], None]
 ) -> bytes:
-    data, start = io.BytesIO(), 0  # Where the unit starts that has not ended yet.
-    for chunk in iter(functools.partial(read, _CHUNK), b""):
+    data, start = io.BytesIO(), 0  # `start` is where the unit begins that has not ended yet.
+    while chunk := read(_CHUNK):
         offset, ends = data.tell(), b"\r\n" if unit == "line" else b""
-        count(offset + data.write(chunk))
-        first = min((chunk.index(end) for end in ends if end in chunk), default=len(chunk))
-        if unit and offset + first - start > MAX_RECORD:
+        check_size(offset + data.write(chunk))
+        first_end = min((chunk.index(end) for end in ends if end in chunk), default=len(chunk))
+        if unit and offset + first_end - start > MAX_RECORD:
             line = max(map(data.getvalue()[:start].count, b"\r\n")) + 1
             raise too_long(f"{path}, line {line}" if ends else path, unit)
-        if first < len(chunk):
+        if first_end < len(chunk):
             start = offset + max(map(chunk.rfind, ends)) + 1
     return data.getvalue()
 
 
 def read_text(path: Path, encoding: str = "", unit: Unit = "line") -> str:
+    """Returns a file's text, whose lines end in a line feed."""
     return decode(read_bytes(path, unit), str(path), encoding)
 
 
 def read_lines(path: Path, encoding: str = "") -> list[str]:
+    """Returns a text file's lines, without their line ends."""
     return read_text(path, encoding).removesuffix("\n").split("\n")
 
 
 def decode(data: bytes, origin: str, encoding: str = "") -> str:
-    """Returns bytes as text whose lines end in a line feed."""
+    """Returns bytes as text whose lines end in a line feed. An error names `origin`."""
     return with_line_feeds(decode_verbatim(data, origin, encoding))
 
 
@@ -195,54 +243,3 @@ def with_line_feeds(text: str) -> str:
     if "\n" not in text:
         return text.replace("\r", "\n")
     return _WINDOWS_LINE_END.sub("\n", text).replace("\r", " ")
-
-
-_log = logging.getLogger(__name__)
-
-
-def format_paths(paths: Sequence[Path], limit: int = 10) -> str:
-    """Names the first few paths, and counts the rest."""
-    rest = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
-    return ", ".join(map(str, paths[:limit])) + rest
-
-
-def expand_glob(pattern: str) -> list[Path]:
-    """A file, a folder, or what a glob matches. There is at least one."""
-    names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
-    if not names:
-        raise InputError(f"{pattern}: no such file or folder. Check the path.")
-    return [Path(name) for name in names]
-
-
-def visible_files(folder: Path, deep: bool) -> list[Path]:
-    """Returns a folder's files and, if `deep`, those of its folders. Hidden ones are left out.
-
-    A link to a folder is followed unless its files are listed anyway. A broken link counts as a
-    file, so that reading it fails by name.
-    """
-    roots = [folder.resolve()]
-
-    def is_new(link: Path) -> bool:
-        target = link.resolve()
-        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
-            _log.warning("%s is a link to files that are also reached without it.", link)
-            return False
-        roots.append(target)
-        return True
-
-    def walk(current: Path, depth: int) -> list[Path]:
-        if depth > MAX_NESTING:
-            raise too_deep(folder)
-        entries = visible_entries(current)
-        files = [entry for entry in entries if entry.is_file() or not entry.exists()]
-        for entry in entries if deep else []:
-            if entry.is_dir() and (not entry.is_symlink() or is_new(entry)):
-                files += walk(entry, depth + 1)
-        return files
-
-    return walk(folder, 0)
-
-
-def visible_entries(folder: Path) -> list[Path]:
-    """Leaves out hidden names, and the lock file that Excel keeps beside an open workbook."""
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))

@@ -1,8 +1,7 @@
-"""Excel workbooks as rows of text.
+"""Reads rows from CSV, TSV, Excel, JSON and Parquet files, and formats rows as CSV or JSON Lines.
 
-Tables as rows, each with the line on which it starts; and rows as CSV or JSON Lines.
-
-Rows with named fields, from JSON and Parquet. Each comes with its place, like "line 7".
+A table gives each row as a `Line`: the number of the line on which it starts, and its cells. JSON
+and Parquet give a `PlacedRow`: a place like "line 7" for error messages, and a dictionary.
 """
 
 import csv
@@ -21,86 +20,19 @@ from typing import Any
 import clevercsv
 
 from tfrl.errors import InputError
+from tfrl.files import reading
 from tfrl.files.archives import zip_members
-from tfrl.files.reading import (
-    MAX_NESTING,
-    MAX_RECORD,
-    FileOptions,
-    check_nesting,
-    check_unpacked,
-    decode_verbatim,
-    read_bytes,
-    read_text,
-    suffix,
-    too_deep,
-    too_long,
-    with_line_feeds,
-)
-
-WORKBOOK = ".xlsx"
-Sheets = dict[str, list[tuple[int, list[str]]]]
-_MAX_ROWS = 2**20  # Excel's own limit.
-_BYTES_PER_CELL = 8  # At least, in memory.
-
-
-def read_sheets(data: bytes, path: Path) -> Sheets:
-    """Returns the filled rows, with their numbers, of each visible sheet that has any.
-
-    A formula gives the value that was saved with it, and a cell that shows an error is empty.
-    """
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as zipped:
-            zip_members(zipped, len(data), path)
-        with warnings.catch_warnings(action="ignore"):  # About styles and charts, which we skip.
-            return _read_sheets(data, path)
-    except InputError:
-        raise
-    except Exception as error:  # openpyxl has no exception of its own for a damaged file.
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"{path}: not a readable Excel workbook ({cause}). Save it again as .xlsx, without a"
-            " password."
-        ) from None
-
-
-def _read_sheets(data: bytes, path: Path) -> Sheets:
-    import openpyxl  # Late, because it is slow to import.
-
-    book: Any = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-    sheets: Sheets = {}
-    size = 0
-    for sheet in book.worksheets:
-        if sheet.sheet_state != "visible":
-            continue
-        sheet.reset_dimensions()  # Some programs declare a smaller range than they fill.
-        for number, row in enumerate(itertools.islice(sheet.iter_rows(), _MAX_ROWS), 1):
-            cells = [_text(cell) for cell in row]
-            # One stored string can stand in many cells, so the size shows only in reading.
-            size += _BYTES_PER_CELL * len(cells) + sum(map(len, cells))
-            check_unpacked(size, len(data), path)
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                sheets.setdefault(sheet.title, []).append((number, cells))
-    return sheets
-
-
-def _text(cell: Any) -> str:
-    value = cell.value
-    if value is None or cell.data_type == "e":
-        return ""
-    if isinstance(value, str):
-        from openpyxl.utils.escape import unescape
-
-        return unescape(value).replace("\r\n", "\n")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
-
+from tfrl.files.reading import MAX_NESTING, MAX_RECORD, FileOptions, check_unpacked, suffix
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
-Line = tuple[int, list[str]]  # The number of the line on which a row starts, and its cells.
+WORKBOOK = ".xlsx"
+Line = tuple[int, list[str]]
+Row = dict[str, Any]
+PlacedRow = tuple[str, Row]
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit.
+_BYTES_PER_CELL, _BYTES_PER_ROW = 8, 100  # The least that each takes in memory.
+_PARQUET_BATCH = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
 _SAMPLE_CHARACTERS = 50_000
 _TITLE_LINES = 8
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
@@ -121,53 +53,33 @@ def table_rows(
     """
     is_workbook = suffix(path) == WORKBOOK
     if data is None:
-        data = read_bytes(path, "" if is_workbook else "line")
+        data = reading.read_bytes(path, "" if is_workbook else "line")
     if is_workbook:
         sheets = read_sheets(data, path)
         if len(sheets) > 1:
             raise several_sheets(path, sheets)
         return sheet_rows(next(iter(sheets.values()), []), keep_empty)
-    text = decode_verbatim(data, str(path), options.encoding)
-    first_end = match[0] if (match := _FIRST_LINE_END.search(text)) else "\n"
+    text = reading.decode_verbatim(data, str(path), options.encoding)
+    match = _FIRST_LINE_END.search(text)
+    first_end = match[0] if match else "\n"
     if first_end == "\r":  # Excel for Mac ends rows so, and has line feeds inside cells.
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Excel for Windows ends rows in CR LF, and has bare line feeds only inside quoted cells.
     has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
-    text = with_line_feeds(text)
+    text = reading.with_line_feeds(text)
     delimiter = detect_delimiter(text, path, options)
     if not options.delimiter and suffix(path) != ".tsv":
         delimiter = _header_delimiter(text, delimiter)
     if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks, path):
         rows = _bare_tsv_rows(text)
     else:
-        rows = _parsed_rows(text, delimiter, path)
+        rows = _parse_csv(text, delimiter, path)
     return _with_empty_rows(rows) if keep_empty else filter(_is_filled, rows)
-
-
-def sheet_rows(filled: Sequence[Line], keep_empty: bool) -> Iterator[Line]:
-    """Yields a sheet's filled rows and, with `keep_empty`, the empty ones between them."""
-    previous = filled[0][0] if filled else 0
-    for number, cells in filled:
-        if keep_empty:
-            yield from ((empty, []) for empty in range(previous + 1, number))
-        yield number, cells
-        previous = number
-
-
-def several_sheets(path: Path, names: Iterable[str]) -> InputError:
-    return InputError(
-        f"{path}: cannot tell which of the sheets {', '.join(map(repr, names))} to read. Hide the"
-        " others, or save each sheet as a file of its own."
-    )
-
-
-def detect_delimiter(text: str, path: Path, options: FileOptions) -> str:
-    return options.delimiter or ("\t" if suffix(path) == ".tsv" else _delimiter(text))
 
 
 def csv_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
     """Returns the rows of CSV text that have a filled cell."""
-    return filter(_is_filled, _parsed_rows(text, delimiter, path))
+    return filter(_is_filled, _parse_csv(text, delimiter, path))
 
 
 def _is_filled(row: Line) -> bool:
@@ -180,14 +92,14 @@ def _with_empty_rows(rows: Iterable[Line]) -> Iterator[Line]:
     A blank line is an empty row in a table of one column, and only layout in a wider one. A lone
     `""` is how pandas and Python write the empty row of one column, so it counts at the end too.
     """
-    waiting, width = list[int](), 1
+    pending, width = list[int](), 1
     for number, cells in rows:
         if _is_filled((number, cells)) or (width == 1 and cells == [""]):
-            yield from ((empty, []) for empty in waiting)
+            yield from ((empty, []) for empty in pending)
             yield number, cells
-            waiting, width = [], max(width, len(cells))
+            pending, width = [], max(width, len(cells))
         elif width == 1 or len(cells) > 1:
-            waiting.append(number)
+            pending.append(number)
 
 
 def _quotes_are_text(text: str, has_inner_breaks: bool, path: Path) -> bool:
@@ -232,12 +144,12 @@ def _quotes_pair_by_chance(text: str, tabs: int, path: Path) -> bool:
         return True  # As one cell, the lines would give a row of another width.
     rest = _QUOTED_TSV_CELL.sub('"', text).split("\n")
     others = [len(line) for line in rest if "\t" in line and '"' not in line][1:]
-    usual = statistics.median(others) if others else 0
+    median_length = statistics.median(others) if others else 0
 
     def is_like_rows(span: re.Match[str]) -> bool:
         start, end = text.rfind("\n", 0, span.start()) + 1, text.find("\n", span.end())
         lengths = [len(line) for line in text[start : end if end > 0 else None].split("\n")]
-        return len(lengths) > 2 and 2 * statistics.median(lengths) >= usual
+        return len(lengths) > 2 and 2 * statistics.median(lengths) >= median_length
 
     are_rows = all(map(is_like_rows, spans))
     is_escaped = any(
@@ -264,7 +176,7 @@ def _bare_tsv_rows(text: str) -> Iterator[Line]:
         yield number, [unescaped(cell) for cell in line.split("\t")] if line else []
 
 
-def _parsed_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
+def _parse_csv(text: str, delimiter: str, path: Path) -> Iterator[Line]:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     number = 1
@@ -274,34 +186,23 @@ def _parsed_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
             number = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_long(
-                f"{path}, line {number}", "cell, which may lack its closing quote,"
-            ) from None
+            unit = "cell, which may lack its closing quote,"
+            raise reading.too_long(f"{path}, line {number}", unit) from None
         raise InputError(
             f"{path}, line {number}: broken quoting ({error}). Put a cell that holds quotes in"
             " quotes and double those inside it, or name the separator with --delimiter."
         ) from None
 
 
-def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def to_csv(rows: Iterable[Sequence[str]], delimiter: str) -> str:
-    """Rows as CSV. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
-    output = io.StringIO()
-    csv.writer(output, delimiter=delimiter).writerows(
-        [f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
-    )
-    return output.getvalue()
-
-
-def _delimiter(text: str) -> str:
-    # Otherwise the sample may end within one long article, whose own punctuation would decide.
+def detect_delimiter(text: str, path: Path, options: FileOptions) -> str:
+    """Returns --delimiter if it is given, a tab for a `.tsv` file, and else CleverCSV's guess."""
+    if options.delimiter or suffix(path) == ".tsv":
+        return options.delimiter or "\t"
+    # Quoted cells are shortened, or the sample could end in one article, whose commas would decide.
     outline = _QUOTED_CELL.sub('"x"', text[: MAX_RECORD + _SAMPLE_CHARACTERS], _SAMPLE_CHARACTERS)
     sample = outline[:_SAMPLE_CHARACTERS].replace("\0", "")  # CleverCSV cannot parse NUL.
     dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t"])
-    return (dialect and dialect.delimiter) or ","
+    return dialect.delimiter if dialect and dialect.delimiter else ","
 
 
 def _header_delimiter(text: str, sniffed: str) -> str:
@@ -320,38 +221,140 @@ def _header_delimiter(text: str, sniffed: str) -> str:
     return next((delimiter for delimiter in ",;\t" if delimiter in lines[0]), ",")
 
 
-Row = dict[str, Any]
-PlacedRow = tuple[str, Row]
-Rows = Iterator[PlacedRow]
-_BATCH_ROWS = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
-_BYTES_PER_ROW = 100  # At least, in memory.
+def read_sheets(data: bytes, path: Path) -> dict[str, list[Line]]:
+    """Returns the filled rows, with their numbers, of each visible sheet that has any.
+
+    A formula gives the value that was saved with it, and a cell that shows an error is empty.
+    """
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as zipped:
+            zip_members(zipped, len(data), path)
+        with warnings.catch_warnings(action="ignore"):  # About styles and charts, which we skip.
+            return _read_sheets(data, path)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl has no exception of its own for a damaged file.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"{path}: not a readable Excel workbook ({cause}). Save it again as .xlsx, without a"
+            " password."
+        ) from None
 
 
-def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Rows:
+def _read_sheets(data: bytes, path: Path) -> dict[str, list[Line]]:
+    import openpyxl  # It is imported late, because that is slow.
+
+    book: Any = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+    sheets: dict[str, list[Line]] = {}
+    size = 0
+    for sheet in book.worksheets:
+        if sheet.sheet_state != "visible":
+            continue
+        sheet.reset_dimensions()  # Some programs declare a smaller range than they fill.
+        for number, row in enumerate(itertools.islice(sheet.iter_rows(), _MAX_SHEET_ROWS), 1):
+            cells = [_cell_text(cell) for cell in row]
+            # One stored string can stand in many cells, so the size shows only in reading.
+            size += _BYTES_PER_CELL * len(cells) + sum(map(len, cells))
+            check_unpacked(size, len(data), path)
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                sheets.setdefault(sheet.title, []).append((number, cells))
+    return sheets
+
+
+def _cell_text(cell: Any) -> str:
+    """Returns an openpyxl cell's value as text, much as Excel shows it."""
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, str):
+        from openpyxl.utils.escape import unescape
+
+        return unescape(value).replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def sheet_rows(filled: Sequence[Line], keep_empty: bool) -> Iterator[Line]:
+    """Yields a sheet's filled rows and, with `keep_empty`, the empty ones between them."""
+    previous = filled[0][0] if filled else 0
+    for number, cells in filled:
+        if keep_empty:
+            yield from ((empty, []) for empty in range(previous + 1, number))
+        yield number, cells
+        previous = number
+
+
+def several_sheets(path: Path, names: Iterable[str]) -> InputError:
+    """Returns the error for a workbook in which several sheets could be the one to read."""
+    return InputError(
+        f"{path}: cannot tell which of the sheets {', '.join(map(repr, names))} to read. Hide the"
+        " others, or save each sheet as a file of its own."
+    )
+
+
+def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Iterator[PlacedRow]:
     """Yields the objects of a JSON Lines file or, if `may_be_array`, of a whole JSON document."""
-    text = read_text(path, options.encoding, "" if may_be_array else "line")
-    if may_be_array and (items := _array(text, path)) is not None:
+    text = reading.read_text(path, options.encoding, "" if may_be_array else "line")
+    if may_be_array and (items := _json_items(text, path)) is not None:
         values = ((f"item {number}", item) for number, item in enumerate(items, 1))
     else:
         lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        values = ((f"line {number}", _parsed(line, path, number)) for number, line in lines)
+        values = ((f"line {number}", _parse_json(line, path, number)) for number, line in lines)
     return checked_rows(path, values)
 
 
-def checked_rows(path: Path, values: Iterable[tuple[str, object]]) -> Rows:
+def checked_rows(path: Path, values: Iterable[tuple[str, object]]) -> Iterator[PlacedRow]:
+    """Yields JSON values with their places, and refuses one that is not an object."""
     for place, value in values:
         if not isinstance(value, dict):
             raise InputError(f"{path}, {place}: not an object. Each row must be one JSON object.")
         yield place, value
 
 
-def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """Of a JSON Lines file that tfrl wrote."""
+def read_json_lines(path: Path) -> list[Row]:
+    """Returns the rows of a JSON Lines file that tfrl wrote."""
     return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
 
 
-def parquet_rows(path: Path) -> Rows:
-    data = read_bytes(path, "")
+def _json_items(text: str, path: Path) -> list[object] | None:
+    """Returns a JSON document's items, or None for JSON Lines, which is often named `.json`."""
+    first, _, rest = text.strip().partition("\n")
+    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
+        return None
+    document = _parse_json(text, path, 1)
+    return document if isinstance(document, list) else [document]
+
+
+def _parse_json(text: str, path: Path, line: int) -> object:
+    """Parses JSON that starts on this line of a file, and refuses it if it is nested too deeply."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise reading.too_deep(f"{path}, line {line}") from None
+    except ValueError as error:
+        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        _check_nesting(value, f"{path}, line {line}")
+    return value
+
+
+def _check_nesting(value: object, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [x for x in level if isinstance(x, list | dict)]
+        if not containers:
+            return
+        level = [inner for x in containers for inner in (x.values() if isinstance(x, dict) else x)]
+    raise reading.too_deep(place)
+
+
+def parquet_rows(path: Path) -> Iterator[PlacedRow]:
+    """Returns the rows of a Parquet file. It needs the `parquet` extra."""
+    data = reading.read_bytes(path, "")
     try:
         import pyarrow.parquet
     except ImportError:
@@ -361,8 +364,9 @@ def parquet_rows(path: Path) -> Rows:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         check_unpacked(sum(group.total_byte_size for group in groups), len(data), path)
         size, rows = _BYTES_PER_ROW * file.metadata.num_rows, []
-        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-            check_unpacked(size := size + batch.nbytes, len(data), path)
+        for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False):
+            size += batch.nbytes
+            check_unpacked(size, len(data), path)
             batch.validate(full=True)
             rows += batch.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -370,23 +374,15 @@ def parquet_rows(path: Path) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _array(text: str, path: Path) -> list[Any] | None:
-    """None for JSON Lines, which many programs also name `.json`."""
-    first, _, rest = text.strip().partition("\n")
-    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
-        return None
-    whole = _parsed(text, path, 1)
-    return whole if isinstance(whole, list) else [whole]
+def to_json_lines(rows: Iterable[Row]) -> str:
+    """Returns rows as JSON Lines, with characters outside ASCII left as they are."""
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def _parsed(text: str, path: Path, line: int) -> Any:
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise too_deep(f"{path}, line {line}") from None
-    except ValueError as error:
-        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        check_nesting(value, f"{path}, line {line}")
-    return value
+def to_csv(rows: Iterable[Sequence[str]], delimiter: str) -> str:
+    """Returns rows as CSV. An apostrophe precedes a cell that would run as a formula."""
+    output = io.StringIO()
+    csv.writer(output, delimiter=delimiter).writerows(
+        [f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
+    )
+    return output.getvalue()

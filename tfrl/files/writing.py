@@ -1,8 +1,6 @@
-"""Writes that a reader sees whole or not at all, also after a power cut.
+"""Atomic writes: a reader sees a file or a folder whole or not at all, even after a power cut.
 
-Files that grow at their end, and that a crash or a full disk may cut short.
-
-They hold either JSON Lines, or binary records that each have a length and a checksum.
+The content is written under a scratch name in the same folder, synced to disk, and then renamed.
 """
 
 import contextlib
@@ -13,61 +11,73 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-_PARTIAL = ".partial"
+_SCRATCH_SUFFIX = ".partial"
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces a file atomically with UTF-8 text."""
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete."""
-    with scratch_beside(path) as partial:
-        with partial.open("xb") as file:
+    """Yields a new file, which takes the place of `path` if the block ends without an error."""
+    with scratch_beside(path) as scratch:
+        with scratch.open("xb") as file:
             yield file
-        move_into_place(partial, path)
+        move_into_place(scratch, path)
 
 
 @contextlib.contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """An unused name for a file or folder, which is removed afterwards. Errors name `path`."""
+    """Yields an unused name beside `path`, and afterwards removes whatever is left under it.
+
+    An `OSError` in the block names `path`, since the scratch name means nothing to the user.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    scratch = path.with_name(f".{uuid.uuid4().hex}{_SCRATCH_SUFFIX}")
     try:
-        yield partial
+        yield scratch
     except OSError as error:
-        if error.filename in (None, str(partial)):
+        if error.filename in (None, str(scratch)):
             error.filename = str(path)
         raise
     finally:
-        _remove(partial)
+        _remove(scratch)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of writers that were killed. Only for the folder's one owner."""
-    for partial in folder.glob(f".{'[0-9a-f]' * 32}{_PARTIAL}"):
-        _remove(partial)
+    """Removes the scratch files of writers that were killed. The caller must own the folder."""
+    for scratch in folder.glob(f".{'[0-9a-f]' * 32}{_SCRATCH_SUFFIX}"):
+        _remove(scratch)
 
 
 def move_into_place(source: Path, target: Path) -> None:
-    """A file, or a folder whose `target` does not exist."""
+    """Syncs and renames a file, or a folder whose `target` does not exist."""
     move_together({source: target})
 
 
 def move_together(targets: Mapping[Path, Path]) -> None:
-    """Into one folder. The last marks them whole: an older one never stands beside new others."""
+    """Syncs files, and renames each to its target. All the targets are in one folder.
+
+    The last target marks the set as complete, so an older file of that name is removed first.
+    """
     for path in [path for source in targets for path in (source, *source.rglob("*"))]:
         if path.is_file():
             _sync(path)
-    *others, mark = targets.values()
+    *others, marker = targets.values()
     if others:
-        mark.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
     for source, target in targets.items():
         source.replace(target)
-    with contextlib.suppress(OSError):  # Some network file systems cannot do that for a folder.
-        _sync(mark.parent)
+    sync_folder(marker.parent)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="replace"))
+def sync_folder(folder: Path) -> None:
+    """Makes a folder's entries survive a power cut. Some network file systems cannot."""
+    with contextlib.suppress(OSError):
+        _sync(folder)
 
 
 def _sync(path: Path) -> None:

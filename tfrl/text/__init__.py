@@ -1,1 +1,1 @@
-"""Corpora, the tokenizer, vocabularies, batches and ROUGE."""
+"""Corpora, the word tokenizer, vocabularies, batches, and metrics of summaries."""

@@ -1,6 +1,7 @@
-"""The quick start's corpus: a docstring's first line, from the name and the rest of the docstring.
+"""The quick start's corpus, which is made from the docstrings of installed Python code.
 
-Python files of the standard library and of tfrl's dependencies are parsed, never imported.
+An article is a definition's name and the body of its docstring, and the summary is the docstring's
+first line. The files of the standard library and of tfrl's dependencies are parsed, never imported.
 """
 
 import ast
@@ -15,21 +16,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _SUMMARY_WORDS = range(3, 17)
-_FEWEST_BODY_WORDS = 8
-_MOST_BODY_WORDS = 120
-_MOST_WORKERS = 8
+_MIN_BODY_WORDS = 8
+_MAX_BODY_WORDS = 120
+_MAX_WORKERS = 8
 _SKIPPED_FOLDERS = frozenset(("site-packages", "dist-packages", "test", "tests", "idle_test"))
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _NAME_PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 
 
 def docstring_pairs() -> list[dict[str, str]]:
-    """Rows of `id`, `article`, `abstract` and `file`. No two share an article or an abstract."""
+    """Returns rows of `id`, `article`, `abstract` and `file`. No two share either text."""
     files = dict(sorted([*_standard_library(), *_dependencies()]))
-    workers = min(_MOST_WORKERS, os.cpu_count() or 1)
-    with concurrent.futures.ProcessPoolExecutor(
-        workers, multiprocessing.get_context("spawn")
-    ) as pool:
+    workers = min(_MAX_WORKERS, os.cpu_count() or 1)
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
         found = list(pool.map(pairs_of_file, files.values(), chunksize=50))
     rows = []
     seen: set[str] = set()
@@ -38,14 +38,13 @@ def docstring_pairs() -> list[dict[str, str]]:
             keys = {article.lower(), abstract.lower()}
             if seen.isdisjoint(keys):
                 seen |= keys
-                rows.append(
-                    {"id": f"{file}:{name}", "article": article, "abstract": abstract, "file": file}
-                )
+                row_id = f"{file}:{name}"
+                rows.append({"id": row_id, "article": article, "abstract": abstract, "file": file})
     return rows
 
 
 def pairs_of_file(path: Path) -> list[tuple[str, str, str]]:
-    """The name, article and abstract of each definition with a one-line summary and more below."""
+    """Returns (name, article, summary) for each docstring with a one-line summary and a body."""
     try:
         source = path.read_bytes()
         with warnings.catch_warnings(action="ignore"):
@@ -55,9 +54,9 @@ def pairs_of_file(path: Path) -> list[tuple[str, str, str]]:
     pairs = []
     for definition in _definitions(statements):
         summary, _, rest = (ast.get_docstring(definition) or "").partition("\n\n")
-        body = rest.split()[:_MOST_BODY_WORDS]
+        body = rest.split()[:_MAX_BODY_WORDS]
         fits = "\n" not in summary and len(summary.split()) in _SUMMARY_WORDS
-        if fits and len(body) >= _FEWEST_BODY_WORDS:
+        if fits and len(body) >= _MIN_BODY_WORDS:
             name = " ".join(_NAME_PART.findall(definition.name)).lower()
             pair = (definition.name, f"{name}: {' '.join(body)}", summary.strip())
             if all(text.isprintable() for text in pair):
@@ -65,17 +64,17 @@ def pairs_of_file(path: Path) -> list[tuple[str, str, str]]:
     return pairs
 
 
-def _definitions(
-    statements: list[ast.stmt],
-) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+def _definitions(statements: list[ast.stmt]) -> Iterator[_Definition]:
+    """Yields functions, classes and methods, but nothing that is defined inside a function."""
     for statement in statements:
-        if isinstance(statement, _DEFINITIONS):
+        if isinstance(statement, _Definition):
             yield statement
         if isinstance(statement, ast.ClassDef):
             yield from _definitions(statement.body)
 
 
 def _standard_library() -> Iterator[tuple[str, Path]]:
+    """Yields the relative name and the path of each file of the standard library."""
     root = Path(sysconfig.get_path("stdlib"))
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if name not in _SKIPPED_FOLDERS]
@@ -84,18 +83,18 @@ def _standard_library() -> Iterator[tuple[str, Path]]:
 
 
 def _dependencies() -> Iterator[tuple[str, Path]]:
-    """The files of what tfrl requires, directly or not, extras aside."""
-    waiting, seen = ["tfrl"], set()
-    while waiting:
+    """Yields the name and path of each file that tfrl requires, directly or not, without extras."""
+    pending, seen = ["tfrl"], set()
+    while pending:
         try:
-            distribution = importlib.metadata.distribution(waiting.pop())
+            distribution = importlib.metadata.distribution(pending.pop())
         except importlib.metadata.PackageNotFoundError:  # Required on another platform only.
             continue
         if distribution.name in seen:
             continue
         seen.add(distribution.name)
         required = (r for r in distribution.requires or [] if not re.search(r"\bextra\b", r))
-        waiting += [re.split(r"[^\w.-]", requirement)[0] for requirement in required]
+        pending += [re.split(r"[^\w.-]", requirement)[0] for requirement in required]
         if distribution.name != "tfrl":
             for file in distribution.files or []:
                 if file.suffix == ".py" and _SKIPPED_FOLDERS.isdisjoint(file.parts):

@@ -1,9 +1,9 @@
-"""ROUGE-1, ROUGE-2 and summary-level ROUGE-L, on texts with a sentence per line.
+"""Metrics of summaries: ROUGE, the Lead baseline that ROUGE tunes, and n-gram statistics.
 
-How summaries are written: their length, their repetition, and what is not from the article.
+ROUGE is Lin's (2004, "ROUGE: A Package for Automatic Evaluation of Summaries"). ROUGE-L is the
+summary-level kind of its section 3.2, so texts must have one sentence on each line.
 """
 
-import dataclasses
 import functools
 import itertools
 import unicodedata
@@ -24,47 +24,53 @@ from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 METRICS = ("rouge1", "rouge2", "rougeL")
 MEASURES = ("precision", "recall", "f_score")
 _LIBRARY_METRICS = ("rouge1", "rouge2", "rougeLsum")
-_TOKENS = {
-    "perl": regex.compile("[a-z0-9]+"),
-    "unicode": regex.compile(rf"(?=[\p{{L}}\p{{N}}]){UNSPACED_CHARACTER}|{SPACED_CHARACTER}+"),
-}
+_PERL_WORD = regex.compile("[a-z0-9]+")
+_UNICODE_WORD = regex.compile(rf"(?=[\p{{L}}\p{{N}}]){UNSPACED_CHARACTER}|{SPACED_CHARACTER}+")
 _FOREIGN_LETTER = regex.compile(r"[^\P{L}A-Za-z]")
-_FOREIGN_SHARE = 0.002  # Of all characters. Italian, which has few accents, is about twice this.
+_MAX_FOREIGN_SHARE = 0.002  # Of all characters. Italian, which has few accents, has twice this.
 _RESAMPLES = 1000
-_LONGEST_SIDE = 5000  # Of the square that two texts' lengths may span: ROUGE-L fills such a table.
+_MAX_WORDS = 5000  # ROUGE-L fills a table of two texts' lengths, which may have this many squared.
+_STEMMER = PorterStemmer()
+
+_LEAD_WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
+_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")
+_MAX_LEAD = 10_000  # The characters of a Lead summary, and of a reference that tunes it.
+# ROUGE-L costs the square of a length. These bound the references that tune Lead, and so the time.
+_TUNING_CHARACTERS, _TUNING_SQUARES = 100_000, 10**8
 
 
-@dataclasses.dataclass(frozen=True)
-class RougeScores:
+class RougeScores(NamedTuple):
+    """Each example's ROUGE scores."""
+
     values: NDArray[np.float64]  # [examples, METRICS, MEASURES], in [0, 1].
 
     def f1(self) -> dict[str, float]:
-        """The figures that are reported: mean F1 × 100."""
+        """Returns each metric's mean F1 × 100, which is how papers report it."""
         return dict(zip(METRICS, (100 * self.values[..., -1].mean(0)).tolist(), strict=True))
 
     def interval(self) -> NDArray[np.float64]:
-        """The means' 95% bootstrap interval over examples, [2, METRICS, MEASURES]."""
-        count = len(self.values)
-        generator = np.random.default_rng(0)
-        means = [
-            self.values[generator.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES)
-        ]
+        """Returns the means' 95% bootstrap interval over examples, [2, METRICS, MEASURES]."""
+        count, rng = len(self.values), np.random.default_rng(0)
+        means = [self.values[rng.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES)]
         return np.asarray(np.percentile(means, [2.5, 97.5], axis=0))
 
 
 class Rouge:
-    """Scores summaries against fixed references, one or more per example."""
+    """Scores summaries against fixed references, of which each example has one or more.
+
+    Attributes:
+        tokenizer: "perl" or "unicode". The setting "auto" chooses by the references' language.
+    """
 
     def __init__(
         self, references: Sequence[Sequence[str]], config: RougeConfig | None = None
     ) -> None:
         config = config or RougeConfig()
-        self._references = references
-        self._stem = config.stem
+        self._references, self._stem = references, config.stem
         self.tokenizer = config.tokenizer
         if self.tokenizer == "auto":
-            english = _is_english([text for texts in references for text in texts])
-            self.tokenizer = "perl" if english else "unicode"
+            is_english = _is_english([text for texts in references for text in texts])
+            self.tokenizer = "perl" if is_english else "unicode"
         self._scorer = RougeScorer(_LIBRARY_METRICS, tokenizer=self)
 
     def __str__(self) -> str:
@@ -72,67 +78,109 @@ class Rouge:
         return f"F1 × 100, {tokens} tokens, {'Porter' if self._stem else 'no'} stemming"
 
     def tokenize(self, text: str) -> list[str]:
+        """Returns the lower-case words that are compared. `RougeScorer` calls this."""
         if self.tokenizer == "unicode":
-            text = unicodedata.normalize("NFKC", text)
-        tokens: list[str] = _TOKENS[self.tokenizer].findall(text.lower())
-        return [_stem(token) for token in tokens] if self._stem else tokens
+            words: list[str] = _UNICODE_WORD.findall(unicodedata.normalize("NFKC", text).lower())
+        else:
+            words = _PERL_WORD.findall(text.lower())
+        return [_stem(word) for word in words] if self._stem else words
 
     def score(self, summaries: Sequence[str]) -> RougeScores:
-        """With several references, each metric takes the one that scores best."""
-        for number, (summary, others) in enumerate(
-            zip(summaries, self._references, strict=True), 1
-        ):
-            self._check_size(summary, max(others, key=len), number)
-        rows = [
-            self._scorer.score_multi(references, summary)
-            for references, summary in zip(self._references, summaries, strict=True)
-        ]
-        return RougeScores(
-            np.array([[row[name] for name in _LIBRARY_METRICS] for row in rows], float)
-        )
+        """Scores one summary per example. Each metric takes the reference that scores best."""
+        pairs = list(zip(self._references, summaries, strict=True))
+        for number, (references, summary) in enumerate(pairs, 1):
+            self._check_size(summary, max(references, key=len), number)
+        rows = [self._scorer.score_multi(references, summary) for references, summary in pairs]
+        return RougeScores(np.array([[row[m] for m in _LIBRARY_METRICS] for row in rows], float))
 
     def _check_size(self, summary: str, reference: str, number: int) -> None:
-        if len(summary) * len(reference) <= _LONGEST_SIDE**2:  # In characters, which is quick.
+        if len(summary) * len(reference) <= _MAX_WORDS**2:  # Counting characters is quick.
             return
-        written, wanted = (len(self.tokenize(text)) for text in (summary, reference))
-        if written * wanted > _LONGEST_SIDE**2:
+        summary_words, reference_words = len(self.tokenize(summary)), len(self.tokenize(reference))
+        if summary_words * reference_words > _MAX_WORDS**2:
             raise InputError(
-                f"Example {number} is too long for ROUGE: {written:,} words against {wanted:,},"
-                f" where the limit is {_LONGEST_SIDE:,} × {_LONGEST_SIDE:,}. Check that both are"
-                " summaries."
+                f"Example {number} is too long for ROUGE: {summary_words:,} words against"
+                f" {reference_words:,}, where the limit is {_MAX_WORDS:,} × {_MAX_WORDS:,}. Check"
+                " that both are summaries."
             )
 
 
-def count_words(summaries: Sequence[str]) -> float:
-    """The mean length in words, punctuation aside."""
-    return float(np.mean([len(unicode_words(summary)) for summary in summaries]))
-
-
-def unicode_words(text: str) -> list[str]:
-    return list(_TOKENS["unicode"].findall(text))
-
-
-_STEMMER = PorterStemmer()
-
-
 @functools.lru_cache(2**17)
-def _stem(token: str) -> str:
-    """Perl ROUGE leaves words of up to three letters alone."""
-    return str(_STEMMER.stem(token)) if len(token) > 3 and token.isascii() else token
+def _stem(word: str) -> str:
+    """Returns a word's Porter stem. As in Perl ROUGE, words of up to three letters stay whole."""
+    return str(_STEMMER.stem(word)) if len(word) > 3 and word.isascii() else word
 
 
 def _is_english(texts: list[str]) -> bool:
-    """Whether Perl's tokens lose little overall, and no text whole."""
+    """Tells whether Perl ROUGE's tokenizer would drop few letters, and no text entirely."""
     foreign = [len(_FOREIGN_LETTER.findall(text)) for text in texts]
-    if any(
-        n and not _TOKENS["perl"].search(t.lower()) for n, t in zip(foreign, texts, strict=True)
-    ):
+    if any(n and not _PERL_WORD.search(t.lower()) for n, t in zip(foreign, texts, strict=True)):
         return False
-    return sum(foreign) <= _FOREIGN_SHARE * sum(map(len, texts))
+    return sum(foreign) <= _MAX_FOREIGN_SHARE * sum(map(len, texts))
+
+
+class Lead(NamedTuple):
+    """The Lead baseline. Called with an article, it returns the first `size` words or sentences."""
+
+    size: int
+    unit: str  # "word" or "sentence"
+
+    def __str__(self) -> str:
+        return f"first {self.size} {self.unit}{'s' if self.size > 1 else ''}"
+
+    def __call__(self, article: str) -> str:
+        article = article[:_MAX_LEAD].rstrip()
+        if self.unit == "sentence":
+            return "\n".join(_SENTENCE_BREAK.split(article, self.size)[: self.size])
+        words = itertools.islice(_LEAD_WORD.finditer(article), self.size)
+        return " ".join("".join(word[0] for word in words).split())
+
+
+def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
+    """Returns the Lead with the highest ROUGE-L, and its F1 scores on the examples that chose it.
+
+    It is found by hill climbing, from one sentence and from the summaries' median number of words.
+    Of a large corpus, evenly spaced examples are used.
+    """
+    sizes = np.minimum([len(example.abstract) for example in examples], _MAX_LEAD)
+    stride = 1 + max(sizes.sum() // _TUNING_CHARACTERS, sizes @ sizes // _TUNING_SQUARES)
+    references = [example.abstract[:_MAX_LEAD].rstrip() for example in examples[::stride]]
+    rouge = Rouge([[reference] for reference in references])
+
+    @functools.cache
+    def scores(lead: Lead) -> dict[str, float]:
+        return rouge.score([lead(example.article) for example in examples[::stride]]).f1()
+
+    def rouge_l(lead: Lead) -> float:
+        return scores(lead)["rougeL"]
+
+    median = max(1, int(np.median([len(_LEAD_WORD.findall(text)) for text in references])))
+    starts = (Lead(median, "word"), Lead(1, "sentence"))
+    best = max((_hill_climb(start, rouge_l) for start in starts), key=rouge_l)
+    return best, scores(best)
+
+
+def _hill_climb(lead: Lead, score: Callable[[Lead], float]) -> Lead:
+    while True:
+        moves = (0, -1, 1, -(lead.size // 3), lead.size // 2)
+        best = max((Lead(max(1, lead.size + move), lead.unit) for move in moves), key=score)
+        if best == lead:
+            return lead
+        lead = best
+
+
+def count_words(summaries: Sequence[str]) -> float:
+    """Returns the summaries' mean length in words. Punctuation does not count."""
+    return float(np.mean([len(_UNICODE_WORD.findall(summary)) for summary in summaries]))
 
 
 class NgramStats(NamedTuple):
-    words: float  # The mean. The rest are shares of all n-grams of their size.
+    """Summaries' mean length, and the shares of their n-grams that are repeated or novel.
+
+    An n-gram is repeated if its summary had it before, and novel if its article lacks it.
+    """
+
+    words: float
     repeated_words: float
     repeated_triples: float
     novel_words: float
@@ -141,72 +189,18 @@ class NgramStats(NamedTuple):
 
 
 def ngram_stats(articles: Sequence[str], summaries: Sequence[str]) -> NgramStats:
-    total, repeated, novel = np.zeros((3, 3))
-    for article, summary in zip(articles, summaries, strict=True):
-        source, written = unicode_words(article.lower()), unicode_words(summary.lower())
-        for index in range(3):
-            known, grams = set(_grams(source, index + 1)), _grams(written, index + 1)
-            total[index] += len(grams)
-            repeated[index] += len(grams) - len(set(grams))
-            novel[index] += sum(gram not in known for gram in grams)
-    total = np.maximum(total, 1)
-    return NgramStats(
-        count_words(summaries), *(repeated / total)[::2].tolist(), *(novel / total).tolist()
-    )
+    """Measures how much summaries repeat themselves, and how much of them is not copied."""
+    total, repeated, novel = np.zeros((3, 3))  # Each has unigrams, bigrams and trigrams.
+    for texts in zip(articles, summaries, strict=True):
+        article, summary = (_UNICODE_WORD.findall(text.lower()) for text in texts)
+        for index, n in enumerate((1, 2, 3)):
+            copyable, ngrams = set(_ngrams(article, n)), _ngrams(summary, n)
+            total[index] += len(ngrams)
+            repeated[index] += len(ngrams) - len(set(ngrams))
+            novel[index] += len([ngram for ngram in ngrams if ngram not in copyable])
+    repeats, novelty = (np.array([repeated, novel]) / np.maximum(total, 1)).tolist()
+    return NgramStats(count_words(summaries), repeats[0], repeats[2], *novelty)
 
 
-def _grams(words: list[str], size: int) -> list[tuple[str, ...]]:
-    return list(zip(*(words[start:] for start in range(size)), strict=False))
-
-
-_WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
-_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")
-_LONGEST = 10_000  # Characters of a Lead, and of a reference that chooses one.
-# ROUGE-L takes the square of a length. These bound the references that choose, and so the time.
-_TUNING_CHARACTERS, _TUNING_SQUARES = 100_000, 10**8
-
-
-class Lead(NamedTuple):
-    size: int
-    unit: str  # "word" or "sentence"
-
-    def __str__(self) -> str:
-        return f"first {self.size} {self.unit}{'s' if self.size > 1 else ''}"
-
-    def __call__(self, article: str) -> str:
-        article = article[:_LONGEST].rstrip()
-        if self.unit == "sentence":
-            return "\n".join(_SENTENCE_BREAK.split(article, self.size)[: self.size])
-        words = itertools.islice(_WORD.finditer(article), self.size)
-        return " ".join("".join(word[0] for word in words).split())
-
-
-def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
-    """The size and unit with the highest ROUGE-L, and their ROUGE on the examples that decided.
-
-    It is found by climbing from a likely size.
-    """
-    sizes = np.minimum([len(example.abstract) for example in examples], _LONGEST)
-    stride = 1 + max(sizes.sum() // _TUNING_CHARACTERS, sizes @ sizes // _TUNING_SQUARES)
-    examples = [e._replace(abstract=e.abstract[:_LONGEST].rstrip()) for e in examples[::stride]]
-    rouge = Rouge([[example.abstract] for example in examples])
-
-    @functools.cache
-    def figures(lead: Lead) -> dict[str, float]:
-        return rouge.score([lead(example.article) for example in examples]).f1()
-
-    def score(lead: Lead) -> float:
-        return figures(lead)["rougeL"]
-
-    usual = max(1, int(np.median([len(_WORD.findall(e.abstract)) for e in examples])))
-    best = max(_climb(Lead(usual, "word"), score), _climb(Lead(1, "sentence"), score), key=score)
-    return best, figures(best)
-
-
-def _climb(lead: Lead, score: Callable[[Lead], float]) -> Lead:
-    while True:
-        moves = (0, -1, 1, -(lead.size // 3), lead.size // 2)
-        best = max((Lead(max(1, lead.size + move), lead.unit) for move in moves), key=score)
-        if best == lead:
-            return lead
-        lead = best
+def _ngrams(words: list[str], n: int) -> list[tuple[str, ...]]:
+    return list(zip(*(words[start:] for start in range(n)), strict=False))

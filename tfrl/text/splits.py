@@ -1,6 +1,9 @@
-"""Which split a file belongs to by its name and folder, and which layouts leave that unclear.
+"""Assigns data to the train, valid and test splits: files by their names, and examples by a hash.
 
-Holding out validation and test data by a hash, so that edits do not reshuffle a corpus.
+`marked_splits` reads the splits from names. On top of it, `assign_splits` serves the summarizer and
+the graphs, and `files_by_split` the applications. Both refuse a layout in which held-out data might
+be trained on. `split_by_hash` and `hold_out` make the splits that no file gives, in such a way that
+editing a corpus does not reshuffle it.
 """
 
 import collections
@@ -30,6 +33,12 @@ _NEUTRAL_WORDS |= {"all", "full", "final", "clean", "cleaned", "new", "my", "sma
 _TITLE_WORDS = {"the", "an", "and", "on", "from", "with", "without"}
 _EVAL_WORDS = {"eval", "evaluation"}
 _VERSION = re.compile(r"v\d{1,3}(\.\d+)*|\d{1,3}(\.\d+)+", re.IGNORECASE)
+# Notes, word lists and code, which often lie beside a corpus.
+_NOT_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|vocab|vocabulary)(\.\w+)*|.*\.(py|ipynb|sh|log)"
+)
+_VERSION_FOLDER = re.compile(r"v\d+|v?\d+(\.\d+)+")
+_VERSION_1_NAMES = {"train", "training", "valid", "validation", "val", "dev", "test", "testing"}
 
 
 def split_of(name: str) -> str:
@@ -58,7 +67,7 @@ def marked_splits(files: Iterable[Path]) -> dict[Path, str]:
     So `the-night-train.txt` among other stories marks none. A file's own name comes first, then its
     folders from the inside out. The folder that holds all the files marks nothing.
     """
-    parts = _parts(files)
+    parts = _relative_parts(files)
     of_file = _marks({file.name for file in parts})
     of_folder = _marks({name for names in parts.values() for name in names[:-1]})
     marks = {}
@@ -75,18 +84,13 @@ def _marks(names: set[str]) -> dict[str, str]:
     splits_of_subject = collections.defaultdict(set)
     for name in names:
         splits_of_subject[subjects[name]].add(mentioned[name])
-    marked = {
-        name
-        for name in names
-        if mentioned[name]
-        and (
-            _is_plain(name)
-            or len(splits_of_subject[subjects[name]]) > 1
-            or _leading_split(name) == "train"
-        )
-    }
     if all(mentioned.values()):
         return mentioned
+    marked = set()
+    for name in filter(mentioned.get, names):
+        has_counterpart = len(splits_of_subject[subjects[name]]) > 1
+        if _is_plain(name) or has_counterpart or _leading_split(name) == "train":
+            marked.add(name)
     if marked:
         marked |= {n for n in names if _leading_split(n) or _TITLE_WORDS.isdisjoint(subjects[n])}
     return {name: mentioned[name] if name in marked else "" for name in names}
@@ -120,10 +124,10 @@ def assign_splits(files: Sequence[Path]) -> dict[Path, str]:
     Either every file gets a split or none does. Files without a mark are training data if only
     held-out files have one, and `eval` is the test split if another file is the validation split.
     """
-    splits, parts = marked_splits(files), _parts(files)
+    splits, parts = marked_splits(files), _relative_parts(files)
     _check_versions(parts)
     _check_copies(parts, splits)
-    check_training_names(splits)
+    _check_training_names(splits)
 
     unmarked = [file for file in files if not splits[file]]
     if training := next((file for file in files if splits[file] == "train"), None):
@@ -140,7 +144,7 @@ def assign_splits(files: Sequence[Path]) -> dict[Path, str]:
 
 def with_eval_resolved(splits: Mapping[Path, str]) -> dict[Path, str]:
     """Returns the splits with `eval` as the test, if another name gives the validation split."""
-    parts = _parts(splits)
+    parts = _relative_parts(splits)
     valid = [file for file, split in splits.items() if split == "valid"]
     evals = [f for f in valid if _EVAL_WORDS.intersection(_words(_marking(parts[f])[0]))]
     if not evals or len(evals) == len(valid):
@@ -153,22 +157,22 @@ def with_eval_resolved(splits: Mapping[Path, str]) -> dict[Path, str]:
     return {**splits, **dict.fromkeys(evals, "test")}
 
 
-def is_plainly_marked(splits: Mapping[Path, str], split: str) -> bool:
+def _is_plainly_marked(splits: Mapping[Path, str], split: str) -> bool:
     """Tells whether each file of a split has it from a name like `train.txt` or `train_data/`."""
     return all(
         any(split_of(name) == split and _is_plain(name) for name in names)
-        for file, names in _parts(splits).items()
+        for file, names in _relative_parts(splits).items()
         if splits[file] == split
     )
 
 
-def _parts(files: Iterable[Path]) -> dict[Path, tuple[str, ...]]:
+def _relative_parts(files: Iterable[Path]) -> dict[Path, tuple[str, ...]]:
     """Returns each file's folders and name, below the folder that holds all the files."""
-    places = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
-    if not places:
+    absolute = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
+    if not absolute:
         return {}
-    depth = len(Path(os.path.commonpath({place.parent for place in places.values()})).parts)
-    return {file: place.parts[depth:] for file, place in places.items()}
+    depth = len(Path(os.path.commonpath({path.parent for path in absolute.values()})).parts)
+    return {file: path.parts[depth:] for file, path in absolute.items()}
 
 
 def _marking(parts: tuple[str, ...]) -> tuple[str, ...]:
@@ -181,10 +185,8 @@ def _check_versions(parts: dict[Path, tuple[str, ...]]) -> None:
     first: dict[tuple[str, ...], str] = {}
     for file, names in parts.items():
         for depth, name in enumerate(names[:-1]):
-            if (
-                _VERSION.fullmatch(name)
-                and (other := first.setdefault(names[:depth], name)) != name
-            ):
+            other = first.setdefault(names[:depth], name) if _VERSION.fullmatch(name) else name
+            if other != name:
                 folder = file.absolute().parents[len(names) - depth - 2]
                 raise InputError(
                     f"{folder.with_name(other)} and {folder} look like two versions of the same"
@@ -207,9 +209,9 @@ def _check_copies(parts: dict[Path, tuple[str, ...]], splits: dict[Path, str]) -
             )
 
 
-def check_training_names(splits: Mapping[Path, str]) -> None:
+def _check_training_names(splits: Mapping[Path, str]) -> None:
     """Refuses a file that would train although its name or a folder's may mean otherwise."""
-    for file, names in _parts(splits).items():
+    for file, names in _relative_parts(splits).items():
         for name in names if splits[file] in ("", "train") else ():
             if split_of(name) in ("", "train") or "train" in _words(name):
                 continue
@@ -225,6 +227,87 @@ def check_training_names(splits: Mapping[Path, str]) -> None:
 def _is_story_title(name: str) -> bool:
     """Tells whether a name is like `the-acid-test.txt`."""
     return suffix(Path(name)) == ".txt" and _words(name)[0] == "the" and len(_subject(name)) > 1
+
+
+def input_files(pattern: str, is_data: Callable[[Path], bool] = Path.is_file) -> list[Path]:
+    """Returns the files of a path or a glob, and logs those that it leaves out.
+
+    A folder gives its own files and those in subfolders that are named after a split, if `is_data`
+    accepts them. Files like `README` and `vocab.txt` are left out, unless there are no others.
+    """
+    files, left_out = [], []
+    for match in expand_glob(pattern):
+        if not match.is_dir():
+            files.append(match)
+            continue
+        inside = visible_files(match, False)
+        for folder in sorted(x for x in match.iterdir() if x.is_dir() and x.name[0] != "."):
+            if split_of(folder.name):
+                inside += visible_files(folder, True)
+            else:
+                left_out.append(folder)
+        for file in inside:
+            (files if is_data(file) else left_out).append(file)
+    if data := [file for file in files if not _NOT_DATA.fullmatch(file.name)]:
+        left_out += [file for file in files if _NOT_DATA.fullmatch(file.name)]
+    if left_out:
+        _log.warning("Not read: %s. To read more, give a glob in quotes.", format_paths(left_out))
+    return data or files
+
+
+def files_by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
+    """Divides files among the splits that their names mark, and logs the result.
+
+    The result always has "train". Files that mark no split are the training data if no file is
+    marked as that. They are left out beside held-out files and a plain name like `train.txt`, since
+    a file like `all.txt` holds the others again.
+
+    Raises:
+        InputError: If the names do not tell which files may be trained on.
+    """
+    _refuse_versions(files)
+    marks = with_eval_resolved(marked_splits(files))
+    _check_training_names(marks)
+    present = [split for split in SPLITS if split in marks.values()]
+    splits = {split: [file for file in files if marks[file] == split] for split in present}
+    unmarked = [file for file in files if not marks[file]]
+    if "train" not in splits and not unmarked:
+        if len(splits) > 1:
+            names = format_paths(files)
+            raise InputError(f"{names}: all are named as held-out data. Add the training files.")
+        splits = {"train": list(files)}  # With nothing beside it, `test.txt` is just data.
+    elif "train" not in splits:
+        splits = {"train": unmarked, **splits}
+    elif unmarked and (len(splits) == 1 or not _is_plainly_marked(marks, "train")):
+        raise InputError(
+            f"{format_paths(unmarked)} may be more training data, or held out from"
+            f" {format_paths(splits['train'])}. Put train, valid or test in each name, or give"
+            " only the files to use."
+        )
+    elif unmarked:
+        _log.warning(
+            "Not read: %s. Beside named splits, a file needs train, valid or test in its name.",
+            format_paths(unmarked),
+        )
+    for split, paths in splits.items():
+        _log.info("Files for %s: %s.", split, format_paths(paths))
+    return splits
+
+
+def version_1_split_of(name: str) -> str:
+    """Returns the split that a name gave in runs of split version 1, which keep their split."""
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _VERSION_1_NAMES]
+    return _SPLIT_OF_NAME[words[-1]] if words else ""
+
+
+def _refuse_versions(files: Sequence[Path]) -> None:
+    """Refuses files of one name in folders like `1.0.0` and `2.0.0`."""
+    first: dict[tuple[str, ...], Path] = {}
+    for file in files:
+        folders = ("" if _VERSION_FOLDER.fullmatch(name) else name for name in file.parent.parts)
+        other = first.setdefault((*folders, file.name), file)
+        if other != file:
+            raise InputError(f"{other} and {file} are versions of one corpus. Give one folder.")
 
 
 def hash_position(key: str, seed: int) -> float:
@@ -319,95 +402,3 @@ def _linked_keys(examples: list[Example]) -> list[str]:
             first, second = sorted((root(f"group:{example.group}"), root(article)))
             parents[second] = first
     return [root(article) for article in articles]
-
-
-# Notes, word lists and code, which often lie beside a corpus.
-_NOT_DATA = re.compile(
-    r"(?i)(readme|licen[cs]e|copying|vocab|vocabulary)(\.\w+)*|.*\.(py|ipynb|sh|log)"
-)
-_VERSION_FOLDER = re.compile(r"v\d+|v?\d+(\.\d+)+")
-_VERSION_1_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def input_files(pattern: str, is_data: Callable[[Path], bool] = Path.is_file) -> list[Path]:
-    """Returns the files of a path or a glob, and logs those that it leaves out.
-
-    A folder gives its own files and those in subfolders that are named after a split, if `is_data`
-    accepts them. Files like `README` and `vocab.txt` are left out, unless there are no others.
-    """
-    files, left_out = [], []
-    for match in expand_glob(pattern):
-        if not match.is_dir():
-            files.append(match)
-            continue
-        inside = visible_files(match, False)
-        for folder in sorted(x for x in match.iterdir() if x.is_dir() and x.name[0] != "."):
-            if split_of(folder.name):
-                inside += visible_files(folder, True)
-            else:
-                left_out.append(folder)
-        for file in inside:
-            (files if is_data(file) else left_out).append(file)
-    if data := [file for file in files if not _NOT_DATA.fullmatch(file.name)]:
-        left_out += [file for file in files if _NOT_DATA.fullmatch(file.name)]
-    if left_out:
-        _log.warning("Not read: %s. To read more, give a glob in quotes.", format_paths(left_out))
-    return data or files
-
-
-def files_by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
-    """Divides files among the splits that their names mark, and logs the result.
-
-    The result always has "train". Files that mark no split are the training data if no file is
-    marked as that. They are left out beside held-out files and a plain name like `train.txt`, since
-    a file like `all.txt` holds the others again.
-
-    Raises:
-        InputError: If the names do not tell which files may be trained on.
-    """
-    _refuse_versions(files)
-    marks = with_eval_resolved(marked_splits(files))
-    check_training_names(marks)
-    splits = {name: some for name in SPLITS if (some := [f for f in files if marks[f] == name])}
-    unmarked = [file for file in files if not marks[file]]
-    if "train" not in splits and not unmarked:
-        if len(splits) > 1:
-            raise InputError(
-                f"{format_paths(files)}: all are named as held-out data. Add the training files."
-            )
-        splits = {"train": list(files)}  # With nothing beside it, `test.txt` is just data.
-    elif "train" not in splits:
-        splits = {"train": unmarked, **splits}
-    elif unmarked and (len(splits) == 1 or not is_plainly_marked(marks, "train")):
-        raise InputError(
-            f"{format_paths(unmarked)} may be more training data, or held out from"
-            f" {format_paths(splits['train'])}. Put train, valid or test in each name, or give"
-            " only the files to use."
-        )
-    elif unmarked:
-        _log.warning(
-            "Not read: %s. Beside named splits, a file needs train, valid or test in its name.",
-            format_paths(unmarked),
-        )
-    for name, some in splits.items():
-        _log.info("Files for %s: %s.", name, format_paths(some))
-    return splits
-
-
-def version_1_split_of(name: str) -> str:
-    """Returns the split that a name gave in runs of split version 1, which keep their split."""
-    named = [_VERSION_1_NAMES.get(word) for word in re.findall("[a-z]+", name.lower())]
-    return next(filter(None, reversed(named)), "")
-
-
-def _refuse_versions(files: Sequence[Path]) -> None:
-    """Refuses files of one name in folders like `1.0.0` and `2.0.0`."""
-    first: dict[tuple[str, ...], Path] = {}
-    for file in files:
-        folders = ("" if _VERSION_FOLDER.fullmatch(name) else name for name in file.parent.parts)
-        if (other := first.setdefault((*folders, file.name), file)) != file:
-            raise InputError(f"{other} and {file} are versions of one corpus. Give one folder.")

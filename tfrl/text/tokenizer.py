@@ -1,13 +1,12 @@
-"""Text to pieces, in core TensorFlow string ops, so that a SavedModel can do the same.
+"""Turns text into pieces, and pieces into ids, with core TensorFlow ops that a SavedModel can run.
 
 A *piece* is a token as it was written, with the white space before it. Its *word* is the token in
 lower case. Pieces therefore keep what is needed to restore case and spacing.
 
-How a token was written, which its lower-cased id does not tell.
+Ids are *extended*, as in See et al. (2017, section 2.2): after the vocabulary's V ids, an article's
+unknown words get V, V + 1, ... in order of first appearance, so that they can be copied.
 
-Pieces to extended ids, in core TensorFlow ops.
-
-An article's unknown words get the ids V, V + 1, ... in order of first appearance.
+In shapes, B is the batch, S the articles' width and T the summaries' width.
 """
 
 import unicodedata
@@ -37,71 +36,80 @@ _TOKEN = "|".join(
     ]
 )
 _BLANK = r"[^\P{Cc}\n]|[^\P{Z} ]|[\x{200B}\x{FEFF}]"
-_CUT = "\x01"  # A control character, so `_BLANK` has removed it from the text.
-
-
-def split(texts: tf.Tensor) -> tf.RaggedTensor:
-    """texts: valid UTF-8 [B] -> pieces [B, None]."""
-    texts = tf.strings.regex_replace(texts, _BLANK, " ")
-    marked = tf.strings.regex_replace(texts, rf"[ \n]*(?:{_TOKEN})", rf"\0{_CUT}")
-    return tf.strings.split(marked, _CUT)[:, :-1]
-
-
-def words(pieces: tf.Tensor, pretokenized: bool = False) -> tf.Tensor:
-    """Text that came tokenized keeps its case, as its vocabulary does."""
-    tokens = tf.strings.strip(pieces)
-    return tokens if pretokenized else tf.strings.lower(tokens, encoding="utf-8")
-
-
-# Of a whole piece. None holds inside a line of plain lower-case tokens.
-_PATTERNS = {
+_SEPARATOR = "\x01"  # A control character, so `_BLANK` has removed it from the text.
+# Each must match a whole piece. None matches inside a line of plain lower-case tokens.
+_SPELLING_PATTERNS = {
     "capital": r"\s*\p{Lu}.*",
     "inner capital": r".*\S\p{Lu}.*",
     "digit": r".*\p{Nd}.*",
     "starts a line": r".*\n.*",
     "attached": r"\S.*",
 }
-NUM_SPELLING_FEATURES = len(_PATTERNS)
+NUM_SPELLING_FEATURES = len(_SPELLING_PATTERNS)
+_PIECES = tf.TensorSpec([None, None], tf.string)
+_NOT_FOUND = -1
+
+
+def split(texts: tf.Tensor) -> tf.RaggedTensor:
+    """Splits texts [B], which must be valid UTF-8, into pieces [B, None]."""
+    texts = tf.strings.regex_replace(texts, _BLANK, " ")
+    marked = tf.strings.regex_replace(texts, rf"[ \n]*(?:{_TOKEN})", rf"\0{_SEPARATOR}")
+    return tf.strings.split(marked, _SEPARATOR)[:, :-1]
+
+
+def words(pieces: tf.Tensor, pretokenized: bool = False) -> tf.Tensor:
+    """Returns each piece's word. Pretokenized text keeps its case, as its vocabulary does."""
+    tokens = tf.strings.strip(pieces)
+    return tokens if pretokenized else tf.strings.lower(tokens, encoding="utf-8")
 
 
 def spellings(pieces: tf.Tensor, pretokenized: bool) -> tf.Tensor:
-    """pieces [B, S] -> bool [B, S, NUM_SPELLING_FEATURES]."""
-    distinct, places = tf.unique(tf.reshape(pieces, [-1]))
+    """Returns features of how each piece [B, S] is written, bool [B, S, NUM_SPELLING_FEATURES].
+
+    They tell the encoder what the lower-cased ids do not. Pretokenized text has lost its spaces, so
+    each of its tokens counts as following a space.
+    """
+    distinct, inverse = tf.unique(tf.reshape(pieces, [-1]))
     distinct = " " + distinct if pretokenized else distinct
-    traits = [tf.strings.regex_full_match(distinct, f"(?s){x}") for x in _PATTERNS.values()]
-    return tf.gather(tf.stack(traits, -1), tf.reshape(places, tf.shape(pieces)))
-
-
-_PIECES = tf.TensorSpec([None, None], tf.string)
-_UNKNOWN = -1
+    patterns = _SPELLING_PATTERNS.values()
+    features = [tf.strings.regex_full_match(distinct, f"(?s){pattern}") for pattern in patterns]
+    return tf.gather(tf.stack(features, -1), tf.reshape(inverse, tf.shape(pieces)))
 
 
 class Batch(NamedTuple):
-    source: tf.Tensor  # [B, S]
+    """A batch of articles and their summaries as extended ids, in int32."""
+
+    source: tf.Tensor  # [B, S] the article, then PAD.
     target: tf.Tensor  # [B, T] the summary, then STOP if there is room, then PAD.
     spellings: tf.Tensor  # bool [B, S, NUM_SPELLING_FEATURES] of the source.
 
 
 class Encoder(tf.Module):
+    """Maps the pieces of articles and their summaries to a `Batch` of extended ids."""
+
     def __init__(self, vocabulary: Vocabulary, pretokenized: bool = False) -> None:
         super().__init__()
         self._size = len(vocabulary)
         self._pretokenized = pretokenized
         ids = {word: i for i, word in enumerate(vocabulary.words)}
-        ids |= dict.fromkeys(SPECIAL_WORDS, UNK)  # In a text they are no commands.
+        ids |= dict.fromkeys(SPECIAL_WORDS, UNK)  # A text cannot inject a special token.
         for word in vocabulary.counts:
             # TensorFlow cannot compose accents, and a given vocabulary may have capitals.
             ids.setdefault(unicodedata.normalize("NFD", word), ids[word])
             if not pretokenized:
                 ids.setdefault(word.lower(), ids[word])
-        self._ids = lookup_table({**ids, "": PAD}, _UNKNOWN)
+        self._ids = lookup_table({**ids, "": PAD}, _NOT_FOUND)
 
     @tf.function(input_signature=[_PIECES, _PIECES], autograph=False)
     def __call__(self, articles: tf.Tensor, abstracts: tf.Tensor) -> Batch:
-        """articles: pieces [B, S]; abstracts: pieces [B, T]; both padded with ""."""
-        folded = words(tf.concat([articles, abstracts], 1), self._pretokenized)
-        ids = self._ids.lookup(folded)
-        ids = tf.where(ids == _UNKNOWN, self._size + _rank(folded, ids == _UNKNOWN), ids)
+        """Encodes pieces of articles [B, S] and of summaries [B, T], both padded with "".
+
+        A summary's word that neither the vocabulary nor its article has becomes UNK.
+        """
+        all_words = words(tf.concat([articles, abstracts], 1), self._pretokenized)
+        ids = self._ids.lookup(all_words)
+        is_oov = ids == _NOT_FOUND
+        ids = tf.where(is_oov, self._size + _oov_ranks(all_words, is_oov), ids)
         source, target = tf.split(ids, [tf.shape(articles)[1], -1], axis=1)
         last_copyable = tf.maximum(tf.reduce_max(source, 1, keepdims=True), self._size - 1)
         target = tf.where(target > last_copyable, UNK, target)
@@ -111,16 +119,17 @@ class Encoder(tf.Module):
 
 
 def lookup_table(mapping: Mapping[str, int], default: int) -> tf.lookup.StaticHashTable:
+    """Returns a table from strings to int32 that a SavedModel can hold."""
     mapping = mapping or {"": default}  # TensorFlow refuses an empty table.
     initializer = tf.lookup.KeyValueTensorInitializer(list(mapping), list(mapping.values()))
     return tf.lookup.StaticHashTable(initializer, default)
 
 
-def _rank(words: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
-    """Number each row's distinct `counted` words from 0, by first appearance. [B, S] -> [B, S]."""
-    places = tf.where(counted)
-    rows = places[:, 0]
-    word = tf.unique(tf.gather_nd(words, places), tf.int64).idx
-    order = tf.unique(rows * tf.size(words, tf.int64) + word).idx  # Runs on from row to row.
+def _oov_ranks(words: tf.Tensor, is_oov: tf.Tensor) -> tf.Tensor:
+    """Numbers each row's distinct unknown words from 0, by first appearance. Shapes are [B, S]."""
+    indices = tf.where(is_oov)
+    rows = indices[:, 0]
+    word = tf.unique(tf.gather_nd(words, indices), tf.int64).idx
+    order = tf.unique(rows * tf.size(words, tf.int64) + word).idx  # It counts on across rows.
     first_of_row = tf.math.unsorted_segment_min(order, rows, tf.shape(words)[0])
-    return tf.scatter_nd(places, order - tf.gather(first_of_row, rows), tf.shape(words, tf.int64))
+    return tf.scatter_nd(indices, order - tf.gather(first_of_row, rows), tf.shape(words, tf.int64))
