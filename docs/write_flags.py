@@ -4,9 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from tfrl.bin.flags import module_of
-from tfrl.bin.help import FlagHelp, flag_groups
-from tfrl.bin.main import COMMANDS
+from tfrl.bin.main import COMMANDS, FlagHelp, flag_groups, module_of
 
 _INTRODUCTION = """# Commands and flags
 

@@ -25,8 +25,7 @@ from tfrl.flags import FlagParser
 from tfrl.rules.config import AnswerConfig, TripleOptions
 from tfrl.summarizer.config import MEMORY_ADVICE, ModelChoice, TrainingJob, TrainOptions
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import Example
-from tfrl.text.patterns import clean_text
+from tfrl.text.examples import Example, clean_text
 from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
 from tfrl.training.metrics import logging_to_stderr
 from tfrl.training.processes import child, stop_requests

@@ -2,13 +2,13 @@
 
 The flags are the fields of a `Settings` class. A recipe is a file of flags that `--config` names,
 either by its path or as one of those in `configs/COMMAND/`. A flag that is given directly overrides
-a `--flagfile`, which overrides the recipe.
+a `--flagfile`, which overrides the recipe. `flags_for_mode` checks the result against a --mode.
 """
 
 import dataclasses
 import importlib.resources
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from absl import flags
 from tfrl.errors import InputError
 from tfrl.files.reading import read_text
 from tfrl.settings import Declaration, Settings
+from tfrl.training.run_dir import RunDir, is_same_value
 
 _VALUE_PARSERS = {
     bool: flags.BooleanParser(),
@@ -171,6 +172,49 @@ def require(**values: str) -> None:
     for name, value in values.items():
         if not value:
             raise InputError(f"--{name} is required.")
+
+
+def flags_for_mode(
+    given: Given,
+    mode: str,
+    modes: Mapping[str, Collection[str]],
+    folder: Path,
+    meant: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Returns the given flags that `mode` uses, and refuses any that it would ignore.
+
+    A recipe may hold the flags of all modes. A training flag may also repeat the run's own value,
+    so that a mode can be added to the command that trained the run.
+
+    Args:
+        given: The command line.
+        mode: The mode that it asks for.
+        modes: The flags that each mode uses. A flag that none of them lists belongs to all.
+        folder: The run's folder.
+        meant: For a flag that is easily mistaken for one of this mode's, the name of that one.
+    """
+    used, meant = {}, meant or {}
+    for name, value in given.values.items():
+        owners = [other for other, names in modes.items() if name in names]
+        if not owners or mode in owners:
+            used[name] = value
+        elif name not in given.only_in_recipe:
+            message = (
+                f"--mode={mode} does not use --{name}: for that flag you need"
+                f" --mode={' or --mode='.join(owners)}."
+            )
+            if name in meant and meant[name] not in given.values:
+                raise InputError(f"{message} Did you mean --{meant[name]}?")
+            is_trained = "train" in owners and (folder / "settings.json").exists()
+            stored = RunDir.open(folder).stored_flags() if is_trained else {}
+            if name not in stored:
+                raise InputError(f"{message} Change the mode, or leave the flag out.")
+            if not is_same_value(stored[name], value):
+                raise InputError(
+                    f"{message} The run's {name} is {stored[name]}, not {value}. Change the mode,"
+                    " or leave the flag out."
+                )
+    return used
 
 
 class _RecordingFlag(flags.Flag):

@@ -35,8 +35,7 @@ from tfrl.summarizer.decoding import beam_search
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer, mean_over_tokens
-from tfrl.text.examples import Example
-from tfrl.text.patterns import clean_text
+from tfrl.text.examples import Example, clean_text
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import CheckpointManager, by_path
 from tfrl.training.distribute import compiled

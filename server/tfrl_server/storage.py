@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from tfrl.critic.types import Episodes, pack_episodes, unpack_episodes
-from tfrl.files.appending import RecordWriter, read_records
 from tfrl.files.documents import Damaged, Format
+from tfrl.files.writing import RecordWriter, read_records
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 

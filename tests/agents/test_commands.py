@@ -12,7 +12,7 @@ from tests.agents.toys import named
 from tests.support import logged, run
 from tfrl.agents import config as configs
 from tfrl.agents.dqn import DQN
-from tfrl.bin import flags
+from tfrl.bin.main import parser_of
 from tfrl.flags import recipes_of
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -119,14 +119,14 @@ def test_an_environment_brings_its_recipe_unless_one_is_given(tfrl):
         assert tfrl("dqn", **more).json["return"] == -5
         return json.loads(Path("runs", name, "settings.json").read_text())["flags"]
 
-    assert stored("own")["bsize"] == flags.shipped_recipe("dqn", "acrobot")["bsize"] != 32
+    assert stored("own")["bsize"] == parser_of("dqn").read_recipe("acrobot")["bsize"] != 32
     assert stored("given", config="minimal")["bsize"] == 32
 
 
 @pytest.mark.parametrize("kind", [configs.DQNConfig, configs.PPOConfig, configs.ImpalaConfig])
 def test_every_recipe_is_valid(kind):
     command = kind.__name__.removesuffix("Config").lower()
-    recipes = [flags.shipped_recipe(command, name) for name in recipes_of(command)]
+    recipes = [parser_of(command).read_recipe(name) for name in recipes_of(command)]
     assert recipes
     assert all(kind.from_flat(recipe).flat().items() >= recipe.items() for recipe in recipes)
 

@@ -20,7 +20,7 @@ from tfrl.applications.evolution.tasks import (
     read_benchmark,
 )
 from tfrl.applications.evolution.train import RUN_KIND, train
-from tfrl.bin.flags import shipped_recipe
+from tfrl.bin.main import parser_of
 from tfrl.errors import Interrupted
 from tfrl.training.run_dir import RunDir
 
@@ -215,7 +215,7 @@ def test_a_run_that_stops_after_every_generation_equals_an_undisturbed_one():
 
 
 def test_the_originals_benchmark_ships_and_its_own_format_is_read():
-    shipped = read_benchmark(EvolutionConfig.from_flat(shipped_recipe("evolve", "original")))
+    shipped = read_benchmark(EvolutionConfig.from_flat(parser_of("evolve").read_recipe("original")))
     assert (len(shipped.instances), shipped.seeds) == (40, list(range(1, 21)))
     load_task(TaskSpec("k", "ALE/Freeway-v5", 2), 200, "")  # Registers the games.
     for first, second in shipped.instances.values():

@@ -12,7 +12,7 @@ import pytest
 
 from tests.applications.tiny import FLAGS, LENGTH, tagged_text
 from tests.support import Process, run, wait_until
-from tfrl.bin.flags import module_of, shipped_recipe
+from tfrl.bin.main import module_of, parser_of
 from tfrl.errors import Error
 from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.processes import workers
@@ -39,7 +39,7 @@ def test_a_missing_extra_is_named(tfrl, monkeypatch, command, module):
 def test_every_recipe_is_valid(command):
     module = module_of(command)
     folder = importlib.resources.files("tfrl.configs") / command.replace("-", "_")
-    recipes = [shipped_recipe(command, path.stem) for path in Path(folder).glob("*.cfg")]
+    recipes = [parser_of(command).read_recipe(path.stem) for path in Path(folder).glob("*.cfg")]
     assert len({module.Options.from_flat(recipe) for recipe in recipes}) == len(recipes) >= 3
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from tests.support import Process, logged, read_jsonl, record, serving, toy_pairs
-from tfrl.bin import flags, run_summarization
+from tfrl.bin import run_summarization
+from tfrl.bin.main import parser_of
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.training.checkpoints import CheckpointManager
@@ -47,7 +48,7 @@ RECIPES = {
 
 
 def translated(*arguments):
-    given = flags.parser_of("run-summarization").parse(list(arguments)).values
+    given = parser_of("run-summarization").parse(list(arguments)).values
     options = run_summarization.Options.from_flat(run_summarization.DEFAULTS | given)
     return run_summarization.command_flags(options, given)
 

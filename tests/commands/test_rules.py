@@ -13,7 +13,7 @@ import pytest
 
 from tests.rules.graphs import QUICK, planted, scored_triples, write, write_folder
 from tests.support import Process, run
-from tfrl.bin import flags
+from tfrl.bin.main import parser_of
 from tfrl.rules.config import RunConfig
 from tfrl.rules.reasoner import Reasoner
 
@@ -423,5 +423,5 @@ def test_a_model_is_one_file_and_damage_to_it_is_named(tfrl, trained, tmp_path):
 
 
 def test_the_original_recipe_is_the_default():
-    given = flags.parser_of("neural-lp").parse(["--config=original"])
+    given = parser_of("neural-lp").parse(["--config=original"])
     assert RunConfig.from_flat(given.values) == RunConfig()

@@ -5,8 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tfrl.bin import flags
-from tfrl.bin.main import COMMANDS
+from tfrl.bin.main import COMMANDS, module_of, parser_of
 from tfrl.errors import InputError
 from tfrl.flags import FlagParser
 from tfrl.summarizer import defaults
@@ -42,7 +41,7 @@ def listed_flags(text):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_shows_the_common_flags_and_helpfull_every_flag(tfrl, name):
-    command = flags.module_of(name)
+    command = module_of(name)
     every = {*command.Options().flat(), "json"}
     if hasattr(command, "DEFAULT_RECIPE"):
         every.add("config")
@@ -154,7 +153,7 @@ def test_bad_usage_exits_2_with_its_cause_and_writes_nothing(
 
 
 def configured(*arguments):
-    return RunConfig.from_flat(flags.parser_of("train").parse(list(arguments)).values)
+    return RunConfig.from_flat(parser_of("train").parse(list(arguments)).values)
 
 
 def test_the_small_recipe_is_the_default():
@@ -172,13 +171,13 @@ def test_the_command_line_overrides_a_recipe_in_any_order(tmp_path):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_refuses_two_values_unless_it_is_meant_to_repeat(name):
-    for flag in flags.parser_of(name).declarations():
+    for flag in parser_of(name).declarations():
         twice = [f"--{flag.name}=1", f"--{flag.name}=0"]
         if flag.kind is tuple:
-            assert flags.parser_of(name).parse(twice).values[flag.name] == ("1", "0")
+            assert parser_of(name).parse(twice).values[flag.name] == ("1", "0")
         else:
             with pytest.raises(InputError, match=f"--{flag.name} is given twice"):
-                flags.parser_of(name).parse(twice)
+                parser_of(name).parse(twice)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.critic import toy
 from tests.support import TINY, run, serving, toy_pairs, write_jsonl
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.pairing import connect
-from tfrl.files.appending import ResumableOutput
+from tfrl.files.writing import ResumableOutput
 
 ARTICLE = "Later again, we saw Zork buy eggs."
 SPLITTING_RUNS = {

@@ -6,8 +6,7 @@ import inspect
 from pathlib import Path
 
 import tfrl
-from tfrl.bin import flags
-from tfrl.bin.main import COMMANDS
+from tfrl.bin.main import COMMANDS, module_of, parser_of
 from tfrl.flags import recipes_of
 from tfrl.protos.critic.v1 import critic_pb2
 from tfrl.protos.impala.v1 import impala_pb2
@@ -62,8 +61,8 @@ def _parameters(name, function):
 
 def _flags():
     for name in COMMANDS:
-        command = flags.module_of(name)
-        for flag in flags.parser_of(name).declarations():
+        command = module_of(name)
+        for flag in parser_of(name).declarations():
             yield f"flag {name} --{flag.name} {flag.kind.__name__}"
         if hasattr(command, "DEFAULT_RECIPE"):
             yield from (f"flag {name} --config={recipe}" for recipe in recipes_of(name))

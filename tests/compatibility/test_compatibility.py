@@ -15,8 +15,8 @@ from tests.compatibility.store import ARTICLE
 from tests.critic.serving import served
 from tests.support import serving
 from tfrl.critic.pairing import remote_critic
-from tfrl.files.appending import ResumableOutput
 from tfrl.files.documents import Format
+from tfrl.files.writing import ResumableOutput
 from tfrl.summarizer.inference import SummaryResult
 from tfrl.training import checkpoints
 

@@ -33,14 +33,15 @@ from tfrl.applications.language_model.config import LanguageModelConfig
 from tfrl.applications.recursive_learner.config import RecursiveLearnerConfig
 from tfrl.applications.recursive_learner.data import load_splits
 from tfrl.applications.text_games.data import read_metadata
-from tfrl.bin import flags, train
+from tfrl.bin import train
+from tfrl.bin.main import parser_of
 from tfrl.critic import types
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.local_server import own_critic_id
 from tfrl.critic.pairing import remote_critic
 from tfrl.errors import InputError
-from tfrl.files.appending import saved_results
 from tfrl.files.reading import FileOptions
+from tfrl.files.writing import saved_results
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
@@ -53,7 +54,7 @@ from tfrl.summarizer.inference import SummaryResult
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Orthography
-from tfrl.text.patterns import is_blank
+from tfrl.text.examples import is_blank
 from tfrl.text.sources import find_sources, read_pairs
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
@@ -163,7 +164,7 @@ def tokens(path):
 
 
 def recipe(path):
-    train.Options.from_flat(flags.parser_of("train").parse([f"--config={path}"]).values)
+    train.Options.from_flat(parser_of("train").parse([f"--config={path}"]).values)
 
 
 def message(kind, path):

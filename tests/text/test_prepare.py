@@ -8,9 +8,9 @@ import json
 import pytest
 
 from tests.support import read_jsonl, record, toy_pairs, write_jsonl
+from tfrl.bin.quickstart import pairs_of_file
 from tfrl.text.config import CorpusOptions
 from tfrl.text.dataset import Dataset
-from tfrl.text.docstrings import pairs_of_file
 from tfrl.text.sources import find_sources, read_pairs
 
 PAIRS = [
@@ -118,7 +118,9 @@ def test_a_nul_in_a_table_is_only_a_blank(tfrl, tmp_path):
 
 
 def test_flags_name_the_columns_and_the_encoding(tfrl, tmp_path):
-    (corpus := tmp_path / "in.csv").write_text(csv_text(("q", "a"), [("Привет всем", "Да")]), "koi8-r")
+    (corpus := tmp_path / "in.csv").write_text(
+        csv_text(("q", "a"), [("Привет всем", "Да")]), "koi8-r"
+    )
     flags = {"article_field": "Q", "abstract_field": "a", "encoding": "koi8-r"}
     assert tfrl("prepare", input=corpus, output_dir=tmp_path / "out", **flags).status == 0
     assert stored(tmp_path / "out") == [("Привет всем", "Да")]

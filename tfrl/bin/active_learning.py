@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.applications.active_learning.config import RUN_KIND, ActiveLearningConfig
-from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
 from tfrl.files.guards import check_output
 from tfrl.files.writing import write_text
-from tfrl.flags import Given, require
+from tfrl.flags import Given, flags_for_mode, require
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.imports import require_extra

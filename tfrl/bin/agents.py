@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfrl.agents.config import AgentConfig
-from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.errors import InputError
-from tfrl.flags import Given
+from tfrl.flags import FlagParser, Given, flags_for_mode, recipes_of
 from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import CPU, start_tensorflow
@@ -71,7 +70,7 @@ def run_agent(
         if options.mode == "eval":
             config = run.load_config(type(parsed), flags)
         else:
-            recipe = {} if run.is_resumed or given.recipe else _recipe_for(command, parsed.env)
+            recipe = {} if run.is_resumed or given.recipe else _recipe_for(command, parsed)
             config = run.resolve(type(parsed), flags, recipe)
         if ":" in config.env and "env" not in given.values:
             raise InputError(
@@ -90,10 +89,10 @@ def run_agent(
     return metrics | {"run_dir": str(run.path)}
 
 
-def _recipe_for(command: str, env: str) -> dict[str, Any]:
-    """Returns the flags of the shipped recipe that is named like `env`, if there is one."""
-    name = env.partition("-")[0].lower()
-    recipe = shipped_recipe(command, name)
-    if recipe:
-        _log.info("Using --config=%s.", name)
-    return recipe
+def _recipe_for(command: str, config: AgentConfig) -> dict[str, Any]:
+    """Returns the flags of the shipped recipe that is named like --env, if there is one."""
+    name = config.env.partition("-")[0].lower()
+    if name not in recipes_of(command):
+        return {}
+    _log.info("Using --config=%s.", name)
+    return FlagParser(command, type(config)).read_recipe(name)

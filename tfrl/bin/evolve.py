@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfrl.applications.evolution.config import COMMAND, EvolutionConfig
-from tfrl.bin.flags import flags_for_mode, shipped_recipe
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
-from tfrl.flags import Given
+from tfrl.flags import FlagParser, Given, flags_for_mode
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.imports import require_extra
@@ -100,7 +99,7 @@ def _resolve(run_dir: RunDir, given: Given) -> EvolutionConfig:
     from tfrl.applications.evolution.tasks import shipped_benchmark
 
     is_chosen = given.recipe or "benchmark" in given.values
-    defaults = {} if is_chosen else shipped_recipe(COMMAND, "classic")
+    defaults = {} if is_chosen else FlagParser(COMMAND, Options).read_recipe("classic")
     config = run_dir.resolve(EvolutionConfig, given.values, defaults)
     if shipped_benchmark(config.benchmark):
         return config

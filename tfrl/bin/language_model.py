@@ -8,8 +8,7 @@ import logging
 from typing import Any
 
 from tfrl.applications.language_model.config import COMMAND, GenerationConfig, LanguageModelConfig
-from tfrl.bin.flags import flags_for_mode
-from tfrl.flags import Given
+from tfrl.flags import Given, flags_for_mode
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests

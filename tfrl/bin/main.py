@@ -1,19 +1,31 @@
-"""The `tfrl` program, which runs a command with its flags, and turns failures into messages."""
+"""The `tfrl` program, which runs a command or prints its help, and turns failures into messages.
+
+A command is a module with a docstring, a `Settings` class named `Options` and
+`run(options, given)`, which returns what `--json` prints. It imports TensorFlow only inside `run`.
+It may also have:
+
+- `DEFAULT_RECIPE`, which says what applies without `--config`, if it takes that flag.
+- `ARGUMENTS`, which shows what it takes beside flags.
+- `DEFAULTS`, which replace the defaults that its settings declare.
+- `FROM_RUN`, the names of the flags whose defaults are a run's own settings.
+- `EXAMPLE`, a command line for its help.
+- `COMMON_FLAGS`, the names of the flags that `--help` shows, separated by spaces. Their order is
+  that of the help's groups. Without it, `--help` shows every flag.
+"""
 
 import importlib.metadata
 import io
 import json
-import logging
 import os
 import sys
-from typing import NoReturn
+import textwrap
+from types import ModuleType
+from typing import NamedTuple, NoReturn
 
-from tqdm import tqdm
-
-from tfrl.bin.flags import module_of, parser_of
-from tfrl.bin.help import help_text
 from tfrl.errors import Error, InputError, OutOfMemory, explained
+from tfrl.flags import FlagParser
 from tfrl.training.devices import memory_advice
+from tfrl.training.metrics import logging_to_stderr
 from tfrl.training.processes import stop_with_parent
 
 COMMANDS = {
@@ -44,17 +56,19 @@ COMMANDS = {
     "recursive-learner": "Learn arithmetic by composing modules, and trace its solutions.",
     "evolve": "Evolve readable programs for several Gymnasium or Atari tasks at once.",
 }
+_MEMORY_ADVICE = "Input is read whole, so give less of it at once."
+_WIDTH = 100
+_DESCRIPTION_COLUMN = 31
 
 
 def main() -> NoReturn:
     """Runs the command line, and exits with 0, with 2 for bad input or usage, or else with 1."""
     name, *arguments = sys.argv[1:] or [""]
-    _log_to_stderr(name)
     stop_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a script.
     try:
-        with memory_advice("Input is read whole, so give less of it at once."):
+        with logging_to_stderr(name), memory_advice(_MEMORY_ADVICE):
             _run(name, arguments)
         sys.stdout.flush()
     except OutOfMemory as error:
@@ -101,23 +115,74 @@ def _print_error(name: str, message: Error | str) -> None:
     print(f"{program}: {message}", file=sys.stderr, flush=True)
 
 
-class _TqdmHandler(logging.Handler):
-    """Writes log messages to stderr without breaking a progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            tqdm.write(self.format(record), file=sys.stderr)
-        except OSError:
-            self.handleError(record)
+def module_of(command: str) -> ModuleType:
+    """Imports the module of a command."""
+    return importlib.import_module(f"tfrl.bin.{command.replace('-', '_')}")
 
 
-def _log_to_stderr(name: str) -> None:
-    handler = _TqdmHandler()
-    clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # Another process's bar may be on this line.
-    layout = clear + "[%(command)s] %(message)s"
-    handler.setFormatter(logging.Formatter(layout, defaults={"command": name}))
-    for package in ("tfrl", "tfrl_server"):
-        logger = logging.getLogger(package)
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+def parser_of(command: str) -> FlagParser:
+    """Returns the parser of a command's flags."""
+    module = module_of(command)
+    default_recipe = getattr(module, "DEFAULT_RECIPE", "")
+    return FlagParser(command, module.Options, default_recipe, hasattr(module, "ARGUMENTS"))
+
+
+class FlagHelp(NamedTuple):
+    """How one flag is shown, in the help and in docs/flags.md."""
+
+    name: str
+    spelling: str
+    default: str  # Empty if there is none to show.
+    description: str
+
+
+def flag_groups(command: str) -> dict[str, list[FlagHelp]]:
+    """Returns all of a command's flags by their groups' titles, with the common groups first."""
+    module = module_of(command)
+    declarations = {flag.name: flag for flag in parser_of(command).declarations()}
+    groups: dict[str, list[FlagHelp]] = {declarations[x].group: [] for x in common_flags(command)}
+    for name, flag in declarations.items():
+        spelling = f"--[no]{name}" if flag.kind is bool else f"--{name}"
+        default = getattr(module, "DEFAULTS", {}).get(name, flag.default)
+        if name in getattr(module, "FROM_RUN", ()):
+            default = "the run's"
+        shown = FlagHelp(name, spelling, "" if default == () else str(default), flag.description)
+        groups.setdefault(flag.group, []).append(shown)
+    return groups
+
+
+def common_flags(command: str) -> list[str]:
+    """Returns the names of a command's common flags, or nothing if it singles out none."""
+    return str(getattr(module_of(command), "COMMON_FLAGS", "")).split()
+
+
+def help_text(command: str, is_full: bool) -> str:
+    """Returns a command's help: its usage, description and example, and then its flags.
+
+    Unless `is_full` is set, a command that has common flags shows only those.
+    """
+    module, common = module_of(command), common_flags(command)
+    usage = f"Usage: tfrl {command} [--flag=value ...] {getattr(module, 'ARGUMENTS', '')}"
+    sections = [usage.strip(), str(module.__doc__).strip()]
+    if hasattr(module, "EXAMPLE"):
+        sections.append(f"Example:\n{textwrap.indent(module.EXAMPLE, '  ')}")
+    hidden = 0
+    for title, flags in flag_groups(command).items():
+        shown = [flag for flag in flags if is_full or not common or flag.name in common]
+        hidden += len(flags) - len(shown)
+        if shown:
+            sections.append("\n".join([f"{title}:", *map(_entry, shown)]))
+    if hidden:
+        sections.append(f"`tfrl {command} --helpfull` shows {hidden} more flags.")
+    return "\n\n".join(sections)
+
+
+def _entry(flag: FlagHelp) -> str:
+    start = f"  {flag.spelling} ".ljust(_DESCRIPTION_COLUMN)
+    default = f" (default: {flag.default})" if flag.default else ""
+    return textwrap.fill(
+        start + flag.description + default,
+        _WIDTH,
+        subsequent_indent=" " * _DESCRIPTION_COLUMN,
+        break_on_hyphens=False,
+    )

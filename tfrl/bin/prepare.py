@@ -53,7 +53,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     ):
         print(
             f"{kind} tokens: median {tokens['p50']}, 90% from {tokens['p5']} to {tokens['p95']}."
-            f" --{flag}={getattr(lengths, flag)} cuts {truncated:.0%} of them short."
+            f" --{flag}={getattr(lengths, flag)} truncates {truncated:.0%} of them."
         )
     print(
         f"Vocabulary: {stats.vocabulary:,} words. With --vocab_size={options.vocab_size},"

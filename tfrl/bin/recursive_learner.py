@@ -11,10 +11,9 @@ from typing import Any
 
 from tfrl.applications.recursive_learner.config import RUN_KIND, RecursiveLearnerConfig
 from tfrl.applications.recursive_learner.data import LANGUAGES
-from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
 from tfrl.errors import InputError
-from tfrl.flags import Given
+from tfrl.flags import Given, flags_for_mode
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests

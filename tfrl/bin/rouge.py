@@ -19,8 +19,7 @@ from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_row
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import normalize_name
-from tfrl.text.patterns import clean_text
+from tfrl.text.examples import clean_text, normalize_name
 
 # The markers of BertSum, Pegasus and ProphetNet. `clean_text` handles the common tags.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")

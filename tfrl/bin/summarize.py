@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.files.appending import ResumableOutput, is_unfinished
 from tfrl.files.guards import check_output
 from tfrl.files.reading import FileOptions
 from tfrl.files.tables import JSON_LINES, TABLES
+from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, ModelChoice
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example
-from tfrl.text.patterns import is_blank
+from tfrl.text.examples import Example, is_blank
 from tfrl.text.sources import article_files, file_source, read_articles
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 

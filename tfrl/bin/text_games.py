@@ -10,9 +10,8 @@ from typing import Any
 import msgspec
 
 from tfrl.applications.text_games.config import RUN_KIND, TextGamesConfig
-from tfrl.bin.flags import flags_for_mode
 from tfrl.bin.tables import aligned
-from tfrl.flags import Given, require
+from tfrl.flags import Given, flags_for_mode, require
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.imports import require_extra

@@ -16,8 +16,7 @@ import msgspec
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.files.archives import ARCHIVE_ERRORS, zip_members
-from tfrl.files.reading import read_bytes
+from tfrl.files.reading import ARCHIVE_ERRORS, read_bytes, zip_members
 from tfrl.files.writing import replacing, write_text
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]

@@ -21,8 +21,14 @@ import clevercsv
 
 from tfrl.errors import InputError
 from tfrl.files import reading
-from tfrl.files.archives import zip_members
-from tfrl.files.reading import MAX_NESTING, MAX_RECORD, FileOptions, check_unpacked, suffix
+from tfrl.files.reading import (
+    MAX_NESTING,
+    MAX_RECORD,
+    FileOptions,
+    check_unpacked,
+    suffix,
+    zip_members,
+)
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")

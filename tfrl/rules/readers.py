@@ -19,8 +19,15 @@ from typing import Any, NamedTuple
 import pyoxigraph
 
 from tfrl.errors import InputError
-from tfrl.files.archives import is_collection, read_collection
-from tfrl.files.reading import MAX_NESTING, decode, read_bytes, suffix, too_deep
+from tfrl.files.reading import (
+    MAX_NESTING,
+    decode,
+    is_collection,
+    read_bytes,
+    read_collection,
+    suffix,
+    too_deep,
+)
 from tfrl.files.tables import WORKBOOK
 from tfrl.rules import columns
 from tfrl.rules.columns import check_columns, record_unit

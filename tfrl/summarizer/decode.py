@@ -25,11 +25,10 @@ from numpy.typing import NDArray
 
 from tfrl.critic.pairing import ReadOnlyCritic
 from tfrl.errors import InputError, Interrupted
-from tfrl.files import appending
 from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_links, locked
 from tfrl.files.tables import to_json_lines
-from tfrl.files.writing import write_text
+from tfrl.files.writing import append_row, complete_rows, write_rows, write_text
 from tfrl.interop import decode_outputs
 from tfrl.interop.decode_outputs import RESULTS
 from tfrl.summarizer import critic_features
@@ -344,7 +343,7 @@ class _OutputFolder:
         self._is_started = False
         self.records: list[_BatchRecord] = []
         self.summaries: list[str] = []
-        for row in appending.complete_rows(self._journal):
+        for row in complete_rows(self._journal):
             try:
                 record = msgspec.convert(row, _BatchRecord)
             except msgspec.ValidationError:
@@ -369,7 +368,7 @@ class _OutputFolder:
             **count_truncated(batch.results),
         )
         self._write_texts(record)
-        appending.append_row(self._journal, msgspec.to_builtins(record))
+        append_row(self._journal, msgspec.to_builtins(record))
         self.records.append(record)
         self.summaries += record.summaries
 
@@ -391,7 +390,7 @@ class _OutputFolder:
         for name in (RESULTS, "reference.jsonl", "decoded.jsonl"):
             (self._path / name).unlink(missing_ok=True)
         _IDENTITY.write(self._path / _IDENTITY_FILE, self._identity)
-        appending.write_rows(self._journal, msgspec.to_builtins(self.records))
+        write_rows(self._journal, msgspec.to_builtins(self.records))
         is_continued = self._identity.first > 0 or bool(self.records)
         decode_outputs.make_text_folders(self._path, clear=not is_continued)
         for record in self.records:  # The text files are not synced, so a power cut may lose some.

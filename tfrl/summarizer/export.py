@@ -14,7 +14,7 @@ from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer
-from tfrl.text.patterns import LINE_TAGS
+from tfrl.text.examples import LINE_TAGS
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import Checkpoint, write_failure
 

@@ -17,10 +17,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import Error, InputError, Interrupted, explained
-from tfrl.files.appending import ResumableOutput, is_unfinished
 from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.reading import expand_glob, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
+from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
 from tfrl.summarizer.decoding import BeamResult, beam_search

@@ -17,10 +17,9 @@ import tensorflow as tf
 
 from tfrl.files.documents import Format
 from tfrl.text import tokenizer
-from tfrl.text.patterns import SENTENCE_END, UNSPACED, UNSPACED_CHARACTER
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import lookup_table
-from tfrl.text.vocabulary import PAD, Vocabulary
+from tfrl.text.vocabulary import PAD, SENTENCE_END, UNSPACED, UNSPACED_CHARACTER, Vocabulary
 
 _MAX_CHUNKS = 50  # The first 50,000 examples are enough to learn an orthography from.
 _MAX_PAIRS = 20_000

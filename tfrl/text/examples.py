@@ -14,11 +14,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import regex
+
 from tfrl.errors import InputError
 from tfrl.files.reading import MAX_COLUMNS, check_record
 from tfrl.files.tables import PlacedRow, Row
 from tfrl.text.config import CorpusOptions
-from tfrl.text.patterns import clean_text, is_blank
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,11 @@ _ALTERNATIVES_NAMES = ("target", "summaries", "tldr", *_REFERENCE_NAMES)
 _CLEARLY_LONGER = 1.5  # The ratio of lengths at which one column is clearly longer than another.
 _MAX_NAME_WORDS = 3
 _MAX_SHOWN = 30  # The columns that an error lists, and the characters of each name.
+# Sentence tags and HTML line breaks. The `<S>` of `Vec<S>` is not a tag. An exported model applies
+# this pattern too, so it must be valid in TensorFlow's RE2.
+LINE_TAGS = r"\B<[sStP]>|</[sStP]>|</?p>|(?i:</?br ?/?>)"
+_LINE_TAG = re.compile(LINE_TAGS, re.ASCII)
+_VISIBLE = regex.compile(r"[^\p{Cc}\p{Z}\u200b\ufeff]")
 
 
 class Example(NamedTuple):
@@ -68,6 +74,18 @@ class Columns(NamedTuple):
     def required(self) -> list[str]:
         """The columns that every row must have."""
         return [name for name in (self.article, self.abstract, self.group) if name]
+
+
+def is_blank(text: str) -> bool:
+    """Tells whether the tokenizer would find no token in a text."""
+    return not _VISIBLE.search(text)
+
+
+def clean_text(text: str) -> str:
+    """Returns a stripped text with line feeds for `LINE_TAGS`, and U+FFFD for lone surrogates."""
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    parts = _LINE_TAG.split(text) if "<" in text else [text]
+    return "\n".join(filter(None, map(str.strip, parts)))
 
 
 def normalize_name(name: str) -> str:

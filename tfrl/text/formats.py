@@ -26,12 +26,12 @@ from tfrl.text.examples import (
     Columns,
     Example,
     Required,
+    clean_text,
     detect_columns,
     from_rows,
     normalize_name,
     to_examples,
 )
-from tfrl.text.patterns import clean_text
 
 _log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example
-from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
+from tfrl.text.vocabulary import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 
 METRICS = ("rouge1", "rouge2", "rougeL")
 MEASURES = ("precision", "recall", "f_score")

@@ -20,8 +20,7 @@ from tfrl.files.reading import format_paths, visible_entries, visible_files
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK
 from tfrl.text import formats
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, Pairs, Required, from_rows, usable_pairs
-from tfrl.text.patterns import clean_text
+from tfrl.text.examples import Example, Pairs, Required, clean_text, from_rows, usable_pairs
 from tfrl.text.splits import SPLITS, assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)

@@ -15,8 +15,15 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED_CHARACTER
-from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK, Vocabulary
+from tfrl.text.vocabulary import (
+    PAD,
+    SPACED_CHARACTER,
+    SPECIAL_WORDS,
+    STOP,
+    UNK,
+    UNSPACED_CHARACTER,
+    Vocabulary,
+)
 
 # Stored in datasets and runs. Change it with any change to how text is split.
 VERSION = 1

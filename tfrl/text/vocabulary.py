@@ -1,4 +1,4 @@
-"""The vocabulary with its special tokens, and pretrained vectors for its words.
+"""Words: the characters that make them up, the vocabulary, and pretrained vectors for it.
 
 The special tokens have the ids that the originals give them. A `vocab` file is theirs too: it has a
 line `word count` for each word, with the most frequent first.
@@ -19,6 +19,15 @@ from tfrl.files.reading import read_text, suffix
 from tfrl.files.writing import write_text
 
 _log = logging.getLogger(__name__)
+
+# Patterns on which the tokenizer, the detokenizer and the metrics must agree. They are strings in
+# the syntax that `regex` and TensorFlow's RE2 have in common.
+SENTENCE_END = "[.!?。！？]"
+# Scripts that are written without spaces, and so are split into characters. It goes inside [].
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+UNSPACED_CHARACTER = rf"[{UNSPACED}]\p{{M}}*"
+# A letter of any other script, a digit, or a combining mark.
+SPACED_CHARACTER = rf"(?:[^\P{{L}}{UNSPACED}]|[\p{{N}}\p{{M}}])"
 
 UNK, PAD, START, STOP = range(4)
 SPECIAL_WORDS = ("[UNK]", "[PAD]", "[START]", "[STOP]")

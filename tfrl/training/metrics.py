@@ -17,14 +17,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
-from tfrl.files import appending
+from tfrl.files.writing import append_bytes, append_row, complete_rows, write_rows
 
 _FILE = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
     """Returns the whole, well-formed rows of the folder's `metrics.jsonl`."""
-    return list(filter(_is_row, appending.complete_rows(folder / _FILE)))
+    return list(filter(_is_row, complete_rows(folder / _FILE)))
 
 
 def _is_row(row: Any) -> bool:
@@ -45,9 +45,7 @@ class MetricsWriter:
         """Rows beyond `resumed_step` describe work that was lost, and are dropped."""
         self._rows = folder / _FILE
         last = math.inf if resumed_step is None else resumed_step
-        appending.write_rows(
-            self._rows, (row for row in read_metrics(folder) if row["step"] <= last)
-        )
+        write_rows(self._rows, (row for row in read_metrics(folder) if row["step"] <= last))
         events.mkdir(parents=True, exist_ok=True)
         self._events = events / f"events.out.tfevents.{time.time_ns()}"
         self._add(file_version="brain.Event:2")
@@ -56,14 +54,14 @@ class MetricsWriter:
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        appending.append_row(self._rows, {"step": step, **finite})
+        append_row(self._rows, {"step": step, **finite})
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in finite.items()]
         self._add(step=step, summary=Summary(value=scalars))
 
     def _add(self, **fields: Any) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        appending.append_bytes(self._events, record.getvalue())
+        append_bytes(self._events, record.getvalue())
 
 
 SAVE_SECONDS = 60

@@ -28,7 +28,6 @@ from tfrl.files.reading import (
     suffix,
     visible_files,
 )
-from tfrl.text.patterns import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 from tfrl.text.sources import format_of
 from tfrl.text.splits import (
     SPLITS,
@@ -39,7 +38,16 @@ from tfrl.text.splits import (
     version_1_split_of,
     with_eval_resolved,
 )
-from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK, Vocabulary
+from tfrl.text.vocabulary import (
+    PAD,
+    SPACED_CHARACTER,
+    SPECIAL_WORDS,
+    STOP,
+    UNK,
+    UNSPACED,
+    UNSPACED_CHARACTER,
+    Vocabulary,
+)
 from tfrl.training.run_dir import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
