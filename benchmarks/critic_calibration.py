@@ -21,7 +21,7 @@ def main() -> None:
     import tensorflow as tf
 
     from tfrl.critic.config import CriticAddress
-    from tfrl.critic.pairing import ReadOnlyCritic
+    from tfrl.critic.local_server import ReadOnlyCritic
     from tfrl.critic.types import Episodes
     from tfrl.summarizer import critic_features
     from tfrl.summarizer.actor_critic import act

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-EXPECTED = {"custom_layer": "Ada has boats"}
+EXPECTED = {"critic_client": "The code is [2 0 1].", "custom_layer": "Ada has boats"}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

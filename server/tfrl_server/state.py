@@ -158,6 +158,7 @@ class CriticState:
             self._changed.notify_all()
 
     def status(self) -> Status:
+        """Returns the counts of updates and episodes, as of one moment."""
         with self._changed:
             replay = self._replay
             return Status(self._updates, replay.added, len(replay), int(self._owed), self._loss)

@@ -20,7 +20,7 @@ from tests.applications.tiny import FLAGS, tagged_text
 from tests.critic import toy
 from tests.support import TINY, run, serving, toy_pairs, write_jsonl
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.pairing import connect
+from tfrl.critic.local_server import PairedClient
 from tfrl.files.writing import ResumableOutput
 
 ARTICLE = "Later again, we saw Zork buy eggs."
@@ -110,7 +110,7 @@ def store_journals(folder, logs):
     """The critic of `run` has 12 episodes that are only in its journal, and `trainer` uses it."""
     with serving(logs, dqn_layers="2", dqn_state_units=2, dqn_replay_ratio=0.01) as (server, at):
         with contextlib.closing(
-            connect(folder / "trainer", CriticAddress(at), toy.SCHEMA)
+            PairedClient(folder / "trainer", CriticAddress(at), toy.SCHEMA)
         ) as client:
             for seed in range(3):
                 client.add(toy.episodes(4, seed))

@@ -14,7 +14,7 @@ from tests.compatibility import surface
 from tests.compatibility.store import ARTICLE
 from tests.critic.serving import served
 from tests.support import serving
-from tfrl.critic.pairing import remote_critic
+from tfrl.critic.local_server import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.writing import ResumableOutput
 from tfrl.summarizer.inference import SummaryResult

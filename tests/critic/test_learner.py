@@ -157,7 +157,7 @@ def test_the_learner_neither_runs_ahead_nor_falls_behind():
         state.add(toy.episodes(8), "a", 4, timeout=0)
 
 
-def test_the_watcher_restarts_a_thread_that_dies():
+def test_the_supervisor_restarts_a_thread_that_dies():
     stop, threads = threading.Event(), []
 
     def work():
@@ -173,7 +173,7 @@ def test_the_watcher_restarts_a_thread_that_dies():
     assert threading.current_thread() not in threads
 
 
-def test_the_watcher_gives_up_on_a_thread_that_only_dies():
+def test_the_supervisor_gives_up_on_a_thread_that_only_dies():
     errors = []
 
     def work():

@@ -37,8 +37,7 @@ from tfrl.bin import train
 from tfrl.bin.main import parser_of
 from tfrl.critic import types
 from tfrl.critic.config import CriticConfig
-from tfrl.critic.local_server import own_critic_id
-from tfrl.critic.pairing import remote_critic
+from tfrl.critic.local_server import own_critic_id, remote_critic
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.files.writing import saved_results

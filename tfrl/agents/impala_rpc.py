@@ -31,8 +31,7 @@ from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2_grpc as pb_grpc
 from tfrl.rpc.client import Connection
 from tfrl.rpc.codec import InvalidMessage, decode_array, encode_array
-from tfrl.rpc.config import BUSY, ListenConfig
-from tfrl.rpc.security import is_loopback
+from tfrl.rpc.config import BUSY, ListenConfig, is_loopback
 from tfrl.rpc.server import Server
 from tfrl.training.processes import child, kept_alive
 

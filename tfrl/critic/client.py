@@ -11,13 +11,7 @@ import grpc
 
 from tfrl.critic import types
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.types import (
-    BestActions,
-    Episodes,
-    Estimates,
-    Schema,
-    Status,
-)
+from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.errors import Error, InputError
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
@@ -111,6 +105,7 @@ class CriticClient:
         return types.unpack_status(self._connection.retry(self._get_status))
 
     def close(self) -> None:
+        """Closes the connection. The server goes on."""
         self._connection.channel.close()
 
     def _get_status(self, timeout: float) -> pb.Status:

@@ -23,6 +23,7 @@ def sampling_probability_setting() -> Any:
 
 
 def critic_gpu_setting() -> Any:
+    """Declares `--dqn_gpu_num`, which a trainer passes on to the server that it starts."""
     return setting(
         CPU, "The GPU of the critic's server; -1 means the CPU.", at_least=CPU, on_resume="free"
     )
@@ -48,6 +49,7 @@ class NetworkConfig(Settings):
 
     @property
     def is_vocabulary_wide(self) -> bool:
+        """Whether the network scores every action, and not only the candidates."""
         return self.dqn_network == "vocabulary"
 
     @property
@@ -113,6 +115,7 @@ class CriticAddress(Settings):
     credentials: Credentials = Credentials()
 
     def with_address(self, address: str) -> "CriticAddress":
+        """Returns the same settings for the server at another HOST:PORT."""
         return dataclasses.replace(self, critic_address=address)
 
 

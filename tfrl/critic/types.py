@@ -158,15 +158,18 @@ def unpack(tensor: pb.Tensor, name: str) -> NDArray[Any]:
 
 
 def pack_episodes(episodes: Episodes) -> pb.Episodes:
+    """Returns the message for the fields that are present."""
     return pb.Episodes(**{name: pack(array, name) for name, array in episodes.present().items()})
 
 
 def unpack_episodes(message: pb.Episodes) -> Episodes:
+    """Returns a message's arrays. The server checks them against its schema afterwards."""
     given = {field.name: unpack(tensor, field.name) for field, tensor in message.ListFields()}
     return Episodes(*(given.get(name) for name in Episodes._fields))
 
 
 def pack_schema(schema: Schema) -> pb.Schema:
+    """Returns a schema's message, and refuses fields of the wrong type."""
     fields = dict(vars(schema))
     try:
         for name in ("state_features", "candidate_features"):
@@ -178,6 +181,7 @@ def pack_schema(schema: Schema) -> pb.Schema:
 
 
 def unpack_schema(message: pb.Schema) -> Schema:
+    """Returns the schema in a message, and refuses one with too many features."""
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     for name in ("state_features", "candidate_features"):
         if len(fields[name]) > _MAX_FEATURES:
@@ -192,8 +196,10 @@ def schema_as_text(schema: Schema) -> str:
 
 
 def schema_from_text(text: str) -> Schema:
+    """Returns the schema that `schema_as_text` encoded."""
     return unpack_schema(pb.Schema.FromString(base64.b64decode(text)))
 
 
 def unpack_status(message: pb.Status) -> Status:
+    """Returns a status message's counts, without the critic's id."""
     return Status(*(getattr(message, name) for name in Status._fields))

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfrl.critic.pairing import NoCritic, ReadOnlyCritic
+from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.report.page import Chart, Content, make_charts, render, series
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.compare import compare_summaries, read_texts

@@ -2,29 +2,32 @@
 
 import random
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tfrl.errors import Error, InputError, Interrupted
-from tfrl.rpc.config import BUSY, CLIENT_PINGS, MESSAGE_OPTIONS, TOKEN_VARIABLE, Credentials
-from tfrl.rpc.security import channel_credentials, is_loopback, read_token, token_header
+from tfrl.files.reading import read_bytes
+from tfrl.rpc.config import (
+    BUSY,
+    CLIENT_OPTIONS,
+    SYSTEM_ROOTS,
+    TOKEN_VARIABLE,
+    Credentials,
+    is_loopback,
+    read_token,
+    token_header,
+)
 
 Reply = TypeVar("Reply")
 Code = grpc.StatusCode
 
-_OPTIONS = (
-    *MESSAGE_OPTIONS,
-    *CLIENT_PINGS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # It may come back on another host.
-)
 _TRANSIENT = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.ABORTED)
 _INPUT_ERRORS = (
     Code.INVALID_ARGUMENT,
@@ -65,15 +68,15 @@ class Connection:
             raise InputError(f"The {service}'s address must be HOST:PORT, but is {address!r}.")
         self._headers = token_header(read_token(credentials.token_file))
         if credentials.tls_ca:
-            tls = channel_credentials(credentials.tls_ca)
-            self.channel = grpc.secure_channel(address, tls, _OPTIONS)
+            tls = _channel_credentials(credentials.tls_ca)
+            self.channel = grpc.secure_channel(address, tls, CLIENT_OPTIONS)
         elif self._headers and not is_loopback(host):
             raise InputError(
                 f"The token would travel to {address} unencrypted. Give --tls_ca, or neither"
                 f" --token_file nor {TOKEN_VARIABLE}."
             )
         else:
-            self.channel = grpc.insecure_channel(address, _OPTIONS)
+            self.channel = grpc.insecure_channel(address, CLIENT_OPTIONS)
         self._name = f"The {service} at {address}"
         self._tls_hint = "" if credentials.tls_ca else " and its need of --tls_ca"
         self._wait_seconds, self._stop = wait_seconds, stop
@@ -139,3 +142,15 @@ class Connection:
     def _check_stop(self) -> None:
         if self._stop and self._stop.is_set():
             raise Interrupted(f"Stopped while waiting. {self._name} had not answered.")
+
+
+def _channel_credentials(tls_ca: str) -> grpc.ChannelCredentials:
+    """Returns a client's TLS credentials, which trust that PEM file or the public issuers."""
+    if tls_ca == SYSTEM_ROOTS:
+        return grpc.ssl_channel_credentials()
+    roots = read_bytes(Path(tls_ca))
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(tls_ca)
+    except OSError:
+        raise InputError(f"{tls_ca}: not a PEM certificate. Check --tls_ca.") from None
+    return grpc.ssl_channel_credentials(roots)

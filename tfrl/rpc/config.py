@@ -1,34 +1,48 @@
-"""The limits that both ends of a gRPC connection must share, and the settings of each end.
+"""What both ends of a gRPC connection share: its limits, their settings, and the bearer token.
 
-Settings hold the paths of secrets, and never the secrets themselves.
+Settings hold the paths of secrets, and never the secrets themselves. No message or log line may
+contain a token.
 """
 
 import dataclasses
+import ipaddress
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 from tfrl.errors import InputError
+from tfrl.files.reading import read_text
 from tfrl.settings import Settings, setting
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 BUSY = "tfrl-busy"  # A trailer with UNAVAILABLE: the server is working, and will get to the call.
 TOKEN_VARIABLE = "TFRL_TOKEN"
+TOKEN_HEADER = "authorization"
 SYSTEM_ROOTS = "system"  # As --tls_ca: the public issuers.
 
 # A host that vanishes closes no connection, so only pings notice. A server must allow their rate.
 _PING_MS = 10_000
-MESSAGE_OPTIONS = (
+_MESSAGE_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
-CLIENT_PINGS = (
+CLIENT_OPTIONS = (
+    *_MESSAGE_OPTIONS,
     ("grpc.keepalive_time_ms", _PING_MS),
     ("grpc.keepalive_timeout_ms", _PING_MS),
     ("grpc.http2.ping_timeout_ms", _PING_MS),
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # It may come back on another host.
 )
-SERVER_PINGS = (
+SERVER_OPTIONS = (
+    *_MESSAGE_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.so_reuseport", 0),  # Otherwise a second server shares the port without complaint.
 )
 
 
@@ -63,3 +77,27 @@ class ListenConfig(Settings):
         super().__post_init__()
         if bool(self.tls_cert) != bool(self.tls_key):
             raise InputError("--tls_cert and --tls_key need each other. Give both.")
+
+
+def is_loopback(host: str) -> bool:
+    """Tells whether traffic to this host stays on the machine. No name is looked up."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def read_token(file: str) -> str:
+    """Returns the token in `file` if that is given, else the environment's, else ""."""
+    token = (read_text(Path(file)) if file else os.environ.get(TOKEN_VARIABLE, "")).strip()
+    if (file or token) and not re.fullmatch("[!-~]{1,1024}", token):
+        raise InputError(
+            f"{file or TOKEN_VARIABLE}: a token is 1 to 1,024 ASCII characters without spaces. Make"
+            " one with `openssl rand -hex 32`."
+        )
+    return token
+
+
+def token_header(token: str) -> tuple[tuple[str, str], ...]:
+    """Returns the gRPC metadata that carries the token, which is empty without one."""
+    return ((TOKEN_HEADER, f"Bearer {token}"),) if token else ()

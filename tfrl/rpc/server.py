@@ -1,22 +1,36 @@
-"""A gRPC server for one service, with health checks and reflection."""
+"""A gRPC server for one service, with health checks, reflection, TLS and a bearer token."""
 
 import concurrent.futures
+import hmac
 import logging
 import socket
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tfrl.errors import Error, InputError
-from tfrl.rpc.config import MESSAGE_OPTIONS, SERVER_PINGS, TOKEN_VARIABLE, ListenConfig
-from tfrl.rpc.security import TokenCheck, is_loopback, read_token, server_credentials
+from tfrl.files.reading import read_bytes
+from tfrl.rpc.config import (
+    SERVER_OPTIONS,
+    TOKEN_HEADER,
+    TOKEN_VARIABLE,
+    ListenConfig,
+    is_loopback,
+    read_token,
+    token_header,
+)
 
 _log = logging.getLogger(__name__)
 
 THREADS = 32
 _MAX_CALLS = 256  # Running or queued. More are turned away, and clients repeat them.
 _GRACE_SECONDS = 5
+_HEALTH_METHODS = "/grpc.health.v1.Health/"  # A scheduler's probes cannot send a token.
 _WILDCARD_HOSTS = ("0.0.0.0", "[::]")  # A client needs the machine's name in their place.
 
 
@@ -31,16 +45,15 @@ class Server:
         check_exposure(config, token)
         self.grpc_server = grpc.server(
             concurrent.futures.ThreadPoolExecutor(THREADS),
-            interceptors=[TokenCheck(token)] if token else None,
-            # Otherwise a second server shares the port without complaint.
-            options=(*MESSAGE_OPTIONS, *SERVER_PINGS, ("grpc.so_reuseport", 0)),
+            interceptors=[_TokenCheck(token)] if token else None,
+            options=SERVER_OPTIONS,
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
         self._health = health.HealthServicer()
         host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
         try:
             if config.tls_cert:
-                credentials = server_credentials(config.tls_cert, config.tls_key)
+                credentials = _server_credentials(config.tls_cert, config.tls_key)
                 port = self.grpc_server.add_secure_port(f"{host}:{config.port}", credentials)
             else:
                 port = self.grpc_server.add_insecure_port(f"{host}:{config.port}")
@@ -52,6 +65,7 @@ class Server:
         self.address = f"{socket.gethostname() if host in _WILDCARD_HOSTS else host}:{port}"
 
     def start(self) -> None:
+        """Adds the health and reflection services, and begins to take calls."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc_server)
         names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.grpc_server)
@@ -82,3 +96,40 @@ def check_exposure(config: ListenConfig, token: str) -> None:
         if not config.insecure:
             raise InputError(f"{exposure} Give that, or add --insecure if you trust the network.")
         _log.warning(exposure)
+
+
+class _TokenCheck(grpc.ServerInterceptor):
+    """Refuses a call that lacks the token, before its message is read. Health checks need none."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = token_header(token)[0][1].encode()
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        headers = dict(details.invocation_metadata)
+        given = str(headers.get(TOKEN_HEADER, "")).encode(errors="replace")
+        if details.method.startswith(_HEALTH_METHODS) or hmac.compare_digest(given, self._expected):
+            return continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(requests: Any, context: grpc.ServicerContext) -> NoReturn:
+    context.abort(
+        grpc.StatusCode.UNAUTHENTICATED,
+        f"The token is missing or wrong. Give the server's with --token_file or {TOKEN_VARIABLE}.",
+    )
+
+
+def _server_credentials(cert: str, key: str) -> grpc.ServerCredentials:
+    """Reads a server's certificate chain and private key from these PEM files.
+
+    With wrong files gRPC would only fail to bind, so Python's `ssl` checks them first.
+    """
+    chain, private_key = (read_bytes(Path(name)) for name in (cert, key))
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=bytes)
+    except OSError:
+        raise InputError(
+            f"{cert} and {key} are not a PEM certificate and its own key, without a passphrase."
+            " Check --tls_cert and --tls_key."
+        ) from None
+    return grpc.ssl_server_credentials([(private_key, chain)])

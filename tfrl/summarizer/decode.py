@@ -23,7 +23,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfrl.critic.pairing import ReadOnlyCritic
+from tfrl.critic.local_server import ReadOnlyCritic
 from tfrl.errors import InputError, Interrupted
 from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_links, locked

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.critic.config import CriticAddress
-from tfrl.critic.pairing import connect
+from tfrl.critic.local_server import PairedClient
 from tfrl.critic.types import Episodes, Estimates, Schema
 from tfrl.errors import InputError
 from tfrl.summarizer import critic_features, decoding
@@ -123,7 +123,7 @@ def next_tokens(
         query = query._replace(candidate_rewards=None)
     state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in query.present().items()})
 
-    with contextlib.closing(connect(run.path, server, schema)) as client:
+    with contextlib.closing(PairedClient(run.path, server, schema)) as client:
         if not client.status().updates:
             raise InputError(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"

@@ -14,11 +14,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from tfrl.critic.client import CriticClient
-from tfrl.critic.local_server import address_file, local_server, running_server
-from tfrl.critic.pairing import check_own_critic, connect
+from tfrl.critic.local_server import (
+    PairedClient,
+    address_file,
+    check_own_critic,
+    local_server,
+    running_server,
+)
 from tfrl.errors import InputError
 from tfrl.files.guards import is_locked
-from tfrl.rpc.security import is_loopback
+from tfrl.rpc.config import is_loopback
 from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.config import Lengths
@@ -298,7 +303,7 @@ def _critic(
             stack.enter_context(local_server(folder, flags))
         cluster.barrier()
         address = server.critic_address or address_file(folder).read_text().strip()
-        client = connect(folder, server.with_address(address), schema, stop)
+        client = PairedClient(folder, server.with_address(address), schema, stop)
         yield stack.enter_context(contextlib.closing(client))
 
 

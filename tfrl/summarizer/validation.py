@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrl.critic.pairing import NoCritic, ReadOnlyCritic
+from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.errors import InputError, NotFinite
 from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.best_checkpoints import Scores
