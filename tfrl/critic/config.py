@@ -114,10 +114,6 @@ class CriticAddress(Settings):
     critic_wait_seconds: float = setting(60.0, "Seconds to wait for an absent server.", at_least=0)
     credentials: Credentials = Credentials()
 
-    def with_address(self, address: str) -> "CriticAddress":
-        """Returns the same settings for the server at another HOST:PORT."""
-        return dataclasses.replace(self, critic_address=address)
-
 
 @dataclasses.dataclass(frozen=True)
 class ServerConfig(Settings):

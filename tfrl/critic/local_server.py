@@ -115,7 +115,7 @@ def running_server(run: Path, seconds: float) -> str:
 def find_server(server: CriticAddress, run: Path) -> CriticAddress:
     """Returns `server` if it has an address, and otherwise gives it that of the run's server."""
     if address := server.critic_address or running_server(run, server.critic_wait_seconds):
-        return server.with_address(address)
+        return replace(server, critic_address=address)
     raise InputError(
         f"No server is running on {run}. Start `tfrl critic-server {run_flags(run)}`, or give"
         " --critic_address."

@@ -18,7 +18,6 @@ from tfrl.settings import Settings, setting
 MAX_MESSAGE_BYTES = 64 * 2**20
 BUSY = "tfrl-busy"  # A trailer with UNAVAILABLE: the server is working, and will get to the call.
 TOKEN_VARIABLE = "TFRL_TOKEN"
-TOKEN_HEADER = "authorization"
 SYSTEM_ROOTS = "system"  # As --tls_ca: the public issuers.
 
 # A host that vanishes closes no connection, so only pings notice. A server must allow their rate.
@@ -100,4 +99,4 @@ def read_token(file: str) -> str:
 
 def token_header(token: str) -> tuple[tuple[str, str], ...]:
     """Returns the gRPC metadata that carries the token, which is empty without one."""
-    return ((TOKEN_HEADER, f"Bearer {token}"),) if token else ()
+    return (("authorization", f"Bearer {token}"),) if token else ()

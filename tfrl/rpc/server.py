@@ -17,7 +17,6 @@ from tfrl.errors import Error, InputError
 from tfrl.files.reading import read_bytes
 from tfrl.rpc.config import (
     SERVER_OPTIONS,
-    TOKEN_HEADER,
     TOKEN_VARIABLE,
     ListenConfig,
     is_loopback,
@@ -102,11 +101,12 @@ class _TokenCheck(grpc.ServerInterceptor):
     """Refuses a call that lacks the token, before its message is read. Health checks need none."""
 
     def __init__(self, token: str) -> None:
-        self._expected = token_header(token)[0][1].encode()
+        [(self._header, value)] = token_header(token)
+        self._expected = value.encode()
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         headers = dict(details.invocation_metadata)
-        given = str(headers.get(TOKEN_HEADER, "")).encode(errors="replace")
+        given = str(headers.get(self._header, "")).encode(errors="replace")
         if details.method.startswith(_HEALTH_METHODS) or hmac.compare_digest(given, self._expected):
             return continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -303,7 +303,8 @@ def _critic(
             stack.enter_context(local_server(folder, flags))
         cluster.barrier()
         address = server.critic_address or address_file(folder).read_text().strip()
-        client = PairedClient(folder, server.with_address(address), schema, stop)
+        server = dataclasses.replace(server, critic_address=address)
+        client = PairedClient(folder, server, schema, stop)
         yield stack.enter_context(contextlib.closing(client))
 
 
