@@ -1,14 +1,19 @@
-"""Reinforcement learning for text and reasoning. Every module below this one is private."""
+"""Reinforcement learning for text and reasoning.
+
+The names in `__all__` and the module `tfrl.models` are public. Every other module is private.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tfrl import models as models
     from tfrl.api import Policy, Rules, Summarizer, Trained, rouge, train
     from tfrl.critic.client import CriticClient
     from tfrl.critic.types import Episodes, Feature, Schema
     from tfrl.errors import Error, InputError
 
+__version__ = "0.1.0"
 __all__ = [
     "CriticClient",
     "Episodes",
@@ -24,12 +29,9 @@ __all__ = [
     "train",
 ]
 
-# Each is imported at its first use, since every command's start passes through here.
-_HOMES = {
-    "Policy": "api",
-    "Rules": "api",
-    **dict.fromkeys(("Summarizer", "rouge"), "api"),
-    **dict.fromkeys(("Trained", "train"), "api"),
+# Each name is imported at its first use, since every command's start passes through here.
+_MODULES = {
+    **dict.fromkeys(("Policy", "Rules", "Summarizer", "Trained", "rouge", "train"), "api"),
     "CriticClient": "critic.client",
     **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.types"),
     **dict.fromkeys(("Error", "InputError"), "errors"),
@@ -38,10 +40,12 @@ _HOMES = {
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name == "models":  # It imports TensorFlow, so `from tfrl import *` leaves it out.
+            return importlib.import_module("tfrl.models")
+        if name not in _MODULES:
             raise AttributeError(f"module 'tfrl' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"tfrl.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"tfrl.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__", "models"]

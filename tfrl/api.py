@@ -121,6 +121,13 @@ def _check_callbacks(callbacks: Sequence[Any]) -> None:
     is_list = isinstance(callbacks, list | tuple)
     if not is_list or not all(isinstance(each, keras.callbacks.Callback) for each in callbacks):
         raise InputError("callbacks must be a list of keras.callbacks.Callback instances.")
+    schedulers = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
+    for callback in callbacks:
+        if isinstance(callback, schedulers):
+            raise InputError(
+                f"{type(callback).__name__} would have no effect, because tfrl sets the learning"
+                " rate at every step. Give lr and lr_decay instead."
+            )
 
 
 @contextlib.contextmanager
@@ -139,14 +146,20 @@ def _corpus_path(corpus: Any, job: TrainingJob) -> Iterator[str | os.PathLike[st
     if job.placement.strategy != "multi_worker":  # There, the chief may own the folder by now.
         run.check_writable()
     with tempfile.TemporaryDirectory() as scratch:
-        prepare_rows(corpus, Path(scratch), job.data.reading)
-        splits = sorted(Path(scratch).glob("*.jsonl"))
+        prepared = Path(scratch, "dataset")
+        prepare_rows(corpus, prepared, job.data.reading)
+        splits = sorted(prepared.glob("*.jsonl"))
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in splits)).hexdigest()
         folder = run.path / "data" / digest[:16]
         if is_new := not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with scratch_beside(folder) as copy, contextlib.suppress(FileExistsError):
-                shutil.copytree(scratch, copy).rename(folder)
+            with scratch_beside(folder) as copy:
+                shutil.copytree(prepared, copy)
+                try:
+                    copy.rename(folder)
+                except OSError:
+                    if not folder.exists():  # Otherwise another worker has stored the same rows.
+                        raise
     try:
         yield folder
     except InputError:

@@ -17,13 +17,10 @@ def offer(folder, step, loss, rouge=0.0, metric="loss", objective="MLE"):
 def test_the_best_three_survive_restarts(tmp_path):
     for step, loss in enumerate([5.0, 1.0, 4.0, 2.0, 6.0, 3.0, 7.0], 1):
         best = offer(tmp_path, step, loss)
-    assert (best.ranking(), best.checkpoints.steps(), best.state.last_step) == (
-        [2, 4, 6],
-        [2, 4, 6],
-        7,
-    )
+    assert best.ranking() == best.checkpoints.steps() == [2, 4, 6]
+    assert best.state.last_step == 7
     assert tf.train.latest_checkpoint(tmp_path, "checkpoint_best").endswith("bestmodel-2")
-    assert (best.state.since_best, offer(tmp_path / "other", 1, 9.0).since_best) == (5, 0)
+    assert (best.state.since_best, offer(tmp_path / "other", 1, 9.0).state.since_best) == (5, 0)
     assert best.checkpoints.read(2).arrays["w"] == [2]
 
 

@@ -1,7 +1,7 @@
 """What a summarizer's training step minimises, and the schedules that weight its terms.
 
 `Objective` trains by maximum likelihood. An RL objective subclasses it, and adds a policy loss on
-the model's own samples: see `self_critic.py`, and "Adding an objective" in docs/contributing.md.
+the model's own samples: see `self_critic.py`, and "Add an objective" in docs/contributing.md.
 In shapes, B is the batch, N the samples of each article, and T a summary's steps.
 """
 
@@ -135,11 +135,8 @@ class Objective:
         sample_metrics: Sequence[Metrics] = (),
     ) -> Metrics:
         """Runs the compiled step. With RL, it takes each corpus's experience and its metrics."""
-        seed, weights, batch = (
-            self.config.training.seed,
-            loss_weights(self.config, step),
-            batches[0],
-        )
+        seed, batch = self.config.training.seed, batches[0]
+        weights = loss_weights(self.config, step)
         teacher_plan, metrics = self._teacher.plan(batch, step, (seed, _TEACHER_STREAM, step))
         corpus_shares = [1.0]
         if len(batches) > 1:
