@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support import Process, logged, run, serving, toy_pairs, wait_until, write_jsonl
+from tests.support import TINY, Process, logged, run, serving, toy_pairs, wait_until, write_jsonl
 from tfrl.files.guards import is_locked
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -46,6 +46,16 @@ def test_three_processes_share_only_the_run_folder_and_the_rpc(tfrl, tmp_path, d
             assert best["q"] == pytest.approx(0.5, abs=0.1)  # F1 goes from 0.5 to 1.
         tfrl("critic-query", "--by_q", **question).refused("--dqn_network=vocabulary")
         assert server.finish(signal.SIGTERM).json["episodes"] == 32 * 110
+
+
+def test_the_policy_loss_alone_raises_an_untrained_actors_reward(tfrl, tmp_path, data, eager):
+    flags = TINY | {"data_path": data, "log_root": tmp_path, "batch_size": 32, "max_iter": 30}
+    # Without the likelihood and coverage losses, only the critic's values can move the actor.
+    result = tfrl("train", "--ac_training", mle_weight=0, critic_warmup_batches=10, **flags).json
+    rewards = [row["reward"] for row in logged(tmp_path / "default")]
+    assert result["critic_updates"] > 100
+    assert max(rewards[:2]) < 0.25
+    assert min(rewards[-5:]) > 0.45
 
 
 def test_a_trainer_without_its_server_saves_and_exits_1(tmp_path, data, model):

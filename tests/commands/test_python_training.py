@@ -103,7 +103,7 @@ def test_ctrl_c_and_a_callbacks_own_error_save_and_reach_the_caller(data, flags,
 def test_misuse_is_refused_before_anything_is_written(data, flags):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1)
     for corpus, options, cause in [
-        ([], {}, "no rows"),
+        ([], {}, "empty"),
         (["train.csv", "valid.csv"], {}, "neither a dict nor a pair"),
         (data, {"callbacks": [print]}, "keras.callbacks.Callback"),
         (data, {"callbacks": [schedule]}, "LearningRateScheduler would have no effect"),
