@@ -20,7 +20,7 @@ RESULTS = (
 
 
 def surface():
-    return {*_api(), *_flags(), *_protocol()}
+    return {*_api(), *_models(), *_flags(), *_protocol()}
 
 
 def _api():
@@ -47,6 +47,14 @@ def _api():
             else result._fields
         )
         yield from (f"result {name}.{field}" for field in names)
+
+
+def _models():
+    for name in tfrl.models.__all__:
+        thing = getattr(tfrl.models, name)
+        yield from _parameters(
+            f"models.{name}", thing.__init__ if inspect.isclass(thing) else thing
+        )
 
 
 def _parameters(name, function):
