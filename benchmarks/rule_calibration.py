@@ -16,12 +16,12 @@ from tfrl.rules.ask import OPEN, Answerer, every_question
 from tfrl.rules.config import AnswerConfig, DataConfig
 from tfrl.rules.graph import Questions
 from tfrl.rules.reasoner import Reasoner
-from tfrl.rules.run import Run, load_for
+from tfrl.rules.run import RuleRun, load_dataset
 
 _EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.01)
 
 
-def report(title: str, answerer: Answerer, asked: Questions, data: dataset.Dataset) -> None:
+def report(title: str, answerer: Answerer, asked: Questions, data: dataset.GraphDataset) -> None:
     found = [
         (asked.queries[number], asked.starts[number], data.entities.ids[a.entity], a.confidence)
         for number, answers in answerer.answer(asked)
@@ -29,8 +29,8 @@ def report(title: str, answerer: Answerer, asked: Questions, data: dataset.Datas
     ]
     *columns, confidences = map(np.array, zip(*found, strict=True))
     links = Questions(*columns)
-    right = data.graph(data.splits["test"]).states(links)
-    counted, error = right | ~data.known.states(links), 0.0
+    right = data.graph(data.splits["test"]).contains(links)
+    counted, error = right | ~data.known.contains(links), 0.0
     print(f"{title}\n  confidence   answers    mean   right")
     for low, high in itertools.pairwise(_EDGES):
         inside = counted & (low <= confidences) & (confidences < high)
@@ -45,8 +45,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, help="A `neural-lp` run's folder.")
     folder = parser.parse_args().model
-    run = Run(folder)
-    data = load_for(DataConfig.from_flat(run.stored_flags()), run.checkpoints.latest(only=()))
+    run = RuleRun(folder)
+    data = load_dataset(DataConfig.from_flat(run.stored_flags()), run.checkpoints.latest(only=()))
     # The run's own graph may hold the test triples, if they were cut from one file.
     model = Reasoner.read(folder)
     model = dataclasses.replace(model, triples=data.test_edges)

@@ -14,7 +14,7 @@ import pytest
 from tests.rules.graphs import QUICK, planted, scored_triples, write, write_folder
 from tests.support import Process, run
 from tfrl.bin.main import parser_of
-from tfrl.rules.config import RunConfig
+from tfrl.rules.config import RuleConfig
 from tfrl.rules.reasoner import Reasoner
 
 PLANTED = "lives in(X, Y) <- works at(X, A), hosts(Y, A)"
@@ -69,8 +69,8 @@ def test_a_planted_rule_comes_first_and_is_measured_on_the_training_triples(lear
     assert result["mrr"] == result["per_relation"]["lives in"]["mrr"] == 1
     assert result["unreachable_share"] == 0
     exported = (tmp_path / "run" / "rules.anyburl").read_text()
-    figures = f"120\t{support}\t{support / 120:.6f}"
-    assert exported.startswith(f"{figures}\tlives%20in(X,Y) <= works%20at(X,A), hosts(Y,A)")
+    counts = f"120\t{support}\t{support / 120:.6f}"
+    assert exported.startswith(f"{counts}\tlives%20in(X,Y) <= works%20at(X,A), hosts(Y,A)")
 
 
 def test_the_originals_outputs_describe_the_best_epoch(trained):
@@ -277,7 +277,7 @@ def test_a_stated_fact_is_judged_as_if_the_graph_lacked_it(tfrl, trained, tmp_pa
 
 
 def test_a_hub_too_large_to_score_whole_is_shortlisted(tfrl, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfrl.rules.ask._JUDGED_EDGES", 0)
+    monkeypatch.setattr("tfrl.rules.ask._KNOWN_ANSWER_EDGES", 0)
     rows = [(f"p{n}", "lives in", "city") for n in range(150)] + [("city", "hosts", "firm")]
     rows += [(f"p{n}", "works at", "firm") for n in (97, 98, 99)]
     given = {"model": trained[0], "graph": write(tmp_path / "hub.tsv", rows), "tail": "city"}
@@ -424,4 +424,4 @@ def test_a_model_is_one_file_and_damage_to_it_is_named(tfrl, trained, tmp_path):
 
 def test_the_original_recipe_is_the_default():
     given = parser_of("neural-lp").parse(["--config=original"])
-    assert RunConfig.from_flat(given.values) == RunConfig()
+    assert RuleConfig.from_flat(given.values) == RuleConfig()

@@ -19,7 +19,7 @@ QUICKLY = {"no_train": True, "no_rules": True}
 
 @pytest.fixture
 def stored(request, tmp_path, monkeypatch):
-    """The run's test figures. Its folder is `rules`."""
+    """The run's test metrics. Its folder is `rules`."""
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -60,7 +60,7 @@ def test_a_stored_model_is_tested_only_on_triples_that_it_has_not_seen(tfrl, sto
 @pytest.mark.parametrize(
     ("stored", "kind"), [("formats-1", "optimistic_mrr"), ("rules-1", "mrr")], indirect=["stored"]
 )
-def test_stored_predictions_give_their_runs_figures(tfrl, stored, kind):
+def test_stored_predictions_give_their_runs_metrics(tfrl, stored, kind):
     result = tfrl("neural-lp", preds="rules/test_predictions.txt", truths="graph.tsv").json
     assert stored["mrr"] < stored["optimistic_mrr"]
     assert result["optimistic"] == (kind == "optimistic_mrr")

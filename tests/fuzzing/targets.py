@@ -46,7 +46,7 @@ from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
 from tfrl.report.rules import rules_page
 from tfrl.rules import ask, dataset, ranking
-from tfrl.rules.config import DataConfig
+from tfrl.rules.config import DataConfig, RankingConfig
 from tfrl.rules.reasoner import Reasoner
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.inference import SummaryResult
@@ -342,7 +342,7 @@ TARGETS = {
     ),
     "predictions": Target(
         "rules/test_predictions.txt",
-        lambda p: ranking.read_predictions(p, None),
+        lambda p: ranking.score_predictions(p, None, RankingConfig(), 0),
         lambda: [b'r,a,b,"x,y",a\ninv_r,b,a,x,b,y,0 more ahead; 12 more tied,b\n' * 3],
     ),
     "recipe": Target(

@@ -9,15 +9,15 @@ QUICK = {"rnn_state_size": 16, "query_embed_size": 16, "learning_rate": 0.05, "b
 
 def planted(prefix="", people=120, seed=0):
     """`lives in` follows from `works at` and `hosts`, and from nothing else."""
-    random = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     firms = people // 4
-    towns = random.integers(firms // 2, size=firms)
+    towns = rng.integers(firms // 2, size=firms)
     triples = [(f"town{town}", "hosts", f"firm{firm}") for firm, town in enumerate(towns)]
-    for person, firm in enumerate(random.integers(firms, size=people)):
+    for person, firm in enumerate(rng.integers(firms, size=people)):
         triples += [
             (f"person{person}", "works at", f"firm{firm}"),
             (f"person{person}", "lives in", f"town{towns[firm]}"),
-            (f"person{person}", "visits", f"town{random.integers(firms // 2)}"),
+            (f"person{person}", "visits", f"town{rng.integers(firms // 2)}"),
         ]
     return [(prefix + head, relation, prefix + tail) for head, relation, tail in triples]
 

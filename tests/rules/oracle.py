@@ -6,9 +6,9 @@ from scipy.special import expit, softmax
 from tfrl.rules.scores import Attention
 
 
-def random_triples(random, entities, relations, count):
+def random_triples(rng, entities, relations, count):
     """Distinct, with self-loops and parallel edges among them."""
-    cells = random.choice(entities * relations * entities, count, replace=False)
+    cells = rng.choice(entities * relations * entities, count, replace=False)
     return np.stack(np.unravel_index(cells, (entities, relations, entities)), 1)
 
 
@@ -32,10 +32,10 @@ def scores(stack, operators, memories, start, config):
     return total
 
 
-def random_attention(random, relations, hops, is_drum):
+def random_attention(rng, relations, hops, is_drum):
     queries = 2 * relations
-    logits = random.normal(size=(queries, 1 + is_drum, hops, queries + 1))
-    memories = random.normal(size=(queries, hops + 1, hops + 1))
+    logits = rng.normal(size=(queries, 1 + is_drum, hops, queries + 1))
+    memories = rng.normal(size=(queries, hops + 1, hops + 1))
     if is_drum:
         return Attention(softmax(logits, -1), np.tile(np.eye(hops + 1), (queries, 1, 1)))
     logits[..., -1] = -np.inf

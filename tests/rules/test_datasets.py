@@ -14,10 +14,10 @@ import pytest
 
 from tests.rules.graphs import named, planted, tsv, write, write_folder
 from tfrl.errors import InputError
-from tfrl.rules.config import DataConfig, RunConfig
+from tfrl.rules.config import DataConfig, RuleConfig
 from tfrl.rules.dataset import build, choose_domains, load, read
-from tfrl.rules.learner import Task
-from tfrl.rules.run import load_for
+from tfrl.rules.run import load_dataset
+from tfrl.rules.train import LinkPrediction
 
 ROWS = [
     *planted(people=12),
@@ -46,7 +46,7 @@ def loaded(path, **flags):
 
 
 def task(path, **flags):
-    return Task(loaded(path, **flags), RunConfig.from_flat(flags))
+    return LinkPrediction(loaded(path, **flags), RuleConfig.from_flat(flags))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_table_as_people_save_it_gives_the_clean_files_splits(tmp_path, name, 
 
 def test_n_triples_keep_literals_apart(tmp_path):
     lines = [f"<u:{h}> <u:{r.replace(' ', '_')}> <u:{t}> ." for h, r, t in planted(people=12)]
-    lines += ["# note", *(f"_:b <u:r> {o} ." for o in (r'"a\u00e9 \"b\""', '"7"@en', '"7"'))]
+    lines += ["# metadata", *(f"_:b <u:r> {o} ." for o in (r'"a\u00e9 \"b\""', '"7"@en', '"7"'))]
     (tmp_path / "a.nt").write_text("\n".join(lines))
     entities = loaded(tmp_path / "a.nt").entities
     assert {"u:person3", "_:b", 'aé "b"', '"7"@en', "7"} <= set(entities)
@@ -151,7 +151,7 @@ def test_the_originals_layouts_give_its_ids_and_graphs(tmp_path):
     dataset = loaded(two)
     assert named(dataset, dataset.edges) == set(ROWS[25:30])
     assert named(dataset, dataset.test_edges) == set(ROWS[30:])
-    assert not dataset.hides
+    assert not dataset.hides_answers
 
 
 def asked(batches):
@@ -386,9 +386,12 @@ def test_a_folder_whose_splits_are_unclear_is_refused(tmp_path, others):
 def test_a_released_run_keeps_the_files_that_it_read(tmp_path):
     config = DataConfig.from_flat({"datadir": str(write_folder(tmp_path, train=ROWS[8:]))})
     before = build(read(config), config, shuffled=True)
-    note = {"data": before.fingerprint(), "relations": before.relations, "words": []}
+    metadata = {"data": before.fingerprint(), "relations": before.relations, "words": []}
     write_folder(tmp_path, eval=ROWS[:4], test_data=ROWS[4:8])
-    assert load_for(config, types.SimpleNamespace(metadata=note)).fingerprint() == note["data"]
+    assert (
+        load_dataset(config, types.SimpleNamespace(metadata=metadata)).fingerprint()
+        == metadata["data"]
+    )
 
 
 def test_a_folders_files_are_read_or_named(tmp_path, caplog):

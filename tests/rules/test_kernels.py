@@ -5,7 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from tests.rules.test_step import DRUM, Case
-from tfrl.rules.learner import Trainer
+from tfrl.rules.train import Trainer
 
 pytestmark = [
     pytest.mark.long,
@@ -39,4 +39,4 @@ def test_a_missing_kernel_is_noticed():
 @pytest.mark.parametrize("flags", [{}, DRUM | {"loss": "contrastive", "dropout": 0.1}], ids=str)
 def test_every_op_has_a_gpu_kernel(flags):
     case = Case(0, **flags)
-    assert not without_gpu_kernel(Trainer(case.model, case.config, case.planner, True).step)
+    assert not without_gpu_kernel(Trainer(case.model, case.config, case.builder, True).step)

@@ -8,13 +8,12 @@ from scipy import sparse
 
 from tests.rules import oracle
 from tfrl.rules import ask
-from tfrl.rules import scores as reach
-from tfrl.rules.calibration import Calibration, Examples
 from tfrl.rules.config import RankingConfig, ScoreConfig
 from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.propagation import Planner
-from tfrl.rules.ranking import Ranks, rank, stand
-from tfrl.rules.scores import Attention, Scorer
+from tfrl.rules.propagation import SubgraphBuilder
+from tfrl.rules.ranking import Ranks, rank, rank_answers
+from tfrl.rules.reasoner import Calibration, CalibrationExamples
+from tfrl.rules.scores import Attention, Scorer, edges_followed
 
 ENTITIES, RELATIONS = 10, 3
 QUERIES, STARTS = np.divmod(np.arange(2 * RELATIONS * ENTITIES), ENTITIES)
@@ -24,9 +23,9 @@ models = pytest.mark.parametrize(
 
 
 def random_scorer(is_drum, hops, **flags):
-    random = np.random.default_rng([is_drum, hops])
-    triples = oracle.random_triples(random, ENTITIES - 1, RELATIONS, 22)  # One stands alone.
-    attention = oracle.random_attention(random, RELATIONS, hops, is_drum)
+    rng = np.random.default_rng([is_drum, hops])
+    triples = oracle.random_triples(rng, ENTITIES - 1, RELATIONS, 22)  # One stands alone.
+    attention = oracle.random_attention(rng, RELATIONS, hops, is_drum)
     return triples, Scorer(Graph(triples, ENTITIES, RELATIONS), attention, ScoreConfig(**flags))
 
 
@@ -49,13 +48,13 @@ def test_the_paths_are_all_there_and_add_up_to_the_score(is_drum, hops, monkeypa
     scores = scorer.score(QUERIES, STARTS)
     rows, answers = np.divmod(np.arange(len(STARTS) * ENTITIES), ENTITIES)
     links = Questions(QUERIES[rows], STARTS[rows], answers)
-    paths, counts = ask.trace(scorer, links, scores.normalisers[rows], most=0)
+    paths, counts = ask.find_paths(scorer, links, scores.normalisers[rows], limit=0)
     totals = np.bincount(paths.links, paths.contributions, len(rows))
     np.testing.assert_allclose(totals, scores.values.toarray().ravel(), rtol=1e-10)
     adjacent = oracle.matrices(triples, ENTITIES, RELATIONS)[:-1].sum(0)
     walks = sum(np.linalg.matrix_power(adjacent, length) for length in range(hops + 1))
     np.testing.assert_array_equal(counts, walks[links.starts, answers])
-    best, _ = ask.trace(scorer, links, scores.normalisers[rows], most=1)
+    best, _ = ask.find_paths(scorer, links, scores.normalisers[rows], limit=1)
     peaks = [paths.contributions[paths.links == link].max() for link in best.links]
     np.testing.assert_array_equal(best.contributions, peaks)
 
@@ -68,11 +67,11 @@ def test_a_stated_link_is_scored_and_proved_as_on_a_graph_without_it(is_drum, ho
     expected = []
     for row, (query, start, answer) in enumerate(zip(*links, strict=True)):
         stack = oracle.matrices(np.delete(triples, row // 2, 0), ENTITIES, RELATIONS)
-        heed = (a[query] for a in scorer.attention)
-        expected.append(oracle.scores(stack, *heed, start, scorer.config)[answer])
-    scores, normalisers = scorer.judge(links)
+        outputs = (a[query] for a in scorer.attention)
+        expected.append(oracle.scores(stack, *outputs, start, scorer.config)[answer])
+    scores, normalisers = scorer.score_links(links)
     np.testing.assert_allclose(scores, expected, rtol=1e-10)
-    paths, _ = ask.trace(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
+    paths, _ = ask.find_paths(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
     totals = np.bincount(paths.links, paths.contributions, len(expected))
     np.testing.assert_allclose(totals, expected, rtol=1e-10)
 
@@ -89,28 +88,30 @@ def test_mirrored_attention_scores_a_link_as_its_other_end_does(is_drum, hops):
 
 
 @pytest.mark.parametrize("hops", [1, 2, 3])
-def test_no_plan_follows_more_edges_than_its_bound(hops):
+def test_no_subgraph_follows_more_edges_than_its_bound(hops):
     graph = random_scorer(False, hops)[1].graph
-    bounds = reach.edges_followed(graph, hops)
+    bounds = edges_followed(graph, hops)
     for start in range(ENTITIES):
-        plan = Planner(graph, hops, graph).plan(Questions(*np.array([[0], [start], [0]])), False)
-        assert sum(len(hop.sources) for hop in plan.hops) <= bounds[start]
+        subgraph = SubgraphBuilder(graph, hops, graph).build(
+            Questions(*np.array([[0], [start], [0]])), False
+        )
+        assert sum(len(hop.sources) for hop in subgraph.hops) <= bounds[start]
 
 
 def test_ranks_are_the_mean_over_every_order_of_the_ties():
-    random = np.random.default_rng(0)
-    values = random.integers(3, size=(40, 6)) / 3
-    answers, right = random.integers(6, size=40), random.random((40, 6)) < 0.3
+    rng = np.random.default_rng(0)
+    values = rng.integers(3, size=(40, 6)) / 3
+    answers, right = rng.integers(6, size=40), rng.random((40, 6)) < 0.3
     right[np.arange(40), answers] = True
-    standings = stand(sparse.csr_array(values), answers, sparse.csr_array(right.astype(float)))
+    result = rank_answers(sparse.csr_array(values), answers, sparse.csr_array(right.astype(float)))
     orders = np.array(list(itertools.permutations(range(6))))
-    for ranks, rivals in ((standings.raw, np.ones_like(right)), (standings.filtered, ~right)):
+    for ranks, rivals in ((result.raw, np.ones_like(right)), (result.filtered, ~right)):
         for row, answer in enumerate(answers):
             jittered = values[row] + orders / 100
             places = 1 + ((jittered > jittered[:, [answer]]) & rivals[row]).sum(1)
             assert ranks.reciprocal()[row] == pytest.approx(np.mean(1 / places))
             assert ranks.hits(3)[row] == pytest.approx(np.mean(places <= 3))
-            assert ranks.settled(RankingConfig(adv_rank=True), 0).above[row] + 1 == places.max()
+            assert ranks.break_ties(RankingConfig(adv_rank=True), 0).above[row] + 1 == places.max()
 
 
 def test_a_model_that_reaches_nothing_scores_at_chance():
@@ -121,24 +122,24 @@ def test_a_model_that_reaches_nothing_scores_at_chance():
         ScoreConfig(True, 1, True),
     )
     ranks = rank(scorer, Questions.of(held_out, 1), Graph(held_out, 100, 1)).filtered
-    figures = ranks.figures(RankingConfig(), 0)
-    assert figures["mrr"] == pytest.approx(np.mean(1 / np.arange(1, 101)))
-    assert figures["hits@10"] == pytest.approx(0.1)
-    assert figures["tied_share"] == 1
+    metrics = ranks.metrics(RankingConfig(), 0)
+    assert metrics["mrr"] == pytest.approx(np.mean(1 / np.arange(1, 101)))
+    assert metrics["hits@10"] == pytest.approx(0.1)
+    assert metrics["tied_share"] == 1
 
 
 def test_random_ties_give_uniform_ranks():
-    ranks = Ranks(np.full(8000, 2), np.full(8000, 3)).settled(RankingConfig(rand_break=True), 0)
+    ranks = Ranks(np.full(8000, 2), np.full(8000, 3)).break_ties(RankingConfig(rand_break=True), 0)
     np.testing.assert_allclose(np.bincount(ranks.above) / 8000, [0, 0, *[0.25] * 4], atol=0.02)
 
 
-def test_calibration_recovers_each_relations_own_chances():
-    random = np.random.default_rng(0)
-    topics, inputs = random.integers(2, size=20_000), random.normal(size=(20_000, 7))
-    chances = 1 / (1 + np.exp(-np.sum(random.normal(size=(2, 7))[topics] * inputs, 1)))
-    right = random.random(20_000) < chances
+def test_calibration_recovers_each_relations_own_probs():
+    rng = np.random.default_rng(0)
+    topics, inputs = rng.integers(2, size=20_000), rng.normal(size=(20_000, 7))
+    probs = 1 / (1 + np.exp(-np.sum(rng.normal(size=(2, 7))[topics] * inputs, 1)))
+    right = rng.random(20_000) < probs
     kept = right | (np.arange(20_000) % 2 == 0)  # Each wrong one stands for two.
     fitted = Calibration.fit(
-        Examples(topics[kept], inputs[kept], right[kept], 2.0 - right[kept]), 3
+        CalibrationExamples(topics[kept], inputs[kept], right[kept], 2.0 - right[kept]), 3
     )
-    assert np.abs(fitted.confidences(topics, inputs) - chances).mean() < 0.015
+    assert np.abs(fitted.confidences(topics, inputs) - probs).mean() < 0.015

@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.rules import oracle
-from tfrl.rules import propagation as planning
-from tfrl.rules.config import RunConfig
+from tfrl.rules import propagation
+from tfrl.rules.config import RuleConfig
 from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.learner import Trainer
 from tfrl.rules.model import NeuralLP
 from tfrl.rules.propagation import contrastive_loss, likelihood_loss, propagate
+from tfrl.rules.train import Trainer
 
 ENTITIES, RELATIONS = 12, 3
 DRUM = {"architecture": "drum", "rank": 2}
@@ -18,9 +18,9 @@ DRUM = {"architecture": "drum", "rank": 2}
 
 class Case:
     def __init__(self, seed, words=None, domains=None, **flags):
-        self.config = RunConfig.from_flat({"rnn_state_size": 5, "sharpness": 2.0} | flags)
-        self.random = np.random.default_rng(seed)
-        self.triples = oracle.random_triples(self.random, ENTITIES, RELATIONS, 44)
+        self.config = RuleConfig.from_flat({"rnn_state_size": 5, "sharpness": 2.0} | flags)
+        self.rng = np.random.default_rng(seed)
+        self.triples = oracle.random_triples(self.rng, ENTITIES, RELATIONS, 44)
         self.batch = Questions.of(self.triples[:7], RELATIONS)
         self.words = np.arange(2 * RELATIONS)[:, None] if words is None else np.array(words)
         self.domains = domains or [range(RELATIONS)] * RELATIONS
@@ -39,24 +39,26 @@ class Case:
             seed=seed,
         )
         for variable in self.model.variables:  # No bias stays zero.
-            variable.assign_add(0.3 * self.random.normal(size=variable.shape))
+            variable.assign_add(0.3 * self.rng.normal(size=variable.shape))
         graph = Graph(self.triples, ENTITIES, RELATIONS)
         known = graph if self.config.training.loss == "contrastive" else None
-        self.planner = planning.Planner(graph, settings.hops, known, settings.scores.irreflexive)
+        self.builder = propagation.SubgraphBuilder(
+            graph, settings.hops, known, settings.scores.irreflexive
+        )
 
     def weights(self):
         return {v.name: v.numpy().astype(float) for v in self.model.variables}
 
     def sparse(self):
-        plan = tf.nest.map_structure(
-            lambda x: x if x is None else tf.constant(x), self.planner.plan(self.batch, hide=True)
+        subgraph = tf.nest.map_structure(
+            lambda x: x if x is None else tf.constant(x), self.builder.build(self.batch, hide=True)
         )
         with tf.GradientTape() as tape:
-            scores = propagate(*self.model(plan.queries), plan, self.config.model)
+            scores = propagate(*self.model(subgraph.queries), subgraph, self.config.model)
             if self.config.training.loss == "contrastive":
-                losses = contrastive_loss(scores, plan, 1e-20, 2.0)
+                losses = contrastive_loss(scores, subgraph, 1e-20, 2.0)
             else:
-                losses = likelihood_loss(scores, plan, 1e-20)
+                losses = likelihood_loss(scores, subgraph, 1e-20)
             loss = tf.reduce_mean(losses)
         found = tape.gradient(loss, self.model.variables, unconnected_gradients="zero")
         gradients = [tf.convert_to_tensor(gradient).numpy() for gradient in found]
@@ -102,26 +104,26 @@ class Case:
 )
 @pytest.mark.parametrize("waste", [0, 1000], ids=["row per node", "row per entity"])
 def test_losses_and_gradients_match_the_dense_model(seed, flags, waste, monkeypatch):
-    monkeypatch.setattr(planning, "_SHARED_ROW_WASTE", waste)
+    monkeypatch.setattr(propagation, "_SHARED_ROW_WASTE", waste)
     case = Case(2 * seed + bool(waste), **flags)
     weights, (losses, gradients) = case.weights(), case.sparse()
     np.testing.assert_allclose(losses, case.dense(weights), rtol=1e-4, atol=1e-5)
     assert (losses < 40).any()
     for name, gradient in gradients.items():
-        step = 1e-6 * case.random.normal(size=gradient.shape)
+        step = 1e-6 * case.rng.normal(size=gradient.shape)
         up, down = (case.dense(weights | {name: weights[name] + s}).mean() for s in (step, -step))
         assert np.sum(gradient * step) == pytest.approx((up - down) / 2, rel=2e-3, abs=3e-12), name
 
 
 def test_the_compiled_step_is_adam_with_each_element_clipped(monkeypatch):
-    monkeypatch.setattr("tfrl.rules.learner._ELEMENT_LIMIT", 0.01)
+    monkeypatch.setattr("tfrl.rules.train._CLIP_VALUE", 0.01)
     case = Case(0, learning_rate=0.01)
-    trainer = Trainer(case.model, case.config, case.planner, hide=True)
+    trainer = Trainer(case.model, case.config, case.builder, hide=True)
     first, second = dict.fromkeys(case.weights(), 0), dict.fromkeys(case.weights(), 0)
     for step in (1, 2, 3):
         before, (losses, gradients) = case.weights(), case.sparse()
         assert max(np.abs(gradient).max() for gradient in gradients.values()) > 0.02
-        [reported] = trainer.epoch(1, [case.batch])
+        [(reported, _)] = trainer.epoch(1, [case.batch])
         np.testing.assert_allclose(reported, losses, rtol=1e-4, atol=1e-5)
         for name, after in case.weights().items():
             clipped = np.clip(gradients[name], -0.01, 0.01)
@@ -136,8 +138,8 @@ def test_the_compiled_step_is_adam_with_each_element_clipped(monkeypatch):
 def test_dropout_changes_with_the_step_and_repeats_with_the_seed():
     def losses(dropout):
         case = Case(1, dropout=dropout, learning_rate=1e-12)
-        trainer = Trainer(case.model, case.config, case.planner, hide=True)
-        return np.array(list(trainer.epoch(1, [case.batch] * 2)))
+        trainer = Trainer(case.model, case.config, case.builder, hide=True)
+        return np.array([losses for losses, _ in trainer.epoch(1, [case.batch] * 2)])
 
     dropped = losses(0.5)
     assert not np.allclose(dropped[0], dropped[1])

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _FOR_ALL = {"top_k": 0, "min_confidence": 0.5, "known": False}
 _COLUMNS = ("head", "relation", "tail", "score", "confidence", "known", "rule", "proofs")
 _QUESTION_COLUMNS = (*_COLUMNS, "question", "rank")
-_NO_FIGURES = ("",) * (len(_COLUMNS) - 3)
+_NO_ANSWER = ("",) * (len(_COLUMNS) - 3)
 _ERRORS_LOGGED = 5
 
 
@@ -93,7 +93,7 @@ def _check(options: Options, given: Given) -> None:
 
 
 def _check_output(output: Path, options: Options) -> None:
-    """Refuse an output that would replace or change the questions, a graph or the run."""
+    """Refuses an output that would replace or change the questions, a graph or the run."""
     from tfrl.rules.readers import would_be_read
 
     if output.suffix.lower() not in TABLES:
@@ -120,7 +120,7 @@ def _check_output(output: Path, options: Options) -> None:
 
 
 def _holds_other_rows(path: Path) -> bool:
-    """Tell whether a file exists, and holds something other than an earlier `ask`'s answers."""
+    """Tells whether a file exists, and holds something other than an earlier `ask`'s answers."""
     if not path.is_file():
         return False
     header = ",".join(_COLUMNS).encode()
@@ -136,7 +136,7 @@ def _answered(answerer: "Answerer", questions: "Questions") -> Iterator[tuple[in
 
 
 def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> dict[str, Any]:
-    """Write the links that answer any of the questions, the surest first."""
+    """Writes the links that answer any of the questions, the most confident first."""
     found = {
         index: _rows(answerer, questions, index, answers)
         for index, answers in _answered(answerer, questions)
@@ -150,14 +150,14 @@ def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> di
 
 
 def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -> dict[str, Any]:
-    """Write at least one row for each row of the file, in its order."""
+    """Writes at least one row for each row of the file, in its order."""
     links, found = 0, {}
     for index, answers in _answered(answerer, file.questions):
         rows = _ranked(_rows(answerer, file.questions, index, answers), file.numbers[index])
         found[file.numbers[index]] = [[*row, ""] for row in rows]
         links += len(answers)
     for number, (names, error) in file.bad_rows.items():
-        found[number] = [[*names, *_NO_FIGURES, str(number), "", error]]
+        found[number] = [[*names, *_NO_ANSWER, str(number), "", error]]
     rows = [row for number in sorted(found) for row in found[number]]
     _write(options, [[*_QUESTION_COLUMNS, "error"], *rows])
     _log.info("%d answers to %d questions.", links, len(found))
@@ -179,7 +179,7 @@ def _write(options: Options, rows: Sequence[Sequence[str]]) -> None:
 def _rows(
     answerer: "Answerer", questions: "Questions", index: int, answers: list["Answer"]
 ) -> list[list[str]]:
-    """Return a row for each answer. A question without answers keeps a row, with no figures."""
+    """Returns a row for each answer. A question without answers keeps a row, with empty cells."""
     model, (query, start, wanted) = answerer.model, (column[index] for column in questions)
     asks_tail, topic = divmod(query, len(model.topics))
 
@@ -188,23 +188,23 @@ def _rows(
 
     rows = []
     for answer in answers:
-        figures = f"{answer.score:.6g}", f"{answer.confidence:.4f}", str(answer.known).lower()
+        numbers = f"{answer.score:.6g}", f"{answer.confidence:.4f}", str(answer.known).lower()
         rule = answer.proofs[0].rule if answer.proofs else ""
         proofs = " | ".join(f"{p.contribution:.4g}: {_path(p)}" for p in answer.proofs)
-        rows.append([*link(answer.entity), *figures, rule, proofs])
-    return rows or [[*link(model.entities[wanted] if wanted >= 0 else ""), *_NO_FIGURES]]
+        rows.append([*link(answer.entity), *numbers, rule, proofs])
+    return rows or [[*link(model.entities[wanted] if wanted >= 0 else ""), *_NO_ANSWER]]
 
 
 def _ranked(rows: list[list[str]], question: int) -> list[list[str]]:
-    """Add the question's number to its rows, and their rank to those that hold an answer."""
+    """Adds the question's number to its rows, and their rank to those that hold an answer."""
     score = _COLUMNS.index("score")
     return [[*row, str(question), str(n) if row[score] else ""] for n, row in enumerate(rows, 1)]
 
 
 def _lines(answers: list["Answer"]) -> Iterator[str]:
     for rank, answer in enumerate(answers, 1):
-        figures = f"score {answer.score:.3g}, confidence {answer.confidence:.2f}"
-        yield f"{rank}. {answer.entity}: {figures}{' (known)' * answer.known}"
+        numbers = f"score {answer.score:.3g}, confidence {answer.confidence:.2f}"
+        yield f"{rank}. {answer.entity}: {numbers}{' (known)' * answer.known}"
         for proof in answer.proofs:
             yield f"  {proof.contribution:8.3g}  {proof.rule}\n{'':12}{_path(proof)}"
         if not answer.paths:

@@ -1,11 +1,7 @@
-"""The paths behind scores. Their contributions add up to the score.
-
-Ranked answers with their confidences and proofs.
+"""Answers users' questions with ranked entities, their confidences, and the paths that prove them.
 
 A fact is no evidence for itself. An answer that the graph states is scored, given a confidence and
 proved with that triple hidden in both directions, exactly as on a graph that lacks it.
-
-Users' questions, by name, as a model's ids.
 """
 
 import dataclasses
@@ -22,87 +18,32 @@ from scipy import sparse
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions, read_bytes
 from tfrl.rules import columns
-from tfrl.rules.calibration import Candidates
 from tfrl.rules.config import AnswerConfig
-from tfrl.rules.graph import Flags, Floats, Graph, Ints, Questions, places_in_groups
+from tfrl.rules.graph import Bools, Floats, Graph, Ints, Questions, index_in_group
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.rules import Body, Notation
-from tfrl.rules.scores import Scorer, cut, edges_followed
+from tfrl.rules.scores import Candidates, Scorer, split_by_cost
 
 _log = logging.getLogger(__name__)
 
+OPEN = -1  # The answer of an open question. If an entity is given, only that link is scored.
 _WALKS_AT_ONCE = 200_000
-
-
-class Paths(NamedTuple):
-    links: Ints  # [P]
-    edges: Ints  # [P, H], padded with -1
-    contributions: Floats  # [P]
-
-    def take(self, index: Ints) -> "Paths":
-        return Paths(self.links[index], self.edges[index], self.contributions[index])
-
-
-def trace(
-    scorer: Scorer, links: Questions, normalisers: Floats, most: int, hidden: Ints | None = None
-) -> tuple[Paths, Ints]:
-    """Each link's `most` heaviest paths (0 for all) in order, and how many it has.
-
-    normalisers: [links, L, H], those of each link's question.
-    hidden: [links, n], the edges that each link's paths may not use, padded with -1.
-    """
-    graph, attention, count = scorer.graph, scorer.attention, len(links.starts)
-    kept = [Paths(np.zeros(0, np.int64), np.zeros((0, attention.hops), np.int64), np.zeros(0))]
-    totals = np.zeros(count, np.int64)
-    for owners, edges in _paths(graph, links, attention.hops):
-        bodies = graph.operators[edges]
-        weights = attention.weigh(links.queries[owners], bodies, normalisers[owners])
-        if hidden is not None:
-            weights[(edges[:, :, None] == hidden[owners, None]).any((1, 2))] = 0
-        padding = (0, 0), (0, attention.hops - edges.shape[1])
-        paths = Paths(owners, np.pad(edges, padding, constant_values=-1), weights)
-        paths = paths.take(np.flatnonzero(weights > 0))
-        totals += np.bincount(paths.links, minlength=count)
-        kept.append(_heaviest(paths, most))
-    return _heaviest(Paths(*map(np.concatenate, zip(*kept, strict=True))), most), totals
-
-
-def _heaviest(paths: Paths, most: int) -> Paths:
-    order = np.lexsort((-paths.contributions, paths.links))
-    return paths.take(order[places_in_groups(paths.links[order]) < most] if most else order)
-
-
-def _paths(graph: Graph, links: Questions, hops: int) -> Iterator[tuple[Ints, Ints]]:
-    """Groups of paths of one length, as links [P] and edges [P, length]. Memory stays bounded."""
-    degrees = np.diff(graph.offsets)
-
-    def extend(owners: Ints, edges: Ints, ends: Ints) -> Iterator[tuple[Ints, Ints]]:
-        rows, last = graph.between(ends, links.answers[owners])
-        yield owners[rows], np.column_stack([edges[rows], last])
-        if edges.shape[1] + 1 < hops:
-            for part in cut(np.arange(len(ends)), degrees[ends], _WALKS_AT_ONCE):
-                rows, steps = graph.leaving(ends[part])
-                longer = np.column_stack([edges[part[rows]], steps])
-                yield from extend(owners[part[rows]], longer, graph.targets[steps])
-
-    owners, no_edges = np.arange(len(links.starts)), np.zeros((len(links.starts), 0), np.int64)
-    at_home = links.starts == links.answers
-    yield owners[at_home], no_edges[at_home]
-    yield from extend(owners, no_edges, links.starts)
-
-
-OPEN = -1  # In place of a question's answer. Given an entity, that one link is judged instead.
-_SPARE_FACTS = 100
-_JUDGED_EDGES = 1e8  # What scoring all of one question's known answers may follow: some seconds.
+_ERRORS_WITH_SUGGESTIONS = 20
+_SPARE_FACTS = 100  # A shortlist of known answers has this many more than --top_k.
+_KNOWN_ANSWER_EDGES = 1e8  # Scoring one question's known answers may follow this many edges.
 
 
 class Proof(NamedTuple):
+    """One path from the question to an answer, and what it adds to the answer's score."""
+
     rule: str
     contribution: float
     path: list[tuple[str, str, str]]  # The graph's own triples, in the rule's order.
 
 
 class Answer(NamedTuple):
+    """An entity that answers a question. `known` tells whether the graph states the link."""
+
     entity: str
     score: float
     confidence: float
@@ -114,46 +55,51 @@ class Answer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Answerer:
+    """Ranks and proves the answers to batches of questions."""
+
     model: Reasoner
     config: AnswerConfig
 
     def answer(self, questions: Questions) -> Iterator[tuple[int, list[Answer]]]:
-        """Each question's number and its answers, best first. Questions come in any order."""
+        """Yields each question's index and its answers, best first. Questions come in any order."""
         for chunk in self.model.scorer.chunks(questions.queries, questions.starts):
-            yield from zip(chunk.tolist(), self._chunk(questions.take(chunk)), strict=True)
+            yield from zip(chunk.tolist(), self._answer_chunk(questions.take(chunk)), strict=True)
 
-    def _chunk(self, questions: Questions) -> list[list[Answer]]:
+    def _answer_chunk(self, questions: Questions) -> list[list[Answer]]:
         model = self.model
-        found, places, normalisers = self._candidates(questions)
-        chosen, confidences = self._choose(questions, found)
-        found, normalisers = found.take(chosen), normalisers[places[chosen]]
-        known, hidden = model.known.states(found.links), model.scorer.graph.own_edges(found.links)
+        candidates, indices, normalisers = self._candidates(questions)
+        chosen, confidences = self._choose(questions, candidates)
+        candidates, normalisers = candidates.take(chosen), normalisers[indices[chosen]]
+        known = model.known.contains(candidates.links)
+        hidden = model.scorer.graph.own_edges(candidates.links)
         hidden[~known] = -1  # A question in words has no edge, though its id is also a relation's.
-        paths, counts = trace(
-            model.scorer, found.links, normalisers, self.config.max_proofs, hidden
+        paths, counts = find_paths(
+            model.scorer, candidates.links, normalisers, self.config.max_proofs, hidden
         )
-        proofs: list[list[Proof]] = [[] for _ in found.rows]
+        proofs: list[list[Proof]] = [[] for _ in candidates.rows]
         for link, edges, contribution in zip(*(column.tolist() for column in paths), strict=True):
-            proofs[link].append(self._proof(int(found.links.queries[link]), edges, contribution))
+            query = int(candidates.links.queries[link])
+            proofs[link].append(self._proof(query, edges, contribution))
 
         shown = np.bincount(paths.links, paths.contributions, len(proofs))
-        rests = np.maximum(found.scores - shown, 0) * (counts > [len(some) for some in proofs])
-        names = [model.entities[entity] for entity in found.links.answers]
-        figures = (a.tolist() for a in (found.scores, confidences, known))
+        has_more = counts > [len(some) for some in proofs]
+        rests = np.where(has_more, np.maximum(candidates.scores - shown, 0), 0.0)
+        names = [model.entities[entity] for entity in candidates.links.answers]
+        fields = [a.tolist() for a in (candidates.scores, confidences, known)]
         answers: list[list[Answer]] = [[] for _ in questions.starts]
-        listed = map(Answer, names, *figures, proofs, counts.tolist(), rests.tolist())
-        for row, answer in zip(found.rows, listed, strict=True):
+        listed = map(Answer, names, *fields, proofs, counts.tolist(), rests.tolist())
+        for row, answer in zip(candidates.rows, listed, strict=True):
             answers[row].append(answer)
         return answers
 
     def _candidates(self, questions: Questions) -> tuple[Candidates, Ints, Floats]:
-        """Return the new links that some rule reaches, and the stated ones whether or not one does.
+        """Returns the new links that some rule reaches, and the stated ones even if none does.
 
         Also returns each candidate's row in a table of normalisers, and that table.
         """
         model, config, (queries, starts, wanted) = self.model, self.config, questions
 
-        def is_wanted(rows: Ints, answers: Ints) -> Flags:
+        def is_wanted(rows: Ints, answers: Ints) -> Bools:
             return np.asarray((wanted[rows] == OPEN) | (wanted[rows] == answers))
 
         scores = model.scorer.score(queries, starts)
@@ -161,58 +107,57 @@ class Answerer:
         new = new.where(is_wanted(new.rows, new.links.answers))
         new = new.where(~new.stated_in(model.known, queries, starts))
 
-        rows, edges = model.known.following(starts, queries)
+        rows, edges = model.known.follow(starts, queries)
         links = Questions(queries[rows], starts[rows], model.known.targets[edges])
         stated = Candidates(rows, links, np.zeros(len(rows)))
         stated = stated.where(is_wanted(rows, links.answers) & config.known)
         if config.top_k and not config.min_confidence:
-            stated = self._affordable(stated, scores.values)
+            stated = self._shortlist(stated, scores.values)
         rows, facts, _ = stated
-        fact_scores, fact_normalisers = model.scorer.judge(facts)
+        fact_scores, fact_normalisers = model.scorer.score_links(facts)
 
         both = Candidates(
             np.concatenate([new.rows, rows]),
             Questions(*map(np.concatenate, zip(new.links, facts, strict=True))),
             np.concatenate([new.scores, fact_scores]),
         )
-        places = np.concatenate([new.rows, len(starts) + np.arange(len(rows))])
+        indices = np.concatenate([new.rows, len(starts) + np.arange(len(rows))])
         order = np.argsort(both.rows, kind="stable")
         table = np.concatenate([scores.normalisers, fact_normalisers])
-        return both.take(order), places[order], table
+        return both.take(order), indices[order], table
 
-    def _affordable(self, stated: Candidates, scores: sparse.csr_array) -> Candidates:
-        """Return the known answers to score, each of which costs a pass of its own.
+    def _shortlist(self, stated: Candidates, scores: sparse.csr_array) -> Candidates:
+        """Returns the known answers to score, each of which costs a pass of its own.
 
         That is all of them, except at a hub so large that only a shortlist can be. It is drawn by
         `scores`, which include each answer's own edge, and a warning says so.
         """
-        most, counts = self.config.top_k + _SPARE_FACTS, np.bincount(stated.rows)[stated.rows]
-        is_cut = (counts > most) & (counts * self._costs[stated.links.starts] > _JUDGED_EDGES)
-        if not is_cut.any():
+        limit, counts = self.config.top_k + _SPARE_FACTS, np.bincount(stated.rows)[stated.rows]
+        costs = self.model.scorer.costs[stated.links.starts]
+        is_dropped = (counts > limit) & (counts * costs > _KNOWN_ANSWER_EDGES)
+        if not is_dropped.any():
             return stated
-        for start in np.unique(stated.links.starts[is_cut]):
+        for start in np.unique(stated.links.starts[is_dropped]):
             message = "Only %d known answers about %r are compared. --top_k=0 compares them all."
-            _log.warning(message, most, self.model.entities[start])
-        is_cut[stated._replace(scores=stated.values_in(scores)).order(most)] = False
-        return stated.where(~is_cut)
+            _log.warning(message, limit, self.model.entities[start])
+        is_dropped[stated._replace(scores=stated.values_in(scores)).order(limit)] = False
+        return stated.where(~is_dropped)
 
-    @functools.cached_property
-    def _costs(self) -> Floats:
-        graph, attention = self.model.scorer.graph, self.model.attention
-        return edges_followed(graph, attention.hops) * attention.components
-
-    def _choose(self, questions: Questions, found: Candidates) -> tuple[Ints, Floats]:
-        """Return the places of the candidates to list, in order, and their confidences."""
+    def _choose(self, questions: Questions, candidates: Candidates) -> tuple[Ints, Floats]:
+        """Returns the indices of the candidates to list, in order, and their confidences."""
         model, config = self.model, self.config
-        places = np.arange(len(found.rows)) if config.min_confidence else found.order(config.top_k)
-        found = found.take(places)
-        stated = model.known.states(found.links)
-        inputs = model.witness.features(questions.queries, questions.starts, found, stated)
-        confidences = model.calibration.confidences(found.links.queries % len(model.topics), inputs)
-        confidences[found.scores == 0] = 0  # The regression saw only links that have a proof.
-        sure = np.flatnonzero(confidences >= config.min_confidence)
-        chosen = sure[found.take(sure).order(config.top_k)]
-        return places[chosen], confidences[chosen]
+        indices = np.arange(len(candidates.rows))
+        if not config.min_confidence:  # Otherwise any candidate may turn out to be among the best.
+            indices = candidates.order(config.top_k)
+        candidates = candidates.take(indices)
+        stated = model.known.contains(candidates.links)
+        inputs = model.features.compute(questions.queries, questions.starts, candidates, stated)
+        topics = candidates.links.queries % len(model.topics)
+        confidences = model.calibration.confidences(topics, inputs)
+        confidences[candidates.scores == 0] = 0  # The regression saw only links that have a proof.
+        confident = np.flatnonzero(confidences >= config.min_confidence)
+        chosen = confident[candidates.take(confident).order(config.top_k)]
+        return indices[chosen], confidences[chosen]
 
     def _proof(self, query: int, edges: list[int], contribution: float) -> Proof:
         graph, entities = self.model.scorer.graph, self.model.entities
@@ -225,19 +170,75 @@ class Answerer:
                 head, tail = ends if forward else ends[::-1]
                 path.append((head, self.model.relations[relation], tail))
         asks_tail = query >= len(self.model.topics)
-        return Proof(
-            self._rule(query, tuple(body)), contribution, path if asks_tail else path[::-1]
-        )
+        rule = self._rule(query, tuple(body))
+        return Proof(rule, contribution, path if asks_tail else path[::-1])
 
     @functools.cached_property
     def _rule(self) -> Callable[[int, Body], str]:
+        """A cached function from a query and a body to the rule's text."""
         notation = Notation(self.model.topics, self.model.relations)
         return functools.cache(
             lambda query, body: notation.readable(*notation.from_head(query, body))
         )
 
 
-_ERRORS_WITH_SUGGESTIONS = 20
+class Paths(NamedTuple):
+    """Paths that prove links. The contributions of all of a link's paths add up to its score."""
+
+    links: Ints  # [P]
+    edges: Ints  # [P, H], padded with -1
+    contributions: Floats  # [P]
+
+    def take(self, index: Ints) -> "Paths":
+        return Paths(self.links[index], self.edges[index], self.contributions[index])
+
+
+def find_paths(
+    scorer: Scorer, links: Questions, normalisers: Floats, limit: int, hidden: Ints | None = None
+) -> tuple[Paths, Ints]:
+    """Returns each link's `limit` heaviest paths (0 for all) in order, and how many it has in all.
+
+    normalisers: [links, L, H], those of each link's question.
+    hidden: [links, n], the edges that each link's paths may not use, padded with -1.
+    """
+    graph, attention, count = scorer.graph, scorer.attention, len(links.starts)
+    kept = [Paths(np.zeros(0, np.int64), np.zeros((0, attention.hops), np.int64), np.zeros(0))]
+    totals = np.zeros(count, np.int64)
+    for owners, edges in _walk_paths(graph, links, attention.hops):
+        bodies = graph.operators[edges]
+        weights = attention.path_weights(links.queries[owners], bodies, normalisers[owners])
+        if hidden is not None:
+            weights[(edges[:, :, None] == hidden[owners, None]).any((1, 2))] = 0
+        padding = (0, 0), (0, attention.hops - edges.shape[1])
+        paths = Paths(owners, np.pad(edges, padding, constant_values=-1), weights)
+        paths = paths.take(np.flatnonzero(weights > 0))
+        totals += np.bincount(paths.links, minlength=count)
+        kept.append(_heaviest(paths, limit))
+    return _heaviest(Paths(*map(np.concatenate, zip(*kept, strict=True))), limit), totals
+
+
+def _heaviest(paths: Paths, limit: int) -> Paths:
+    order = np.lexsort((-paths.contributions, paths.links))
+    return paths.take(order[index_in_group(paths.links[order]) < limit] if limit else order)
+
+
+def _walk_paths(graph: Graph, links: Questions, hops: int) -> Iterator[tuple[Ints, Ints]]:
+    """Yields paths in groups of one length, as links [P] and edges [P, length], to bound memory."""
+    degrees = np.diff(graph.offsets)
+
+    def extend(owners: Ints, edges: Ints, ends: Ints) -> Iterator[tuple[Ints, Ints]]:
+        rows, last = graph.edges_between(ends, links.answers[owners])
+        yield owners[rows], np.column_stack([edges[rows], last])
+        if edges.shape[1] + 1 < hops:
+            for part in split_by_cost(np.arange(len(ends)), degrees[ends], _WALKS_AT_ONCE):
+                rows, steps = graph.out_edges(ends[part])
+                longer = np.column_stack([edges[part[rows]], steps])
+                yield from extend(owners[part[rows]], longer, graph.targets[steps])
+
+    owners, no_edges = np.arange(len(links.starts)), np.zeros((len(links.starts), 0), np.int64)
+    is_loop = links.starts == links.answers
+    yield owners[is_loop], no_edges[is_loop]
+    yield from extend(owners, no_edges, links.starts)
 
 
 class BadRow(NamedTuple):
@@ -258,41 +259,42 @@ class QuestionFile(NamedTuple):
 def question(
     model: Reasoner, head: str, relation: str, tail: str, place: str = "", suggest: bool = True
 ) -> Questions:
-    """An empty head or tail is asked for. Without a `place`, errors name the flags."""
+    """Turns names into one question, which asks for the end that is empty.
+
+    `place` is where the user wrote it, for error messages. Without one, they name the flags.
+    """
     topic = _topic(model, relation, place or "--relation")
     if not (head or tail):
         raise InputError(f"{place}: neither a head nor a tail. Give one of them.")
-    ends = [
-        model.entities.find(name, place or flag, suggest) if name else OPEN
-        for flag, name in (("--head", head), ("--tail", tail))
-    ]
+    head_id = model.entities.find(head, place or "--head", suggest) if head else OPEN
+    tail_id = model.entities.find(tail, place or "--tail", suggest) if tail else OPEN
     if tail and (model.is_language or not head):
-        return Questions(*np.array([[topic], [ends[1]], [ends[0]]]))
+        return Questions(*np.array([[topic], [tail_id], [head_id]]))
     if model.is_language:
         raise InputError(f"{place or '--head'}: a question in words takes its entity as the tail.")
-    return Questions(*np.array([[len(model.topics) + topic], [ends[0]], [ends[1]]]))
+    return Questions(*np.array([[len(model.topics) + topic], [head_id], [tail_id]]))
 
 
 def every_question(model: Reasoner, relation: str) -> Questions:
-    """The tails of every head, for one relation or for all that were learnt."""
+    """Returns a question for the tails of every entity, for one relation or all learnt ones."""
     topics = np.array([_topic(model, relation, "--relation")]) if relation else model.learnt
     starts = np.flatnonzero(np.diff(model.scorer.graph.offsets))
-    queries = np.repeat(topics + len(model.topics) * (not model.is_language), len(starts))
+    queries = np.repeat(topics if model.is_language else topics + len(model.topics), len(starts))
     return Questions(queries, np.tile(starts, len(topics)), np.full(len(queries), OPEN))
 
 
 def read_questions(
     path: Path, model: Reasoner, relation: str, options: FileOptions
 ) -> QuestionFile:
-    """Read rows of head, relation and tail, with one end empty or `?`.
+    """Reads rows of head, relation and tail, with one end empty or `?`.
 
     `relation` stands in where a row has none. A row that cannot be answered is set aside with its
     error, and the file is refused only if no row can be.
     """
     if relation:
         _topic(model, relation, "--relation")
-    rows = list(columns.rows(path, read_bytes(path, columns.record_unit(path)), options))
-    layout, skipped = _header(rows[: columns.HEADER_SEARCH_ROWS], model)
+    rows = list(columns.read_rows(path, read_bytes(path, columns.record_unit(path)), options))
+    layout, skipped = _question_header(rows[: columns.HEADER_SEARCH_ROWS], model)
     asked, bad_rows = {}, dict[int, BadRow]()
     for number, (line, cells) in enumerate(rows[skipped:], 1):
         place = f"{path}, line {line}"
@@ -325,8 +327,8 @@ def read_questions(
     return QuestionFile(questions, list(asked), bad_rows)
 
 
-def _header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[int | None], int]:
-    """Return the columns that a header names, and how many rows precede the questions."""
+def _question_header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[int | None], int]:
+    """Returns the columns that a header names, and how many rows precede the questions."""
     for index, (_, cells) in enumerate(top):
         usual = columns.usual_columns(cells)
         # A column may be called `type`, and so may a relation. `start,antonym,end` is a question.
@@ -339,6 +341,7 @@ def _header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[int | Non
 
 
 def _topic(model: Reasoner, relation: str, place: str) -> int:
+    """Returns the id of a relation, and refuses one that the model was not trained on."""
     topic = model.topics.find(relation, place)
     if topic not in model.learnt:
         learnt = ", ".join(repr(model.topics[t]) for t in itertools.islice(model.learnt, 10))

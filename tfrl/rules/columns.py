@@ -1,6 +1,6 @@
-"""A table of triples: its rows, its header, and which columns are head, relation and tail.
+"""Works out what a table of triples means: its header, and its head, relation and tail columns.
 
-Checks that a table's columns can be a head, a relation and a tail.
+It also refuses a table whose columns plainly hold something else, such as weights or dates.
 """
 
 import collections
@@ -15,7 +15,7 @@ from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions, Unit, decode, suffix
 from tfrl.files.tables import WORKBOOK, csv_rows, detect_delimiter, table_rows
 from tfrl.rules.config import TripleOptions
-from tfrl.rules.graph import clean
+from tfrl.rules.graph import normalize_name
 
 _log = logging.getLogger(__name__)
 
@@ -33,23 +33,35 @@ _NEO4J_NAMES = (r"_start|.*:START_ID(\(.*\))?", r"_type|.*:TYPE", r"_end|.*:END_
 _QUALIFIER = re.compile(r"(?<=.)(id|name|node|type)$")  # As in `source_id` and `edge_type`.
 _INITIALS = (["h", "r", "t"], ["s", "p", "o"])
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_INTEGER = re.compile(r"[-+]?[0-9]+")
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
+_DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([T ]\d\d?:\d\d.*)?"
+)
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?"}
+_TRUTH_VALUES = {"yes", "no", "y", "n", "true", "false"}
+_MANY_TIMES = 3
+_FEW_ATTRIBUTES, _FEW_DATED_RELATIONS = 20, 10
+_DECIMAL_SHARE = 0.1  # Of a column's distinct numbers, since many weights are whole.
 
 
-class Layout(NamedTuple):
-    columns: list[int]  # Of head, relation and tail.
+class TableLayout(NamedTuple):
+    """Where a table keeps its triples."""
+
+    columns: list[int]  # The indices of the head, the relation and the tail.
     width: int
-    header: list[str]  # Empty if none was recognised.
-    skipped: int  # Rows before the first triple.
+    header: list[str]  # It is empty if no header was recognised.
+    skipped: int  # The number of rows before the first triple.
     is_guessed: bool  # Whether neither a flag nor the header names the relation's column.
 
 
 def record_unit(path: Path) -> Unit:
-    """Return what the limit on a record's size applies to in this file. A workbook has no lines."""
+    """Returns what the limit on a record's size applies to. A workbook has no lines."""
     return "" if suffix(path) == WORKBOOK else "line"
 
 
-def rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]:
-    """Yield a table's filled rows. If most end in a full stop, as N-Triples do, it is left off."""
+def read_rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]:
+    """Yields a table's filled rows. If most end in a full stop, as N-Triples do, it is left off."""
     found = _filled_rows(path, data, options)
     top = list(itertools.islice(found, HEADER_SEARCH_ROWS))
     ends = [cells[-1] for _, cells in top if len(cells) > 2]
@@ -74,7 +86,7 @@ def _filled_rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]
         delimiter = "\t" if tabbed else detect_delimiter(text, path, options)
         found = _tab_rows(text) if delimiter == "\t" else csv_rows(text, delimiter, path)
     for number, cells in found:
-        cells = [clean(cell) for cell in cells]
+        cells = [normalize_name(cell) for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -82,18 +94,22 @@ def _filled_rows(path: Path, data: bytes, options: FileOptions) -> Iterator[Row]
 
 
 def _tab_rows(text: str) -> Iterator[Row]:
-    """Graphs leave quotes bare, as in `"Weird Al" Yankovic`. Spreadsheets quote whole cells."""
+    """Splits lines at tabs, and unquotes only whole cells, as spreadsheets write them.
+
+    Graphs leave other quotes bare, as in `"Weird Al" Yankovic`.
+    """
     for number, line in enumerate(text.split("\n"), 1):
         cells = line.split("\t")
         yield number, [_unquoted(cell) for cell in cells] if '"' in line else cells
 
 
 def _unquoted(cell: str) -> str:
-    return match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell
+    match = _QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
 
 
 def usual_columns(cells: Sequence[str]) -> list[int | None]:
-    """Return, for each role, the only column that has one of its usual names."""
+    """Returns, for each role, the only column that has one of its usual names, or None."""
     names = [re.sub(r"[\s_:-]", "", cell.casefold()) for cell in cells]
     if names in _INITIALS:
         return [0, 1, 2]
@@ -109,48 +125,54 @@ def usual_columns(cells: Sequence[str]) -> list[int | None]:
 
 
 def is_everyday_fact(cells: Sequence[str]) -> bool:
-    """Tell whether a row is like `start antonym end`, whose ends are just two common words."""
+    """Tells whether a row is like `start antonym end`, whose ends are just two common words."""
     ends = [cell.casefold() for cell in cells[::2]]
     return len(cells) == 3 and ends == ["start", "end"] and usual_columns(cells)[1] is None
 
 
-def filled(cells: Sequence[str]) -> list[int]:
+def _filled_columns(cells: Sequence[str]) -> list[int]:
     return [column for column, cell in enumerate(cells) if cell]
 
 
-def layout(
+def find_layout(
     path: Path, top: Sequence[Row], options: TripleOptions, is_fact: Callable[[list[str]], bool]
-) -> Layout:
-    """Find the header and the columns in a table's first rows. Leading rows of one cell are titles.
+) -> TableLayout:
+    """Finds the header and the columns in a table's `top` rows.
 
-    `is_fact` tells whether the graph's other rows use a row's names. It reads them all.
+    Leading rows of one cell are titles. `is_fact` tells whether the graph's other rows use a row's
+    names. It reads them all, so it is called only in doubt.
     """
     fields = [options.head_field, options.relation_field, options.tail_field]
-    wide = [index for index, (_, cells) in enumerate(top) if len(filled(cells)) > 1]
+    wide = [index for index, (_, cells) in enumerate(top) if len(_filled_columns(cells)) > 1]
     if not wide:
         cause = f", line {top[0][0]}: one column, not three" if top else ": no triples"
         raise InputError(
             f"{path}{cause}. Each row must hold a head, a relation and a tail, separated by tabs,"
             " commas, semicolons or --delimiter."
         )
-    headers = []
+    header_row = None
     if options.header != "no":
         candidates = [top[index][1] for index in wide]
         found = _find_header(candidates, fields, is_fact)
-        headers = [wide[found]] if found is not None else wide[:1] * (options.header == "yes")
-    first = (headers or wide)[0]
-    (number, cells), place = top[first], f"{path}, line {top[first][0]}"
+        if found is not None:
+            header_row = wide[found]
+        elif options.header == "yes":
+            header_row = wide[0]
+    has_header = header_row is not None
+    first = wide[0] if header_row is None else header_row
+    number, cells = top[first]
+    place = f"{path}, line {number}"
     if first:
         _log.info("%s: what stands above line %d is taken for a title.", path, number)
 
     listing = ", ".join(repr(cell[:40]) for cell in cells[:30])
-    usual = usual_columns(cells) if headers else [None] * 3
-    given = [_column(field, cells) for field in fields]
+    usual = usual_columns(cells) if has_header else [None] * 3
+    given = [_find_column(field, cells) for field in fields]
     for role, field, column in zip(ROLES, fields, given, strict=True):
         if field and column is None:
             raise InputError(f"{place}: --{role}_field={field} is none of its columns: {listing}.")
     chosen = [g if g is not None or u in given else u for g, u in zip(given, usual, strict=True)]
-    spare = [column for column in filled(cells) if column not in chosen]
+    spare = [column for column in _filled_columns(cells) if column not in chosen]
     open_roles = [role for role, column in zip(ROLES, chosen, strict=True) if column is None]
     if len(spare) < len(open_roles):
         raise InputError(f"{place}: needs a head, a relation and a tail, but holds {listing}.")
@@ -163,56 +185,49 @@ def layout(
     columns = [spare.pop(0) if column is None else column for column in chosen]
     if len(set(columns)) < 3:
         raise InputError("--head_field, --relation_field and --tail_field must all differ.")
-    header = cells if headers else []
+    header = cells if has_header else []
     if header and options.header == "auto":
         level = logging.WARNING if None in chosen else logging.INFO
         _log.log(level, TAKEN_FOR_HEADER, path, header)
-    return Layout(columns, len(cells), header, first + bool(headers), chosen[1] is None)
+    skipped = first + 1 if has_header else first
+    return TableLayout(columns, len(cells), header, skipped, chosen[1] is None)
 
 
 def _find_header(
     wide: Sequence[list[str]], fields: list[str], is_fact: Callable[[list[str]], bool]
 ) -> int | None:
-    """Return the place of the header among a table's first rows of several cells, if it has one.
+    """Returns the index of the header among a table's first rows of several cells, if it has one.
 
-    A row that `is_fact` is no header, unless it names all three columns.
-    No header stands below a fact.
+    A row that `is_fact` is no header, unless it names all three columns. No header stands below a
+    fact.
     """
     if named := [field for field in fields if field and not field.isdecimal()]:
-        matches = (all(_column(field, cells) is not None for field in named) for cells in wide)
+        matches = (all(_find_column(field, cells) is not None for field in named) for cells in wide)
         return next((index for index, match in enumerate(matches) if match), None)
     for index, cells in enumerate(wide):
         head, relation, tail = usual_columns(cells)
-        telling = index == 0 and {"relation", "predicate"} & {cell.casefold() for cell in cells}
-        if not (telling or None not in (head, tail)) or is_everyday_fact(cells):
+        folded = {cell.casefold() for cell in cells}
+        names_relation = index == 0 and folded & {"relation", "predicate"}
+        if not (names_relation or None not in (head, tail)) or is_everyday_fact(cells):
             continue
-        doubtful = [*wide[:index], *[cells] * (None in (head, relation, tail))]
+        doubtful = wide[: index + 1] if None in (head, relation, tail) else wide[:index]
         if not any(map(is_fact, doubtful)):
             return index
     return None
 
 
-def _column(field: str, cells: list[str]) -> int | None:
+def _find_column(field: str, cells: list[str]) -> int | None:
+    """Returns the column that a flag gives by its name or by its number from 1, if there is one."""
     if field.isdecimal():
         return int(field) - 1 if 0 < int(field) <= len(cells) else None
-    found = [i for i, cell in enumerate(cells) if cell.casefold() == clean(field).casefold()]
+    found = [
+        i for i, cell in enumerate(cells) if cell.casefold() == normalize_name(field).casefold()
+    ]
     return found[0] if field and len(found) == 1 else None
 
 
-_INTEGER = re.compile(r"[-+]?[0-9]+")
-_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
-_DATE = re.compile(
-    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([T ]\d\d?:\d\d.*)?"
-)
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?"}
-_TRUTH_VALUES = {"yes", "no", "y", "n", "true", "false"}
-_MANY_TIMES = 3
-_FEW_ATTRIBUTES, _FEW_DATED_RELATIONS = 20, 10
-_DECIMAL_SHARE = 0.1  # Of a column's distinct numbers. Many scores and weights are whole.
-
-
-def check_columns(path: Path, triples: Sequence[list[str]], layout: Layout) -> None:
-    """Refuse a table that is plainly an edge list with weights or dates, or in another order.
+def check_columns(path: Path, triples: Sequence[list[str]], layout: TableLayout) -> None:
+    """Refuses a table that is plainly an edge list with weights or dates, or in another order.
 
     `triples` holds the head, relation and tail columns. If a header names the relation's column,
     only its values are checked.
@@ -223,12 +238,13 @@ def check_columns(path: Path, triples: Sequence[list[str]], layout: Layout) -> N
 
     def no_relations(place: int, kind: str, alternative: str = "") -> InputError:
         return InputError(
-            f"{path}: column {layout.columns[place] + 1} holds {kind} ({_shown(triples[place])}),"
-            " so this looks like a list of edges without relations. Add a column that names each"
-            f" row's relation, in place of those {kind}. {alternative}{confirm}"
+            f"{path}: column {layout.columns[place] + 1} holds {kind}"
+            f" ({_examples(triples[place])}), so this looks like a list of edges without relations."
+            f" Add a column that names each row's relation, in place of those {kind}."
+            f" {alternative}{confirm}"
         )
 
-    kinds = [_measurements(column) for column in triples]
+    kinds = [_measurement_kind(column) for column in triples]
     if kinds[1]:
         raise no_relations(1, kinds[1])
     if not layout.is_guessed:
@@ -258,15 +274,15 @@ def check_columns(path: Path, triples: Sequence[list[str]], layout: Layout) -> N
             raise no_relations(place, "numbers")
         raise InputError(
             f"{path}: the columns do not look like head, relation and tail. Column {middle} has"
-            f" {len(middles):,} names ({_shown(triples[1])}), and column {number} has"
+            f" {len(middles):,} names ({_examples(triples[1])}), and column {number} has"
             f" {len(names):,}. For that order give {flags}. {confirm}"
         )
     if has_weights:
         raise no_relations(1, "numbers")
 
 
-def _measurements(column: list[str]) -> str:
-    """Return "dates" or "numbers" if most rows hold those, or "". Integers alone may be ids."""
+def _measurement_kind(column: list[str]) -> str:
+    """Returns "dates" or "numbers" if most rows hold those, or "". Integers alone may be ids."""
     counts = collections.Counter(column)
     present = _present(counts)
     half = sum(counts[name] for name in present) / 2
@@ -279,7 +295,7 @@ def _measurements(column: list[str]) -> str:
 
 
 def _is_likelier_relation(names: set[str], middles: set[str], others: set[str]) -> bool:
-    """Tell whether an outer column's names look more like relations than the middle column's.
+    """Tells whether an outer column's names look more like relations than the middle column's.
 
     Relations are usually fewer than entities, and the same entities are usually heads and tails.
     """
@@ -292,7 +308,7 @@ def _is_likelier_relation(names: set[str], middles: set[str], others: set[str]) 
 
 
 def _can_be_attributes(values: set[str], middles: set[str], owners: set[str], rows: int) -> bool:
-    """Tell whether rows may be like `p1 smokes yes`, with fewer values than relations.
+    """Tells whether rows may be like `p1 smokes yes`, with fewer values than relations.
 
     Attributes are few, or most owners have most of them.
     """
@@ -303,7 +319,7 @@ def _can_be_attributes(values: set[str], middles: set[str], owners: set[str], ro
 
 
 def _are_weights(names: set[str], entities: set[str]) -> bool:
-    """Tell whether names are integers, other than the ids of a graph that has nothing but ids."""
+    """Tells whether names are integers, other than the ids of a graph that has nothing but ids."""
     return _are_integers(names) and not _are_integers(entities)
 
 
@@ -320,5 +336,5 @@ def _mostly_in(names: set[str], others: set[str]) -> bool:
     return 2 * len(names & others) >= len(names)
 
 
-def _shown(column: list[str]) -> str:
+def _examples(column: list[str]) -> str:
     return ", ".join(map(repr, itertools.islice(dict.fromkeys(column), 3)))

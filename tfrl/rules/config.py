@@ -1,20 +1,26 @@
-"""Settings of the rule learner. Names and defaults are the original Neural-LP's.
+"""The rule learner's settings, and the `settings.json` in which a run stores them.
 
-A rule run's `settings.json`, which can be read without TensorFlow.
+Names and defaults are the original Neural-LP's.
 """
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tfrl.errors import InputError
-from tfrl.files.documents import DictFormat
+from tfrl.files.documents import Format
 from tfrl.files.reading import FileOptions
+from tfrl.interop.neural_lp import OutputFlags
 from tfrl.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
 class TripleOptions(Settings):
+    """How to read a table of triples."""
+
+    ON_RESUME = "free"  # The fingerprint of the triples guards what is read.
     files: FileOptions = FileOptions()
     head_field: str = setting("", "The heads' column, by name or by number from 1.")
     relation_field: str = setting("", "The relations' column.")
@@ -24,7 +30,11 @@ class TripleOptions(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
-    datadir: str = setting("", "A folder or archive of splits, or one table or RDF file.")
+    """Where the graph is, and how it is split."""
+
+    datadir: str = setting(
+        "", "A folder or archive of splits, or one table or RDF file.", on_resume="free"
+    )
     triples: TripleOptions = TripleOptions()
     relations: str = setting(
         "", "Learn and score only these, separated by commas. Rules' bodies still use them all."
@@ -45,7 +55,7 @@ class DataConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class ScoreConfig(Settings):
-    """How attention becomes scores."""
+    """How attention becomes scores. With --no_train, a trained model can use other values."""
 
     no_norm: bool = setting(False, "Do not normalise after each hop.")
     thr: float = setting(1e-20, "Floor of normalisers and scores.", at_least=1e-30, at_most=1)
@@ -54,6 +64,9 @@ class ScoreConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
+    """The network's architecture and sizes."""
+
+    ON_RESUME = "fixed"
     architecture: str = setting("neural_lp", "The model.", choices=("neural_lp", "drum"))
     rank: int = setting(3, "DRUM's number of components.", at_least=1)
     num_step: int = setting(3, "One more than the most atoms in a rule.", at_least=2, at_most=12)
@@ -80,6 +93,8 @@ class ModelConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
+    """The loss, the optimizer and the length of training."""
+
     batch_size: int = setting(64, "Triples per step, each asked in both directions.", at_least=1)
     max_epoch: int = setting(10, "The last epoch.", at_least=0)
     min_epoch: int = setting(5, "From this epoch on, stop when validation stalls.", at_least=0)
@@ -102,11 +117,16 @@ class TrainingConfig(Settings):
     step_memory: int = setting(
         1024, "MiB for one batch's paths. Batches that may need more are split.", at_least=1
     )
-    print_per_batch: int = setting(3, "Marks of the running loss per epoch.", at_least=1)
+    print_per_batch: int = setting(
+        3, "Marks of the running loss per epoch.", at_least=1, on_resume="free"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class RankingConfig(Settings):
+    """How ranks are reported."""
+
+    ON_RESUME = "free"
     top_k: int = setting(10, "The rank up to which an answer is 'in top'.", at_least=1)
     accuracy: bool = setting(False, "Report the share of best answers that are right.")
     adv_rank: bool = setting(False, "Rank an answer behind its ties, not in expectation.")
@@ -121,8 +141,8 @@ class RankingConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class RunConfig(Settings):
-    """What a run folder remembers."""
+class RuleConfig(Settings):
+    """All the settings that a run stores."""
 
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -142,8 +162,8 @@ class RunConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job(Settings):
-    """What one start of the command does."""
+class JobConfig(Settings):
+    """What one start of the command does. A run does not store these."""
 
     from_model_ckpt: str = setting(
         "", "Start from a checkpoint (RUN/ckpt/model-7) or a run's best."
@@ -151,15 +171,14 @@ class Job(Settings):
     no_train: bool = setting(False, "Only evaluate, and write the outputs.")
     no_rules: bool = setting(False, "Write no rules.")
     rule_thr: float = setting(0.01, "The least weight of a listed rule.", above=0)
-    no_preds: bool = setting(False, "Write no test_predictions.txt.")
-    max_preds: int = setting(5000, "The most wrong entities that a line names.", at_least=1)
-    get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")
-    get_vocab_embed: bool = setting(False, "Write vocab_embed.pckl.")
+    outputs: OutputFlags = OutputFlags()
     raw: bool = setting(False, "Report ranks without filtering other known answers.")
 
 
 @dataclasses.dataclass(frozen=True)
 class AnswerConfig(Settings):
+    """Which answers and proofs `ask` lists."""
+
     top_k: int = setting(10, "Answers per question; 0, as with --all, lists all.", at_least=0)
     min_confidence: float = setting(
         0.0, "The least confidence of an answer; 0.5 with --all.", at_least=0, at_most=1
@@ -168,14 +187,16 @@ class AnswerConfig(Settings):
     max_proofs: int = setting(3, "Paths shown per answer; 0 shows all.", at_least=0)
 
 
-FORMAT = DictFormat("tfrl rule run", 1, {"flags": dict[str, Any]})
-_FILE = "settings.json"
+class StoredSettings(msgspec.Struct):
+    """The content of a run's `settings.json`."""
+
+    flags: dict[str, Any]
+
+
+SETTINGS_FORMAT = Format("tfrl rule run", 1, StoredSettings)
 
 
 def read_flags(run: Path) -> dict[str, Any]:
-    """Return the flags that a run stores, or nothing if it has no settings."""
-    return dict(FORMAT.read(run / _FILE)["flags"]) if (run / _FILE).is_file() else {}
-
-
-def write_flags(run: Path, flags: dict[str, Any]) -> None:
-    FORMAT.write(run / _FILE, {"flags": flags})
+    """Returns the flags that a run stores, or nothing if it has no settings."""
+    file = run / "settings.json"
+    return SETTINGS_FORMAT.read(file).flags if file.is_file() else {}

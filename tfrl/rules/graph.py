@@ -1,8 +1,7 @@
-"""A graph's edges, indexed so that a lookup costs only what it finds.
+"""A knowledge graph as arrays: its indexed edges, and its names.
 
-Sets of triples, [n, 3] as head, relation and tail, and the ways to cut them.
-
-Names of entities and relations, and their ids.
+A set of triples is an array [n, 3] of head, relation and tail ids. The edges are indexed so that a
+lookup costs only as much as it finds.
 """
 
 import difflib
@@ -19,19 +18,27 @@ from tfrl.errors import InputError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
-Flags = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 
+NO_TRIPLES: Ints = np.zeros((0, 3), np.int64)
+_SUGGESTIONS = 5
 _TABLE_PER_KEY = 8  # A table of all possible keys beats sorting until it is this much larger.
 
 
 class Questions(NamedTuple):
+    """A batch of queries, each with its start entity and an answer."""
+
     queries: Ints  # [B]
     starts: Ints  # [B]
     answers: Ints  # [B]
 
     @staticmethod
     def of(triples: Ints, inverse_offset: int = 0) -> "Questions":
-        """triples: [n, 3]. With an offset, each question is followed by its inverse."""
+        """Returns a question for the head of each triple, which starts from its tail.
+
+        With `inverse_offset`, each is followed by the question for the tail, whose query is the
+        relation plus that offset.
+        """
         heads, relations, tails = triples.T
         if not inverse_offset:
             return Questions(relations, tails, heads)
@@ -43,46 +50,49 @@ class Questions(NamedTuple):
 
 
 def spans(offsets: Ints, rows: Ints) -> tuple[Ints, Ints]:
-    """Every position in `offsets[row]:offsets[row + 1]`, and which of `rows` it belongs to."""
+    """Lists the positions in `offsets[row]:offsets[row + 1]` for each of `rows`.
+
+    Returns each position's index in `rows`, and the positions.
+    """
     begins = offsets[rows]
     sizes = offsets[rows + 1] - begins
     owners = np.repeat(np.arange(len(rows)), sizes)
     return owners, np.arange(len(owners)) + (begins - np.cumsum(sizes) + sizes)[owners]
 
 
-def distinct(keys: Ints) -> Ints:
-    """`np.unique` by sorting, which beats its hash table on many large integers."""
+def sorted_unique(keys: Ints) -> Ints:
+    """Returns `np.unique(keys)` by sorting, which beats its hash table on many large integers."""
     keys = np.sort(keys)
     return keys[np.diff(keys, prepend=-1) > 0]
 
 
 def renumber(keys: Ints, space: int) -> tuple[Ints, Ints]:
-    """The distinct keys in order, and each key's place among them. Keys lie below `space`."""
+    """Returns the sorted distinct keys, and each key's index among them. Keys lie below `space`."""
     if space > _TABLE_PER_KEY * len(keys):
         return np.unique(keys, return_inverse=True)
     present = np.zeros(space, bool)
     present[keys] = True
     found = np.flatnonzero(present)
-    places = np.empty(space, np.int64)
-    places[found] = np.arange(len(found))
-    return found, places[keys]
+    indices = np.empty(space, np.int64)
+    indices[found] = np.arange(len(found))
+    return found, indices[keys]
 
 
 def locate(sorted_keys: Ints, keys: Ints) -> tuple[Ints, Ints]:
-    """Which of `keys` occur in `sorted_keys`, and where."""
-    places = np.searchsorted(sorted_keys, keys)
-    inside = np.flatnonzero(places < len(sorted_keys))
-    found = inside[sorted_keys[places[inside]] == keys[inside]]
-    return found, places[found]
+    """Returns the indices of the `keys` that occur in `sorted_keys`, and their indices there."""
+    indices = np.searchsorted(sorted_keys, keys)
+    inside = np.flatnonzero(indices < len(sorted_keys))
+    found = inside[sorted_keys[indices[inside]] == keys[inside]]
+    return found, indices[found]
 
 
-def places_in_groups(groups: Ints) -> Ints:
-    """0, 1, 2, ... along each run of sorted `groups`."""
+def index_in_group(groups: Ints) -> Ints:
+    """Counts 0, 1, 2, ... along each run of equal values in the sorted `groups`."""
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
-class _Index:
-    """Edges grouped by a key."""
+class _EdgeIndex:
+    """Groups edges by an integer key."""
 
     def __init__(self, keys: Ints) -> None:
         self._order = np.argsort(keys, kind="stable")
@@ -113,7 +123,12 @@ class Degrees(NamedTuple):
 
 
 class Graph:
-    """Two edges per triple. Lookups return which argument each edge matches, and the edge."""
+    """The edges of a set of triples, two for each, sorted by their source and then their target.
+
+    Edge e leads from `sources[e]` to `targets[e]` by `operators[e]`. A lookup takes arrays, and
+    returns two that have an entry for each edge found: the index of the argument that it matches,
+    and the edge. With `max_degree`, each entity keeps a fixed random sample of that many edges.
+    """
 
     def __init__(self, triples: Ints, entities: int, relations: int, max_degree: int = 0) -> None:
         self.entity_count, self.relation_count = entities, relations
@@ -122,139 +137,99 @@ class Graph:
         if max_degree:
             order = np.random.default_rng(0).permutation(len(edges.starts))
             order = order[np.argsort(edges.starts[order], kind="stable")]
-            edges = edges.take(order[places_in_groups(edges.starts[order]) < max_degree])
+            edges = edges.take(order[index_in_group(edges.starts[order]) < max_degree])
         order = np.argsort(edges.starts * entities + edges.answers, kind="stable")
         self.operators, self.sources, self.targets = edges.take(order)
         self.offsets = np.searchsorted(self.sources, np.arange(entities + 1))
 
-    def leaving(self, sources: Ints) -> tuple[Ints, Ints]:
+    def out_edges(self, sources: Ints) -> tuple[Ints, Ints]:
+        """Looks up all edges that leave the sources."""
         return spans(self.offsets, sources)
 
-    def between(self, sources: Ints, targets: Ints) -> tuple[Ints, Ints]:
+    def edges_between(self, sources: Ints, targets: Ints) -> tuple[Ints, Ints]:
+        """Looks up the edges from each source to its target."""
         return self._by_target.lookup(sources * self.entity_count + targets)
 
-    def following(self, sources: Ints, operators: Ints | int) -> tuple[Ints, Ints]:
+    def follow(self, sources: Ints, operators: Ints | int) -> tuple[Ints, Ints]:
+        """Looks up the edges that leave each source by its operator."""
         return self._by_operator.lookup(sources * self.operator_count + operators)
 
-    def nth_following(self, sources: Ints, operators: Ints, numbers: Ints) -> Ints:
-        """One edge each. It must exist."""
+    def nth_edge(self, sources: Ints, operators: Ints, numbers: Ints) -> Ints:
+        """Returns, for each source, its operator's edge of the given number, which must exist."""
         return self._by_operator.nth(sources * self.operator_count + operators, numbers)
 
-    def count_following(self, sources: Ints, operator: int) -> Ints:
+    def count_edges(self, sources: Ints, operator: int) -> Ints:
+        """Returns how many edges leave each source by the operator."""
         return self._by_operator.count(sources * self.operator_count + operator)
 
     def sources_of(self, operator: int) -> Ints:
-        """The entities that it leaves."""
+        """Returns the entities that the operator leaves."""
         edges = self._by_operator_alone.lookup(np.array([operator]))[1]
-        return distinct(self.sources[edges])
+        return sorted_unique(self.sources[edges])
 
-    def matching(self, questions: Questions) -> tuple[Ints, Ints]:
-        """The edges that state these questions' answers outright."""
-        rows, edges = self.between(questions.starts, questions.answers)
+    def matching_edges(self, questions: Questions) -> tuple[Ints, Ints]:
+        """Looks up the edges that state these questions' answers outright."""
+        rows, edges = self.edges_between(questions.starts, questions.answers)
         same = self.operators[edges] == questions.queries[rows]
         return rows[same], edges[same]
 
-    def states(self, questions: Questions) -> Flags:
+    def contains(self, questions: Questions) -> Bools:
+        """Tells for each question whether an edge states its answer."""
         stated = np.zeros(len(questions.starts), bool)
-        stated[self.matching(questions)[0]] = True
+        stated[self.matching_edges(questions)[0]] = True
         return stated
 
     def own_edges(self, links: Questions) -> Ints:
-        """Return the edge that states each link and that edge's inverse: [B, 2], -1 if absent."""
+        """Returns the edge that states each link and that edge's inverse: [B, 2], -1 if absent."""
         opposite = (links.queries + self.relation_count) % self.operator_count
         own = np.full((len(opposite), 2), -1)
-        for column, way in enumerate((links, Questions(opposite, links.answers, links.starts))):
-            rows, edges = self.matching(way)
+        inverses = Questions(opposite, links.answers, links.starts)
+        for column, direction in enumerate((links, inverses)):
+            rows, edges = self.matching_edges(direction)
             own[rows, column] = edges
         return own
 
     def degrees(self, sources: Ints, hidden: Ints) -> Degrees:
-        """Of each of `sources`, not counting the `hidden` edges."""
+        """Returns the out-degrees of `sources` per operator, not counting the `hidden` edges."""
         index = self._by_operator
         rows, groups = spans(self.operator_offsets, sources)
         keys = self.sources[hidden] * self.operator_count + self.operators[hidden]
-        lost, losses = np.unique(np.searchsorted(index.keys, keys), return_counts=True)
+        hidden_groups, hidden_counts = np.unique(index.keys.searchsorted(keys), return_counts=True)
         counts = index.offsets[groups + 1] - index.offsets[groups]
-        affected, which = locate(lost, groups)
-        counts[affected] -= losses[which]
+        affected, which = locate(hidden_groups, groups)
+        counts[affected] -= hidden_counts[which]
         return Degrees(rows, index.keys[groups] % self.operator_count, counts)
 
     @functools.cached_property
     def operator_offsets(self) -> Ints:
-        """Its differences count the distinct operators that leave each entity."""
+        """Offsets whose differences count the distinct operators that leave each entity."""
         firsts = np.arange(self.entity_count + 1) * self.operator_count
         return np.searchsorted(self._by_operator.keys, firsts)
 
     @functools.cached_property
-    def _by_target(self) -> _Index:
-        return _Index(self.sources * self.entity_count + self.targets)
+    def _by_target(self) -> _EdgeIndex:
+        return _EdgeIndex(self.sources * self.entity_count + self.targets)
 
     @functools.cached_property
-    def _by_operator(self) -> _Index:
-        return _Index(self.sources * self.operator_count + self.operators)
+    def _by_operator(self) -> _EdgeIndex:
+        return _EdgeIndex(self.sources * self.operator_count + self.operators)
 
     @functools.cached_property
-    def _by_operator_alone(self) -> _Index:
-        return _Index(self.operators)
+    def _by_operator_alone(self) -> _EdgeIndex:
+        return _EdgeIndex(self.operators)
 
 
-NONE: Ints = np.zeros((0, 3), np.int64)
-
-
-def _keys(triples: Ints) -> Ints:
-    """A number for each triple, ordered by tail, relation and head. One key sorts faster."""
-    heads, relations, tails = triples.T
-    pairs = tails * (relations.max(initial=0) + 1) + relations
-    ranks = np.unique(pairs, return_inverse=True)[1]  # So that the product cannot overflow.
-    return np.asarray(ranks * (heads.max(initial=0) + 1) + heads)
-
-
-def unique(*parts: Ints) -> Ints:
-    """Each triple once, where it first stands."""
-    triples = np.concatenate(parts)
-    order = np.argsort(keys := _keys(triples))
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    firsts: Ints = np.minimum.reduceat(order, starts)
-    return triples[np.sort(firsts)]
-
-
-def without(triples: Ints, others: Ints) -> Ints:
-    others = unique(others)
-    return unique(others, triples)[len(others) :]
-
-
-def hold_out(triples: Ints, share: float, random: np.random.Generator) -> tuple[Ints, Ints]:
-    """Return the rest, and a random share of each relation. The rows' order plays no part."""
-    triples = random.permutation(triples[np.argsort(_keys(triples))])
-    triples = triples[np.argsort(triples[:, 1], kind="stable")]
-    held = np.diff(np.floor(np.arange(len(triples) + 1) * share + 0.5)) > 0
-    return triples[~held], triples[held]
-
-
-def linked_otherwise(triples: Ints) -> Flags:
-    """Whether another triple joins the same two entities, in either direction."""
-    ends = np.sort(triples[:, ::2], 1)
-    keys = ends[:, 0] * (ends.max() + 1) + ends[:, 1]
-    _, pairs, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return np.asarray(counts[pairs] > 1)
-
-
-def resplit(pool: Ints, reserve: Flags, count: int, random: np.random.Generator) -> Ints:
-    """`count` of the pool, taking reserved ones only when the others run out."""
-    chosen = np.argsort(random.random(len(pool)) + reserve)[:count]
-    return pool[chosen]
-
-
-_SUGGESTIONS = 5
-
-
-def clean(name: str) -> str:
-    """Spellings that look the same are one name."""
+def normalize_name(name: str) -> str:
+    """Returns one spelling for all the spellings of a name that look the same."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 class Names(list[str]):
-    """Listed names in their order, then the others sorted."""
+    """The names of entities, relations or words, whose indices are their ids.
+
+    The `listed` names come first, in their order, and then the `others`, sorted. `kind` is what
+    error messages call one.
+    """
 
     def __init__(self, kind: str, listed: Iterable[str], others: Iterable[str] = ()) -> None:
         first = dict.fromkeys(listed)
@@ -263,16 +238,21 @@ class Names(list[str]):
         self.ids = {name: number for number, name in enumerate(self)}
 
     def encode(self, names: Sequence[str]) -> Ints:
+        """Returns the ids of known names."""
         return np.fromiter(map(self.ids.__getitem__, names), np.int64, len(names))
 
     def hashes(self, salt: int) -> Ints:
-        """Return 64 bits for each name, which are the same on every machine."""
+        """Returns 64 bits for each name, which are the same on every machine."""
         digests = (hashlib.blake2b(f"{salt} {name}".encode(), digest_size=8) for name in self)
         return np.frombuffer(b"".join(digest.digest() for digest in digests), "<i8")
 
     def find(self, name: str, place: str, suggest: bool = True) -> int:
-        """Return a name's id. The error for an unknown one may suggest others, which is slow."""
-        if (name := clean(name)) in self.ids:
+        """Returns the id of a name that a user gave at `place`, and refuses an unknown one.
+
+        With `suggest`, the error offers similar names, which is slow.
+        """
+        name = normalize_name(name)
+        if name in self.ids:
             return self.ids[name]
         if not suggest:
             raise InputError(f"{place}: no {self._kind} is named {name!r}.")

@@ -8,13 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrl.errors import InputError
 from tfrl.nn.rnn import LSTMState, lstm_step
 from tfrl.rules.config import ModelConfig
 from tfrl.rules.dataset import query_words
 from tfrl.rules.graph import Floats, Ints
 from tfrl.rules.reasoner import Reasoner
-from tfrl.rules.run import Run, history
+from tfrl.rules.run import RuleRun
 from tfrl.rules.scores import Attention
 from tfrl.training.checkpoints import by_path
 
@@ -205,10 +204,7 @@ def build_model(metadata: dict[str, Any], topics: Sequence[str], seed: int = 0) 
 
 def load_model(folder: Path) -> NeuralLP:
     """Returns the model of a `neural-lp` run, with the weights of its best epoch."""
-    run = Run(folder)
-    best = run.best(history(run.checkpoints.latest(only=())))
-    if best is None:
-        raise InputError(f"{folder} has no validated checkpoint yet. Train it further.")
+    best = RuleRun(folder).best()
     topics = Reasoner.read(folder).topics if best.metadata["words"] else []
     model = build_model(best.metadata, topics)
     best.restore(by_path(model.variables))

@@ -1,6 +1,7 @@
-"""What a trained controller says about each query. Scores, rules and proofs need nothing else.
+"""Turns a model's attention into every entity's score, in double precision and without TensorFlow.
 
-One recurrence covers both architectures. From u_0, the start entity, each component computes
+One recurrence covers Neural-LP (Yang et al. 2017, section 3.2) and DRUM (Sadeghian et al. 2019).
+M_k is operator k's adjacency matrix, and u_0 is the start entity. Each component computes
 
     z_t     = sum over s <= t of memories[t, s] * u_s
     u_{t+1} = normalised(sum over k of operators[t, k] * M_k z_t)
@@ -8,9 +9,7 @@ One recurrence covers both architectures. From u_0, the start entity, each compo
 and the score is the components' sum of z_H. Operator K is the identity. Neural-LP has one component
 and never uses the identity; DRUM always reads the newest memory.
 
-Bounds on how many edges a question follows, which size batches before anything is allocated.
-
-Every entity's score, as sparse products in double precision and without TensorFlow.
+The module also bounds how many edges a question follows, to size batches before any is allocated.
 """
 
 import dataclasses
@@ -22,10 +21,15 @@ import numpy as np
 from scipy import sparse
 
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.graph import Floats, Graph, Ints, Questions, renumber
+from tfrl.rules.graph import Bools, Floats, Graph, Ints, Questions, index_in_group, locate, renumber
+
+_EDGES_AT_ONCE = 4e6
+_SIGNIFICANT_BITS = 30  # Scores that agree this far are ties, and go by their entities' order.
 
 
 class Attention(NamedTuple):
+    """A model's outputs for every query. Scores, rules and proofs need nothing else of it."""
+
     operators: Floats  # [Q, L, H, K + 1]
     memories: Floats  # [Q, H + 1, H + 1]
 
@@ -39,16 +43,16 @@ class Attention(NamedTuple):
 
     @staticmethod
     def everywhere(queries: int, hops: int, operators: int) -> "Attention":
-        """Gives every path a positive weight."""
+        """Returns attention that gives every path a positive weight."""
         return Attention(
             np.broadcast_to(1.0, (queries, 1, hops, operators + 1)),
             np.broadcast_to(np.eye(hops + 1), (queries, hops + 1, hops + 1)),
         )
 
-    def weigh(self, queries: Ints, bodies: Ints, normalisers: Floats) -> Floats:
-        """What one path with each body adds to a score, over all the ways to spell the body.
+    def path_weights(self, queries: Ints, bodies: Ints, normalisers: Floats) -> Floats:
+        """Returns what one path with each body adds to a score, summed over the hops it can take.
 
-        queries: [P]; bodies: [P, atoms]; normalisers: [P, L, H] -> [P].
+        queries: [P]; bodies: [P, atoms] operators; normalisers: [P, L, H] -> [P].
         """
         count, atoms = bodies.shape
         components = np.arange(self.components)[:, None]
@@ -57,8 +61,8 @@ class Attention(NamedTuple):
         memories[0][..., 0] = 1
 
         def read(step: int) -> Floats:
-            shares = self.memories[queries, step].T[..., None, None]
-            return np.asarray(sum(s * u for s, u in zip(shares, memories, strict=False)))
+            read_weights = self.memories[queries, step].T[..., None, None]
+            return np.asarray(sum(w * u for w, u in zip(read_weights, memories, strict=False)))
 
         for hop in range(self.hops):
             before, table = read(hop), self.operators[:, :, hop]
@@ -69,7 +73,7 @@ class Attention(NamedTuple):
         return np.asarray(read(self.hops)[..., -1].sum(1))
 
     def mirrored(self) -> "Attention":
-        """Gives each query's paths the weights that its inverse query gives them, walked backwards.
+        """Returns attention that weighs each query's paths as its inverse query does, backwards.
 
         Without normalising, the recurrence is linear, and this is its transpose.
         """
@@ -82,9 +86,12 @@ class Attention(NamedTuple):
         )
 
 
-def walks(graph: Graph, length: int, ending: Floats | None = None) -> list[Floats]:
-    """For 0 to `length` edges, the number of walks from each entity, weighted by their end."""
-    counts = [np.ones(graph.entity_count) if ending is None else ending]
+def count_walks(graph: Graph, length: int, end_weights: Floats | None = None) -> list[Floats]:
+    """Returns, for 0 to `length` edges, the number of walks from each entity, as [E] each.
+
+    With `end_weights`, a walk counts as much as the entity that it ends in.
+    """
+    counts = [np.ones(graph.entity_count) if end_weights is None else end_weights]
     for _ in range(length):
         sums = np.bincount(graph.sources, counts[-1][graph.targets], graph.entity_count)
         counts.append(np.asarray(sums, float))
@@ -92,95 +99,92 @@ def walks(graph: Graph, length: int, ending: Floats | None = None) -> list[Float
 
 
 def edges_followed(graph: Graph, hops: int, answers_only: bool = False) -> Floats:
-    """[E]: at most how many edges a question from each entity follows, over all its hops."""
-    per_hop = np.minimum(np.cumsum(walks(graph, hops)[1:], 0), len(graph.targets))
+    """Returns at most how many edges a question from each entity follows in all its hops, as [E].
+
+    With `answers_only`, the last hop goes only to the answer, as it does for the likelihood loss.
+    """
+    per_hop = np.minimum(np.cumsum(count_walks(graph, hops)[1:], 0), len(graph.targets))
     if answers_only:  # The last hop reads one out-degree per operator instead.
         operators = np.diff(graph.operator_offsets).astype(float)
-        per_hop[-1] = np.minimum(np.sum(walks(graph, hops - 1, operators), 0), operators.sum())
+        reads = np.sum(count_walks(graph, hops - 1, operators), 0)
+        per_hop[-1] = np.minimum(reads, operators.sum())
     return np.asarray(per_hop.sum(0) + 1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    mebibytes: int
-
-    def training_edges(self, components: int) -> float:
-        """Two plans' indices are alive at once, and a step's values and gradients."""
-        return self.mebibytes * 2**20 / (100 + 16 * components)
-
-    def scoring_edges(self, components: int) -> float:
-        return self.mebibytes * 2**20 / (100 * components)
-
-
-def cut(items: Ints, costs: Floats, budget: float, most: int | None = None) -> Iterator[Ints]:
-    """Consecutive runs of at least one item and at most `most`, each within the budget."""
+def split_by_cost(
+    items: Ints, costs: Floats, budget: float, limit: int | None = None
+) -> Iterator[Ints]:
+    """Yields consecutive batches whose costs fit the budget, each of 1 to `limit` items."""
     totals, begin = np.cumsum(costs), 0
     while begin < len(items):
         end = int(np.searchsorted(totals, totals[begin] - costs[begin] + budget, "right"))
-        end = min(max(end, begin + 1), begin + (most or len(items)))
+        end = min(max(end, begin + 1), begin + (limit or len(items)))
         yield items[begin:end]
         begin = end
 
 
-_EDGES_AT_ONCE = 4e6
-
-
 class Scores(NamedTuple):
+    """The scores of a batch of questions, and what each hop's result was divided by."""
+
     values: sparse.csr_array  # [B, E]; only positive scores are stored
     normalisers: Floats  # [B, L, H]
 
 
 def entry_rows(matrix: sparse.csr_array) -> Ints:
+    """Returns the row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
 def indicator(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:
+    """Returns a sparse matrix that counts how often each cell is given."""
     return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
+    """Computes the recurrence on one graph, as products of sparse matrices."""
+
     graph: Graph
     attention: Attention
     config: ScoreConfig
 
-    def chunks(self, queries: Ints, starts: Ints, most: int | None = None) -> Iterator[Ints]:
-        """Which questions to score together. Those of one query share their edges' weights."""
+    def chunks(self, queries: Ints, starts: Ints, limit: int | None = None) -> Iterator[Ints]:
+        """Yields the indices of questions to score together. A query's questions share weights."""
         order = np.lexsort((starts, queries))
-        return cut(order, self._costs[starts[order]], _EDGES_AT_ONCE, most)
+        return split_by_cost(order, self.costs[starts[order]], _EDGES_AT_ONCE, limit)
 
     def score(self, queries: Ints, starts: Ints, hidden: Ints | None = None) -> Scores:
-        """Score every entity as the answer to each question.
+        """Scores every entity as the answer to each question.
 
         hidden: [B, n], the edges that each question must do without, padded with -1.
         """
         count, components, hops = len(starts), self.attention.components, self.attention.hops
         questions = np.repeat(np.arange(count), components)  # A row per question and component.
-        distinct, groups = np.unique(queries, return_inverse=True)
+        unique_queries, groups = np.unique(queries, return_inverse=True)
         groups = (groups[:, None] * components + np.arange(components)).ravel()
-        tables = self.attention.operators[distinct].astype(float)
+        tables = self.attention.operators[unique_queries].astype(float)
         tables = tables.reshape(-1, *tables.shape[2:])
-        shares = self.attention.memories[queries[questions]].astype(float)
+        read_weights = self.attention.memories[queries[questions]].astype(float)
         shape = len(questions), self.graph.entity_count
-        held = [indicator(np.arange(len(questions)), starts[questions], shape)]
+        memories = [indicator(np.arange(len(questions)), starts[questions], shape)]
         normalisers = np.ones((len(questions), hops))
 
         def read(step: int) -> sparse.csr_array:
-            used = [s for s in range(step + 1) if shares[:, step, s].any()]
-            first, *others = (_scaled(held[s], shares[:, step, s]) for s in used)
+            used = [s for s in range(step + 1) if read_weights[:, step, s].any()]
+            first, *others = (_scale_rows(memories[s], read_weights[:, step, s]) for s in used)
             return sum(others, first)
 
         for hop in range(hops):
             before = read(hop)
             if hidden is None:
-                after = self._advance(before, groups, tables[:, hop])
+                after = self._hop(before, groups, tables[:, hop])
             else:
-                after = self._advance_without(hidden[questions], before, groups, tables[:, hop])
+                after = self._hop_without(hidden[questions], before, groups, tables[:, hop])
             if tables[:, hop, -1].any():
-                after += _scaled(before, tables[groups, hop, -1])
+                after += _scale_rows(before, tables[groups, hop, -1])
             if not self.config.no_norm:
                 normalisers[:, hop] = np.maximum(after.sum(1), self.config.thr)
-            held.append(_scaled(after, 1 / normalisers[:, hop]))
+            memories.append(_scale_rows(after, 1 / normalisers[:, hop]))
         values = read(hops)
         if components > 1:
             values = indicator(questions, np.arange(len(questions)), (count, shape[0])) @ values
@@ -189,8 +193,8 @@ class Scorer:
         values.eliminate_zeros()
         return Scores(values, normalisers.reshape(count, components, hops))
 
-    def judge(self, links: Questions) -> tuple[Floats, Floats]:
-        """Score each link as if the graph did not state it.
+    def score_links(self, links: Questions) -> tuple[Floats, Floats]:
+        """Scores each link as if the graph did not state it.
 
         Returns the scores [B], and the normalisers [B, L, H] that they were computed with.
         """
@@ -198,17 +202,18 @@ class Scorer:
         scores = np.zeros(count)
         normalisers = np.ones((count, attention.components, attention.hops))
         for chunk in self.chunks(links.queries, links.starts):
-            queries, starts, answers = part = links.take(chunk)
+            part = links.take(chunk)
+            queries, starts, answers = part
             values, normalisers[chunk] = self.score(queries, starts, self.graph.own_edges(part))
             rows = entry_rows(values)
             own = values.indices == answers[rows]
             scores[chunk[rows[own]]] = values.data[own]
         return scores, normalisers
 
-    def _advance_without(
+    def _hop_without(
         self, hidden: Ints, before: sparse.csr_array, groups: Ints, table: Floats
     ) -> sparse.csr_array:
-        """Take one hop in which each row avoids its own `hidden` edges.
+        """Takes one hop in which each row avoids its own `hidden` edges.
 
         Entities that such an edge leaves are followed edge by edge. Subtracting the edge's flow
         afterwards would leave rounding errors larger than the scores of light rules.
@@ -216,7 +221,7 @@ class Scorer:
         graph, rows = self.graph, entry_rows(before)
         sources = np.where(hidden >= 0, graph.sources[hidden], -1)
         affected = (before.indices[:, None] == sources[rows]).any(1)
-        entries, edges = graph.leaving(before.indices[affected])
+        entries, edges = graph.out_edges(before.indices[affected])
         owners = rows[affected][entries]
         flows = before.data[affected][entries] * table[groups[owners], graph.operators[edges]]
         flows[(edges[:, None] == hidden[owners]).any(1)] = 0
@@ -224,28 +229,79 @@ class Scorer:
         rest = before.copy()
         rest.data[affected] = 0
         rest.eliminate_zeros()
-        return self._advance(rest, groups, table) + direct
+        return self._hop(rest, groups, table) + direct
 
-    def _advance(self, before: sparse.csr_array, groups: Ints, table: Floats) -> sparse.csr_array:
-        """One hop for all rows, each weighting the operators by its group's row of `table`."""
+    def _hop(self, before: sparse.csr_array, groups: Ints, table: Floats) -> sparse.csr_array:
+        """Takes one hop for all rows. Each weighs the operators by its group's row of `table`."""
         graph, size = self.graph, self.graph.entity_count
         keys = groups[entry_rows(before)] * size + before.indices
         keys, columns = renumber(keys, len(table) * size)
         owners, sources = np.divmod(keys, size)
-        rows, edges = graph.leaving(sources)
+        rows, edges = graph.out_edges(sources)
         weights = table.ravel()[(owners * table.shape[1])[rows] + graph.operators[edges]]
-        offsets = np.concatenate(
-            [[0], np.cumsum(graph.offsets[sources + 1] - graph.offsets[sources])]
-        )
+        degrees = graph.offsets[sources + 1] - graph.offsets[sources]
+        offsets = np.concatenate([[0], np.cumsum(degrees)])
         step = sparse.csr_array((weights, graph.targets[edges], offsets), (len(keys), size))
         reached = sparse.csr_array((before.data, columns, before.indptr), (len(groups), len(keys)))
         return reached @ step
 
     @functools.cached_property
-    def _costs(self) -> Floats:
+    def costs(self) -> Floats:
+        """The most edges that a question from each entity follows, over all components."""
         return edges_followed(self.graph, self.attention.hops) * self.attention.components
 
 
-def _scaled(matrix: sparse.csr_array, factors: Floats) -> sparse.csr_array:
+def _scale_rows(matrix: sparse.csr_array, factors: Floats) -> sparse.csr_array:
     data = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
     return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
+class Candidates(NamedTuple):
+    """The answers that a batch of questions reached, to be ranked and filtered."""
+
+    rows: Ints  # The index of each one's question, in ascending order.
+    links: Questions
+    scores: Floats
+
+    @staticmethod
+    def of(values: sparse.csr_array, queries: Ints, starts: Ints) -> "Candidates":
+        """Returns a candidate for each stored entry of the scores `values`, [B, E]."""
+        rows = entry_rows(values)
+        links = Questions(queries[rows], starts[rows], values.indices.astype(np.int64))
+        return Candidates(rows, links, values.data)
+
+    def where(self, selected: Bools) -> "Candidates":
+        return self.take(np.flatnonzero(selected))
+
+    def order(self, count: int) -> Ints:
+        """Returns the indices of each question's best `count` candidates (0 for all), in order."""
+        fractions, exponents = np.frexp(self.scores)
+        rounded = np.ldexp(np.round(fractions * 2**_SIGNIFICANT_BITS), exponents)
+        selected = np.ones(len(rounded), bool)
+        bounds = np.flatnonzero(np.diff(self.rows, prepend=-1, append=-1))
+        # Partitioning the long rows spares most of the sorting.
+        for row in np.flatnonzero((np.diff(bounds) > 10 * count) & (count > 0)):
+            span = slice(*bounds[row : row + 2])
+            selected[span] = rounded[span] >= np.partition(rounded[span], -count)[-count]
+        order = np.flatnonzero(selected)
+        order = order[np.lexsort((self.links.answers[order], -rounded[order], self.rows[order]))]
+        return order[index_in_group(self.rows[order]) < count] if count else order
+
+    def stated_in(self, graph: Graph, queries: Ints, starts: Ints) -> Bools:
+        """Tells for each candidate of these questions whether the graph states its link."""
+        rows, edges = graph.follow(starts, queries)
+        stated = np.sort(rows * graph.entity_count + graph.targets[edges])
+        indices = locate(stated, self.rows * graph.entity_count + self.links.answers)[0]
+        return np.bincount(indices, minlength=len(self.rows)) > 0
+
+    def values_in(self, matrix: sparse.csr_array) -> Floats:
+        """Returns each candidate's entry in a [B, E] matrix, which is 0 if none is stored."""
+        keys = self.rows * matrix.shape[1] + self.links.answers
+        order, values = np.argsort(keys), np.zeros(len(keys))
+        stored = entry_rows(matrix) * matrix.shape[1] + matrix.indices
+        entries, indices = locate(keys[order], stored)
+        values[order[indices]] = matrix.data[entries]
+        return values
+
+    def take(self, index: Ints) -> "Candidates":
+        return Candidates(self.rows[index], self.links.take(index), self.scores[index])
