@@ -58,7 +58,10 @@ class FlagParser:
 
     def declarations(self) -> list[Declaration]:
         """Returns each flag once: --config if the command has it, the settings, and --json."""
-        declarations = list({flag.name: flag for flag in self.options.declarations()}.values())
+        by_name: dict[str, Declaration] = {}
+        for flag in self.options.declarations():
+            by_name.setdefault(flag.name, flag)
+        declarations = list(by_name.values())
         if self.default_recipe:
             names = ", ".join(recipes_of(self.command))
             description = f"A recipe ({names}) or a flag file; other flags override it."

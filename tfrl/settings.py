@@ -32,10 +32,15 @@ def setting(
     at_most: float | None = None,
     choices: Sequence[str] = (),
     on_resume: OnResume | None = None,
+    group: str = "",
 ) -> Any:
-    """Declares a field of a `Settings` class. `on_resume` defaults to the class's `ON_RESUME`."""
+    """Declares a field of a `Settings` class, with its flag's help and the values that it takes.
+
+    `on_resume` defaults to the class's `ON_RESUME`, and `group`, the flag's heading in the help, to
+    the class's `TITLE`.
+    """
     rules: dict[str, Any] = {"at_least": at_least, "above": above, "at_most": at_most}
-    rules |= {"choices": choices, "on_resume": on_resume}
+    rules |= {"choices": choices, "on_resume": on_resume, "group": group}
     return dataclasses.field(default=default, metadata={"description": description, **rules})
 
 
@@ -83,7 +88,8 @@ class Settings:
                 choices = "|".join(field.metadata["choices"])
                 text = field.metadata["description"] + (f" One of {choices}." if choices else "")
                 on_resume = field.metadata["on_resume"] or cls.ON_RESUME
-                yield Declaration(field.name, kind, field.default, text, on_resume, title)
+                group = field.metadata["group"] or title
+                yield Declaration(field.name, kind, field.default, text, on_resume, group)
 
     @classmethod
     def names(cls, on_resume: OnResume) -> list[str]:

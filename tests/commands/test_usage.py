@@ -53,6 +53,17 @@ def test_help_shows_the_common_flags_and_helpfull_every_flag(tfrl, name):
         assert short.endswith(f"--helpfull` shows {hidden} more flags.\n")
     else:
         assert short == full
+    assert len(common) <= 25, "Name the command's COMMON_FLAGS."
+
+
+def test_help_groups_the_flags_under_titles(tfrl):
+    sections = (text.partition(":\n") for text in tfrl("train", "--helpfull").out.split("\n\n"))
+    groups = {title: listed_flags(body) for title, _, body in sections if listed_flags(body)}
+    assert list(groups)[:3] == ["General", "Run", "Data"]
+    assert groups["General"] == ["config", "json"]
+    assert "emb_dim" in groups["Model"]  # Its class takes the title of the class that holds it.
+    assert "vocab_path" in groups["Data"]  # Its own group overrides its class's title.
+    assert "sampling_probability" in groups["Scheduled sampling"]  # The critic declares it too.
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ def _width_setting(default: int, layer: str) -> Any:
 class AgentConfig(Settings):
     """The environment, and how long to train in it."""
 
+    TITLE = "Agent"
+
     env: str = env_setting()
     max_episode_steps: int = setting(
         0,

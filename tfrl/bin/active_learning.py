@@ -19,6 +19,10 @@ from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests, workers
 from tfrl.training.run_dir import RunDir, RunLocation
 
+COMMON_FLAGS = """
+    config mode json log_root exp_name data_path target_path pool labelled count output seed budget
+    cost episode_train
+"""
 DEFAULT_RECIPE = "small"  # It repeats the settings' own defaults.
 DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {

@@ -13,6 +13,8 @@ from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import ModelChoice
 from tfrl.training.devices import start_tensorflow
 
+COMMON_FLAGS = "article prefix reference top_k by_q json model critic_address"
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):

@@ -13,6 +13,10 @@ from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
 EXAMPLE = "tfrl decode --model=runs/mine --split=test --beam_size=4"
+COMMON_FLAGS = """
+    model decode_from data_path split all_references guided gpu_num json max_enc_steps max_dec_steps
+    min_dec_steps beam_size length_penalty
+"""
 FROM_RUN = tuple(DecodingConfig().flat())
 
 

@@ -13,6 +13,10 @@ from tfrl.summarizer.config import EvalConfig, EvalJob, Lengths, RewardConfig, T
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
+COMMON_FLAGS = """
+    log_root exp_name data_path once rerank rouge_based_eval reward_based_eval eval_examples gpu_num
+    json
+"""
 FROM_RUN = (*EvalConfig().flat(), *Lengths().flat(), "partial_data_path")
 
 

@@ -22,6 +22,10 @@ from tfrl.training.run_dir import RunDir, RunLocation
 if TYPE_CHECKING:
     from tfrl.applications.evolution.search import TaskResult, TrialResult
 
+COMMON_FLAGS = """
+    config mode json log_root exp_name benchmark repeats task method processes seed pop_size
+    num_iter
+"""
 DEFAULT_RECIPE = "classic, unless --benchmark is given"
 DEFAULTS = {"exp_name": COMMAND}
 _MODES = {

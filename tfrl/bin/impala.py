@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from tfrl.agents.envs import EnvFactory
     from tfrl.agents.train import Agent
 
+COMMON_FLAGS = """
+    config mode log_root exp_name json env steps seed lr discount_rate actors envs batch_size host
+    port
+"""
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 DEFAULTS = {"port": 0}
 

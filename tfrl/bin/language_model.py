@@ -16,6 +16,10 @@ from tfrl.training.run_dir import RunDir, RunKind, RunLocation
 
 _log = logging.getLogger(__name__)
 
+COMMON_FLAGS = """
+    config mode json log_root exp_name data_path seed gpu_num tokenizer vocab_size hidden_size
+    num_layers num_iters batch_size init_lr prompt samples temperature
+"""
 DEFAULT_RECIPE = "small"  # The settings' own defaults.
 DEFAULTS = {"exp_name": COMMAND}
 _RUN_KIND = RunKind(COMMAND, "num_iters", path_flags=("data_path",), outputs=("vocab",))

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from tfrl.agents.envs import EnvFactory
     from tfrl.agents.train import Agent
 
+COMMON_FLAGS = """
+    config mode log_root exp_name json env steps seed lr discount_rate envs rollout_steps epochs
+    clip
+"""
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 
 

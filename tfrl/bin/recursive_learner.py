@@ -21,6 +21,10 @@ from tfrl.training.run_dir import RunDir, RunLocation
 
 _log = logging.getLogger(__name__)
 
+COMMON_FLAGS = """
+    config mode json log_root exp_name data_path expression target seed nlang maxterms max_episodes
+    lr
+"""
 DEFAULT_RECIPE = "numerals"  # It repeats the settings' own defaults.
 DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {"train": tuple(RecursiveLearnerConfig().flat()), "trace": ("expression", "target")}

@@ -15,6 +15,8 @@ from tfrl.summarizer.config import DecodeJob, ModelChoice
 from tfrl.text.config import DataOptions
 from tfrl.training.devices import gpu_setting, start_tensorflow
 
+COMMON_FLAGS = "model output examples split json data_path critic_address"
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):

@@ -18,6 +18,10 @@ from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests
 from tfrl.training.run_dir import RunDir, RunLocation
 
+COMMON_FLAGS = """
+    config mode json log_root exp_name games_dir game seed train_games rooms ingredients epochs
+    batch_size lr
+"""
 DEFAULT_RECIPE = "one_room"  # It repeats the settings' own defaults.
 DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {"train": tuple(TextGamesConfig().flat()), "watch": ("game", "hcp", "max_steps", "seed")}

@@ -15,6 +15,13 @@ from tfrl.summarizer.config import MEMORY_ADVICE, TrainOptions
 from tfrl.training.devices import memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
+EXAMPLE = """tfrl train --data_path=data/mine --exp_name=mle
+tfrl train --data_path=data/mine --exp_name=rl --init_from=runs/mle --ac_training"""
+COMMON_FLAGS = """
+    config log_root exp_name init_from data_path article_field abstract_field max_iter batch_size lr
+    early_stopping_patience seed vocab_size hidden_dim emb_dim max_enc_steps max_dec_steps beam_size
+    rl_training ac_training reward_function critic_address eval gpu_num json
+"""
 DEFAULT_RECIPE = "sized to the corpus"
 Options = TrainOptions
 

@@ -24,14 +24,14 @@ def sampling_probability_setting() -> Any:
 
 def critic_gpu_setting() -> Any:
     """Declares `--dqn_gpu_num`, which a trainer passes on to the server that it starts."""
-    return setting(
-        CPU, "The GPU of the critic's server; -1 means the CPU.", at_least=CPU, on_resume="free"
-    )
+    description = "The GPU of the critic's server; -1 means the CPU."
+    return setting(CPU, description, at_least=CPU, on_resume="free", group="Devices")
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkConfig(Settings):
     """The settings that fix the weights' shapes, and so cannot change once a critic is saved."""
+
 
     dqn_network: str = setting(
         "candidates",
@@ -60,6 +60,8 @@ class NetworkConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class CriticConfig(Settings):
     """The critic's network and how it learns. docs/critic.md gives the equations."""
+
+    TITLE = "Training the critic"
 
     network: NetworkConfig = NetworkConfig()
     gamma: float = setting(1.0, "The discount of rewards per step.", at_least=0, at_most=1)
@@ -103,6 +105,7 @@ class CriticConfig(Settings):
 class CriticAddress(Settings):
     """How a job reaches a critic's server, and which critic it accepts there."""
 
+    TITLE = "Connecting to the critic"
     ON_RESUME = "free"
 
     critic_address: str = setting("", "HOST:PORT of a running `tfrl critic-server`.")
@@ -118,6 +121,8 @@ class CriticAddress(Settings):
 @dataclasses.dataclass(frozen=True)
 class ServerConfig(Settings):
     """The settings of a server process, which a restart does not take from the saved critic."""
+
+    TITLE = "Server"
 
     listening: ListenConfig = ListenConfig()
     checkpoint_steps: int = setting(

@@ -51,6 +51,7 @@ Unit = Literal["line", "text", ""]  # What `MAX_RECORD` limits: each line, the w
 class FileOptions(Settings):
     """How text files and tables are decoded."""
 
+    TITLE = "Reading files"
     ON_RESUME = "free"  # A run's fingerprint of its data guards what the files hold.
 
     encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")

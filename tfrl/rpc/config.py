@@ -65,6 +65,8 @@ class Credentials(Settings):
 class ListenConfig(Settings):
     """Where a server listens, and how it is secured."""
 
+    TITLE = "Server"
+
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(50051, "The port; 0 picks a free one.", at_least=0, at_most=65535)
     tls_cert: str = setting("", "Use TLS, with this certificate chain (PEM).")

@@ -364,22 +364,38 @@ class RunConfig(Settings):
 class TrainingJob(Settings):
     """Where `tfrl train` reads and writes, what it starts from, and what runs beside it."""
 
+    TITLE = RunLocation.TITLE
+
     location: RunLocation = RunLocation()
     data: DataOptions = DataOptions()
-    vocab_path: str = setting("", "A `vocab` file to use instead of the dataset's.")
+    vocab_path: str = setting(
+        "", "A `vocab` file to use instead of the dataset's.", group=DataOptions.TITLE
+    )
     init_from: str = setting("", "Start a new run from this run's best checkpoint, to fine-tune.")
     keep_vocabulary: bool = setting(
-        False, "On other data, keep the vocabulary of the --init_from run or the resumed run."
+        False,
+        "On other data, keep the vocabulary of the --init_from run or the resumed run.",
+        group=DataOptions.TITLE,
     )
     auto_size: bool = setting(
         False, "Size a new run's vocabulary, lengths and steps for a few minutes of training."
     )
-    embedding: str = setting("", "Initial embeddings: a GloVe, word2vec or fastText text file.")
+    embedding: str = setting(
+        "", "Initial embeddings: a GloVe, word2vec or fastText text file.", group=DataOptions.TITLE
+    )
     critic: CriticAddress = CriticAddress()
-    dqn_pretrain: bool = setting(False, "Train only the critic, on the frozen actor's samples.")
-    dqn_pretrain_steps: int = setting(10_000, "--dqn_pretrain ends at this update.", at_least=1)
-    eval: bool = setting(False, "Evaluate checkpoints while training; on without --config.")
-    eval_data_path: str = setting("", "The data to evaluate on, if it is not --data_path.")
+    dqn_pretrain: bool = setting(
+        False, "Train only the critic, on the frozen actor's samples.", group=CriticConfig.TITLE
+    )
+    dqn_pretrain_steps: int = setting(
+        10_000, "--dqn_pretrain ends at this update.", at_least=1, group=CriticConfig.TITLE
+    )
+    eval: bool = setting(
+        False, "Evaluate checkpoints while training; on without --config.", group=EvalConfig.TITLE
+    )
+    eval_data_path: str = setting(
+        "", "The data to evaluate on, if it is not --data_path.", group=EvalConfig.TITLE
+    )
     placement: Placement = Placement()
     dqn_gpu_num: int = critic_gpu_setting()
 

@@ -11,6 +11,7 @@ from tfrl.settings import Settings, seed_setting, setting
 class CorpusOptions(Settings):
     """How a corpus's files are decoded, and which of their columns are read."""
 
+    TITLE = FileOptions.TITLE
     ON_RESUME = "free"  # A run's digest of its data guards what is read.
 
     files: FileOptions = FileOptions()
@@ -27,6 +28,8 @@ class CorpusOptions(Settings):
 class DataOptions(Settings):
     """Where a command finds its corpus, and how it reads it."""
 
+    TITLE = "Data"
+
     data_path: str = setting(
         "",
         "A prepared dataset, a folder of train, valid and test files, or a glob. The default is the"
@@ -40,8 +43,12 @@ class DataOptions(Settings):
 class PrepareConfig(Settings):
     """How `tfrl prepare` reads a corpus and divides it into splits."""
 
+    TITLE = "Splits"
+
     reading: CorpusOptions = CorpusOptions()
-    abstract_file: str = setting("", "A file with one summary for each line of --input.")
+    abstract_file: str = setting(
+        "", "A file with one summary for each line of --input.", group=FileOptions.TITLE
+    )
     url_lists: str = setting("", "The folder of URL lists that assign .story files to splits.")
     group_field: str = setting("", "Rows with the same value in this column stay in one split.")
     valid_fraction: float = setting(

@@ -31,6 +31,8 @@ def gpu_setting() -> Any:
 class Placement(Settings):
     """The devices that training runs on. A run folder does not store them."""
 
+    TITLE = "Devices"
+
     gpu_num: int = gpu_setting()
     strategy: str = setting(
         "none",

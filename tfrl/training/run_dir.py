@@ -29,6 +29,8 @@ SPLIT_VERSION = 2
 class RunLocation(Settings):
     """The two flags that name a run's folder."""
 
+    TITLE = "Run"
+
     log_root: str = setting("runs", "The folder that holds runs.")
     exp_name: str = setting("default", "This run's folder within it.")
 

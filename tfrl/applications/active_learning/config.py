@@ -19,6 +19,7 @@ RUN_KIND = RunKind(
 class EpisodeConfig(Settings):
     """How many labels an episode may buy."""
 
+    TITLE = "Episodes"
     ON_RESUME = "fixed"
 
     budget: int = setting(20, "What an episode may spend, initial labels included.", at_least=2)
@@ -30,6 +31,7 @@ class EpisodeConfig(Settings):
 class ModelConfig(Settings):
     """The kind and the sizes of a `SelectionQNetwork`."""
 
+    TITLE = "Model"
     ON_RESUME = "fixed"
 
     network: str = setting(
@@ -46,6 +48,8 @@ class ModelConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The schedule and the loss of Q-learning."""
+
+    TITLE = "Training"
 
     scheme: str = setting(
         "asynchronous",

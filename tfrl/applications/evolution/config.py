@@ -13,6 +13,7 @@ MAX_HEAD = 100  # The most symbols in a gene's head.
 class SearchConfig(Settings):
     """One evolutionary search, and how its champion is chosen and tested."""
 
+    TITLE = "Search"
     ON_RESUME = "fixed"
 
     pop_size: int = setting(20, "Parents per task.", at_least=2)

@@ -13,6 +13,7 @@ COMMAND = "language-model"
 class TokenizerConfig(Settings):
     """How a line is split into tokens."""
 
+    TITLE = "Corpus"
     ON_RESUME = "fixed"
 
     tokenizer: str = setting(
@@ -28,6 +29,7 @@ class TokenizerConfig(Settings):
 class CorpusConfig(Settings):
     """How the vocabulary and the held-out splits are made."""
 
+    TITLE = "Corpus"
     ON_RESUME = "fixed"
 
     vocab_size: int = setting(
@@ -46,6 +48,7 @@ class CorpusConfig(Settings):
 class GRUConfig(Settings):
     """The sizes of the network."""
 
+    TITLE = "Model"
     ON_RESUME = "fixed"
 
     embed_size: int = setting(256, "The width of the word embeddings.", at_least=1)
@@ -65,6 +68,8 @@ class GRUConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class OptimizationConfig(Settings):
     """The training steps, and how often they are logged and validated."""
+
+    TITLE = "Training"
 
     num_iters: int = setting(2800, "Train until this step.", at_least=1)
     batch_size: int = setting(64, "Sentences per step.", at_least=1)
@@ -111,6 +116,8 @@ class LanguageModelConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class GenerationConfig(Settings):
     """How --mode=generate samples sentences."""
+
+    TITLE = "Generation"
 
     prompt: str = setting("", "The words that each generated sentence starts with.")
     samples: int = setting(5, "How many sentences to generate.", at_least=1, at_most=10_000)

@@ -15,6 +15,7 @@ MAX_TERMS = 200
 class ProblemConfig(Settings):
     """Which arithmetic problems the learner trains on."""
 
+    TITLE = "Problems"
     ON_RESUME = "fixed"
 
     nlang: int = setting(
@@ -39,6 +40,7 @@ class ProblemConfig(Settings):
 class ModelConfig(Settings):
     """The sizes of a `RecursiveLearner`."""
 
+    TITLE = "Model"
     ON_RESUME = "fixed"
 
     reducers: int = setting(3, "How many modules turn three tokens into one.", at_least=1)
@@ -51,6 +53,8 @@ class ModelConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The curriculum, and how the modules and the controller are optimized."""
+
+    TITLE = "Training"
 
     max_episodes: int = setting(300_000, "Train up to this many episodes in all.", at_least=1)
     curr_every: int = setting(50_000, "Allow one more term after this many episodes.", at_least=1)

@@ -19,6 +19,7 @@ RUN_KIND = RunKind(
 class GenerationConfig(Settings):
     """The games that a run without --games_dir generates."""
 
+    TITLE = "Games"
     ON_RESUME = "fixed"
 
     train_games: int = setting(40, "How many games to generate for training.", at_least=1)
@@ -37,6 +38,8 @@ class GenerationConfig(Settings):
 class EnvConfig(Settings):
     """What the agent is told, and how long it may play."""
 
+    TITLE = "Games"
+
     hcp: int = setting(
         0,
         "The handicap. From 1 the agent is told the room and inventory, from 4 the recipe, and at"
@@ -52,6 +55,7 @@ class EnvConfig(Settings):
 class ModelConfig(Settings):
     """The sizes of a `TextGameNetwork`."""
 
+    TITLE = "Model"
     ON_RESUME = "fixed"
 
     emb_dim: int = setting(100, "Width of the word embeddings.", at_least=1)
@@ -62,6 +66,8 @@ class ModelConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The schedule and the loss of advantage actor-critic."""
+
+    TITLE = "Training"
 
     epochs: int = setting(15, "Train up to this many passes over the games.", at_least=1)
     batch_size: int = setting(4, "How many games are played side by side.", at_least=1)
