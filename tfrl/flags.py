@@ -182,7 +182,7 @@ def flags_for_mode(
     mode: str,
     modes: Mapping[str, Collection[str]],
     folder: Path,
-    meant: Mapping[str, str] | None = None,
+    suggestions: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Returns the given flags that `mode` uses, and refuses any that it would ignore.
 
@@ -194,9 +194,9 @@ def flags_for_mode(
         mode: The mode that it asks for.
         modes: The flags that each mode uses. A flag that none of them lists belongs to all.
         folder: The run's folder.
-        meant: For a flag that is easily mistaken for one of this mode's, the name of that one.
+        suggestions: For a flag that is easily mistaken for one of this mode's, that one's name.
     """
-    used, meant = {}, meant or {}
+    used, suggestions = {}, suggestions or {}
     for name, value in given.values.items():
         owners = [other for other, names in modes.items() if name in names]
         if not owners or mode in owners:
@@ -206,8 +206,8 @@ def flags_for_mode(
                 f"--mode={mode} does not use --{name}: for that flag you need"
                 f" --mode={' or --mode='.join(owners)}."
             )
-            if name in meant and meant[name] not in given.values:
-                raise InputError(f"{message} Did you mean --{meant[name]}?")
+            if name in suggestions and suggestions[name] not in given.values:
+                raise InputError(f"{message} Did you mean --{suggestions[name]}?")
             is_trained = "train" in owners and (folder / "settings.json").exists()
             stored = RunDir.open(folder).stored_flags() if is_trained else {}
             if name not in stored:

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tfrl.errors import Error, InputError
-from tfrl.files.documents import DictFormat
+from tfrl.files.documents import Format
 from tfrl.files.guards import is_locked, locked
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager
 from tfrl.training.optimize import apply_gradients
@@ -49,9 +49,9 @@ def test_weights_of_another_shape_are_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    DictFormat("tfrl thing", 2).write(tmp_path / "x.json", {})
+    Format("tfrl thing", 2, dict).write(tmp_path / "x.json", {})
     with pytest.raises(InputError, match="tfrl thing version 2 is newer"):
-        DictFormat("tfrl thing", 1).read(tmp_path / "x.json")
+        Format("tfrl thing", 1, dict).read(tmp_path / "x.json")
 
 
 def test_a_folder_has_one_owner(tmp_path):

@@ -20,6 +20,8 @@ from tfrl.training.devices import start_tensorflow
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
+    """The flags of `tfrl prepare`."""
+
     input: str = setting("", "The corpus: a file, a folder or a glob. Its named splits are kept.")
     output_dir: str = setting("", "The dataset folder to write.")
     preparation: PrepareConfig = PrepareConfig()

@@ -62,6 +62,8 @@ _FORMAT = Format("tfrl quick start", 1, _Prepared)
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
+    """The flags of `tfrl quickstart`."""
+
     corpus: str = setting("", "Your own corpus, in any form that `tfrl prepare` reads.")
     log_root: str = setting("runs/quickstart", "The folder for the dataset and both runs.")
     preparation: PrepareConfig = PrepareConfig()

@@ -28,6 +28,8 @@ _FIELDS = ("summary", "text")  # Beside a summary, `text` is the article.
 
 @dataclasses.dataclass(frozen=True)
 class Options(Settings):
+    """The flags of `tfrl rouge`."""
+
     decoded: str = setting("", "The file of summaries to score.")
     reference: str = setting("", "The file of reference summaries, in the same order.")
     against: str = setting("", "Another system's summaries, to compare with.")

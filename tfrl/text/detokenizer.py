@@ -78,10 +78,12 @@ class Orthography(msgspec.Struct, frozen=True):
         return cls(spellings, joined, capitalize=len(capitals) >= 2 * len(lower_case))
 
     def write(self, path: Path) -> None:
+        """Writes an `orthography.json` file atomically."""
         _FORMAT.write(path, self)
 
     @staticmethod
     def read(path: Path) -> "Orthography":
+        """Reads what `write` wrote."""
         return _FORMAT.read(path)
 
 

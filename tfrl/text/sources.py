@@ -49,6 +49,7 @@ class Source(NamedTuple):
 
     @property
     def is_tokenized(self) -> bool:
+        """Whether the text comes split into tokens, as in the originals' `.bin` files."""
         return format_of(self.path) == _BIN
 
 
