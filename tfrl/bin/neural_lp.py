@@ -19,6 +19,10 @@ from tfrl.training.devices import memory_advice, start_tensorflow
 if TYPE_CHECKING:
     from tfrl.rules.ranking import RuleResults
 
+COMMON_FLAGS = """
+    config exps_dir exp_name gpu v json datadir test_fraction max_degree seed architecture rank
+    num_step batch_size max_epoch learning_rate top_k rule_thr
+"""
 DEFAULT_RECIPE = "original"  # The settings' own defaults.
 _FOR_PREDS = {"preds", "truths", "datadir", "query_is_language", "raw", "v", "seed"}
 _FOR_PREDS |= TripleOptions().flat().keys() | RankingConfig().flat().keys() - {"accuracy"}

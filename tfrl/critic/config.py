@@ -32,7 +32,6 @@ def critic_gpu_setting() -> Any:
 class NetworkConfig(Settings):
     """The settings that fix the weights' shapes, and so cannot change once a critic is saved."""
 
-
     dqn_network: str = setting(
         "candidates",
         "Score candidates from their features, or every word from the state alone (RLSeq2Seq).",

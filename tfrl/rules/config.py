@@ -20,6 +20,7 @@ from tfrl.settings import Settings, setting
 class TripleOptions(Settings):
     """How to read a table of triples."""
 
+    TITLE = FileOptions.TITLE
     ON_RESUME = "free"  # The fingerprint of the triples guards what is read.
     files: FileOptions = FileOptions()
     head_field: str = setting("", "The heads' column, by name or by number from 1.")
@@ -31,6 +32,8 @@ class TripleOptions(Settings):
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
     """Where the graph is, and how it is split."""
+
+    TITLE = "Graph"
 
     datadir: str = setting(
         "", "A folder or archive of splits, or one table or RDF file.", on_resume="free"
@@ -66,6 +69,7 @@ class ScoreConfig(Settings):
 class ModelConfig(Settings):
     """The network's architecture and sizes."""
 
+    TITLE = "Model"
     ON_RESUME = "fixed"
     architecture: str = setting("neural_lp", "The model.", choices=("neural_lp", "drum"))
     rank: int = setting(3, "DRUM's number of components.", at_least=1)
@@ -94,6 +98,8 @@ class ModelConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The loss, the optimizer and the length of training."""
+
+    TITLE = "Training"
 
     batch_size: int = setting(64, "Triples per step, each asked in both directions.", at_least=1)
     max_epoch: int = setting(10, "The last epoch.", at_least=0)
@@ -126,6 +132,7 @@ class TrainingConfig(Settings):
 class RankingConfig(Settings):
     """How ranks are reported."""
 
+    TITLE = "Ranking"
     ON_RESUME = "free"
     top_k: int = setting(10, "The rank up to which an answer is 'in top'.", at_least=1)
     accuracy: bool = setting(False, "Report the share of best answers that are right.")
@@ -165,6 +172,8 @@ class RuleConfig(Settings):
 class JobConfig(Settings):
     """What one start of the command does. A run does not store these."""
 
+    TITLE = "Stages and outputs"
+
     from_model_ckpt: str = setting(
         "", "Start from a checkpoint (RUN/ckpt/model-7) or a run's best."
     )
@@ -178,6 +187,8 @@ class JobConfig(Settings):
 @dataclasses.dataclass(frozen=True)
 class AnswerConfig(Settings):
     """Which answers and proofs `ask` lists."""
+
+    TITLE = "Answers"
 
     top_k: int = setting(10, "Answers per question; 0, as with --all, lists all.", at_least=0)
     min_confidence: float = setting(
