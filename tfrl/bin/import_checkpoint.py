@@ -66,13 +66,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 def _training_state(source: TF1Checkpoint, config: RunConfig) -> Arrays:
     """Returns the variables of a model and its Adagrad optimizer, with the imported values."""
     from tfrl.summarizer.learner import make_optimizer
-    from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+    from tfrl.summarizer.networks import build_model
 
-    model = PointerGenerator(**config.model.flat())
+    model = build_model(config.model, config.model.architecture.vocab_size)
     optimizer = make_optimizer(config.optimization, model)
     # The optimizer's first two variables are its step and its learning rate.
     for variable, slot in zip(model.variables, optimizer.variables[2:], strict=True):
-        path = variable.path.removeprefix(f"{model.name}/")
+        path = variable.path.partition("/")[2]  # Without the model's name.
         if (weight := source.weight(path, variable.shape)) is not None:
             variable.assign(weight)
         if (accumulator := source.accumulator(path, variable.shape)) is not None:

@@ -222,10 +222,8 @@ def _gru_recurrence(
                 d_reset = d_candidate * recurrent_t[:, -units:] * reset * (1 - reset)
                 d_projected = tf.concat([d_update, d_reset, d_candidate], -1)
                 d_recurrent = tf.concat([d_update, d_reset, d_candidate * reset], -1)
-                return d_state * update + matmul(d_recurrent, transposed), (
-                    d_projected,
-                    d_recurrent,
-                )
+                d_previous = d_state * update + matmul(d_recurrent, transposed)
+                return d_previous, (d_projected, d_recurrent)
 
             steps = projected, recurrent, previous, tf.convert_to_tensor(d_states)
             _, (d_projected, d_recurrent) = scan(backward, zeros, steps, reverse=True, limit=limit)

@@ -21,10 +21,10 @@ from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.reading import expand_glob, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
 from tfrl.files.writing import ResumableOutput, is_unfinished
+from tfrl.summarizer import networks
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
 from tfrl.summarizer.decoding import BeamResult, beam_search
-from tfrl.summarizer.networks import WEIGHTS
 from tfrl.summarizer.rewards import Reward, total_rewards
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.seq2seq import Seq2Seq
@@ -129,7 +129,7 @@ class Summarizer:
         for name in ("vocab", "orthography.json"):
             digest.update((self._run.path / name).read_bytes())
         for name, array in sorted(self._checkpoint.arrays.items()):
-            if name.startswith(WEIGHTS):
+            if name.startswith(networks.WEIGHTS):
                 digest.update(array.tobytes())
         for example in examples:
             digest.update(json.dumps(example.article).encode())

@@ -30,7 +30,7 @@ _SMALLEST_PROBABILITY = 1e-15
 
 
 class DecoderOutput(NamedTuple):
-    """The decoder's result at M steps or for M hypotheses, which fixes the next token's odds."""
+    """The decoder's result at M steps or for M hypotheses, from which `probs` follows."""
 
     hidden: tf.Tensor  # [B, M, H], which is also the critic's state.
     attention: tf.Tensor  # [B, M, S]
@@ -86,7 +86,8 @@ class Seq2Seq(Protocol):
     ) -> tf.Tensor:
         """Returns the log-probabilities of `ids` [B, M, K] as the next token, [B, M, K].
 
-        Where `mask` [B, M] is false, the result is finite and means nothing.
+        Where `mask` [B, M] is false, the result is finite and means nothing. A target can have ids
+        from `vocab_size` on, which a network that cannot copy takes for UNK.
         """
 
     def auxiliary_losses(self, output: DecoderOutput, mask: tf.Tensor) -> dict[str, tf.Tensor]:

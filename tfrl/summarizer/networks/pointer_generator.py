@@ -261,9 +261,8 @@ class PointerGenerator(keras.Model):
         for index, variant in enumerate(self._variants):
             trace, variants[index] = variant.rewrite(memory, trace, variants[index])
         coverage = state.coverage + trace.attention
-        return DecoderState(plain.lstm, trace.context, coverage, tuple(variants)), self._output(
-            trace
-        )
+        next_state = DecoderState(plain.lstm, trace.context, coverage, tuple(variants))
+        return next_state, self._output(trace)
 
     def probs(self, memory: Memory, output: DecoderOutput) -> tf.Tensor:
         """Returns the probability of every extended id, [B, M, V + S] (See et al., eq. 9)."""
