@@ -75,15 +75,15 @@ def test_losses_match_numpy(options):
 def test_steps_that_only_pad_change_no_loss_or_gradient(options):
     model = random_model(**options)
 
-    def slopes(target):
+    def loss_on(target):
         memory = model.encode(BATCH)
         return tf.reduce_sum(
             reference_losses(model, memory, target, *model.decode(memory, [target]))
         )
 
     padded = tf.pad(BATCH.target, [[0, 0], [0, 3]], constant_values=PAD)
-    loss, gradients = gradients_of(model, lambda: slopes(BATCH.target))
-    same, alike = gradients_of(model, lambda: slopes(padded))
+    loss, gradients = gradients_of(model, lambda: loss_on(BATCH.target))
+    same, alike = gradients_of(model, lambda: loss_on(padded))
     assert same == pytest.approx(loss)
     for name, gradient in gradients.items():
         np.testing.assert_allclose(alike[name], gradient, atol=1e-6, err_msg=name)

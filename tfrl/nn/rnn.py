@@ -144,18 +144,18 @@ class GRU(keras.Layer):
 
     def __init__(self, name: str, inputs: int, units: int, initializer: keras.Initializer) -> None:
         super().__init__(name=name)
-        self.of_input = dense(f"{name}_input", inputs, 3 * units, kernel_initializer=initializer)
-        self.of_state = dense(f"{name}_recurrent", units, 3 * units, kernel_initializer=initializer)
+        self.input_fc = dense(f"{name}_input", inputs, 3 * units, kernel_initializer=initializer)
+        self.state_fc = dense(f"{name}_recurrent", units, 3 * units, kernel_initializer=initializer)
         self.built = True
 
     def call(self, inputs: tf.Tensor, limit: tf.Tensor | None = None) -> tf.Tensor:
         """Returns the states [T, B, H] for `inputs` [T, B, E], or zeros from step `limit` on."""
-        kernel, bias = map(tf.convert_to_tensor, (self.of_state.kernel, self.of_state.bias))
-        return _gru_recurrence(_affine(self.of_input, inputs), kernel, bias, limit)
+        kernel, bias = map(tf.convert_to_tensor, (self.state_fc.kernel, self.state_fc.bias))
+        return _gru_recurrence(_affine(self.input_fc, inputs), kernel, bias, limit)
 
     def step(self, inputs: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
         """Returns the state that follows `state` [B, H], given `inputs` [B, E]."""
-        projected, recurrent = _affine(self.of_input, inputs), _affine(self.of_state, state)
+        projected, recurrent = _affine(self.input_fc, inputs), _affine(self.state_fc, state)
         update, _, candidate = _gru_gates(projected, recurrent)
         return update * state + (1 - update) * candidate
 
