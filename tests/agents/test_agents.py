@@ -6,13 +6,12 @@ import scipy.stats
 import tensorflow as tf
 
 from tests.agents.toys import named
+from tfrl.agents.agent import DQNNetwork, build_actor_critic
 from tfrl.agents.config import DQNConfig, PPOConfig
 from tfrl.agents.dqn import DQN
 from tfrl.agents.envs import Collector, EnvFactory, Phase, episode_seeds
-from tfrl.agents.networks import DQNNetwork
 from tfrl.agents.policy import NumpyPolicy, Spaces
 from tfrl.agents.ppo import PPO
-from tfrl.agents.train import build_actor_critic
 from tfrl.training.checkpoints import Checkpoint, by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "discount_rate": 0.5, "lr": 0.01}

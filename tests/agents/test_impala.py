@@ -14,9 +14,9 @@ import trustme
 from tests.agents.toys import named
 from tests.support import Process, children, logged, wait_until
 from tfrl.agents import impala_rpc
+from tfrl.agents.agent import build_actor_critic
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.envs import EnvFactory, Unrolls
-from tfrl.agents.train import build_actor_critic
 from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub

@@ -8,10 +8,7 @@ import numpy as np
 import pytest
 
 from tests.applications.tiny import FLAGS
-from tfrl.applications.evolution.config import EvolutionConfig, SearchConfig
-from tfrl.applications.evolution.programs import ChromosomeLayout, Program
-from tfrl.applications.evolution.search import MFEA, Population, RandomSearch, Trial
-from tfrl.applications.evolution.tasks import (
+from tfrl.applications.evolution.benchmark import (
     Evaluation,
     EvolutionTask,
     TaskSpec,
@@ -19,7 +16,9 @@ from tfrl.applications.evolution.tasks import (
     load_task,
     read_benchmark,
 )
-from tfrl.applications.evolution.train import RUN_KIND, train
+from tfrl.applications.evolution.config import EvolutionConfig, SearchConfig
+from tfrl.applications.evolution.programs import ChromosomeLayout, Program
+from tfrl.applications.evolution.train import MFEA, RUN_KIND, Population, RandomSearch, Trial, train
 from tfrl.bin.main import parser_of
 from tfrl.errors import Interrupted
 from tfrl.training.run_dir import RunDir

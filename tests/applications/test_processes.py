@@ -87,8 +87,8 @@ def test_the_policy_beats_random_selection_on_chunking(tmp_path):
 
 @pytest.mark.long
 def test_the_agent_wins_unseen_games(tmp_path):
-    figures = finished(tmp_path, "text-games")
-    assert figures["score"] >= 0.9 > figures["uniform_score"] and figures["wins"] >= 0.8
+    metrics = finished(tmp_path, "text-games")
+    assert metrics["score"] >= 0.9 > metrics["uniform_score"] and metrics["wins"] >= 0.8
 
 
 @pytest.mark.long

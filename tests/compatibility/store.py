@@ -71,7 +71,7 @@ def store_rules(folder, logs):
     (folder / "answers.json").write_text(json.dumps(answers))
 
 
-def store_solo_runs(folder, logs):
+def store_agents_and_language_model(folder, logs):
     (folder / "text.txt").write_text("".join(row["article"] + "\n" for row in toy_pairs(200)))
     sizes = {"embed_size": 8, "hidden_size": 8, "num_iters": 30, "init_lr": 0.05}
     runs = {"language-model": {"data_path": "text.txt", **sizes}}
@@ -140,7 +140,11 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as logs,
         contextlib.chdir(folder),
     ):
-        kinds = {"formats": store, "solo": store_solo_runs, "applications": store_applications}
+        kinds = {
+            "formats": store,
+            "solo": store_agents_and_language_model,
+            "applications": store_applications,
+        }
         kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
         kinds["application-splits"] = store_application_splits
         kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))

@@ -34,7 +34,7 @@ def unpacked(kind):
     return folder
 
 
-stored, solo, applications = map(unpacked, ("formats", "solo", "applications"))
+stored, agent_runs, applications = map(unpacked, ("formats", "solo", "applications"))
 journals = unpacked("journals")
 
 default_run = unpacked("defaults")
@@ -119,7 +119,9 @@ def test_a_stored_rule_run_answers_and_resumes(tfrl, stored):
 
 
 @pytest.mark.parametrize("command", ["dqn", "ppo", "impala", "language-model"])
-def test_a_stored_solo_run_scores_as_it_did_and_resumes(tfrl, solo, eager, command):
+def test_a_stored_agent_or_language_model_scores_as_it_did_and_resumes(
+    tfrl, agent_runs, eager, command
+):
     then = json.loads(Path(command, "result.json").read_text())["figures"]
     place, is_agent = {"log_root": ".", "exp_name": command}, "return" in then
     place |= {"eval_episodes": 3} if is_agent else {}

@@ -25,9 +25,9 @@ from tfrl.agents import impala_rpc
 from tfrl.agents.envs import Unrolls
 from tfrl.agents.policy import LAYERS, Spaces
 from tfrl.applications.active_learning.data import read_columns
-from tfrl.applications.evolution import search as evolution_search
+from tfrl.applications.evolution import benchmark as evolution_benchmark
+from tfrl.applications.evolution.benchmark import EvolutionTask, read_benchmark
 from tfrl.applications.evolution.config import EvolutionConfig
-from tfrl.applications.evolution.tasks import EvolutionTask, read_benchmark
 from tfrl.applications.language_model import data as lm_data
 from tfrl.applications.language_model.config import LanguageModelConfig
 from tfrl.applications.recursive_learner.config import RecursiveLearnerConfig
@@ -230,8 +230,8 @@ def benchmark(path):
 
 
 def champions(path):
-    result = evolution_search.read_result(path)
-    evolution_search.mean_returns([result])
+    result = evolution_benchmark.read_result(path)
+    evolution_benchmark.mean_returns([result])
     EvolutionConfig.from_flat(result.settings)
     for outcome in result.tasks:
         task = EvolutionTask(outcome.name, outcome.env, outcome.head, 4, 2, 9, "")
@@ -375,8 +375,8 @@ TARGETS = {
     "critic_pairing": Target("trainer/critic.json", lambda path: remote_critic(path.parent)),
     "unfinished_output": Target(".out.csv.unfinished", unfinished_output),
     "sentences": Target("a.txt", sentences, lambda: [3 * "It's a café, 好.\n\nA café.\n".encode()]),
-    "solo_settings": Target("dqn/settings.json", lambda path: training_page(path.parent)),
-    "solo_result": Target("dqn/result.json", lambda path: training_page(path.parent)),
+    "agent_settings": Target("dqn/settings.json", lambda path: training_page(path.parent)),
+    "agent_result": Target("dqn/result.json", lambda path: training_page(path.parent)),
     "columns": Target("a.txt", columns, lambda: [3 * "The DT B\ncafé\tNN I\n\n".encode()]),
     "equations": Target(
         "a.txt", equations, lambda: [b"# A\n8+8*5-8=0\n1+1=2\n2*3=6\nsix plus one=7"]

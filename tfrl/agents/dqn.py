@@ -5,11 +5,10 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from tfrl.agents.agent import Agent, DQNNetwork
 from tfrl.agents.config import DQNConfig
 from tfrl.agents.envs import EnvFactory, Unrolls
-from tfrl.agents.networks import DQNNetwork
 from tfrl.agents.policy import Array, NumpyPolicy
-from tfrl.agents.train import Agent
 from tfrl.errors import InputError
 from tfrl.rl.replay import ReplayBuffer
 from tfrl.rl.returns import one_step_returns
@@ -37,14 +36,9 @@ class DQN(Agent):
         build = functools.partial(DQNNetwork, *sizes, config.dueling, config.init_w, config.seed)
         self._online, self._target = build(), build(prefix="target_")
         self._optimizer = adam("optimizer", self._online.variables, config.lr, 1e-8)
-        variables = [*self._online.variables, *self._target.variables, *self._optimizer.variables]
-        super().__init__(env_factory, config, self._online, variables)
+        super().__init__(env_factory, config, self._online, [self._target, self._optimizer], 1)
         self._replay = ReplayBuffer(config.rmsize, config.priority_exponent)
         self._compiled_round = compiled(self._update_round)
-
-    def start(self, step: int) -> None:
-        super().start(step)
-        self._collector = self._open_collector(1)
 
     def state(self) -> Arrays:
         replay = {_REPLAY + name: array for name, array in self._replay.state().items()}

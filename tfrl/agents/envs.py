@@ -41,6 +41,7 @@ class EnvFactory:
         self.spaces = _to_spaces(env_id, observation_space, action_space)
 
     def make(self) -> gymnasium.Env[Any, Any]:
+        """Returns a new copy of the environment, with its time limit."""
         # The copy that `__init__` made has already given any warnings.
         with blamed(self.id), warnings.catch_warnings(action="ignore"):
             return gymnasium.make(self.name, self.time_limit, disable_env_checker=True)
@@ -124,6 +125,7 @@ class EpisodeStats(NamedTuple):
     length: int
 
     def metrics(self) -> dict[str, float]:
+        """Returns the row that is logged for this episode."""
         return {"episode/return": self.total, "episode/length": self.length}
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from tfrl.agents.agent import Agent, build_actor_critic
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.envs import EnvFactory, Unrolls
 from tfrl.agents.impala_rpc import LearnerService, host_actors
-from tfrl.agents.train import Agent, build_actor_critic
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import ListenConfig
 from tfrl.training.distribute import compiled
@@ -35,11 +35,11 @@ class Impala(Agent):
         self._listening, self._folder = listening, folder
         network = self._network = build_actor_critic(env_factory.spaces, config)
         self._optimizer = adam("optimizer", network.weights, config.lr, 1e-5)
-        variables = [*network.variables, *self._optimizer.variables]
-        super().__init__(env_factory, config, network, variables)
+        super().__init__(env_factory, config, network, [self._optimizer])
         self._compiled_update = compiled(self._update)
 
     def start(self, step: int) -> None:
+        """Starts the service and the local actors."""
         super().start(step)
         self._version = int(self._optimizer.iterations.numpy())
         self._service = LearnerService(self.env_factory, self.config, self._rng)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfrl.agents.agent import Agent, build_actor_critic
 from tfrl.agents.config import PPOConfig
 from tfrl.agents.envs import EnvFactory, Unrolls
-from tfrl.agents.train import Agent, build_actor_critic
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
 from tfrl.training.distribute import compiled
@@ -38,13 +38,9 @@ class PPO(Agent):
         network = self._network = build_actor_critic(env_factory.spaces, config)
         self._policy_optimizer = adam("policy_optimizer", network.policy_variables, config.lr, 1e-5)
         self._value_optimizer = adam("value_optimizer", network.value_mlp.weights, config.lr, 1e-5)
-        moments = [*self._policy_optimizer.variables, *self._value_optimizer.variables]
-        super().__init__(env_factory, config, network, [*network.variables, *moments])
+        optimizers = self._policy_optimizer, self._value_optimizer
+        super().__init__(env_factory, config, network, optimizers, config.envs)
         self._compiled_epochs = compiled(self._update_epochs)
-
-    def start(self, step: int) -> None:
-        super().start(step)
-        self._collector = self._open_collector(self.config.envs)
 
     def step(self, step: int) -> StepResult:
         """Collects one rollout and learns from it."""

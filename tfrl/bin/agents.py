@@ -18,8 +18,8 @@ from tfrl.training.processes import stop_requests
 from tfrl.training.run_dir import RunDir, RunKind
 
 if TYPE_CHECKING:
+    from tfrl.agents.agent import Agent
     from tfrl.agents.envs import EnvFactory
-    from tfrl.agents.train import Agent
 
 _log = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ def run_agent(
     flags = flags_for_mode(given, options.mode, modes, run.path)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num, threads=1)  # These networks are too small for more.
+        from tfrl.agents.agent import evaluate_best, train
         from tfrl.agents.envs import EnvFactory
-        from tfrl.agents.train import evaluate_best, train
 
         if options.mode == "eval":
             config = run.load_config(type(parsed), flags)

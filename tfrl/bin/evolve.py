@@ -20,7 +20,7 @@ from tfrl.training.processes import processes_setting, stop_requests, workers
 from tfrl.training.run_dir import RunDir, RunLocation
 
 if TYPE_CHECKING:
-    from tfrl.applications.evolution.search import TaskResult, TrialResult
+    from tfrl.applications.evolution.benchmark import TaskResult, TrialResult
 
 COMMON_FLAGS = """
     config mode json log_root exp_name benchmark repeats task method processes seed pop_size
@@ -33,7 +33,7 @@ _MODES = {
     "show": ("instances", "task", "method"),
     "replay": ("instances", "task", "method", "render", "seed", "test_episodes", "max_steps"),
 }
-_MEANT = {"task": "instances"}
+_MISTAKEN_FOR = {"task": "instances"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require_extra("applications", "gymnasium", "ale_py", "yaml")
-    flags = flags_for_mode(given, options.mode, _MODES, options.location.path, _MEANT)
+    flags = flags_for_mode(given, options.mode, _MODES, options.location.path, _MISTAKEN_FOR)
     if options.mode == "train":
         return _train(options, given)
     champions = []
@@ -82,7 +82,7 @@ def _train(options: Options, given: Given) -> dict[str, Any]:
     folder = options.location.path
     with stop_requests() as stop, workers(options.processes) as parallel_map:
         start_tensorflow()  # It only writes the checkpoints.
-        from tfrl.applications.evolution.search import mean_returns
+        from tfrl.applications.evolution.benchmark import mean_returns
         from tfrl.applications.evolution.train import RUN_KIND, train
 
         run_dir = RunDir(folder, RUN_KIND)
@@ -100,7 +100,7 @@ def _train(options: Options, given: Given) -> dict[str, Any]:
 
 def _resolve(run_dir: RunDir, given: Given) -> EvolutionConfig:
     """Returns the settings to train with. A benchmark's file is stored by its absolute path."""
-    from tfrl.applications.evolution.tasks import shipped_benchmark
+    from tfrl.applications.evolution.benchmark import shipped_benchmark
 
     is_chosen = given.recipe or "benchmark" in given.values
     defaults = {} if is_chosen else FlagParser(COMMAND, Options).read_recipe("classic")
@@ -119,7 +119,7 @@ def _table(by_seed: Mapping[str, Mapping[str, Sequence[float]]]) -> str:
 
 def _selected_results(options: Options) -> Iterator[tuple[Path, "TrialResult", "TaskResult"]]:
     """Yields the run's results that match --instances and --task, each with its file and trial."""
-    from tfrl.applications.evolution.search import RESULT_FILES, read_result
+    from tfrl.applications.evolution.benchmark import RESULT_FILES, read_result
 
     folder = options.location.path
     trials = {path: read_result(path) for path in sorted(folder.glob(RESULT_FILES))}
@@ -141,8 +141,12 @@ def _replay(
 
     The episodes are those of its test, unless --seed, --test_episodes or --max_steps is given.
     """
-    from tfrl.applications.evolution.search import final_evaluation
-    from tfrl.applications.evolution.tasks import TaskSpec, evaluate, load_task
+    from tfrl.applications.evolution.benchmark import (
+        TaskSpec,
+        evaluate,
+        final_evaluation,
+        load_task,
+    )
 
     config = EvolutionConfig.from_flat(trial.settings | flags)
     spec = TaskSpec(result.name, result.env, result.head)

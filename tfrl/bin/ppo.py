@@ -14,8 +14,8 @@ from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
 
 if TYPE_CHECKING:
+    from tfrl.agents.agent import Agent
     from tfrl.agents.envs import EnvFactory
-    from tfrl.agents.train import Agent
 
 COMMON_FLAGS = """
     config mode log_root exp_name json env steps seed lr discount_rate envs rollout_steps epochs

@@ -32,6 +32,8 @@ _SHARE_WEIGHTS = {"train": 2, "deployment": 2, "valid": 2, "test": 1}  # Their r
 
 
 class Sentence(NamedTuple):
+    """A sequence of tokens, with its labels if it has any."""
+
     tokens: tuple[str, ...]
     labels: tuple[str, ...] = ()  # One for each token, or none if it is unlabelled.
 
@@ -42,10 +44,12 @@ def normalize_token(token: str) -> str:
 
 
 def normalized_text(sentence: Sentence) -> str:
+    """Returns a sequence's normalized tokens, separated by spaces."""
     return " ".join(map(normalize_token, sentence.tokens))
 
 
 def labels_by_frequency(sentences: Sequence[Sentence]) -> list[str]:
+    """Returns the distinct labels, most frequent first and then in alphabetical order."""
     counts = collections.Counter(label for sentence in sentences for label in sentence.labels)
     return sorted(counts, key=lambda label: (-counts[label], label))
 
@@ -83,6 +87,7 @@ def column_files(pattern: str) -> list[Path]:
 
 
 def read_labelled(files: Iterable[Path], encoding: str) -> list[Sentence]:
+    """Returns the labelled sequences of these column files, in order."""
     return [sentence for file in files for sentence in read_columns(file, encoding, True)]
 
 

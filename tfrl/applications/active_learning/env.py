@@ -57,6 +57,7 @@ class CRFTagger:
         self._transitions = _to_matrix(transitions, (num_labels, num_labels))[np.ix_(seen, seen)]
 
     def tag(self, indices: Indices) -> Tagging:
+        """Returns the likeliest labels of these sequences, with confidences and marginals."""
         scores, mask = self._emission_scores(indices)
         paths, best_scores = _viterbi(scores, self._transitions, mask)
         seen_marginals, log_partition = _forward_backward(scores, self._transitions, mask)
@@ -221,6 +222,7 @@ class LabellingState:
 
     @property
     def budget_left(self) -> int:
+        """The budget minus the cost of all labelled sequences."""
         return int(self.budget - self.env.costs[list(self.labelled)].sum())
 
     @property
@@ -231,6 +233,7 @@ class LabellingState:
 
     @property
     def tagger(self) -> CRFTagger:
+        """The CRF that is fitted to the labelled sequences."""
         if "tagger" not in self._cache:
             self._cache["tagger"] = CRFTagger(self.env.corpus, self.labelled, self.env.parallel_map)
         tagger: CRFTagger = self._cache["tagger"]

@@ -74,10 +74,12 @@ class TransitionReplay:
         self.buffer, self._batch_size = ReplayBuffer(config.replay_size), config.batch_size
 
     def add(self, transition: QueryTransition) -> None:
+        """Stores one transition."""
         self._structure, arrays = transition, tf.nest.flatten(transition)
         self.buffer.add({str(n): np.asarray(array)[None] for n, array in enumerate(arrays)})
 
     def sample(self, rng: np.random.Generator) -> QueryTransition:
+        """Returns a batch of transitions, with a leading axis on every array."""
         items = self.buffer.sample(self._batch_size, rng).items
         arrays = [items[str(n)] for n in range(len(items))]
         return QueryTransition(*tf.nest.pack_sequence_as(self._structure, arrays))

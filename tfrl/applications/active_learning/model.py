@@ -42,6 +42,7 @@ class CandidateFeatures(NamedTuple):
     counts: Floats  # [C, 3]: length, new words and length × (1 − confidence), per mean length.
 
     def take(self, rows: Indices) -> "CandidateFeatures":
+        """Returns the features of the candidates in these rows."""
         return CandidateFeatures._make(array[rows] for array in self)
 
 
@@ -237,6 +238,8 @@ class QueryTransition(NamedTuple):
 
 
 class QUpdate(NamedTuple):
+    """What a worker computes from a batch, for the parameter server to apply."""
+
     grads: tf.Tensor  # Of `QWeights.flat`.
     moments: tf.Tensor  # The batch's own.
     loss: tf.Tensor

@@ -50,10 +50,12 @@ class ChromosomeLayout:
 
     @property
     def adfs(self) -> int:
+        """The number of ADF genes."""
         return 2 * self.mains
 
     @property
     def length(self) -> int:
+        """The number L of positions in a chromosome."""
         return self.mains * (2 * self.head + 1) + self.adfs * (2 * self.adf_head + 1)
 
     @functools.cached_property

@@ -90,6 +90,7 @@ class OptimizationConfig(Settings):
     ckpt_steps: int = setting(200, "Steps between validations, each of which saves.", at_least=1)
 
     def learning_rate(self, step: int) -> float:
+        """Returns the learning rate after `step` steps."""
         return self.init_lr * self.decay_rate ** (step // self.lr_decay_step)
 
 

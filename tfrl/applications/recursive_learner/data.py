@@ -92,10 +92,12 @@ def parse(text: str) -> tuple[list[int], int]:
 
 
 def detokenize(tokens: Sequence[int]) -> str:
+    """Returns the tokens as words, separated by spaces."""
     return " ".join(WORDS[token] for token in tokens)
 
 
 def count_terms(symbols: Sequence[int]) -> int:
+    """Returns the number of digits in an expression."""
     return len(symbols) // 2 + 1
 
 
@@ -228,6 +230,7 @@ class Problems(NamedTuple):
     answers: NDArray[np.int32]  # [B], as tokens of that language.
 
     def take(self, indices: NDArray[np.integer]) -> "Problems":
+        """Returns the problems with these indices."""
         return Problems(*(array[indices] for array in self))
 
 

@@ -100,6 +100,7 @@ class CurriculumLearner(Learner):
         self._train_batch = compiled(self._play_and_update_modules)
 
     def step(self, step: int) -> StepResult:
+        """Plays one round, with a module update for each batch, and then trains the controller."""
         size, rng = self._config.module_episodes, np.random.default_rng([self._seed, step])
         played, targets, losses = [], [], []
         for number in range(self._config.module_updates):

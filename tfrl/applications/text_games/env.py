@@ -37,6 +37,7 @@ class RecipeStep(NamedTuple):
 
     @property
     def command(self) -> str:
+        """The command that carries out this step."""
         utensil = _UTENSILS[self.verb]
         return f"{self.verb if utensil == 'knife' else 'cook'} {self.ingredient} with {utensil}"
 
@@ -46,6 +47,8 @@ class RecipeStep(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """A meal's ingredients and directions, as the cookbook lists them."""
+
     ingredients: list[str]
     steps: list[RecipeStep]
 
@@ -122,6 +125,7 @@ class GameMemory:
     is_fridge_open: bool = False
 
     def record_command(self, command: str) -> None:
+        """Remembers what a command is about to change."""
         if command == "open fridge":
             self.is_fridge_open = True
         elif command.startswith(("take", "drop")):
@@ -142,6 +146,7 @@ class GameMemory:
             self.recipe = _parse_recipe(text) or self.recipe
 
     def fields(self) -> TextFields:
+        """Returns the memory as the texts that the network reads."""
         steps, missing, tasks = self._pending_steps(), self._missing_ingredients(), []
         for name in dict.fromkeys(missing + [step.ingredient for step in steps]):
             if name in missing:
@@ -277,6 +282,7 @@ class GameEpisode:
         return self.score - score_before
 
     def result(self) -> GameResult:
+        """Returns the score and the outcome of an episode that is done."""
         result = "won" if self._state["won"] else "lost" if self.terminated else "out of steps"
         return GameResult(self._path.name, self.score, self._max_score, self.steps, result)
 

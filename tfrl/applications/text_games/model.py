@@ -62,12 +62,15 @@ class Observation(NamedTuple):
 
 
 def stack_observations(observations: Sequence[Observation]) -> Observation:
+    """Returns the observations as one, with a new leading axis."""
     fields = zip(*(each.fields for each in observations), strict=True)
     candidates = np.stack([each.candidates for each in observations])
     return Observation(tuple(map(np.stack, fields)), candidates)
 
 
 class AgentOutput(NamedTuple):
+    """What a `TextGameNetwork` computes for T decisions in each of B games."""
+
     log_policy: tf.Tensor  # [T, B, C]
     values: tf.Tensor  # [T, B]
     state: tf.Tensor  # [B, H] after the last decision.
@@ -108,6 +111,7 @@ class TextGameNetwork(keras.Model):
         return cls(**{**config, "config": ModelConfig.from_flat(config["config"])})
 
     def initial_state(self, batch_size: int) -> tf.Tensor:
+        """Returns the state [B, H] before a game's first decision."""
         return tf.zeros([batch_size, self.config.hidden_size])
 
     def call(self, observations: Observation, state: tf.Tensor) -> AgentOutput:

@@ -123,6 +123,7 @@ class Unroll(NamedTuple):
 
 
 def make_unroll(timesteps: Sequence[model.Timestep], length: int) -> Unroll:
+    """Stacks consecutive timesteps, and pads them to `length` decisions."""
     shape = length, len(timesteps[0].decisions)
     actions, rewards = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
     terminated, mask = np.zeros(shape, bool), np.zeros(shape, bool)

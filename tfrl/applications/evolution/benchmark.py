@@ -1,13 +1,16 @@
-"""The tasks of a benchmark: reading them from its YAML file, and playing episodes of them.
+"""A benchmark: its YAML file, playing episodes of its tasks, and the results that a run stores.
 
 Worker processes import this module, so it must not need TensorFlow.
 """
 
 import collections
+import enum
 import functools
 import importlib.resources
 import math
 import re
+import statistics
+import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -21,6 +24,7 @@ from numpy.typing import NDArray
 from tfrl.applications.evolution.config import COMMAND, MAX_HEAD, EvolutionConfig
 from tfrl.applications.evolution.programs import ChromosomeLayout, Genes, Program
 from tfrl.errors import Error, InputError
+from tfrl.files.documents import Count, Format
 from tfrl.files.reading import read_text
 from tfrl.training.imports import blamed, users_module
 from tfrl.training.processes import Map
@@ -30,7 +34,12 @@ Controller = Program | int | None
 _ActionFunction = Callable[[NDArray[Any]], int]
 _BATCH_EPISODES = 10  # Each batch seeds its environment, which takes ALE 0.13 s.
 
+MULTI_TASK, SINGLE_TASK, RANDOM_SEARCH = METHODS = "multi_task", "single_task", "random_search"
+CONSTANT_ACTION, RANDOM_PLAY = BASELINES = "constant_action", "random_play"
+RESULT_FILES = "results/*-seed*.json"  # A glob, within the run's folder.
+
 _Head = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEAD)]
+_Returns = Annotated[list[float], msgspec.Meta(min_length=1)]
 _NOT_EMPTY = msgspec.Meta(min_length=1, max_length=1000)
 _EXAMPLE = "Write like `instances: {mine: [{env: CartPole-v1, head: 10}, Acrobot-v1]}`."
 
@@ -187,6 +196,21 @@ class Evaluation(NamedTuple):
     render: bool = False
 
 
+class Phase(enum.IntEnum):
+    """What an episode is played for. It is part of the episode's seed."""
+
+    SEARCH = 1
+    PLAYOFF = 2
+    TEST = 3
+
+
+def final_evaluation(
+    task: EvolutionTask, controller: Controller, seeds: Sequence[int], episodes: int
+) -> Evaluation:
+    """Returns a controller's test. All start from the same seed, which no search or playoff has."""
+    return Evaluation(task, [controller], episodes, [*seeds, Phase.TEST])
+
+
 def evaluate(evaluations: Sequence[Evaluation], parallel_map: Map) -> list[NDArray[np.float64]]:
     """Plays the evaluations, and gives each one's returns as [controllers, episodes].
 
@@ -257,3 +281,80 @@ def _make_env(env: str, env_module: str, render: bool) -> gymnasium.Env[Any, Any
             f"{env} cannot be made: {type(error).__name__}: {str(error).rstrip('.')}. Give a"
             " Gymnasium id like CartPole-v1 or ALE/Pong-v5, and --env_module for your own."
         ) from error
+
+
+class Champion(msgspec.Struct):
+    """The best program that one search found for one task."""
+
+    layout: ChromosomeLayout
+    genes: list[Count]
+    formulas: list[str]
+    evaluations: int  # Episodes of the search, without the playoff.
+    history: dict[str, list[float]]  # The best, mean and std of each generation's parents.
+
+    def program(self, task: EvolutionTask, origin: Path) -> Program:
+        """Returns the program of a champion that was read from the file `origin`, if it fits."""
+        layout, genes = self.layout, np.array(self.genes)
+        has_heads = layout.adf_head > 0 and 0 < task.head <= layout.head
+        has_genes = len(genes) == layout.length and layout.mains >= task.actions
+        if not (has_heads and has_genes) or (genes >= layout.limits).any():
+            raise InputError(
+                f"{origin}: the champion's genes do not fit {task.env}. Restore the file."
+            )
+        return task.program(layout, genes)
+
+
+class TaskResult(msgspec.Struct):
+    """What a trial found for one of its tasks."""
+
+    name: str
+    env: str
+    head: int
+    champions: dict[str, Champion]  # By method.
+    constant_action: int  # The one that did best in a playoff.
+    returns: dict[str, _Returns]  # Of the test, by method and baseline.
+
+
+class TrialResult(msgspec.Struct):
+    """What a finished trial stores."""
+
+    instance: str
+    seed: Count
+    settings: dict[str, Any]
+    tasks: Annotated[list[TaskResult], msgspec.Meta(min_length=1)]
+
+
+class _ResultFile(msgspec.Struct):
+    result: TrialResult
+
+
+_FORMAT = Format("tfrl evolution result", 1, _ResultFile)
+
+
+def result_path(run_folder: Path, instance: str, seed: int) -> Path:
+    """Returns the file that holds a trial's result."""
+    return run_folder / "results" / f"{urllib.parse.quote(instance, safe='')}-seed{seed}.json"
+
+
+def write_result(run_folder: Path, result: TrialResult) -> None:
+    """Stores a finished trial's result in its run's folder."""
+    _FORMAT.write(result_path(run_folder, result.instance, result.seed), _ResultFile(result))
+
+
+def read_result(path: Path) -> TrialResult:
+    """Reads a trial's result, and refuses one that lacks a method or a baseline."""
+    result = _FORMAT.read(path).result
+    for task in result.tasks:
+        if task.champions.keys() != {*METHODS} or task.returns.keys() != {*METHODS, *BASELINES}:
+            raise _FORMAT.damaged(path, "a method is missing")
+    return result
+
+
+def mean_returns(results: Sequence[TrialResult]) -> dict[str, dict[str, list[float]]]:
+    """Gives each seed's mean return on the test episodes, by task and then by method."""
+    means: dict[str, dict[str, list[float]]] = {}
+    for task in (task for result in results for task in result.tasks):
+        for method in (*METHODS, *BASELINES):
+            mean = statistics.fmean(task.returns[method])
+            means.setdefault(task.name, {}).setdefault(method, []).append(mean)
+    return means
