@@ -14,28 +14,17 @@ if TYPE_CHECKING:
     from tfrl.errors import Error, InputError
 
 __version__ = "0.1.0"
-__all__ = [
-    "CriticClient",
-    "Episodes",
-    "Error",
-    "Feature",
-    "InputError",
-    "Policy",
-    "Rules",
-    "Schema",
-    "Summarizer",
-    "Trained",
-    "rouge",
-    "train",
-]
 
-# Each name is imported at its first use, since every command's start passes through here.
+# The module of each public name. It is imported at its first use, since every command's start
+# passes through here.
 _MODULES = {
     **dict.fromkeys(("Policy", "Rules", "Summarizer", "Trained", "rouge", "train"), "api"),
     "CriticClient": "critic.client",
     **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.types"),
     **dict.fromkeys(("Error", "InputError"), "errors"),
 }
+__all__ = ["Policy", "Rules", "Summarizer", "Trained", "rouge", "train"]
+__all__ += ["CriticClient", "Episodes", "Error", "Feature", "InputError", "Schema"]
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 

@@ -8,7 +8,7 @@ import dataclasses
 import operator
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from tfrl.errors import InputError
 
@@ -61,21 +61,30 @@ class Declaration(NamedTuple):
     group: str = GENERAL  # The title that it is listed under.
 
 
+@dataclass_transform(frozen_default=True)
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """A group of settings, which checks its fields' types and bounds when it is constructed.
 
-    `TITLE` is the heading of its flags in the help. A class without one takes the title of the
-    class that holds it, and classes with the same title share one heading.
+    Every subclass is a frozen dataclass, with no need for the decorator. `TITLE` is the heading of
+    its flags in the help. A class without one takes the title of the class that holds it, and
+    classes with the same title share one heading.
     """
 
     TITLE: ClassVar[str] = ""
     ON_RESUME: ClassVar[OnResume] = "training"
 
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+
     def __post_init__(self) -> None:
         for field, kind in _fields(type(self)):
             if not issubclass(kind, Settings):
                 _check(field, kind, getattr(self, field.name))
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuses values that are within their bounds, but wrong. A subclass may override it."""
 
     @classmethod
     def declarations(cls, outer_title: str = GENERAL) -> Iterator[Declaration]:

@@ -1,6 +1,5 @@
 """The shared loop and run folder, with a learner that only counts."""
 
-import dataclasses
 import math
 import threading
 
@@ -34,7 +33,6 @@ class Summer(Learner):
         self.total = int(checkpoint.arrays["total"])
 
 
-@dataclasses.dataclass(frozen=True)
 class Config(Settings):
     steps: int = setting(10, "Steps.", on_resume="free")
     width: int = setting(1, "Width.", on_resume="fixed")

@@ -20,8 +20,8 @@ from tfrl.agents.policy import LOG_STD, Array, NumpyPolicy, Spaces, load_best_po
 from tfrl.errors import InputError
 from tfrl.nn.ops import dense, matmul
 from tfrl.rl.returns import Transitions
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
-from tfrl.training.loop import Learner, LoopConfig, Progress, train_loop
+from tfrl.training.checkpoints import Checkpoint, by_path
+from tfrl.training.loop import LoopConfig, Progress, VariableLearner, train_loop
 from tfrl.training.run_dir import RunDir
 
 _LOGGED_ROWS = 200  # Of mean metrics, in a whole run.
@@ -205,7 +205,7 @@ class ActorCriticNetwork(keras.Model):
         }
 
 
-class Agent(Learner):
+class Agent(VariableLearner):
     """A learner that acts in an environment. A subclass supplies the network and `step`."""
 
     def __init__(
@@ -222,8 +222,8 @@ class Agent(Learner):
         """
         self.env_factory, self.config, self._num_envs = env_factory, config, num_envs
         self._activation = network.activation
-        self._policy_variables = by_path(network.policy_variables)
-        self._variables = by_path(v for owner in (network, *others) for v in owner.variables)
+        self.model_variables = by_path(network.policy_variables)
+        self.other_variables = by_path(v for owner in (network, *others) for v in owner.variables)
         self.resources = contextlib.ExitStack()  # What `start` opens. The caller closes it.
 
     def start(self, step: int) -> None:
@@ -237,14 +237,8 @@ class Agent(Learner):
             self.resources.callback(self._collector.close)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.restore(self._variables)
+        super().restore(checkpoint)
         self.start(checkpoint.step)
-
-    def state(self) -> Arrays:
-        return values(self._variables)
-
-    def weights(self) -> Arrays:
-        return values(self._policy_variables)
 
     def metadata(self, progress: Progress) -> dict[str, Any]:
         spaces = dataclasses.asdict(self.env_factory.spaces)

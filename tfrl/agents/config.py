@@ -1,6 +1,5 @@
 """The settings of DQN, PPO and IMPALA. A step is always a step of the environment."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
@@ -21,7 +20,6 @@ def _width_setting(default: int, layer: str) -> Any:
     return setting(default, f"Units in the {layer}.", at_least=1, on_resume="fixed")
 
 
-@dataclasses.dataclass(frozen=True)
 class AgentConfig(Settings):
     """The environment, and how long to train in it."""
 
@@ -41,7 +39,6 @@ class AgentConfig(Settings):
     seed: int = seed_setting("fixed")
 
 
-@dataclasses.dataclass(frozen=True)
 class DQNConfig(AgentConfig):
     """DQN's network, replay buffer and exploration."""
 
@@ -92,7 +89,6 @@ class DQNConfig(AgentConfig):
         return max(decayed, self.min_epsilon)
 
 
-@dataclasses.dataclass(frozen=True)
 class ActorCriticConfig(AgentConfig):
     """What PPO and IMPALA have in common."""
 
@@ -102,7 +98,6 @@ class ActorCriticConfig(AgentConfig):
     anneal_lr: bool = setting(True, _ANNEAL_LR)
 
 
-@dataclasses.dataclass(frozen=True)
 class PPOConfig(ActorCriticConfig):
     """PPO's rollouts and updates."""
 
@@ -132,7 +127,6 @@ class PPOConfig(ActorCriticConfig):
             )
 
 
-@dataclasses.dataclass(frozen=True)
 class ImpalaConfig(ActorCriticConfig):
     """IMPALA's actors, queue and V-trace updates."""
 

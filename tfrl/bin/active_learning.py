@@ -3,7 +3,6 @@
 Training needs labelled columns, as in CoNLL files. It ends by spending the budget on another pool,
 beside three baselines. Started again, a run resumes."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,6 @@ _TITLES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "select"))
     location: RunLocation = RunLocation()

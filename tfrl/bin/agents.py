@@ -1,13 +1,11 @@
 """What `dqn`, `ppo` and `impala` share: resolving a run's settings, training it, and testing it."""
 
-import dataclasses
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-from tfrl.agents.config import AgentConfig
+from tfrl.agents.config import AgentConfig, DQNConfig, ImpalaConfig, PPOConfig
 from tfrl.errors import InputError
 from tfrl.flags import FlagParser, Given, flags_for_mode, recipes_of
 from tfrl.rpc.config import ListenConfig
@@ -17,18 +15,12 @@ from tfrl.training.imports import require_extra
 from tfrl.training.processes import stop_requests
 from tfrl.training.run_dir import RunDir, RunKind
 
-if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.envs import EnvFactory
-
 _log = logging.getLogger(__name__)
 
-Config = TypeVar("Config", bound=AgentConfig)
 DEFAULT_RECIPE = "the one named like --env, else the defaults below"
 _EVAL_FLAGS = ("env", "max_episode_steps", "seed")
 
 
-@dataclasses.dataclass(frozen=True)
 class AgentOptions(Settings):
     """What to do with an agent's run, and where. A run does not store these."""
 
@@ -44,9 +36,9 @@ class AgentOptions(Settings):
 def run_agent(
     command: str,
     options: AgentOptions,
-    parsed: Config,
+    parsed: DQNConfig | PPOConfig | ImpalaConfig,
     given: Given,
-    build: "Callable[[EnvFactory, Config, Path], Agent]",
+    listening: ListenConfig = ListenConfig(),  # noqa: B008
 ) -> dict[str, Any]:
     """Runs an agent's command, and returns its JSON result.
 
@@ -55,7 +47,7 @@ def run_agent(
         options: The flags that all three commands take.
         parsed: The agent's settings as the command line alone gives them.
         given: The command line.
-        build: Makes the agent from its environment, its resolved settings and its run's folder.
+        listening: Where IMPALA's learner listens.
     """
     require_extra("agents", "gymnasium", "tensorflow_probability", "tf_keras")
     name = options.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', parsed.env)}"
@@ -64,8 +56,11 @@ def run_agent(
     flags = flags_for_mode(given, options.mode, modes, run.path)
     with stop_requests() as stop:
         start_tensorflow(options.gpu_num, threads=1)  # These networks are too small for more.
-        from tfrl.agents.agent import evaluate_best, train
+        from tfrl.agents.agent import Agent, evaluate_best, train
+        from tfrl.agents.dqn import DQN
         from tfrl.agents.envs import EnvFactory
+        from tfrl.agents.impala import Impala
+        from tfrl.agents.ppo import PPO
 
         if options.mode == "eval":
             config = run.load_config(type(parsed), flags)
@@ -78,7 +73,13 @@ def run_agent(
             )
         env_factory = EnvFactory(config.env, config.max_episode_steps)
         if options.mode == "train":
-            metrics = train(run, build(env_factory, config, run.path), options.eval_episodes, stop)
+            if isinstance(config, DQNConfig):
+                agent: Agent = DQN(env_factory, config)
+            elif isinstance(config, PPOConfig):
+                agent = PPO(env_factory, config)
+            else:
+                agent = Impala(env_factory, config, listening, run.path)
+            metrics = train(run, agent, options.eval_episodes, stop)
     if options.mode == "eval":  # It has nothing to save, so a signal may end it at once.
         metrics = evaluate_best(run, env_factory, config.seed, options.eval_episodes)
     print(

@@ -7,7 +7,6 @@
 The last two write CSV, to --output or to standard output."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,7 +34,6 @@ _NO_ANSWER = ("",) * (len(_COLUMNS) - 3)
 _ERRORS_LOGGED = 5
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     model: str = setting("", "A `neural-lp` run's folder.")
     relation: str = setting("", "The relation asked about.")

@@ -6,7 +6,6 @@ A glob names runs or `decode`'s output folders. A run stands for its best checkp
 of its own --split, with its own decoding settings, and is decoded if need be. Differences are from
 the first group."""
 
-import dataclasses
 import glob
 import logging
 from pathlib import Path
@@ -24,7 +23,6 @@ from tfrl.training.run_dir import run_flags
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     runs: tuple[str, ...] = setting((), "A group of runs, as LABEL:GLOB. Give it once per group.")
     split: str = setting(

@@ -3,7 +3,6 @@
 Q is the reward (by default LCS F1, from 0 to 1) that the summary is expected to gain from that word
 on. Without --reference, it is an average over the references that the article could have."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.critic.config import CriticAddress
@@ -16,7 +15,6 @@ from tfrl.training.devices import start_tensorflow
 COMMON_FLAGS = "article prefix reference top_k by_q json model critic_address"
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
     server: CriticAddress = CriticAddress()

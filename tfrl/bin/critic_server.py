@@ -4,7 +4,6 @@ It keeps its networks, its replay and a journal of new episodes in LOG_ROOT/EXP_
 its address to the file `address` there. Started again, also after a kill, it has every episode that
 it acknowledged, and keeps its settings where none is given."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.critic.config import CriticConfig, ServerConfig
@@ -20,7 +19,6 @@ COMMON_FLAGS = """
 """
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     location: RunLocation = RunLocation()
     server: ServerConfig = ServerConfig()

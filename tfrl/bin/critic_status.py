@@ -3,7 +3,6 @@
 It asks --critic_address, else the server of LOG_ROOT/EXP_NAME. The exit status is 1 if the server
 is absent, holds another critic than --critic_id, or has a learner that keeps dying."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.critic.config import OWN_CRITIC, CriticAddress
@@ -16,7 +15,6 @@ from tfrl.training.run_dir import RunLocation
 DEFAULTS = {"critic_wait_seconds": 5.0}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     location: RunLocation = RunLocation()
     server: CriticAddress = CriticAddress()

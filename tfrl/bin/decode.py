@@ -20,7 +20,6 @@ COMMON_FLAGS = """
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     job: DecodeJob = DecodeJob()
     continuous: bool = setting(

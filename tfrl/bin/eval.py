@@ -4,7 +4,6 @@ It exits when training has ended, and goes on where it was when started again. G
 or lengths than chose the best checkpoints, it only prints scores, unless --rerank is given."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from tfrl.flags import Given
@@ -20,7 +19,6 @@ COMMON_FLAGS = """
 FROM_RUN = (*EvalConfig().flat(), *Lengths().flat(), "partial_data_path")
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     job: EvalJob = EvalJob()
     evaluation: EvalConfig = EvalConfig()

@@ -36,7 +36,6 @@ _MODES = {
 _MISTAKEN_FOR = {"task": "instances"}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting(
         "train",

@@ -2,7 +2,6 @@
 
 Each export is the next numbered folder in --output_dir, as TensorFlow Serving expects."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ EXAMPLE = "tfrl export --model=runs/mine --output_dir=serving/mine"
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
     output_dir: str = setting("", "The folder that holds the model's numbered versions.")

@@ -4,9 +4,7 @@ It starts --actors processes, and replaces any that is killed. More may join fro
 `tfrl impala-actor`. It keeps the checkpoint that validates best, and tests that on fresh seeds.
 Started again, a run resumes and keeps its settings."""
 
-import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tfrl.agents.config import ImpalaConfig
 from tfrl.bin import agents
@@ -14,10 +12,6 @@ from tfrl.flags import Given
 from tfrl.rpc.config import ListenConfig
 from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
-
-if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.envs import EnvFactory
 
 COMMON_FLAGS = """
     config mode log_root exp_name json env steps seed lr discount_rate actors envs batch_size host
@@ -27,7 +21,6 @@ DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 DEFAULTS = {"port": 0}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     common: agents.AgentOptions = agents.AgentOptions()
     config: ImpalaConfig = ImpalaConfig()
@@ -36,9 +29,4 @@ class Options(Settings):
 
 @memory_advice("Lower --queue_unrolls, --batch_size or --unroll_length.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    def build(env_factory: "EnvFactory", config: ImpalaConfig, folder: Path) -> "Agent":
-        from tfrl.agents.impala import Impala
-
-        return Impala(env_factory, config, options.listening, folder)
-
-    return agents.run_agent("impala", options.common, options.config, given, build)
+    return agents.run_agent("impala", options.common, options.config, given, options.listening)

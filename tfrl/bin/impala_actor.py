@@ -2,7 +2,6 @@
 
 The learner says how to play. If it restarts, the actor joins it again."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.agents.config import env_setting
@@ -12,7 +11,6 @@ from tfrl.settings import Settings, setting
 from tfrl.training.imports import require_extra
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     learner_address: str = setting(
         "", "The learner's HOST:PORT, as in its log and its file `address`."

@@ -3,7 +3,6 @@
 The model's sizes, and whether it copies and has coverage, are read from the weights. The run can
 be evaluated, decoded and trained further like any other."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ EXAMPLE = """tfrl import-checkpoint --checkpoint=pretrained_model/train \\
 DEFAULTS = originals.POINTER_GENERATOR
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     checkpoint: str = setting("", "A checkpoint, like train/model.ckpt-238410, or its folder.")
     vocab_path: str = setting("", "The `vocab` file that the model was trained with.")

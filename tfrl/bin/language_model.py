@@ -3,7 +3,6 @@
 Training builds a vocabulary and holds out the last lines, unless those are given. Started again, a
 run resumes and keeps its settings. Scoring reads --data_path, or else standard input."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -30,7 +29,6 @@ _MODES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting(
         "train", "Whether to train a model or to use one.", choices=("train", "score", "generate")

@@ -13,7 +13,7 @@ It may also have:
   that of the help's groups. Without it, `--help` shows every flag.
 """
 
-import importlib.metadata
+import importlib
 import io
 import json
 import os
@@ -22,6 +22,7 @@ import textwrap
 from types import ModuleType
 from typing import NamedTuple, NoReturn
 
+from tfrl import __version__
 from tfrl.errors import Error, InputError, OutOfMemory, explained
 from tfrl.flags import FlagParser
 from tfrl.training.devices import memory_advice
@@ -91,7 +92,7 @@ def _run(name: str, arguments: list[str]) -> None:
     if name in ("--help", "--helpfull", "-h", "help"):
         print(_overview())
     elif name == "--version":
-        print("tfrl", importlib.metadata.version("tfrl"))
+        print("tfrl", __version__)
     elif name not in COMMANDS:
         raise InputError(f"No command is named {name!r}. {_overview()}" if name else _overview())
     elif {"--help", "-h", "--helpfull"} & set(arguments):

@@ -3,7 +3,6 @@
 Flags and defaults are the original Neural-LP's. With the same --exp_name, a run resumes where it
 was saved and keeps its settings. With --preds, it only scores a file of predictions."""
 
-import dataclasses
 import datetime
 import os
 from pathlib import Path
@@ -28,7 +27,6 @@ _FOR_PREDS = {"preds", "truths", "datadir", "query_is_language", "raw", "v", "se
 _FOR_PREDS |= TripleOptions().flat().keys() | RankingConfig().flat().keys() - {"accuracy"}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     exps_dir: str = setting("runs", "The folder that holds runs.")
     log_root: str = setting("", "Another name for --exps_dir.")

@@ -3,19 +3,13 @@
 It keeps the checkpoint that validates best, and tests that on fresh seeds. Started again, a run
 resumes and keeps its settings."""
 
-import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tfrl.agents.config import PPOConfig
 from tfrl.bin import agents
 from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.training.devices import memory_advice
-
-if TYPE_CHECKING:
-    from tfrl.agents.agent import Agent
-    from tfrl.agents.envs import EnvFactory
 
 COMMON_FLAGS = """
     config mode log_root exp_name json env steps seed lr discount_rate envs rollout_steps epochs
@@ -24,7 +18,6 @@ COMMON_FLAGS = """
 DEFAULT_RECIPE = agents.DEFAULT_RECIPE
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     common: agents.AgentOptions = agents.AgentOptions()
     config: PPOConfig = PPOConfig()
@@ -32,9 +25,4 @@ class Options(Settings):
 
 @memory_advice("Lower --envs or --rollout_steps.")
 def run(options: Options, given: Given) -> dict[str, Any]:
-    def build(env_factory: "EnvFactory", config: PPOConfig, folder: Path) -> "Agent":
-        from tfrl.agents.ppo import PPO
-
-        return PPO(env_factory, config)
-
-    return agents.run_agent("ppo", options.common, options.config, given, build)
+    return agents.run_agent("ppo", options.common, options.config, given)

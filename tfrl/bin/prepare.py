@@ -18,7 +18,6 @@ from tfrl.text.sources import MAX_LISTED
 from tfrl.training.devices import start_tensorflow
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     """The flags of `tfrl prepare`."""
 

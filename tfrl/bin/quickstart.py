@@ -6,7 +6,6 @@ line, learned from the Python code that is installed. The same command resumes."
 
 import ast
 import concurrent.futures
-import dataclasses
 import importlib.metadata
 import json
 import logging
@@ -60,7 +59,6 @@ class _Prepared(msgspec.Struct):
 _FORMAT = Format("tfrl quick start", 1, _Prepared)
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     """The flags of `tfrl quickstart`."""
 

@@ -3,7 +3,6 @@
 It trains on short expressions, and is tested on longer ones and on unseen pairs of languages.
 Started again, a run resumes. Tracing reads --expression, or else each line of standard input."""
 
-import dataclasses
 import logging
 import sys
 from collections.abc import Iterator
@@ -31,7 +30,6 @@ _MODES = {"train": tuple(RecursiveLearnerConfig().flat()), "trace": ("expression
 _MISTAKEN_FOR = {"data_path": "expression"}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "trace"))
     location: RunLocation = RunLocation()

@@ -2,7 +2,6 @@
 
 A summarizer's page scores what `decode` wrote for the split, and runs it first if need be."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from tfrl.training.devices import gpu_setting, start_tensorflow
 COMMON_FLAGS = "model output examples split json data_path critic_address"
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
     output: str = setting("", "The page to write; by default report.html in the run's folder.")

@@ -5,7 +5,6 @@ field. Line breaks and markers like <q>, <n>, <s> and <t> end a sentence. The fi
 row. With --against, the difference between the two systems gets a 95% interval, from a bootstrap
 that draws the same examples for both."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Collection
@@ -26,7 +25,6 @@ _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
 _FIELDS = ("summary", "text")  # Beside a summary, `text` is the article.
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     """The flags of `tfrl rouge`."""
 

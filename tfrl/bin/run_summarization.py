@@ -4,7 +4,6 @@ The defaults are RLSeq2Seq's, or TransferRL's if --full_data_path is given. An e
 its own architecture, and --ac_training uses tfrl's critic with its defaults. docs/migration.md
 lists what differs."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,7 +39,6 @@ _REMEMBERED = {*CriticConfig().flat(), "reward_function", "seed"} - {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     original: originals.OriginalFlags = originals.OriginalFlags()
     location: RunLocation = RunLocation()

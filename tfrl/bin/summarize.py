@@ -5,7 +5,6 @@ standard input, is one article. A folder stands for all its files. With --output
 resumes after Ctrl-C or a kill."""
 
 import contextlib
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,6 @@ FROM_RUN = tuple(DecodingConfig().flat())
 _OUTPUT_EXTENSIONS = (*JSON_LINES, *TABLES, ".txt")
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
     output: str = setting(

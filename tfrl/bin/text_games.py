@@ -3,7 +3,6 @@
 Without --games_dir it generates games first. It is tested on unseen ones, beside two baselines.
 Started again, a run resumes."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,6 @@ _MISTAKEN_FOR = {"game": "games_dir", "games_dir": "game"}
 _TITLES = {"": "agent", "uniform_": "uniform among candidates", "admissible_": "random admissible"}
 
 
-@dataclasses.dataclass(frozen=True)
 class Options(Settings):
     mode: str = setting("train", "What to do.", choices=("train", "watch"))
     location: RunLocation = RunLocation()

@@ -1,6 +1,5 @@
 """The critic's settings: its network, its learning, its server, and how a job reaches it."""
 
-import dataclasses
 from typing import Any
 
 from tfrl.errors import InputError
@@ -28,7 +27,6 @@ def critic_gpu_setting() -> Any:
     return setting(CPU, description, at_least=CPU, on_resume="free", group="Devices")
 
 
-@dataclasses.dataclass(frozen=True)
 class NetworkConfig(Settings):
     """The settings that fix the weights' shapes, and so cannot change once a critic is saved."""
 
@@ -41,8 +39,7 @@ class NetworkConfig(Settings):
     dqn_state_units: int = setting(16, "The width of the critic's state encoding.", at_least=1)
     dueling_net: bool = setting(False, "Split Q into a state's value and an action's advantage.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if not all(w.strip().isdecimal() and int(w) > 0 for w in self.dqn_layers.split(",")):
             raise InputError(f"--dqn_layers must be widths like 64,64, but is {self.dqn_layers!r}.")
 
@@ -56,7 +53,6 @@ class NetworkConfig(Settings):
         return [int(width) for width in self.dqn_layers.split(",")]
 
 
-@dataclasses.dataclass(frozen=True)
 class CriticConfig(Settings):
     """The critic's network and how it learns. docs/critic.md gives the equations."""
 
@@ -100,7 +96,6 @@ class CriticConfig(Settings):
         return self.calculate_true_q or self.dqn_scheduled_sampling
 
 
-@dataclasses.dataclass(frozen=True)
 class CriticAddress(Settings):
     """How a job reaches a critic's server, and which critic it accepts there."""
 
@@ -117,7 +112,6 @@ class CriticAddress(Settings):
     credentials: Credentials = Credentials()
 
 
-@dataclasses.dataclass(frozen=True)
 class ServerConfig(Settings):
     """The settings of a server process, which a restart does not take from the saved critic."""
 

@@ -6,7 +6,6 @@ a zip or a tar file. Nothing is unpacked to disk.
 """
 
 import contextlib
-import dataclasses
 import glob
 import gzip
 import io
@@ -47,7 +46,6 @@ _MAX_HEADER_BYTES = 2**20
 Unit = Literal["line", "text", ""]  # What `MAX_RECORD` limits: each line, the whole, or nothing.
 
 
-@dataclasses.dataclass(frozen=True)
 class FileOptions(Settings):
     """How text files and tables are decoded."""
 
@@ -57,8 +55,7 @@ class FileOptions(Settings):
     encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
     delimiter: str = setting("", "A table's separator, if not comma, semicolon or tab.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if len(self.delimiter) > 1:
             raise InputError(f"--delimiter must be one character, but is {self.delimiter!r}.")
         try:

@@ -39,7 +39,6 @@ _SPLITS = ("train", "valid", "test")
 _UNLISTED = re.compile(r"([0-9]{1,12}) more ahead; ([0-9]{1,12}) more tied")
 
 
-@dataclasses.dataclass(frozen=True)
 class OutputFlags(Settings):
     """The flags that choose among the original's output files."""
 

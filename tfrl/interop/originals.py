@@ -5,7 +5,6 @@ originals' defaults, and the translation that `tfrl run-summarization` applies. 
 lists what differs.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +39,6 @@ RLSEQ2SEQ = POINTER_GENERATOR | {
 TRANSFER_RL = RLSEQ2SEQ | {"avoid_trigrams": False, "train_size": 287_226}
 
 
-@dataclasses.dataclass(frozen=True)
 class IgnoredFlags(Settings):
     """The flags that are accepted and have no effect. Each description says why."""
 
@@ -53,7 +51,6 @@ class IgnoredFlags(Settings):
     partial_rewarding: bool = setting(False, "No effect, as in TransferRL.")
 
 
-@dataclasses.dataclass(frozen=True)
 class CheckpointActions(Settings):
     """The flags with which the originals rewrite a checkpoint and exit, instead of training."""
 
@@ -62,7 +59,6 @@ class CheckpointActions(Settings):
     restore_best_model: bool = setting(False, "Reset training to the best checkpoint, and exit.")
 
 
-@dataclasses.dataclass(frozen=True)
 class OriginalFlags(Settings):
     """The originals' flags that `train`, `eval` and `decode` do not have."""
 

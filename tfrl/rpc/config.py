@@ -4,7 +4,6 @@ Settings hold the paths of secrets, and never the secrets themselves. No message
 contain a token.
 """
 
-import dataclasses
 import ipaddress
 import os
 import re
@@ -49,7 +48,6 @@ def _token_setting() -> Any:
     return setting("", f"A file with the server's token; by default it is ${TOKEN_VARIABLE}.")
 
 
-@dataclasses.dataclass(frozen=True)
 class Credentials(Settings):
     """Which certificate a client trusts, and which token it sends."""
 
@@ -61,7 +59,6 @@ class Credentials(Settings):
     token_file: str = _token_setting()
 
 
-@dataclasses.dataclass(frozen=True)
 class ListenConfig(Settings):
     """Where a server listens, and how it is secured."""
 
@@ -74,8 +71,7 @@ class ListenConfig(Settings):
     token_file: str = _token_setting()
     insecure: bool = setting(False, "Allow a --host beyond loopback without both TLS and a token.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise InputError("--tls_cert and --tls_key need each other. Give both.")
 

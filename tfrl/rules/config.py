@@ -3,7 +3,6 @@
 Names and defaults are the original Neural-LP's.
 """
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from tfrl.interop.neural_lp import OutputFlags
 from tfrl.settings import Settings, setting
 
 
-@dataclasses.dataclass(frozen=True)
 class TripleOptions(Settings):
     """How to read a table of triples."""
 
@@ -29,7 +27,6 @@ class TripleOptions(Settings):
     header: str = setting("auto", "Whether tables have one.", choices=("auto", "yes", "no"))
 
 
-@dataclasses.dataclass(frozen=True)
 class DataConfig(Settings):
     """Where the graph is, and how it is split."""
 
@@ -56,7 +53,6 @@ class DataConfig(Settings):
     seed: int = setting(33, "Seed of every random choice.", at_least=0, at_most=2**31 - 1)
 
 
-@dataclasses.dataclass(frozen=True)
 class ScoreConfig(Settings):
     """How attention becomes scores. With --no_train, a trained model can use other values."""
 
@@ -65,7 +61,6 @@ class ScoreConfig(Settings):
     irreflexive: bool = setting(False, "An entity is never the answer to its own question.")
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """The network's architecture and sizes."""
 
@@ -95,7 +90,6 @@ class ModelConfig(Settings):
         return self.rank if self.is_drum else 1
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The loss, the optimizer and the length of training."""
 
@@ -128,7 +122,6 @@ class TrainingConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class RankingConfig(Settings):
     """How ranks are reported."""
 
@@ -139,15 +132,13 @@ class RankingConfig(Settings):
     adv_rank: bool = setting(False, "Rank an answer behind its ties, not in expectation.")
     rand_break: bool = setting(False, "Rank an answer at random among its ties.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.accuracy and self.top_k != 1:
             raise InputError("--accuracy needs --top_k=1.")
         if self.adv_rank and self.rand_break:
             raise InputError("--adv_rank and --rand_break exclude each other. Give one.")
 
 
-@dataclasses.dataclass(frozen=True)
 class RuleConfig(Settings):
     """All the settings that a run stores."""
 
@@ -156,8 +147,7 @@ class RuleConfig(Settings):
     training: TrainingConfig = TrainingConfig()
     ranking: RankingConfig = RankingConfig()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         for first, second in (
             ("resplit", "no_extra_facts"),
             ("query_is_language", "resplit"),
@@ -168,7 +158,6 @@ class RuleConfig(Settings):
                 raise InputError(f"--{first} and --{second} exclude each other. Give one.")
 
 
-@dataclasses.dataclass(frozen=True)
 class JobConfig(Settings):
     """What one start of the command does. A run does not store these."""
 
@@ -184,7 +173,6 @@ class JobConfig(Settings):
     raw: bool = setting(False, "Report ranks without filtering other known answers.")
 
 
-@dataclasses.dataclass(frozen=True)
 class AnswerConfig(Settings):
     """Which answers and proofs `ask` lists."""
 

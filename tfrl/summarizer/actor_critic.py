@@ -20,6 +20,7 @@ from tfrl.errors import Interrupted, NotFinite
 from tfrl.rl.losses import all_action_loss
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.critic_features import MatchIds
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
 from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics, Objective
@@ -29,8 +30,6 @@ from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.distribute import Compiler, compiled
 from tfrl.training.metrics import progress_bar
-
-MatchIds = Callable[[tf.Tensor], tf.Tensor]  # A tokenizer's `match_ids`.
 
 
 class Critic(Protocol):

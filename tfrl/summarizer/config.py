@@ -6,7 +6,6 @@ pointer-generator, RLSeq2Seq and TransferRL gave them. The `*Job` classes at the
 one start of a command is told, such as paths and devices.
 """
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -31,7 +30,6 @@ BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
 # The model, and how it decodes.
 
 
-@dataclasses.dataclass(frozen=True)
 class Architecture(Settings):
     """The settings that fix the weights' shapes, and so cannot change during a run."""
 
@@ -65,7 +63,6 @@ class Architecture(Settings):
         return self.flat() | widths | {"hidden_dim": 0}
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """The pointer-generator. A resume can switch coverage on, since its weights always exist."""
 
@@ -79,7 +76,6 @@ class ModelConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class Lengths(Settings):
     """The maximum lengths of articles and summaries, in training and in decoding."""
 
@@ -89,7 +85,6 @@ class Lengths(Settings):
     max_dec_steps: int = setting(14, "Summaries are truncated to this many tokens.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class DecodingConfig(Settings):
     """The settings of beam search."""
 
@@ -120,7 +115,6 @@ class DecodingConfig(Settings):
 # Training.
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The length of a run, its batches, its regularization and its checkpoints."""
 
@@ -154,7 +148,6 @@ class TrainingConfig(Settings):
     seed: int = seed_setting()
 
 
-@dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Settings):
     """The optimizer, its learning rate schedule and gradient clipping."""
 
@@ -175,7 +168,6 @@ class OptimizerConfig(Settings):
 # The objective.
 
 
-@dataclasses.dataclass(frozen=True)
 class RewardConfig(Settings):
     """The reward of RL, which evaluation and decoding can report too."""
 
@@ -183,8 +175,7 @@ class RewardConfig(Settings):
         LCS, f"The reward: {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.is_users and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", self.reward_function):
             raise InputError(
                 f"--reward_function={self.reward_function} is neither one of"
@@ -197,7 +188,6 @@ class RewardConfig(Settings):
         return self.reward_function not in BUILT_IN_REWARDS
 
 
-@dataclasses.dataclass(frozen=True)
 class MixConfig(Settings):
     """How the RL loss is mixed with the maximum-likelihood (MLE) loss."""
 
@@ -210,7 +200,6 @@ class MixConfig(Settings):
     fixed_eta: bool = setting(False, "Keep the RL loss's weight constant, at --eta.")
 
 
-@dataclasses.dataclass(frozen=True)
 class SamplingConfig(Settings):
     """Scheduled sampling (Bengio et al. 2015), with its soft and top-k variants."""
 
@@ -229,7 +218,6 @@ class SamplingConfig(Settings):
     scheduled_sampling_final_dist: bool = setting(True, "Choose among copied words too.")
 
 
-@dataclasses.dataclass(frozen=True)
 class SelfCriticConfig(Settings):
     """Self-critical policy gradient (Rennie et al. 2017), and how it credits each word."""
 
@@ -240,7 +228,6 @@ class SelfCriticConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class ActorConfig(Settings):
     """The actor's side of actor-critic training. `CriticConfig` has the critic's."""
 
@@ -251,14 +238,12 @@ class ActorConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class TargetCorpus(Settings):
     """TransferRL's second corpus. It has a class of its own because `eval` takes it too."""
 
     partial_data_path: str = setting("", "TransferRL's small target corpus, beside --data_path.")
 
 
-@dataclasses.dataclass(frozen=True)
 class TransferConfig(Settings):
     """TransferRL (Keneshloo et al. 2019), whose RL loss is (1 − ζ) × source + ζ × target."""
 
@@ -273,7 +258,6 @@ class TransferConfig(Settings):
     rl_start_step: int = setting(0, "The target's weight rises from this step on.", at_least=0)
 
 
-@dataclasses.dataclass(frozen=True)
 class ObjectiveConfig(Settings):
     """What training minimizes: MLE alone, or MLE mixed with self-critic or actor-critic RL."""
 
@@ -313,7 +297,6 @@ class ObjectiveConfig(Settings):
 # Evaluation, and the whole run.
 
 
-@dataclasses.dataclass(frozen=True)
 class EvalConfig(Settings):
     """How the eval job scores checkpoints, and chooses the best."""
 
@@ -333,7 +316,6 @@ class EvalConfig(Settings):
         return "rougeL" if self.rouge_based_eval else "loss"
 
 
-@dataclasses.dataclass(frozen=True)
 class RunConfig(Settings):
     """All the settings that a run folder stores."""
 
@@ -360,7 +342,6 @@ class RunConfig(Settings):
 # What one start of a command is told.
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingJob(Settings):
     """Where `tfrl train` reads and writes, what it starts from, and what runs beside it."""
 
@@ -400,7 +381,6 @@ class TrainingJob(Settings):
     dqn_gpu_num: int = critic_gpu_setting()
 
 
-@dataclasses.dataclass(frozen=True)
 class EvalJob(Settings):
     """The run that `tfrl eval` follows, its data, and when it ends."""
 
@@ -418,7 +398,6 @@ class EvalJob(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelChoice(Settings):
     """The trained run that a command uses, and which of its checkpoints."""
 
@@ -432,8 +411,7 @@ class ModelChoice(Settings):
         choices=("eval", "train"),
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         is_named = self.location.exp_name not in ("", RunLocation().exp_name)
         if self.model and is_named and Path(self.model).resolve() != self.location.path.resolve():
             raise InputError(
@@ -450,7 +428,6 @@ class ModelChoice(Settings):
         return self.decode_from == "eval"
 
 
-@dataclasses.dataclass(frozen=True)
 class DecodeJob(Settings):
     """What `tfrl decode` summarizes, and whether a critic guides its search."""
 
@@ -466,13 +443,11 @@ class DecodeJob(Settings):
     )
     critic: CriticAddress = CriticAddress()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if "/" in self.decode_name:
             raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainOptions(Settings):
     """All the flags of `tfrl train`, and so the keywords of `tfrl.train`."""
 

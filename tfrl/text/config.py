@@ -1,13 +1,10 @@
 """Settings for reading, splitting and scoring text."""
 
-import dataclasses
-
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
 
 
-@dataclasses.dataclass(frozen=True)
 class CorpusOptions(Settings):
     """How a corpus's files are decoded, and which of their columns are read."""
 
@@ -24,7 +21,6 @@ class CorpusOptions(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class DataOptions(Settings):
     """Where a command finds its corpus, and how it reads it."""
 
@@ -39,7 +35,6 @@ class DataOptions(Settings):
     reading: CorpusOptions = CorpusOptions()
 
 
-@dataclasses.dataclass(frozen=True)
 class PrepareConfig(Settings):
     """How `tfrl prepare` reads a corpus and divides it into splits."""
 
@@ -59,13 +54,11 @@ class PrepareConfig(Settings):
     )
     seed: int = seed_setting()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.valid_fraction + self.test_fraction >= 1:
             raise InputError("--valid_fraction and --test_fraction must add up to less than 1.")
 
 
-@dataclasses.dataclass(frozen=True)
 class RougeConfig(Settings):
     """How ROUGE splits texts into words, and compares them."""
 

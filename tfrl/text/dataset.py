@@ -246,22 +246,17 @@ def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimi
 def prepare_rows(rows: Iterable[Any], folder: Path, options: CorpusOptions) -> None:
     """Writes a dataset folder from rows in memory, as `prepare` does by default from one file.
 
-    A folder that already holds these rows is left untouched. Another dataset in it is replaced, but
-    only after every row has been read without an error.
-
     Args:
         rows: A pandas DataFrame, or an iterable of dicts or of (article, summary) pairs. It is read
             once. None and NaN are missing values.
         folder: The dataset folder, which must not hold other files of a dataset's names.
         options: The columns to read, where they cannot be detected.
     """
-    _check_writable(folder)
     examples = from_rows(IN_MEMORY, rows_in_memory(rows), options, Required())
     pairs = usable_pairs(examples, str(IN_MEMORY))
     splits = _with_missing_splits({"train": pairs.examples}, PrepareConfig())
-    if not _holds(folder, splits):
-        tokens = TokenizedCorpus.from_examples(splits["train"])
-        _write_dataset(folder, splits, tokens, tokens.vocabulary())
+    tokens = TokenizedCorpus.from_examples(splits["train"])
+    _write_dataset(folder, splits, tokens, tokens.vocabulary())
 
 
 def _group_by_split(sources: list[Source], pattern: str) -> dict[str, list[Source]]:
@@ -358,20 +353,6 @@ def _write_dataset(
         digests = {f"{split}_sha256": _sha256(_split_file(folder, split)) for split in SPLITS}
         manifest = _Manifest(True, tokenizer.VERSION, tokens.pretokenized, stamp, **digests)
         _FORMAT.write(folder / _MANIFEST, manifest)
-
-
-def _holds(folder: Path, splits: Splits) -> bool:
-    """Tells whether a folder is a complete and current dataset of exactly these examples."""
-    if not all(path.exists() for path in _dataset_paths(folder)):
-        return False
-    for split in SPLITS:
-        content = to_json_lines(map(_to_row, splits[split])).encode()
-        if _split_file(folder, split).read_bytes() != content:
-            return False
-    with contextlib.suppress(Damaged):
-        manifest = _FORMAT.read(folder / _MANIFEST)
-        return not manifest.pretokenized and _tokens_are_current(folder, manifest)
-    return False
 
 
 def _tokens_are_current(folder: Path, manifest: _Manifest) -> bool:

@@ -22,7 +22,6 @@ from tfrl.text.examples import Example
 from tfrl.text.vocabulary import SPACED_CHARACTER, UNSPACED, UNSPACED_CHARACTER
 
 METRICS = ("rouge1", "rouge2", "rougeL")
-MEASURES = ("precision", "recall", "f_score")
 _LIBRARY_METRICS = ("rouge1", "rouge2", "rougeLsum")
 _PERL_WORD = regex.compile("[a-z0-9]+")
 _UNICODE_WORD = regex.compile(rf"(?=[\p{{L}}\p{{N}}]){UNSPACED_CHARACTER}|{SPACED_CHARACTER}+")
@@ -42,14 +41,14 @@ _TUNING_CHARACTERS, _TUNING_SQUARES = 100_000, 10**8
 class RougeScores(NamedTuple):
     """Each example's ROUGE scores."""
 
-    values: NDArray[np.float64]  # [examples, METRICS, MEASURES], in [0, 1].
+    values: NDArray[np.float64]  # [examples, METRICS, 3]: precision, recall and F1, in [0, 1].
 
     def f1(self) -> dict[str, float]:
         """Returns each metric's mean F1 × 100, which is how papers report it."""
         return dict(zip(METRICS, (100 * self.values[..., -1].mean(0)).tolist(), strict=True))
 
     def interval(self) -> NDArray[np.float64]:
-        """Returns the means' 95% bootstrap interval over examples, [2, METRICS, MEASURES]."""
+        """Returns the means' 95% bootstrap interval over examples, [2, METRICS, 3]."""
         count, rng = len(self.values), np.random.default_rng(0)
         means = [self.values[rng.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES)]
         return np.asarray(np.percentile(means, [2.5, 97.5], axis=0))

@@ -5,7 +5,6 @@ This module imports neither of them until it is asked to, since they must be con
 
 import contextlib
 import ctypes
-import dataclasses
 import importlib
 import logging
 import os
@@ -27,7 +26,6 @@ def gpu_setting() -> Any:
     return setting(0, "Which of the visible GPUs to use, if any; -1 takes the CPU.", at_least=CPU)
 
 
-@dataclasses.dataclass(frozen=True)
 class Placement(Settings):
     """The devices that training runs on. A run folder does not store them."""
 
@@ -46,8 +44,7 @@ class Placement(Settings):
         1, "Split the CPU into this many devices, to try --strategy without GPUs.", at_least=1
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.cpu_devices > 1 and self.strategy == "none":
             raise InputError("--cpu_devices needs --strategy. Add that, or leave this out.")
         if self.gpu_num > 0 and self.strategy != "none":

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from tfrl.errors import Error, Interrupted, explained
-from tfrl.training.checkpoints import Arrays, Checkpoint
+from tfrl.training.checkpoints import Arrays, Checkpoint, values
 from tfrl.training.distribute import SINGLE, Cluster
 from tfrl.training.metrics import SAVE_SECONDS, SaveSchedule, progress_bar
 from tfrl.training.run_dir import RunDir
@@ -71,6 +71,22 @@ class Learner(Protocol):
     def should_stop(self) -> bool:
         """Tells whether the step just taken, and validated if it was due, finishes the run."""
         return False
+
+
+class VariableLearner(Learner):
+    """A learner whose state is Keras variables. A subclass sets both attributes, and has `step`."""
+
+    model_variables: Mapping[str, Any]  # What using the model needs, by name.
+    other_variables: Mapping[str, Any]  # What only resuming needs, such as an optimizer's.
+
+    def state(self) -> Arrays:
+        return self.weights() | values(self.other_variables)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.restore({**self.model_variables, **self.other_variables})
+
+    def weights(self) -> Arrays:
+        return values(self.model_variables)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,7 +288,7 @@ class _Loop:
         if not self._config.log_steps:
             return
         now, last = self._progress, self._logged
-        means = {name: statistics.fmean(values) for name, values in self._unlogged.items()}
+        means = {name: statistics.fmean(logged) for name, logged in self._unlogged.items()}
         pace = (now.seconds - last.seconds) / max(now.step - last.step, 1)
         self._write(means | {"seconds_per_step": pace})
         self._unlogged.clear()

@@ -25,7 +25,6 @@ Config = TypeVar("Config", bound=Settings)
 SPLIT_VERSION = 2
 
 
-@dataclasses.dataclass(frozen=True)
 class RunLocation(Settings):
     """The two flags that name a run's folder."""
 
@@ -297,7 +296,15 @@ class RunDir:
         return latest.metadata if latest else {}
 
     def _check_format(self) -> None:
-        check_kind(self.path, self.FORMAT.name)
+        """Refuses a folder whose `settings.json` is of another kind of run, or not tfrl's."""
+        try:
+            settings = json.loads(self.settings_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+            return  # A damaged file is reported by whatever reads it.
+        found, kind = isinstance(settings, dict) and settings.get("format"), self.FORMAT.name
+        if found != kind:
+            holds = f"a {found}" if found else "another program's settings.json"
+            raise InputError(f"{self.path} holds {holds}, not a {kind}. Change --exp_name.")
 
 
 def _other_command(path: Path, command: str, wanted: Iterable[str]) -> InputError:
@@ -329,35 +336,3 @@ def is_same_value(stored: Any, asked: Any) -> bool:
 def run_flags(folder: Path) -> str:
     """Returns the flags that name this run, for a command that a message suggests."""
     return shlex.join(f"--{name}={value}" for name, value in RunLocation.of(folder).flat().items())
-
-
-def check_kind(folder: Path, kind: str) -> None:
-    """Refuses a folder whose `settings.json` is not of the format named `kind`."""
-    try:
-        settings = json.loads((folder / "settings.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
-        return  # A damaged file is reported by whatever reads it.
-    found = settings.get("format") if isinstance(settings, dict) else None
-    if found != kind:
-        holds = f"a {found}" if found else "another program's settings.json"
-        raise InputError(f"{folder} holds {holds}, not a {kind}. Change --exp_name.")
-
-
-def refuse_unused_changes(
-    folder: Path, stored: Mapping[str, Any], asked: Mapping[str, Any], remedy: str
-) -> None:
-    """Refuse flags that differ from a finished run's, since no training step would use them.
-
-    Only names in both mappings are compared. `remedy` says how to train further, as in
-    "Raise --max_iter".
-    """
-    changes = [
-        f"--{name}={stored[name]}, not {value}"
-        for name, value in asked.items()
-        if name in stored and stored[name] != value
-    ]
-    if changes:
-        raise InputError(
-            f"The run {folder} is finished, and was trained with {'; '.join(changes)}. {remedy} to"
-            " go on with the change, or change --exp_name to start a new run."
-        )

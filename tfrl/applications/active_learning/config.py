@@ -1,7 +1,5 @@
 """The settings of `tfrl active-learning`."""
 
-import dataclasses
-
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
@@ -15,7 +13,6 @@ RUN_KIND = RunKind(
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class EpisodeConfig(Settings):
     """How many labels an episode may buy."""
 
@@ -27,7 +24,6 @@ class EpisodeConfig(Settings):
     init: int = setting(5, "How many random sequences are labelled first.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """The kind and the sizes of a `SelectionQNetwork`."""
 
@@ -45,7 +41,6 @@ class ModelConfig(Settings):
     branch_weight: float = setting(0.02, "Scale of the branches beside those counts.", above=0)
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The schedule and the loss of Q-learning."""
 
@@ -80,7 +75,6 @@ class TrainingConfig(Settings):
     episode_valid: int = setting(4, "Episodes per validation.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class ActiveLearningConfig(Settings):
     """Everything that a run of active learning stores."""
 

@@ -1,7 +1,5 @@
 """Evolution's settings, under the names that Parkboyoung11/MFEA-Atari gives them."""
 
-import dataclasses
-
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
 
@@ -9,7 +7,6 @@ COMMAND = "evolve"
 MAX_HEAD = 100  # The most symbols in a gene's head.
 
 
-@dataclasses.dataclass(frozen=True)
 class SearchConfig(Settings):
     """One evolutionary search, and how its champion is chosen and tested."""
 
@@ -28,7 +25,6 @@ class SearchConfig(Settings):
     test_episodes: int = setting(30, "Fresh episodes that score a champion.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class EvolutionConfig(Settings):
     """The benchmark to run, and the search for each of its instances."""
 

@@ -1,7 +1,5 @@
 """The language model's settings, under the names that vintersnow/rnn-language-model gives them."""
 
-import dataclasses
-
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
@@ -9,7 +7,6 @@ from tfrl.settings import Settings, seed_setting, setting
 COMMAND = "language-model"
 
 
-@dataclasses.dataclass(frozen=True)
 class TokenizerConfig(Settings):
     """How a line is split into tokens."""
 
@@ -25,7 +22,6 @@ class TokenizerConfig(Settings):
     lowercase: bool = setting(False, "Lower-case the text.")
 
 
-@dataclasses.dataclass(frozen=True)
 class CorpusConfig(Settings):
     """How the vocabulary and the held-out splits are made."""
 
@@ -44,7 +40,6 @@ class CorpusConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class GRUConfig(Settings):
     """The sizes of the network."""
 
@@ -65,7 +60,6 @@ class GRUConfig(Settings):
             )
 
 
-@dataclasses.dataclass(frozen=True)
 class OptimizationConfig(Settings):
     """The training steps, and how often they are logged and validated."""
 
@@ -94,7 +88,6 @@ class OptimizationConfig(Settings):
         return self.init_lr * self.decay_rate ** (step // self.lr_decay_step)
 
 
-@dataclasses.dataclass(frozen=True)
 class LanguageModelConfig(Settings):
     """Everything that a run of the language model stores."""
 
@@ -114,7 +107,6 @@ class LanguageModelConfig(Settings):
     seed: int = seed_setting("fixed")
 
 
-@dataclasses.dataclass(frozen=True)
 class GenerationConfig(Settings):
     """How --mode=generate samples sentences."""
 

@@ -22,9 +22,9 @@ from tfrl.errors import InputError
 from tfrl.nn.dropout import Dropout, Seeds, seeds_of
 from tfrl.text.batching import BucketSampler
 from tfrl.text.vocabulary import UNK, Vocabulary
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.checkpoints import by_path
 from tfrl.training.distribute import compiled
-from tfrl.training.loop import Learner, LoopConfig, StepResult, train_loop
+from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import apply_gradients
 from tfrl.training.run_dir import RunDir
 
@@ -34,7 +34,7 @@ _BUCKETS = 3  # Each padded width is compiled once.
 _OPTIMIZERS = {"adam": keras.optimizers.Adam, "adagrad": keras.optimizers.Adagrad}
 
 
-class LanguageModelLearner(Learner):
+class LanguageModelLearner(VariableLearner):
     """Maximizes the likelihood of one batch of sentences per step."""
 
     def __init__(
@@ -52,7 +52,8 @@ class LanguageModelLearner(Learner):
             name="optimizer", weight_decay=self._config.weight_decay or None
         )
         self._optimizer.build(self._weights)
-        self._variables = by_path([*self._weights, *self._optimizer.variables])
+        self.model_variables = by_path(self._weights)
+        self.other_variables = by_path(self._optimizer.variables)
         self._compiled_update = compiled(self._update)
 
     def step(self, step: int) -> StepResult:
@@ -62,15 +63,6 @@ class LanguageModelLearner(Learner):
         total, norm = self._compiled_update(targets, seeds, np.array(lr, np.float32))
         loss = float(total) / self._sentences.lengths[batch.indices].sum()
         return StepResult({"loss": loss, "gradient_norm": float(norm), "learning_rate": lr})
-
-    def state(self) -> Arrays:
-        return values(self._variables)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.restore(self._variables)
-
-    def weights(self) -> Arrays:
-        return values(by_path(self._weights))
 
     def _update(self, targets: tf.Tensor, seeds: Seeds, lr: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns the batch's summed negative log-likelihood, and the norm of its gradient."""

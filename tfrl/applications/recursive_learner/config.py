@@ -1,7 +1,5 @@
 """The settings of `tfrl recursive-learner`."""
 
-import dataclasses
-
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
@@ -11,7 +9,6 @@ RUN_KIND = RunKind("recursive-learner", length_flag="max_episodes", path_flags=(
 MAX_TERMS = 200
 
 
-@dataclasses.dataclass(frozen=True)
 class ProblemConfig(Settings):
     """Which arithmetic problems the learner trains on."""
 
@@ -28,15 +25,13 @@ class ProblemConfig(Settings):
         1000, "Generate at most this many expressions of each length.", at_least=10
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.nlang in (2, 3):
             raise InputError(
                 f"--nlang={self.nlang} has too few pairs to hold out. Give 1, or 4 to 7."
             )
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """The sizes of a `RecursiveLearner`."""
 
@@ -50,7 +45,6 @@ class ModelConfig(Settings):
     hidden_size: int = setting(32, "Width of each direction of the controller's GRU.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The curriculum, and how the modules and the controller are optimized."""
 
@@ -73,7 +67,6 @@ class TrainingConfig(Settings):
     valid_every: int = setting(20_480, "Validate and save after this many episodes.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class RecursiveLearnerConfig(Settings):
     """Everything that a run of the recursive learner stores."""
 

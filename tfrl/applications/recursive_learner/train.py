@@ -23,9 +23,9 @@ from tfrl.applications.recursive_learner.model import ControllerInput, Episodes,
 from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import Transitions, generalized_advantages
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.checkpoints import by_path
 from tfrl.training.distribute import compiled
-from tfrl.training.loop import Learner, LoopConfig, StepResult, train_loop
+from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
 from tfrl.training.run_dir import RunDir
 
@@ -81,7 +81,7 @@ def load_model(run: RunDir) -> RecursiveLearner:
     return model
 
 
-class CurriculumLearner(Learner):
+class CurriculumLearner(VariableLearner):
     """Trains all parts of the model, a round at a time. The run counts its steps in episodes."""
 
     def __init__(
@@ -96,7 +96,7 @@ class CurriculumLearner(Learner):
         self._module_adam = adam("module_adam", model.modules.weights, config.module_lr)
         self._baseline_adam = adam("baseline_adam", model.baseline.weights, config.module_lr)
         optimizers = self._module_adam, self._baseline_adam, *self._ppo.optimizers
-        self._variables = by_path(model.weights) | moments(optimizers)
+        self.model_variables, self.other_variables = by_path(model.weights), moments(optimizers)
         self._train_batch = compiled(self._play_and_update_modules)
 
     def step(self, step: int) -> StepResult:
@@ -119,15 +119,6 @@ class CurriculumLearner(Learner):
             "terms": self._curriculum.max_terms(step),
         }
         return StepResult(metrics, steps=len(episodes.steps))
-
-    def state(self) -> Arrays:
-        return values(self._variables)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.restore(self._variables)
-
-    def weights(self) -> Arrays:
-        return values(by_path(self._model.weights))
 
     def _play_and_update_modules(self, batch: Problems, seeds: Seeds) -> tuple[Episodes, Scalars]:
         model = self._model

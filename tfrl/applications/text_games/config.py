@@ -1,7 +1,5 @@
 """The settings of `tfrl text-games`."""
 
-import dataclasses
-
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
@@ -15,7 +13,6 @@ RUN_KIND = RunKind(
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class GenerationConfig(Settings):
     """The games that a run without --games_dir generates."""
 
@@ -28,13 +25,11 @@ class GenerationConfig(Settings):
     rooms: int = setting(1, "The number of rooms in a generated game: 1, 6, 9 or 12.")
     ingredients: int = setting(2, "Recipes have 1 to this many of them.", at_least=1, at_most=5)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def validate(self) -> None:
         if self.rooms not in (1, 6, 9, 12):
             raise InputError(f"--rooms must be 1, 6, 9 or 12, but is {self.rooms}.")
 
 
-@dataclasses.dataclass(frozen=True)
 class EnvConfig(Settings):
     """What the agent is told, and how long it may play."""
 
@@ -51,7 +46,6 @@ class EnvConfig(Settings):
     max_steps: int = setting(50, "End an episode after this many game commands.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """The sizes of a `TextGameNetwork`."""
 
@@ -63,7 +57,6 @@ class ModelConfig(Settings):
     hidden_size: int = setting(256, "Width of the GRU that runs across decisions.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainingConfig(Settings):
     """The schedule and the loss of advantage actor-critic."""
 
@@ -80,7 +73,6 @@ class TrainingConfig(Settings):
     validations: int = setting(5, "How many times the agent is validated and saved.", at_least=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class TextGamesConfig(Settings):
     """Everything that a run of the text-game agent stores."""
 

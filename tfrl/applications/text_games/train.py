@@ -25,9 +25,9 @@ from tfrl.rl.losses import gather_taken
 from tfrl.rl.returns import Transitions, generalized_advantages
 from tfrl.text.splits import SPLITS
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.checkpoints import by_path
 from tfrl.training.distribute import compiled
-from tfrl.training.loop import Learner, LoopConfig, StepResult, train_loop
+from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
 from tfrl.training.processes import workers
 from tfrl.training.run_dir import RunDir
@@ -159,7 +159,7 @@ def a2c_losses(outputs: AgentOutput, unroll: Unroll, config: TrainingConfig) -> 
     return {name: tf.reduce_mean(x) for name, x in sums.items()}
 
 
-class A2CLearner(Learner):
+class A2CLearner(VariableLearner):
     """Plays a batch of games to the end, and updates as it goes. The run's steps count games."""
 
     def __init__(
@@ -167,7 +167,7 @@ class A2CLearner(Learner):
     ) -> None:
         self._network, self._actor, self._games, self._config = network, actor, games, config
         self._adam = adam("adam", network.weights, config.training.lr)
-        self._variables = by_path(network.weights) | moments([self._adam])
+        self.model_variables, self.other_variables = by_path(network.weights), moments([self._adam])
         self._train_step = compiled(self._update)
 
     def step(self, step: int) -> StepResult:
@@ -181,15 +181,6 @@ class A2CLearner(Learner):
             updates.append(self._train_step(make_unroll(timesteps, length)))
         metrics = {name: float(np.mean([each[name] for each in updates])) for name in updates[0]}
         return StepResult(metrics | _summarize([game.result() for game in games]), steps=len(games))
-
-    def state(self) -> Arrays:
-        return values(self._variables)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.restore(self._variables)
-
-    def weights(self) -> Arrays:
-        return values(by_path(self._network.weights))
 
     def _update(self, unroll: Unroll) -> Scalars:
         config, network = self._config.training, self._network
