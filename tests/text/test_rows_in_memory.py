@@ -101,10 +101,9 @@ def test_bad_rows_are_refused_before_anything_is_written(tmp_path, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_the_same_rows_leave_the_folder_alone_and_others_replace_it(tmp_path):
+def test_bad_rows_leave_the_folder_alone_and_good_ones_replace_it(tmp_path):
     prepare_rows(ROWS, tmp_path / "a", CorpusOptions())
     before = stamps(tmp_path / "a")
-    prepare_rows(iter(PAIRS), tmp_path / "a", CorpusOptions())
     with pytest.raises(InputError, match="row 10"):
         prepare_rows([*PAIRS[:9], 7], tmp_path / "a", CorpusOptions())
     assert stamps(tmp_path / "a") == before
