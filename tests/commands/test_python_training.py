@@ -15,6 +15,7 @@ import pytest
 
 import tfrl as package
 from tests.support import TINY, logged, toy_pairs
+from tfrl.summarizer.objectives import Objective
 from tfrl.training.checkpoints import CheckpointManager
 
 ROWS = list(toy_pairs(60))
@@ -140,3 +141,19 @@ def test_keras_with_another_backend_gets_the_remedy(data, model, monkeypatch):
     for call in (lambda: package.train(data), lambda: package.Summarizer(model)):
         with pytest.raises(package.InputError, match=r"torch backend.*KERAS_BACKEND=tensorflow"):
             call()
+
+
+def test_an_objectives_own_state_survives_a_resume(data, flags, eager, monkeypatch):
+    class Counting(Objective):
+        def __init__(self, model, tokenizer, config, reward, critic, optimizer, parallel):
+            super().__init__(model, config, optimizer=optimizer, parallel=parallel)
+            self.count = keras.Variable(0.0, trainable=False, name="count")
+            self.variables.append(self.count)
+
+        def step(self, batches, step):
+            self.count.assign_add(1.0)
+            return super().step(batches, step) | {"count": float(self.count)}
+
+    monkeypatch.setattr("tfrl.summarizer.train.make_objective", Counting)
+    package.train(data, **flags | {"max_iter": 2})
+    assert [row["count"] for row in logged(package.train(data, **flags).run_dir)] == [1, 2, 3, 4]

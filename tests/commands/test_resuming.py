@@ -78,8 +78,8 @@ def test_eval_scores_an_actor_critic_run_with_longer_summaries(tfrl, released):
 
 
 def test_a_suggested_command_names_its_run(tfrl, released):
-    keeper = CheckpointManager(Path("summarizer/train"))
-    keeper.save(dataclasses.replace(keeper.latest(), step=153))
+    manager = CheckpointManager(Path("summarizer/train"))
+    manager.save(dataclasses.replace(manager.latest(), step=153))
     outcome = tfrl("summarize", stdin="We saw Zork buy eggs.", **released)
     assert "`tfrl eval --once --log_root=. --exp_name=summarizer`" in outcome.err
 

@@ -77,7 +77,7 @@ def test_it_moves_what_it_rewards_and_is_never_loaded_from_a_run(tfrl, tmp_path,
     assert "mine" not in sys.modules
     scored = tfrl("eval", "--once", **place, **own).json
     assert min(scored["reward"], scored["sampled_reward"]) > 0.7
-    assert BestCheckpoints(tmp_path / "default" / "eval").metric == "reward"
+    assert BestCheckpoints(tmp_path / "default" / "eval").deciding_metric == "reward"
     result = tfrl("decode", **place, **own).json
     texts = [row["text"].lower() for row in read_jsonl(Path(result["output_dir"], "decoded.jsonl"))]
     assert result["reward"] == pytest.approx("".join(texts).count("boats") / 5 / len(texts))

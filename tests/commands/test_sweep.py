@@ -7,6 +7,7 @@ import random
 import pytest
 
 from tests.support import TINY, logged, read_jsonl
+from tfrl.summarizer.config import RunConfig
 
 SWITCHES = (
     "coverage",
@@ -77,6 +78,6 @@ def test_it_trains_and_decodes(tfrl, tmp_path, monkeypatch, data, case):
     assert (result["step"], result["skipped_steps"]) == (4, 0)
     rows = logged(tmp_path / "runs" / "default")
     assert all(0 < row["gradient_norm"] < math.inf for row in rows)
-    assert ("policy_loss" in rows[-1]) == ("rl_training" in flags or "ac_training" in flags)
+    assert ("policy_loss" in rows[-1]) == bool(RunConfig.from_flat(flags).objective.rl_method)
     decoded = tfrl("decode", guided="ac_training" in flags).json
     assert decoded["examples"] == len(read_jsonl(data / "test.jsonl"))

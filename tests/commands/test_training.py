@@ -110,9 +110,9 @@ def test_other_scripts_go_through_training_summarizing_and_rouge(tfrl, tmp_path)
 def test_a_diverging_run_exits_1_and_saves_only_finite_weights(tfrl, model):
     outcome = tfrl("train", log_root=model.parent, lr=1e38, max_iter=200, checkpoint_steps=1)
     outcome.refused("Training diverged", "--lr", status=1)
-    keeper = CheckpointManager(model / "train")
-    assert keeper.steps()[-1] < 155
-    assert all(np.isfinite(array).all() for array in keeper.latest().arrays.values())
+    manager = CheckpointManager(model / "train")
+    assert manager.steps()[-1] < 155
+    assert all(np.isfinite(array).all() for array in manager.latest().arrays.values())
 
 
 def test_the_papers_recipe_runs_on_bin_files_and_gains_coverage_midway(tfrl, tmp_path):
@@ -163,7 +163,7 @@ def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model,
     assert list(other["scores"]) == ["100", "125", "150", "151", "152", "153"]
     assert other["best_step"] == first["best_step"]
 
-    losses = {int(step): figures["loss"] for step, figures in other["scores"].items()}
+    losses = {int(step): scores["loss"] for step, scores in other["scores"].items()}
     assert tfrl("eval", "--once", "--rerank", **place).status == 0
     assert best.steps() == sorted(sorted(losses, key=losses.get)[:3])
     assert CheckpointManager(model / "eval" / "earlier", "bestmodel").steps() == [100, 125, 150]

@@ -87,15 +87,15 @@ def test_what_a_full_disk_cuts_short_is_not_taken_for_whole(tfrl, tmp_path, mode
 
 
 def test_a_checkpoint_that_outgrows_the_quota_leaves_the_last_one(tmp_path):
-    keeper, limits = CheckpointManager(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    keeper.save(Checkpoint(1, {"w": np.ones(3)}, {}))
+    manager, limits = CheckpointManager(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    manager.save(Checkpoint(1, {"w": np.ones(3)}, {}))
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
     try:
         with pytest.raises(OSError, match=r"File too large.*ckpt-2"):
-            keeper.save(Checkpoint(2, {"w": np.ones(2**22)}, {}))
+            manager.save(Checkpoint(2, {"w": np.ones(2**22)}, {}))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert keeper.latest().step == 1
+    assert manager.latest().step == 1
     assert not list(tmp_path.rglob("*.partial"))
 
 
@@ -177,12 +177,12 @@ def test_a_crash_anywhere_in_a_save_leaves_only_whole_checkpoints(monkeypatch, t
     for copy in crashes(
         monkeypatch, tmp_path / "run", lambda f: CheckpointManager(f).save(numbered(step, 9))
     ):
-        keeper = CheckpointManager(copy)
-        found = [keeper.read(number) for number in keeper.steps()]
+        manager = CheckpointManager(copy)
+        found = [manager.read(number) for number in manager.steps()]
         assert all(len(c.metadata["value"]) == c.arrays["w"] for c in found)
-        assert step - 1 in keeper.steps()
-        keeper.save(numbered(5))
-        assert len(list(copy.iterdir())) == 2 * len(keeper.steps()) + 1  # And the pointer.
+        assert step - 1 in manager.steps()
+        manager.save(numbered(5))
+        assert len(list(copy.iterdir())) == 2 * len(manager.steps()) + 1  # And the pointer.
 
 
 @pytest.mark.parametrize("objective", ["MLE", "actor-critic"])

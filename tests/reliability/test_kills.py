@@ -22,7 +22,7 @@ class Summarizer:
         self.flags = TINY | {"data_path": data, "max_iter": self.length, "checkpoint_steps": 3}
         self.flags |= flags
 
-    def keeper(self, folder):
+    def manager(self, folder):
         return CheckpointManager(folder / "train")
 
 
@@ -34,7 +34,7 @@ class Rules:
         self.flags = QUICK | {"datadir": data, "max_epoch": self.length, "min_epoch": self.length}
         self.flags |= {"dropout": 0.1, "resplit": True, "batch_size": 16}
 
-    def keeper(self, folder):
+    def manager(self, folder):
         return CheckpointManager(folder / "ckpt", "model")
 
 
@@ -45,25 +45,25 @@ def system(name, request, folder, length):
     return Summarizer(request.getfixturevalue("data"), length, **flags)
 
 
-def is_saving(keeper):
-    return any(name.endswith(".partial") for name in os.listdir(keeper.folder))  # noqa: PTH208
+def is_saving(manager):
+    return any(name.endswith(".partial") for name in os.listdir(manager.folder))  # noqa: PTH208
 
 
-def freeze_inside_a_save(process, keeper, generator):
+def freeze_inside_a_save(process, manager, generator):
     """Stops the process again and again, until it is caught with a save under way."""
     while process.popen.poll() is None:
-        if is_saving(keeper):
+        if is_saving(manager):
             time.sleep(generator.uniform(0, 0.004))
             process.popen.send_signal(signal.SIGSTOP)
             os.waitid(os.P_PID, process.popen.pid, os.WSTOPPED)
-            if is_saving(keeper):
+            if is_saving(manager):
                 return
             process.popen.send_signal(signal.SIGCONT)
     pytest.fail("It ended before it was caught saving.")
 
 
 def assert_alike(trained, folders):
-    np.testing.assert_equal(*(trained.keeper(folder).latest().arrays for folder in folders))
+    np.testing.assert_equal(*(trained.manager(folder).latest().arrays for folder in folders))
     first, second = ([row | {"seconds": 0} for row in logged(folder)] for folder in folders)
     assert first == second
 
@@ -79,18 +79,18 @@ def test_killed_runs_end_with_an_undisturbed_runs_weights(tfrl, request, tmp_pat
     """In turn, a kill lands inside a save, at a random step, and during the start."""
     trained, generator = system(name, request, tmp_path, 2 * kills + 2), np.random.default_rng(0)
     flags, folder = trained.flags | {"log_root": tmp_path}, tmp_path / "killed"
-    keeper, starting = trained.keeper(folder), 0.0
+    manager, starting = trained.manager(folder), 0.0
     for number, share in enumerate(np.sort(generator.uniform(0.05, 0.6, kills))):
-        goal = max(share * trained.length, max(keeper.steps(), default=0) + 1)
+        goal = max(share * trained.length, max(manager.steps(), default=0) + 1)
         began = time.monotonic()
         with Process(tmp_path / "logs", trained.command, exp_name="killed", **flags) as process:
             if number % 3 == 2:
                 time.sleep(generator.uniform(0, starting))
             else:
-                process.until(lambda goal=goal: max(keeper.steps(), default=0) >= goal)
+                process.until(lambda goal=goal: max(manager.steps(), default=0) >= goal)
                 starting = 0.8 * (time.monotonic() - began)
                 if number % 3 == 0:
-                    freeze_inside_a_save(process, keeper, generator)
+                    freeze_inside_a_save(process, manager, generator)
                 else:
                     time.sleep(generator.uniform(0, 0.03))
             killed = process.finish(signal.SIGKILL)
@@ -103,7 +103,7 @@ def test_killed_runs_end_with_an_undisturbed_runs_weights(tfrl, request, tmp_pat
         assert "Resuming" in resumed.err
         assert resumed.json.keys() == whole.finish().json.keys()
     assert_alike(trained, [folder, tmp_path / "whole"])
-    assert not is_saving(keeper)
+    assert not is_saving(manager)
 
 
 def test_sigterm_saves_the_rule_learner_within_its_epoch(tmp_path):

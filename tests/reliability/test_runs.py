@@ -84,13 +84,13 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(tfrl, model, m
         return objectives.LossWeights(np.nan if step in (150, 152) else 1.0, 1.0, 0.0)
 
     monkeypatch.setattr(objectives, "loss_weights", weights)
-    keeper = CheckpointManager(model / "train")
+    manager = CheckpointManager(model / "train")
     outcome = tfrl("train", log_root=model.parent, max_iter=153, checkpoint_steps=1)
     assert outcome.json["skipped_steps"] == 2
     assert "Step 151 is skipped" in outcome.err
-    assert keeper.steps() == [150, 152, 153]
-    np.testing.assert_equal(keeper.read(153).arrays, keeper.read(152).arrays)
-    assert keeper.read(153).arrays["adam/iteration"] == 151
+    assert manager.steps() == [150, 152, 153]
+    np.testing.assert_equal(manager.read(153).arrays, manager.read(152).arrays)
+    assert manager.read(153).arrays["adam/iteration"] == 151
 
 
 def test_the_rule_learner_skips_such_steps_and_ends_on_a_streak(tfrl, tmp_path, graph, monkeypatch):

@@ -35,7 +35,7 @@ def batch_of(source, target=None):
     return Batch(*map(tf.constant, (source, target, spelling_of(source))))
 
 
-def page_of(batch):
+def text_batch_of(batch):
     return types.SimpleNamespace(
         tensors=batch,
         offset=0,
@@ -150,7 +150,7 @@ class Oracle:
         coverage = [step[1] for step in self.steps(source, target[:-1])]
         return -np.mean(self.log_probabilities(source, target)), np.mean(coverage)
 
-    def slope(self, function, direction, step=1e-6):
+    def derivative(self, function, direction, step=1e-6):
         """The central difference of `function()` along a direction in all the weights."""
         values, weights = [], self.w
         for sign in (step, -step):
@@ -200,12 +200,12 @@ def gradients_of(model, loss, compiled=False):
     return float(value), dict(zip(names, map(np.asarray, gradients), strict=True))
 
 
-def check_slopes(oracle, function, gradients):
+def check_gradients(oracle, function, gradients):
     """Along a random direction in each weight."""
     random = np.random.default_rng(0)
     for name, gradient in gradients.items():
         direction = dict.fromkeys(gradients, 0) | {name: random.normal(size=gradient.shape)}
-        found, expected = np.sum(gradient * direction[name]), oracle.slope(function, direction)
+        found, expected = np.sum(gradient * direction[name]), oracle.derivative(function, direction)
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=5e-6, err_msg=name)
 
 

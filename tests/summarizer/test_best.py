@@ -29,7 +29,8 @@ def test_a_job_by_loss_loses_none_of_the_best_by_rouge(tmp_path):
         offer(tmp_path, step, 9.0, rouge, "rougeL")
     for step in (5, 6, 7):
         best = offer(tmp_path, step, 1 / step)
-    assert (best.metric, best.ranking(), best.ranking("loss")) == ("rougeL", [2, 1, 4], [7, 6, 5])
+    assert best.deciding_metric == "rougeL"
+    assert (best.ranking(), best.ranking("loss")) == ([2, 1, 4], [7, 6, 5])
     assert best.checkpoints.steps() == [1, 2, 4, 5, 6, 7]
 
 

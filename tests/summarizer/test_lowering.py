@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tests.critic import toy
 from tests.summarizer.oracle import PAULUS, inputs_of, random_model
-from tests.summarizer.test_model import BATCH, PAGE
+from tests.summarizer.test_model import BATCH, TEXT_BATCH
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.learner import CriticLearner
 from tfrl.critic.types import Estimates
@@ -68,7 +68,7 @@ def test_sampling_and_the_update(kind):
         reward = types.SimpleNamespace(compute_rewards=lambda batch, words: np.ones(words.shape))
         teacher = ScheduledSampling(model, CONFIG.objective)
         objective = SelfCritic(model, CONFIG, reward, teacher=teacher, **training)
-    found.append(foreign_operations(objective.compiled_step, inputs_of(objective, [PAGE], 1)))
+    found.append(foreign_operations(objective.compiled_step, inputs_of(objective, [TEXT_BATCH], 1)))
     assert found == [[], []]
 
 

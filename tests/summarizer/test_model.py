@@ -6,12 +6,12 @@ from tests.summarizer.oracle import (
     PAULUS,
     Oracle,
     batch_of,
-    check_slopes,
+    check_gradients,
     gradients_of,
     inputs_of,
-    page_of,
     random_model,
     softmax,
+    text_batch_of,
 )
 from tfrl.summarizer.actor_critic import ActorCritic, Experience
 from tfrl.summarizer.config import RunConfig
@@ -29,7 +29,7 @@ from tfrl.training.checkpoints import Checkpoint, CheckpointManager, by_path, va
 SOURCE = np.array([[4, 9, 5, 4, 10], [6, 9, 9, PAD, PAD], [7, PAD, PAD, PAD, PAD]], np.int32)
 TARGET = np.array([[4, 10, 8, 9], [9, UNK, STOP, PAD], [STOP, PAD, PAD, PAD]], np.int32)
 BATCH = batch_of(SOURCE, TARGET)
-PAGE = page_of(BATCH)
+TEXT_BATCH = text_batch_of(BATCH)
 OPTIONS = [
     {},
     {"coverage": False},
@@ -49,7 +49,7 @@ def losses(model, source, target):
 
 def plain_loss(model, **flags):
     objective = Objective(model, RunConfig.from_flat(flags))
-    return objective.loss(inputs_of(objective, [PAGE], 0))
+    return objective.loss(inputs_of(objective, [TEXT_BATCH], 0))
 
 
 def check_against_differences(model, loss, oracle, expected_loss):
@@ -108,7 +108,7 @@ def test_the_gradient_through_the_attention_options_matches_finite_differences()
     model = random_model(**PAULUS)
     oracle = Oracle(model)
     _, gradients = gradients_of(model, lambda: plain_loss(model)[0], compiled=True)
-    check_slopes(oracle, lambda: likelihood(oracle, 1), gradients)
+    check_gradients(oracle, lambda: likelihood(oracle, 1), gradients)
 
 
 @pytest.mark.parametrize("options", [{}, PAULUS], ids=["plain", "all"])

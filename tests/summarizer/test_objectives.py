@@ -11,14 +11,14 @@ from rouge_score.rouge_scorer import RougeScorer
 from tests.summarizer.oracle import (
     Oracle,
     batch_of,
-    check_slopes,
+    check_gradients,
     gradients_of,
     inputs_of,
-    page_of,
     random_model,
     softmax,
+    text_batch_of,
 )
-from tests.summarizer.test_model import PAGE, SOURCE, TARGET, likelihood
+from tests.summarizer.test_model import SOURCE, TARGET, TEXT_BATCH, likelihood
 from tfrl.summarizer import objectives
 from tfrl.summarizer import rewards as overlap
 from tfrl.summarizer.config import RunConfig
@@ -89,7 +89,7 @@ def test_the_rate_falls_linearly_over_the_runs_last_share():
 def test_dropout_follows_the_step_and_needs_its_seeds(flag):
     model = random_model()
     objective = Objective(model, configured(**{flag: 0.5}))
-    first, again, later = (inputs_of(objective, [PAGE], step) for step in (0, 0, 1))
+    first, again, later = (inputs_of(objective, [TEXT_BATCH], step) for step in (0, 0, 1))
     first, again, later, without = (
         float(objective.loss(x)[0]) for x in (first, again, later, first._replace(seeds=None))
     )
@@ -104,7 +104,7 @@ def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
     for rate in (0.0, 0.9):
         config = configured(rl_training=True, k=4, **{flag: rate})
         objective = SelfCritic(model, config, load_reward(config.objective.reward))
-        metrics.append(objective.loss(inputs_of(objective, [PAGE], 0))[1])
+        metrics.append(objective.loss(inputs_of(objective, [TEXT_BATCH], 0))[1])
     plain, dropped = ({name: float(x) for name, x in found.items()} for found in metrics)
     assert dropped["policy_loss"] == pytest.approx(plain["policy_loss"], rel=1e-5)
     assert plain["policy_loss"] != 0
@@ -114,7 +114,7 @@ def test_samples_are_scored_by_the_policy_that_drew_them(flag, eager):
 def sampled_loss(model, step=2, **flags):
     config = configured(scheduled_sampling=True, **flags)
     objective = Objective(model, config, teacher=ScheduledSampling(model, config.objective))
-    return objective.loss(inputs_of(objective, [PAGE], step))[0]
+    return objective.loss(inputs_of(objective, [TEXT_BATCH], step))[0]
 
 
 def fed_back(oracle, hard, words, sharpness):
@@ -156,7 +156,7 @@ def test_each_form_of_feedback_and_its_gradient_match_numpy(hard, words):
     )
     assert loss == pytest.approx(expected(), rel=1e-5)
     assert loss != pytest.approx(likelihood(oracle, 0), rel=1e-4)
-    check_slopes(oracle, expected, gradients)
+    check_gradients(oracle, expected, gradients)
 
 
 def test_noise_reaches_only_what_is_fed_back():
@@ -175,7 +175,7 @@ def test_sampled_feedback_follows_the_models_distribution(flags):
     teacher = ScheduledSampling(model, configured(**ALWAYS, **flags).objective)
     memory = model.encode(batch := batch_of(np.repeat(SOURCE[:1], 5000, 0)))
     (output,) = model.decode(memory, [tf.fill([5000, 1], STOP)])
-    plan, _ = teacher.plan(page_of(batch), 5, (0,))
+    plan, _ = teacher.plan(text_batch_of(batch), 5, (0,))
     weights = teacher.feedback(memory, output, plan, 0).numpy()[:, 0]
     oracle = Oracle(model)
     ((p, _, output),) = oracle.steps(SOURCE[0], [])
@@ -197,8 +197,8 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
     config = configured(rl_training=True, partial_data_path="target", **flags)
     objective = SelfCritic(model, config, load_reward(config.objective.reward))
     other = np.int32([[8, 5, 4], [4, 4, 6]]), np.int32([[8, 5, 4, 6], [6, 4, 7, STOP]])
-    target = page_of(batch_of(*other))
-    inputs = inputs_of(objective, [PAGE, target], 40)
+    target = text_batch_of(batch_of(*other))
+    inputs = inputs_of(objective, [TEXT_BATCH, target], 40)
     oracle, policy_losses = Oracle(model), []
     for sources, (words, advantages) in zip((SOURCE, other[0]), inputs.experiences, strict=True):
         totals = []

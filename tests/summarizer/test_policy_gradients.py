@@ -12,12 +12,12 @@ import tensorflow as tf
 from tests.summarizer.oracle import (
     Oracle,
     batch_of,
-    check_slopes,
+    check_gradients,
     gradients_of,
     inputs_of,
     lcs,
-    page_of,
     random_model,
+    text_batch_of,
 )
 from tfrl.critic.learner import CriticLearner
 from tfrl.nn.dropout import seeds_of
@@ -53,7 +53,7 @@ class Toy:
         rows = [[*summary, PAD, PAD][:STEPS] for summary in self.summaries]
         self.words = np.int32(rows)
         tiled = (tf.constant([row] * len(rows)) for row in (source, [*REFERENCE, STOP]))
-        self.page = page_of(batch_of(*tiled))
+        self.batch = text_batch_of(batch_of(*tiled))
 
     def policies(self, summary):
         steps = self.oracle.steps(self.source, summary[:-1])
@@ -72,8 +72,13 @@ class Toy:
         return self.chances() @ [reward([w for w in s if w != STOP]) for s in self.summaries]
 
     def check(self, objective, linear_fields):
-        """Each summary is one row, weighted by its chance through what the loss is linear in."""
-        inputs = inputs_of(objective, [self.page], 0)
+        """Compares the objective's mean gradient with that of the expected reward.
+
+        The caller must first patch the objective's sampler to return `self.words`, which holds
+        every possible summary. `linear_fields` names the fields of its experience that the loss is
+        linear in. Scaling those by each summary's probability gives the exact expectation.
+        """
+        inputs = inputs_of(objective, [self.batch], 0)
         (experience,), weights = inputs.experiences, np.float32(self.chances() * len(self.words))
         assert (experience.words == self.words[:, None]).all()
         assert weights.mean() == pytest.approx(1)
@@ -82,7 +87,7 @@ class Toy:
         inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
         _, gradients = gradients_of(self.model, lambda: -objective.loss(inputs)[0])
         assert np.abs(gradients["projection/bias"]).max() > 0.01
-        check_slopes(self.oracle, self.expected_reward, gradients)
+        check_gradients(self.oracle, self.expected_reward, gradients)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +96,7 @@ class Toy:
 def test_the_self_critics_mean_gradient_is_that_of_expected_reward(flags):
     toy = Toy([4, 6, 5], rl_training=True, **flags)
     policy = SelfCritic(toy.model, toy.config, toy.reward)
-    drawn = policy._act(toy.page.tensors, seeds_of([0], 0, len(toy.words))).numpy()
+    drawn = policy._act(toy.batch.tensors, seeds_of([0], 0, len(toy.words))).numpy()
     drawn[:, : toy.config.objective.k] = toy.words[:, None]
     policy._act = lambda *_: tf.constant(drawn)
     toy.check(policy, ["advantages"])
@@ -134,6 +139,6 @@ def test_shaped_advantages_come_from_each_words_gain(flags, sample, greedy):
     toy = Toy([4], rl_training=True, **flags)
     policy = SelfCritic(toy.model, toy.config, toy.reward)
     policy._act = lambda *_: tf.constant([[[5, 4, STOP], [4, STOP, PAD]]] * len(toy.words))
-    experience, metrics = policy.experience(toy.page, (0,))
+    experience, metrics = policy.experience(toy.batch, (0,))
     np.testing.assert_allclose(experience.advantages[0, 0], np.subtract(sample, greedy), atol=1e-6)
     assert (metrics["reward"], metrics["greedy_reward"]) == pytest.approx((1, 2 / 3))

@@ -11,10 +11,10 @@ from tfrl.training.optimize import apply_gradients
 
 
 def saved(folder, steps):
-    keeper = CheckpointManager(folder)
+    manager = CheckpointManager(folder)
     for step in steps:
-        keeper.save(Checkpoint(step, {"w": np.full(3, step, np.float32)}, {"n": step}))
-    return keeper
+        manager.save(Checkpoint(step, {"w": np.full(3, step, np.float32)}, {"n": step}))
+    return manager
 
 
 def test_three_are_kept_and_tensorflow_can_read_them(tmp_path):
@@ -29,18 +29,18 @@ def test_any_folder_name_works(tmp_path, name):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_non_finite_weights_are_never_saved(tmp_path, value):
-    keeper = saved(tmp_path, [1])
+    manager = saved(tmp_path, [1])
     with pytest.raises(Error, match="w is not finite"):
-        keeper.save(Checkpoint(2, {"w": np.float32([0, value])}, {}))
-    assert keeper.steps() == [1]
+        manager.save(Checkpoint(2, {"w": np.float32([0, value])}, {}))
+    assert manager.steps() == [1]
 
 
 @pytest.mark.parametrize("ending", ["index", "data-00000-of-00001"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, ending):
-    keeper = saved(tmp_path, [1, 2])
+    manager = saved(tmp_path, [1, 2])
     file = tmp_path / f"model.ckpt-2.{ending}"
     file.write_bytes(file.read_bytes()[:-9])
-    assert keeper.latest().step == 1
+    assert manager.latest().step == 1
 
 
 def test_weights_of_another_shape_are_refused(tmp_path):

@@ -54,7 +54,7 @@ class BestCheckpoints:
         self.state = _read_state(self._file)
 
     @property
-    def metric(self) -> Metric:
+    def deciding_metric(self) -> Metric:
         """The metric that decides which checkpoint is used: reward, else ROUGE-L, else loss."""
         return next((metric for metric in _PRECEDENCE if metric in self.state.metrics), "loss")
 
@@ -64,7 +64,7 @@ class BestCheckpoints:
 
     def ranking(self, metric: Metric | None = None) -> list[int]:
         """Returns the best three steps, best first. Of two equal ones, the earlier is better."""
-        metric = metric or self.metric
+        metric = metric or self.deciding_metric
         sign = 1 if metric == "loss" else -1
         return sorted(self.steps, key=lambda step: sign * self.state.scores[step][metric])[:_KEPT]
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tfrl.critic.types import Episodes, Feature, Schema
 from tfrl.rl.losses import gather_taken
-from tfrl.summarizer import rewards as lcs
 from tfrl.summarizer.config import LCS, RunConfig
 from tfrl.summarizer.decoding import Rollout, candidate_count
+from tfrl.summarizer.rewards import Progress, is_counted, progress, reference_length
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import STOP, UNK
@@ -93,7 +93,9 @@ def rollout_query(schema: Schema, batch: Batch, rollout: Rollout, match_ids: Mat
     states = DecoderStates(step, prefixes, rollout.hidden, rollout.candidates, rollout.log_policy)
     if not schema.rewards_known:
         return states_query(schema, batch.source, states)
-    of_state, of_candidate, rewards = _privileged(batch, rollout, schema.max_steps, match_ids)
+    rewards, of_state, of_candidate = _rewards_and_privileged_features(
+        batch, rollout, schema.max_steps, match_ids
+    )
     query = states_query(schema, batch.source, states, of_state, of_candidate)
     return query._replace(candidate_rewards=rewards)
 
@@ -131,22 +133,22 @@ def states_query(
     )
 
 
-def _privileged(
+def _rewards_and_privileged_features(
     batch: Batch, rollout: Rollout, steps: int, match_ids: MatchIds
-) -> tuple[_Features, _Features, tf.Tensor]:
-    """Returns the privileged features of states and of candidates, and the candidates' rewards."""
+) -> tuple[tf.Tensor, _Features, _Features]:
+    """Returns each candidate's LCS reward, and the privileged features of states and candidates."""
     source, reference = match_ids(batch.source), match_ids(batch.target)
     candidates = match_ids(rollout.candidates)
-    before, after = lcs.progress(reference, match_ids(rollout.words), candidates)
+    before, after = progress(reference, match_ids(rollout.words), candidates)
     rewards = after.score - before.score[..., None]
-    length = lcs.reference_length(reference)[:, None]
-    counted = lcs.is_counted(reference)
+    length = reference_length(reference)[:, None]
+    counted = is_counted(reference)
     in_article = counted & _is_in(reference, source[:, None])
 
-    def share_left(mask: tf.Tensor, progress: lcs.Progress) -> tf.Tensor:
+    def share_left(mask: tf.Tensor, match: Progress) -> tf.Tensor:
         """Returns the share of the reference that is in `mask` and comes after the last match."""
         left = tf.cumsum(tf.pad(tf.cast(mask, tf.int32), [[0, 0], [0, 1]]), 1, reverse=True)
-        return tf.gather(left / tf.maximum(length, 1), progress.matched_until, batch_dims=1)
+        return tf.gather(left / tf.maximum(length, 1), match.matched_until, batch_dims=1)
 
     of_state = {
         "reference_length": length / steps,
@@ -161,7 +163,7 @@ def _privileged(
         "matchable": share_left(counted, after),
         "matchable_in_article": share_left(in_article, after),
     }
-    return of_state, of_candidate, rewards
+    return rewards, of_state, of_candidate
 
 
 def _is_in(words: tf.Tensor, others: tf.Tensor) -> tf.Tensor:

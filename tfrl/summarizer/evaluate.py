@@ -117,7 +117,7 @@ def _keep_best(
     run: SummarizerRun, job: EvalJob, validation: Validation, trainer: TrainerWatch
 ) -> dict[str, Any]:
     best, metric = run.ranked(), validation.config.evaluation.metric
-    if "reward" in (metric, best.metric) and not validation.reward:
+    if "reward" in (metric, best.deciding_metric) and not validation.reward:
         raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
     last_scored = best.state.last_step if best.state.last_step >= 0 else None
     writer = MetricsWriter(run.eval_folder, run.eval_folder, last_scored)
@@ -129,6 +129,11 @@ def _keep_best(
             kept_scores[checkpoint.step] = validation.score(checkpoint)
     best.rescore(validation.fingerprint, objective, kept_scores)
     best.rank_by(metric)
+    if best.deciding_metric != metric:
+        _log.warning(
+            "This run has also been ranked by %s. Other commands load the best checkpoint by that.",
+            best.deciding_metric,
+        )
 
     for step, latest in _follow(run.checkpoints, best.state.last_step, trainer):
         # A checkpoint that "follows" a scheduled one was saved only so that training can resume.

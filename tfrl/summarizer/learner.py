@@ -129,7 +129,10 @@ class SummarizerLearner(Learner):
         return self._has_stalled
 
     def state(self) -> Arrays:
-        return values(by_path([*self._objective.model.variables, *self._optimizer.variables]))
+        return values(by_path([*self._objective.model.variables, *self._training_variables()]))
+
+    def _training_variables(self) -> list[keras.Variable]:
+        return [*self._optimizer.variables, *self._objective.variables]
 
     def metadata(self, progress: Progress) -> dict[str, Any]:
         metadata = checkpoint_metadata(self._config, self.result(progress), progress.is_last)
@@ -138,13 +141,13 @@ class SummarizerLearner(Learner):
         return metadata
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Starts the optimizer afresh if its rule, or the kind of training, has changed."""
+        """Resets the optimizer and the objective's state if either has been replaced."""
 
         def kind(config: RunConfig) -> tuple[str, str]:
             return config.optimization.optimizer, config.objective.rl_method
 
         checkpoint.restore(by_path(self._objective.model.variables))
-        state = by_path(self._optimizer.variables)  # A restored best checkpoint has none.
+        state = by_path(self._training_variables())  # A restored best checkpoint has none.
         if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
             checkpoint.restore(state)
         saved = TrainResult(**checkpoint.metadata["result"])
@@ -183,5 +186,6 @@ class SummarizerLearner(Learner):
         is_comparable = best.state.objective == self._config.objective_name
         has_stalled = self._cluster.is_chief and is_comparable and best.state.since_best >= patience
         if has_stalled:
-            _log.info("Stopping early: %s was best at step %d.", best.metric, best.ranking()[0])
+            metric, best_step = best.deciding_metric, best.ranking()[0]
+            _log.info("Stopping early: %s was best at step %d.", metric, best_step)
         return self._cluster.reduce_any(has_stalled)

@@ -84,7 +84,8 @@ class Objective:
     """Maximum likelihood with the network's auxiliary losses, and the base of the RL objectives.
 
     A subclass overrides `step`, to sample and reward summaries in plain Python, and `policy_loss`,
-    which runs inside the compiled update.
+    which runs inside the compiled update. If it has state, such as a running baseline, it adds
+    that to `variables`, which checkpoints save.
 
     Args:
         model: The network to train.
@@ -106,6 +107,7 @@ class Objective:
         self.model, self.config, self.optimizer = model, config, optimizer
         self.parallel = parallel or DataParallel(SINGLE, 1, model.trainable_variables)
         self.cluster = self.parallel.cluster
+        self.variables: list[keras.Variable] = []
         self._teacher = teacher or TeacherForcing(model)
         self.compiled_step: Callable[[Inputs], Scalars]
         if optimizer:
@@ -115,7 +117,10 @@ class Objective:
             self.compiled_step = compiled(self._score)
 
     def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
-        """Trains on a batch of each corpus, and returns the metrics to log."""
+        """Trains on a batch of each corpus, and returns the metrics to log.
+
+        Validation calls this too, with no `optimizer`. It must then change nothing.
+        """
         return self.update(batches, step)
 
     def policy_loss(

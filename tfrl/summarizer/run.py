@@ -283,7 +283,8 @@ class SummarizerRun(RunDir):
                 except Unreadable as error:
                     _log.warning("%s. Trying the next best.", error)
                     continue
-                _log.info("Using %s, the best by %s.", best.checkpoints.path(step), best.metric)
+                path = best.checkpoints.path(step)
+                _log.info("Using %s, the best by %s.", path, best.deciding_metric)
                 if is_behind and self._awaits_score(best.state.last_step):
                     command = f"tfrl eval --once {run_flags(self.path)}"
                     _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
