@@ -1,4 +1,4 @@
-"""The Python API, which the package's top level exports. docs/api.md shows each name in use.
+"""The Python API, which the package's top level exports. See docs/reference/python.md.
 
 Each function imports what it needs when it is called, so that only some of them load TensorFlow.
 """

@@ -7,7 +7,7 @@
     summaries = summarize(model, tokenizer, articles)
 
 Importing this module selects Keras's TensorFlow backend, and lets `keras.saving.load_model` find
-these classes. docs/models.md is the guide.
+these classes. docs/how-to/keras_models.md is the guide.
 """
 
 # ruff: noqa: E402

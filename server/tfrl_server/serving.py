@@ -108,11 +108,13 @@ class CriticServer:
             stack.callback(address_file(run).unlink, missing_ok=True)
             _log.info("Serving on %s. The critic's id is %s.", server.address, critic_id)
             if error := supervise(lambda: self._learn(state, writer), stop):
-                _log.error("The learner keeps dying, so no more episodes are taken: %r", error)
+                _log.error(
+                    "The learner thread keeps crashing, so no more episodes are accepted: %r", error
+                )
                 state.give_up(str(error))
                 server.set_serving(False)
                 stop.wait()
-                raise Error(f"The learner kept dying, so nothing more was saved: {error}")
+                raise Error(f"The learner kept crashing, so nothing more was saved: {error}")
         if state.status() != self._saved:
             state.save()
         return state.status()
@@ -178,7 +180,7 @@ def supervise(work: Callable[[], bool], stop: threading.Event) -> BaseException 
         deaths += 1
         if error is None or deaths == MAX_DEATHS:
             return error
-        _log.warning("The learner died, and is restarted: %r", error)
+        _log.warning("The learner thread crashed, and is being restarted: %r", error)
         stop.wait(_PAUSE_SECONDS * deaths)
 
 

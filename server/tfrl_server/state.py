@@ -128,7 +128,7 @@ class CriticState:
             if self._is_retry(insert):
                 return
             if self._failure:
-                raise InsertFailed(f"The learner keeps dying: {self._failure}")
+                raise InsertFailed(f"The learner thread keeps crashing: {self._failure}")
             self._write_ahead(insert)
             self._add_to_replay(insert._replace(episodes=padded))
 

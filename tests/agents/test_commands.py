@@ -37,7 +37,7 @@ def test_dqn_learns_resumes_and_loads_as_a_policy(tfrl):
 
     again = {"env": named("Signs"), "exp_name": "a"}
     assert tfrl("dqn", **again).json == first
-    tfrl("dqn", exp_name="a").refused("may not run code", f"--env={named('Signs')}")
+    tfrl("dqn", exp_name="a").refused("imports only if you name it", f"--env={named('Signs')}")
     tfrl("dqn", "--nodouble", **again).refused("double is True, not False")
     tfrl("ppo", **again).refused("a run of `tfrl dqn`")
     tfrl("dqn", mode="eval", exp_name="a", env="CartPole-v1").refused("4 observed numbers")
@@ -138,7 +138,7 @@ def test_a_flag_is_checked_against_the_recipe_that_it_changes(tfrl, eager):
 
 def test_the_docs_example_plays_an_episode(tfrl, capsys):
     assert tfrl("dqn", **IDLE | {"exp_name": "dqn-CartPole-v1"}).status == 0
-    page = Path(__file__).parents[2] / "docs" / "agents.md"
+    page = Path(__file__).parents[2] / "docs/how-to/agents.md"
     exec(re.search(r"(?s)```python\n(import gymnasium, tfrl.*?)```", page.read_text())[1], {})
     assert float(capsys.readouterr().out) >= 8
 

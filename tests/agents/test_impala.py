@@ -55,7 +55,9 @@ def test_killed_actors_are_replaced_and_a_killed_learner_resumes_leaving_none(tf
         learner.until(lambda: len(children(learner, "impala-actor")) == 2)
         second = children(learner, "impala-actor")
         log = learner.finish(signal.SIGKILL).err
-    assert all(f"died of signal {number}, and is started again" in log for number in (9, 15))
+    assert all(
+        f"was killed by signal {number}, and is being restarted" in log for number in (9, 15)
+    )
     wait_until(lambda: are_gone(second))
 
     before = psutil.Process().children()

@@ -243,7 +243,7 @@ def test_the_originals_benchmark_ships_and_its_own_format_is_read():
         ("instances: !!python/object/apply:os.getcwd []", "line 1"),
         ("instances: {a: [CartPol-v1]}", "Did you mean"),
         ("instances: {a: [Pendulum-v1]}", "no discrete actions"),
-        ("instances: {a: [FrozenLake-v1]}", "observes no Box"),
+        ("instances: {a: [FrozenLake-v1]}", "are not a Box"),
         ("instances: {a: ['this:Thing-v0']}", "--env_module"),
     ],
 )

@@ -97,7 +97,7 @@ def test_a_flag_without_effect_says_so(original, tmp_path, eager):
     outcome = original("train", max_iter=1, **given)
     assert outcome.json["step"] == 1
     assert [name for name in given if f"--{name}" not in outcome.err] == []
-    assert "has no use for --batch_size, --length_buckets, --lr" in (
+    assert "ignores --batch_size, --length_buckets, --lr" in (
         original("decode", single_pass=1, lr=0.1).err
     )
 

@@ -142,7 +142,7 @@ def test_eval_scores_each_checkpoint_and_remembers(tfrl, model):
     shutil.rmtree(model / "train")
     chosen = SummarizerRun(model).choose()
     assert (chosen.folder, chosen.checkpoint.step) == ("eval", first["best_step"])
-    tfrl("train", log_root=model.parent).refused("a new run would spoil them")
+    tfrl("train", log_root=model.parent).refused("a new run would overwrite them")
 
 
 def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model, data, eager):

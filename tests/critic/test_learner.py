@@ -153,7 +153,7 @@ def test_the_learner_neither_runs_ahead_nor_falls_behind():
     state.add(toy.episodes(8), "a", 3, timeout=0)
     assert state.status()[:4] == (6, 24, 24, 3)
     state.give_up("no reason")
-    with pytest.raises(InsertFailed, match="keeps dying: no reason"):
+    with pytest.raises(InsertFailed, match="keeps crashing: no reason"):
         state.add(toy.episodes(8), "a", 4, timeout=0)
 
 

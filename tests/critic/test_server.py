@@ -226,7 +226,7 @@ def test_a_learner_that_keeps_dying_ends_in_not_serving(tfrl, tmp_path):
         with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
             client.add(toy.episodes(32))
             wait_until(lambda: health(address) == HEALTH.NOT_SERVING)
-            with pytest.raises(Error, match="keeps dying"):
+            with pytest.raises(Error, match="keeps crashing"):
                 client.add(toy.episodes(32))
         outcome = tfrl("critic-status", critic_address=address)
         assert (outcome.status, "NOT_SERVING" in outcome.out) == (1, True)

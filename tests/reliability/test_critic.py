@@ -55,7 +55,7 @@ def test_a_killed_server_goes_on_from_its_checkpoint_as_if_it_had_lived(tmp_path
         assert (add(address, 1).episodes, add(address, 2).episodes) == (64, 64)
         with contextlib.closing(CriticClient(address, toy.SCHEMA)) as client:
             wait_until(lambda: client.status().updates == 8)
-        assert "model.ckpt-4 stands in" in second.finish(signal.SIGTERM).err
+        assert "model.ckpt-4 is used instead" in second.finish(signal.SIGTERM).err
     np.testing.assert_equal(
         checkpoints.read(8).arrays, expected.arrays
     )  # Networks, Adam and replay.

@@ -115,7 +115,9 @@ def test_a_damaged_newest_checkpoint_is_named_and_passed_over(tfrl, model, harm,
     harm(model / "train" / f"model.ckpt-150.{ending}")
     outcome = tfrl("train", log_root=model.parent, max_iter=125)
     assert outcome.json["step"] == 125
-    assert re.search(r"ckpt-150 cannot be read.*damaged, so model.ckpt-125 stands in", outcome.err)
+    assert re.search(
+        r"ckpt-150 cannot be read.*damaged, so model.ckpt-125 is used instead", outcome.err
+    )
 
 
 def test_a_run_with_only_damaged_checkpoints_is_left_as_it_is(tfrl, model):

@@ -35,7 +35,7 @@ def test_a_second_trainer_is_refused_and_a_killed_eval_job_is_replaced(tfrl, tmp
         newest = CheckpointManager(model / "train").steps()[-1]
         process.until(lambda: BestCheckpoints(model / "eval").state.last_step > newest)
         (second,) = children(process, "eval")
-        process.finish(signal.SIGHUP).refused("is started again", "is saved", status=1)
+        process.finish(signal.SIGHUP).refused("is being restarted", "is saved", status=1)
     assert not second.is_running()
     steps = [row["step"] for row in logged(model / "eval")]
     assert steps == sorted(set(steps))
@@ -159,7 +159,7 @@ def test_a_foreign_folder_runs_no_code_and_its_linked_files_are_only_replaced(
         (model / name).symlink_to(tmp_path / "made" if name.endswith("lock") else own)
 
     flags = {"log_root": tmp_path, "max_iter": 151}
-    tfrl("train", "--rl_training", **flags).refused("code is never loaded")
+    tfrl("train", "--rl_training", **flags).refused("imports only if you name it")
     assert tfrl("train", **flags).status == 0
     assert tfrl("eval", "--once", log_root=tmp_path, eval_examples=2).status == 0
     assert own.read_text() == "mine"

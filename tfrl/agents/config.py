@@ -57,7 +57,10 @@ class DQNConfig(AgentConfig):
     hidden1: int = _width_setting(128, "first hidden layer")
     hidden2: int = _width_setting(128, "second hidden layer")
     init_w: float = setting(
-        0.003, "The output layer's weights start uniform within ± this.", above=0, on_resume="fixed"
+        0.003,
+        "The output layer's initial weights are uniform between minus and plus this value.",
+        above=0,
+        on_resume="fixed",
     )
     lr: float = setting(0.001, "Adam's learning rate.", above=0)
     anneal_lr: bool = setting(False, _ANNEAL_LR)

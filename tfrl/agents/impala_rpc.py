@@ -264,7 +264,10 @@ class ImpalaActor:
     def run(self) -> None:
         """Plays until the learner says that training is done."""
         while not self._play(self._join()):
-            _log.info("The learner has restarted, or found this actor silent. It joins again.")
+            _log.info(
+                "The learner has restarted, or has dropped this actor for being silent. Joining"
+                " it again."
+            )
 
     def _join(self) -> pb.JoinResponse:
         spaces = self._env_factory.spaces

@@ -42,12 +42,19 @@ _TITLES = {
 
 
 class Options(Settings):
-    mode: str = setting("train", "What to do.", choices=("train", "select"))
+    mode: str = setting(
+        "train", "Whether to train, or to use a trained model.", choices=("train", "select")
+    )
     location: RunLocation = RunLocation()
     config: ActiveLearningConfig = ActiveLearningConfig()
     pool: str = setting("", "The unlabelled sequences to select from.")
     labelled: str = setting("", "The sequences that you have labelled so far, as columns.")
-    count: int = setting(0, "How many to select. 0 means one, or --init at first.", at_least=0)
+    count: int = setting(
+        0,
+        "How many sequences to select. With 0, it selects --init sequences if none is labelled"
+        " yet, and otherwise one.",
+        at_least=0,
+    )
     output: str = setting("", "Also write the selection to this new file, a token on each line.")
     processes: int = processes_setting()
     gpu_num: int = gpu_setting()

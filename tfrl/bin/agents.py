@@ -28,7 +28,9 @@ class AgentOptions(Settings):
         "train", "Whether to train, or only to test the best checkpoint.", choices=("train", "eval")
     )
     log_root: str = setting("runs", "The folder that holds runs.")
-    exp_name: str = setting("", "This run's folder within it. The default is like dqn-CartPole-v1.")
+    exp_name: str = setting(
+        "", "The name of this run's folder, inside --log_root. The default is like dqn-CartPole-v1."
+    )
     eval_episodes: int = setting(100, "Episodes in the test of the best checkpoint.", at_least=1)
     gpu_num: int = setting(CPU, "The number of the GPU to use, or -1 for the CPU.", at_least=CPU)
 
@@ -69,7 +71,8 @@ def run_agent(
             config = run.resolve(type(parsed), flags, recipe)
         if ":" in config.env and "env" not in given.values:
             raise InputError(
-                f"A run folder may not run code. To allow it, give --env={config.env}."
+                "The run's environment needs a module, which tfrl imports only if you name it."
+                f" Give --env={config.env}."
             )
         env_factory = EnvFactory(config.env, config.max_episode_steps)
         if options.mode == "train":

@@ -51,7 +51,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     result = compare_folders(groups)
     print(comparison_table(result))
     if alone := [label for label, folders in groups.items() if len(folders) == 1]:
-        _log.warning("With one run in %s, intervals leave out its luck of seed.", ", ".join(alone))
+        _log.warning(
+            "There is only one run in %s, so the intervals do not cover variation between seeds.",
+            ", ".join(alone),
+        )
     return {"groups": result}
 
 

@@ -19,7 +19,9 @@ class Options(Settings):
     choice: ModelChoice = ModelChoice()
     server: CriticAddress = CriticAddress()
     article: str = setting("", "The text that is being summarized.")
-    prefix: str = setting("", "The summary so far.")
+    prefix: str = setting(
+        "", "The start of the summary. The command lists words that could follow it."
+    )
     reference: str = setting("", "The reference summary, if it is known.")
     top_k: int = setting(10, "How many words to show.", at_least=1, at_most=1000)
     by_q: bool = setting(

@@ -1,7 +1,7 @@
 """Show a critic server's health, id, updates, loss, replay size and lag.
 
 It asks --critic_address, else the server of LOG_ROOT/EXP_NAME. The exit status is 1 if the server
-is absent, holds another critic than --critic_id, or has a learner that keeps dying."""
+is absent, has a different critic from --critic_id, or has a learner thread that keeps crashing."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if expected == OWN_CRITIC:
         expected = own_critic_id(options.location.path) or expected
     if expected and critic_id != expected:
-        raise Error(f"The server holds another critic than --critic_id={server.critic_id}.")
+        raise Error(f"The server has a different critic from --critic_id={server.critic_id}.")
     if not is_serving:
         raise Error("The server takes no more episodes. Its log says why.")
     return status._asdict() | {"address": server.critic_address, "critic_id": critic_id}

@@ -33,8 +33,8 @@ COMMANDS = {
     "quickstart": "Train and compare a small summarizer in a few minutes.",
     "prepare": "Turn a corpus into a dataset folder.",
     "train": "Train a summarizer, by maximum likelihood or by reinforcement learning.",
-    "eval": "Follow a run's checkpoints, and keep the best.",
-    "decode": "Summarize a held-out split, and score it beside Lead.",
+    "eval": "Score a run's checkpoints on validation data, and keep the best.",
+    "decode": "Summarize a held-out split, and compare its ROUGE with the Lead baseline.",
     "summarize": "Summarize files or standard input.",
     "export": "Write a summarizer as a SavedModel, from raw strings to summaries.",
     "report": "Show a run as one HTML page.",
@@ -50,7 +50,7 @@ COMMANDS = {
     "dqn": "Train a DQN or Double DQN agent on a Gymnasium environment.",
     "ppo": "Train a PPO agent, with discrete or continuous actions.",
     "impala": "Train an IMPALA learner, with actor processes that reach it over gRPC.",
-    "impala-actor": "Play for an IMPALA learner, from any host.",
+    "impala-actor": "Run one actor for an IMPALA learner, on any machine.",
     "language-model": "Train a word-level language model, score sentences, or generate.",
     "active-learning": "Learn which sequences are worth labelling, and pick them from a pool.",
     "text-games": "Train an agent on TextWorld's cooking games, and watch it play.",
@@ -129,7 +129,7 @@ def parser_of(command: str) -> FlagParser:
 
 
 class FlagHelp(NamedTuple):
-    """How one flag is shown, in the help and in docs/flags.md."""
+    """How one flag is shown, in the help and in docs/reference/flags.md."""
 
     name: str
     spelling: str

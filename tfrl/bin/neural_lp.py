@@ -30,13 +30,19 @@ _FOR_PREDS |= TripleOptions().flat().keys() | RankingConfig().flat().keys() - {"
 class Options(Settings):
     exps_dir: str = setting("runs", "The folder that holds runs.")
     log_root: str = setting("", "Another name for --exps_dir.")
-    exp_name: str = setting("", "This run's folder within it; if unset, the date and time.")
-    gpu: str = setting("", "The GPU's number, or -1 for the CPU; if unset, the first there is.")
+    exp_name: str = setting(
+        "", "The name of this run's folder, inside --exps_dir. The default is the date and time."
+    )
+    gpu: str = setting(
+        "", "The GPU's number, or -1 for the CPU. The default is the first GPU, if there is one."
+    )
     config: RuleConfig = RuleConfig()
     job: JobConfig = JobConfig()
     v: bool = setting(False, "Also report each relation.")
     preds: str = setting("", "A test_predictions.txt to score, instead of training.")
-    truths: str = setting("", "For --preds: the graph with every known triple, as for --datadir.")
+    truths: str = setting(
+        "", "The graph that --preds is scored against, in any form that --datadir takes."
+    )
 
 
 @memory_advice("Lower --batch_size or --num_step, or set --max_degree.")

@@ -1,4 +1,4 @@
-"""Prepare a corpus, train by maximum likelihood, go on by actor-critic, and compare both with Lead.
+"""Prepare a corpus, train by maximum likelihood and then by actor-critic, and compare with Lead.
 
 Lead is the baseline that takes an article's beginning as its summary. Each stage is a tfrl command
 of its own, and is shown as it starts. Without --corpus, the task is to write a docstring's first

@@ -31,7 +31,9 @@ _MISTAKEN_FOR = {"data_path": "expression"}
 
 
 class Options(Settings):
-    mode: str = setting("train", "What to do.", choices=("train", "trace"))
+    mode: str = setting(
+        "train", "Whether to train, or to use a trained model.", choices=("train", "trace")
+    )
     location: RunLocation = RunLocation()
     config: RecursiveLearnerConfig = RecursiveLearnerConfig()
     expression: str = setting("", "The expression to trace, like 8+8*5-8 or 'two times six'.")

@@ -1,8 +1,8 @@
 """Run a command line of pointer-generator, RLSeq2Seq or TransferRL, through train, eval or decode.
 
 The defaults are RLSeq2Seq's, or TransferRL's if --full_data_path is given. An existing run keeps
-its own architecture, and --ac_training uses tfrl's critic with its defaults. docs/migration.md
-lists what differs."""
+its own architecture, and --ac_training uses tfrl's critic with its defaults.
+docs/how-to/migration.md lists what differs."""
 
 import logging
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ def command_flags(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
     # Every command checks a given architecture against the run's.
     known = _COMMANDS[mode].Options().flat().keys() | architecture
     if unused := sorted(given.keys() - known - used - options.original.ignored.flat().keys()):
-        _log.info("--mode=%s has no use for --%s.", mode, ", --".join(unused))
+        _log.info("--mode=%s ignores --%s.", mode, ", --".join(unused))
     return {name: value for name, value in flags.items() if name in known}
 
 

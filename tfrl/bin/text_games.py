@@ -29,7 +29,9 @@ _TITLES = {"": "agent", "uniform_": "uniform among candidates", "admissible_": "
 
 
 class Options(Settings):
-    mode: str = setting("train", "What to do.", choices=("train", "watch"))
+    mode: str = setting(
+        "train", "Whether to train, or to use a trained model.", choices=("train", "watch")
+    )
     location: RunLocation = RunLocation()
     config: TextGamesConfig = TextGamesConfig()
     game: str = setting("", "The .z8 file to watch the agent play.")

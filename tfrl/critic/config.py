@@ -32,7 +32,8 @@ class NetworkConfig(Settings):
 
     dqn_network: str = setting(
         "candidates",
-        "Score candidates from their features, or every word from the state alone (RLSeq2Seq).",
+        "The critic's network. candidates scores the actor's likeliest words, and vocabulary"
+        " scores every word, as in RLSeq2Seq.",
         choices=("candidates", "vocabulary"),
     )
     dqn_layers: str = setting("64,64", "The widths of the critic's hidden layers.")
@@ -54,7 +55,7 @@ class NetworkConfig(Settings):
 
 
 class CriticConfig(Settings):
-    """The critic's network and how it learns. docs/critic.md gives the equations."""
+    """The critic's network and how it learns. docs/explanation/critic.md gives the equations."""
 
     TITLE = "Training the critic"
 
@@ -64,7 +65,10 @@ class CriticConfig(Settings):
         0.8, "The λ of the critic's Q(λ) targets; 0 gives one-step targets.", at_least=0, at_most=1
     )
     dqn_temperature: float = setting(
-        1.0, "How targets choose the next action: 0 is argmax Q, inf is the actor.", at_least=0
+        1.0,
+        "How the critic's targets choose the next action. 0 takes the highest Q-value, and"
+        " inf follows the actor's probabilities.",
+        at_least=0,
     )
     dqn_lr: float = setting(0.002, "The critic's learning rate (Adam).", above=0)
     dqn_batch_size: int = setting(32, "Episodes in each update of the critic.", at_least=1)
@@ -75,7 +79,9 @@ class CriticConfig(Settings):
     dqn_target_update: int = setting(
         100, "Updates between copies to the target network, without Polyak averaging.", at_least=1
     )
-    dqn_replay_buffer_size: int = setting(3200, "Capacity of replay, in episodes.", at_least=1)
+    dqn_replay_buffer_size: int = setting(
+        3200, "The capacity of the replay buffer, in episodes.", at_least=1
+    )
     dqn_priority_exponent: float = setting(
         0.0,
         "Prioritize replay by an episode's error to this power; 0 is off.",
@@ -84,7 +90,9 @@ class CriticConfig(Settings):
     )
     dqn_replay_ratio: float = setting(4.0, "Episodes replayed for each one that is added.", above=0)
     dqn_max_lag: int = setting(
-        8, "Updates that the critic may owe before new episodes have to wait.", at_least=0
+        8,
+        "How many updates the critic may fall behind before new episodes have to wait.",
+        at_least=0,
     )
     calculate_true_q: bool = setting(False, "Learn every candidate's Q from the exact rewards.")
     dqn_scheduled_sampling: bool = setting(False, "Mix exact Q targets with estimated ones.")
@@ -121,6 +129,8 @@ class ServerConfig(Settings):
     checkpoint_steps: int = setting(
         0, "Updates between checkpoints; 0 saves each minute, and more often at first.", at_least=0
     )
-    frozen_from: str = setting("", "Serve this other run's saved critic, and learn nothing.")
+    frozen_from: str = setting(
+        "", "Serve the saved critic of the run in this folder, without training it."
+    )
     dqn_gpu_num: int = critic_gpu_setting()
     seed: int = seed_setting()

@@ -26,9 +26,14 @@ def check_output(output: Path, protected: Iterable[Path], flag: str = "--output"
             raise InputError(f"{flag}={output} is also the standard input. {remedy}")
     for path in protected:
         if path.is_dir() and output.resolve().is_relative_to(path.resolve()):
-            raise InputError(f"{flag}={output} is inside {path}, which is in use. Change {flag}.")
+            raise InputError(
+                f"{flag}={output} is inside {path}, which this command or its run needs. Change"
+                f" {flag}."
+            )
         if path.is_file() and output.is_file() and output.samefile(path):
-            raise InputError(f"{flag}={output} is the file {path}, which is in use. {remedy}")
+            raise InputError(
+                f"{flag}={output} is the file {path}, which this command or its run needs. {remedy}"
+            )
 
 
 def namesakes(stored: str, output: Path) -> list[Path]:

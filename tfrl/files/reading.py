@@ -1,8 +1,8 @@
 """Finds users' files, and reads them as bytes or as text, within limits on their size.
 
-The limits stop a wrong or hostile file from exhausting memory. docs/reliability.md lists them. A
-file whose name ends in `.gz` is decompressed as it is read, and `read_collection` reads files from
-a zip or a tar file. Nothing is unpacked to disk.
+The limits stop a wrong or hostile file from exhausting memory. docs/reference/reliability.md lists
+them. A file whose name ends in `.gz` is decompressed as it is read, and `read_collection` reads
+files from a zip or a tar file. Nothing is unpacked to disk.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ class FileOptions(Settings):
     ON_RESUME = "free"  # A run's fingerprint of its data guards what the files hold.
 
     encoding: str = setting("", "The files' encoding, if not UTF-8: cp1252 for Excel on Windows.")
-    delimiter: str = setting("", "A table's separator, if not comma, semicolon or tab.")
+    delimiter: str = setting("", "A table's separator, if it is not a comma, a semicolon or a tab.")
 
     def validate(self) -> None:
         if len(self.delimiter) > 1:

@@ -342,7 +342,7 @@ def _parse_json(text: str, path: Path, line: int) -> object:
         raise reading.too_deep(f"{path}, line {line}") from None
     except ValueError as error:
         line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise InputError(f"{path}, line {line}: not JSON ({cause}). Mend that line.") from None
+        raise InputError(f"{path}, line {line}: not JSON ({cause}). Fix that line.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(value, f"{path}, line {line}")
     return value

@@ -43,7 +43,9 @@ class OutputFlags(Settings):
     """The flags that choose among the original's output files."""
 
     no_preds: bool = setting(False, "Write no test_predictions.txt.")
-    max_preds: int = setting(5000, "The most wrong entities that a line names.", at_least=1)
+    max_preds: int = setting(
+        5000, "The maximum number of wrong entities on a line of test_predictions.txt.", at_least=1
+    )
     get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")
     get_vocab_embed: bool = setting(False, "Write vocab_embed.pckl.")
 

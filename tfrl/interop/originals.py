@@ -1,8 +1,8 @@
 """The command lines of pointer-generator, RLSeq2Seq and TransferRL, which tfrl reimplements.
 
 Most of their flags are flags of `train`, `eval` or `decode` too. This module has the others, the
-originals' defaults, and the translation that `tfrl run-summarization` applies. docs/migration.md
-lists what differs.
+originals' defaults, and the translation that `tfrl run-summarization` applies.
+docs/how-to/migration.md lists what differs.
 """
 
 from collections.abc import Mapping
@@ -65,7 +65,11 @@ class OriginalFlags(Settings):
     TITLE = "The originals' own"
 
     mode: str = setting("train", "The command to run.", choices=("train", "eval", "decode"))
-    single_pass: bool = setting(False, "Decode each example once and score; else, until stopped.")
+    single_pass: bool = setting(
+        False,
+        "Decode each example once, and score the summaries. Without this, decode random examples"
+        " until stopped.",
+    )
     full_data_path: str = setting("", "TransferRL's name for --data_path.")
     partial_decoding: bool = setting(True, "Decode --partial_data_path, if there is one.")
     eval_interval: int = setting(200, "Score each checkpoint on this many batches.", at_least=1)

@@ -163,14 +163,16 @@ def find_layout(
     number, cells = top[first]
     place = f"{path}, line {number}"
     if first:
-        _log.info("%s: what stands above line %d is taken for a title.", path, number)
+        _log.info("%s: the text above line %d is skipped as a title.", path, number)
 
     listing = ", ".join(repr(cell[:40]) for cell in cells[:30])
     usual = usual_columns(cells) if has_header else [None] * 3
     given = [_find_column(field, cells) for field in fields]
     for role, field, column in zip(ROLES, fields, given, strict=True):
         if field and column is None:
-            raise InputError(f"{place}: --{role}_field={field} is none of its columns: {listing}.")
+            raise InputError(
+                f"{place}: --{role}_field={field} is not one of its columns: {listing}."
+            )
     chosen = [g if g is not None or u in given else u for g, u in zip(given, usual, strict=True)]
     spare = [column for column in _filled_columns(cells) if column not in chosen]
     open_roles = [role for role, column in zip(ROLES, chosen, strict=True) if column is None]

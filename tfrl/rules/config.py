@@ -24,7 +24,9 @@ class TripleOptions(Settings):
     head_field: str = setting("", "The heads' column, by name or by number from 1.")
     relation_field: str = setting("", "The relations' column.")
     tail_field: str = setting("", "The tails' column.")
-    header: str = setting("auto", "Whether tables have one.", choices=("auto", "yes", "no"))
+    header: str = setting(
+        "auto", "Whether tables have a header row.", choices=("auto", "yes", "no")
+    )
 
 
 class DataConfig(Settings):
@@ -37,16 +39,26 @@ class DataConfig(Settings):
     )
     triples: TripleOptions = TripleOptions()
     relations: str = setting(
-        "", "Learn and score only these, separated by commas. Rules' bodies still use them all."
+        "",
+        "Learn rules for only these relations, separated by commas. The rules' bodies can"
+        " still use every relation.",
     )
     valid_fraction: float = setting(
-        0.1, "Share held out for validation, if there is no such file.", above=0, at_most=0.4
+        0.1,
+        "The fraction of triples held out for validation, if there is no such file.",
+        above=0,
+        at_most=0.4,
     )
     test_fraction: float = setting(
-        0.1, "Share held out for testing, if there is no such file.", above=0, at_most=0.4
+        0.1,
+        "The fraction of triples held out for testing, if there is no such file.",
+        above=0,
+        at_most=0.4,
     )
     query_is_language: bool = setting(False, "Queries are lists of words, as in WikiMovies.")
-    no_extra_facts: bool = setting(False, "Paths use the facts only, never training triples.")
+    no_extra_facts: bool = setting(
+        False, "Let rules follow only the facts, and never the training triples."
+    )
     max_degree: int = setting(
         0, "Follow a sample of this many edges out of any entity; 0 follows all.", at_least=0
     )
@@ -56,8 +68,15 @@ class DataConfig(Settings):
 class ScoreConfig(Settings):
     """How attention becomes scores. With --no_train, a trained model can use other values."""
 
-    no_norm: bool = setting(False, "Do not normalise after each hop.")
-    thr: float = setting(1e-20, "Floor of normalisers and scores.", at_least=1e-30, at_most=1)
+    no_norm: bool = setting(
+        False, "Do not normalize the entities' scores after each step of a path."
+    )
+    thr: float = setting(
+        1e-20,
+        "The lower bound on scores and normalizers, which prevents log 0 and division by 0.",
+        at_least=1e-30,
+        at_most=1,
+    )
     irreflexive: bool = setting(False, "An entity is never the answer to its own question.")
 
 
@@ -68,13 +87,20 @@ class ModelConfig(Settings):
     ON_RESUME = "fixed"
     architecture: str = setting("neural_lp", "The model.", choices=("neural_lp", "drum"))
     rank: int = setting(3, "DRUM's number of components.", at_least=1)
-    num_step: int = setting(3, "One more than the most atoms in a rule.", at_least=2, at_most=12)
+    num_step: int = setting(
+        3, "The maximum number of relations in a rule's body, plus one.", at_least=2, at_most=12
+    )
     num_layer: int = setting(1, "LSTM layers.", at_least=1)
     rnn_state_size: int = setting(128, "LSTM width.", at_least=1)
     query_embed_size: int = setting(128, "Width of a relation's embedding.", at_least=1)
     vocab_embed_size: int = setting(128, "Width of a word's embedding.", at_least=1)
     type_check: bool = setting(False, "Limit each relation's rules to --domain_size relations.")
-    domain_size: int = setting(128, "Taken from stats/domains.txt, else by overlap.", at_least=1)
+    domain_size: int = setting(
+        128,
+        "With --type_check, how many relations each rule may use. They come from"
+        " stats/domains.txt, or else are those that share the most entities.",
+        at_least=1,
+    )
     scores: ScoreConfig = ScoreConfig()
 
     @property
@@ -97,28 +123,45 @@ class TrainingConfig(Settings):
 
     batch_size: int = setting(64, "Triples per step, each asked in both directions.", at_least=1)
     max_epoch: int = setting(10, "The last epoch.", at_least=0)
-    min_epoch: int = setting(5, "From this epoch on, stop when validation stalls.", at_least=0)
-    learning_rate: float = setting(0.001, "Adam's rate.", above=0, at_most=10)
-    learning_rate_decay: float = setting(1.0, "Its factor after each epoch.", above=0, at_most=1)
-    dropout: float = setting(0.0, "Share of reached entities dropped.", at_least=0, at_most=0.99)
+    min_epoch: int = setting(
+        5, "From this epoch on, stop when the validation scores no longer improve.", at_least=0
+    )
+    learning_rate: float = setting(0.001, "Adam's learning rate.", above=0, at_most=10)
+    learning_rate_decay: float = setting(
+        1.0, "Multiply the learning rate by this after each epoch.", above=0, at_most=1
+    )
+    dropout: float = setting(
+        0.0,
+        "The fraction of reached entities that training drops at random.",
+        at_least=0,
+        at_most=0.99,
+    )
     loss: str = setting(
         "likelihood",
-        "The original's loss, or one that sets the answer against its wrong rivals.",
+        "The loss. likelihood is the original's, and contrastive trains the right answer to"
+        " outscore wrong ones.",
         choices=("likelihood", "contrastive"),
     )
-    sharpness: float = setting(1.0, "The contrastive loss's power of scores.", above=0, at_most=100)
-    resplit: bool = setting(False, "Cut facts and training triples anew for each epoch.")
+    sharpness: float = setting(
+        1.0, "The contrastive loss raises scores to this power.", above=0, at_most=100
+    )
+    resplit: bool = setting(
+        False, "Divide the triples into facts and training questions again for each epoch."
+    )
     no_link_percent: float = setting(
         0.0,
-        "With --resplit, the chance that a triple whose entities have another link stays a fact.",
+        "With --resplit, the probability of keeping a triple as a fact if another triple links"
+        " the same two entities.",
         at_least=0,
         at_most=1,
     )
     step_memory: int = setting(
-        1024, "MiB for one batch's paths. Batches that may need more are split.", at_least=1
+        1024,
+        "The memory for one batch's paths, in MiB. Batches that may need more are split.",
+        at_least=1,
     )
     print_per_batch: int = setting(
-        3, "Marks of the running loss per epoch.", at_least=1, on_resume="free"
+        3, "How many times per epoch the running loss is logged.", at_least=1, on_resume="free"
     )
 
 
@@ -127,9 +170,11 @@ class RankingConfig(Settings):
 
     TITLE = "Ranking"
     ON_RESUME = "free"
-    top_k: int = setting(10, "The rank up to which an answer is 'in top'.", at_least=1)
-    accuracy: bool = setting(False, "Report the share of best answers that are right.")
-    adv_rank: bool = setting(False, "Rank an answer behind its ties, not in expectation.")
+    top_k: int = setting(
+        10, "The 'in top' metric counts answers of this rank or better.", at_least=1
+    )
+    accuracy: bool = setting(False, "Report how often the top-ranked answer is right.")
+    adv_rank: bool = setting(False, "Rank an answer last among the entities that tie with it.")
     rand_break: bool = setting(False, "Rank an answer at random among its ties.")
 
     def validate(self) -> None:
@@ -164,11 +209,13 @@ class JobConfig(Settings):
     TITLE = "Stages and outputs"
 
     from_model_ckpt: str = setting(
-        "", "Start from a checkpoint (RUN/ckpt/model-7) or a run's best."
+        "",
+        "Start from a checkpoint, like RUN/ckpt/model-7. Give a run's folder to start from"
+        " its best checkpoint.",
     )
     no_train: bool = setting(False, "Only evaluate, and write the outputs.")
     no_rules: bool = setting(False, "Write no rules.")
-    rule_thr: float = setting(0.01, "The least weight of a listed rule.", above=0)
+    rule_thr: float = setting(0.01, "List only rules with at least this weight.", above=0)
     outputs: OutputFlags = OutputFlags()
     raw: bool = setting(False, "Report ranks without filtering other known answers.")
 
@@ -178,11 +225,20 @@ class AnswerConfig(Settings):
 
     TITLE = "Answers"
 
-    top_k: int = setting(10, "Answers per question; 0, as with --all, lists all.", at_least=0)
-    min_confidence: float = setting(
-        0.0, "The least confidence of an answer; 0.5 with --all.", at_least=0, at_most=1
+    top_k: int = setting(
+        10,
+        "The number of answers per question. 0 lists every answer, and is the default with --all.",
+        at_least=0,
     )
-    known: bool = setting(True, "List facts that the graph states too; off with --all.")
+    min_confidence: float = setting(
+        0.0,
+        "List only answers with at least this confidence. With --all, the default is 0.5.",
+        at_least=0,
+        at_most=1,
+    )
+    known: bool = setting(
+        True, "Also list answers that are already in the graph. With --all, this is off by default."
+    )
     max_proofs: int = setting(3, "Paths shown per answer; 0 shows all.", at_least=0)
 
 

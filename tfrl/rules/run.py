@@ -327,7 +327,9 @@ def _recover_trained(checkpoint: Checkpoint, run: Path) -> Ints:
     try:
         model = Reasoner.read(run)
     except InputError:
-        _log.warning("%s no longer tells what it was trained on, which may be test triples.", run)
+        _log.warning(
+            "The triples that %s was trained on are unknown, so they may include test triples.", run
+        )
         return np.zeros(0, np.int64)
     columns = zip((model.entities, model.relations, model.entities), model.triples.T, strict=True)
     triples = Triples(*([names[number] for number in ids] for names, ids in columns))

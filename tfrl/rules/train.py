@@ -218,7 +218,11 @@ class LinkPrediction:
         for split in SPLITS[1:]:
             stated = self._graphs[split].contains(Questions.of(data.splits[split])).sum()
             if stated and not data.vocabulary:
-                _log.warning("%d %s triples are in the graph, which flatters ranks.", stated, split)
+                _log.warning(
+                    "%d %s triples are also facts of the graph, so their ranks are too optimistic.",
+                    stated,
+                    split,
+                )
         everywhere = Attention.everywhere(data.query_count, hops, self.graph.operator_count)
         scorer = Scorer(self._graphs["test"], everywhere, ScoreConfig(no_norm=True))
         share = float(np.mean(rank(scorer, self.questions("test"), data.known).scores == 0))

@@ -1,7 +1,7 @@
 """Actor-critic training: the actor samples summaries, and follows the Q-values of a remote critic.
 
-`ActorCritic.step` is the whole step. docs/critic.md explains the method. In shapes, B is the batch,
-N the samples of each article, T a summary's steps, and K the candidates of a step.
+`ActorCritic.step` is the whole step. docs/explanation/critic.md explains the method. In shapes, B
+is the batch, N the samples of each article, T a summary's steps, and K the candidates of a step.
 """
 
 import functools
@@ -125,7 +125,7 @@ class ActorCritic(Objective):
                     break
                 if stop.is_set():
                     raise Interrupted(
-                        "Stopped while the critic learnt alone. It goes on from there."
+                        "Stopped during the critic's warm-up. Run the same command to continue."
                     )
                 # Batches from beyond the run's end, so that training's are new to the critic.
                 corpora = batches(training.max_iter + number)

@@ -70,7 +70,9 @@ class ModelConfig(Settings):
 
     architecture: Architecture = Architecture()
     coverage: bool = setting(True, "Use coverage, which penalizes attending to a word repeatedly.")
-    rand_unif_init_mag: float = setting(0.1, "LSTM kernels start uniform within ± this.", above=0)
+    rand_unif_init_mag: float = setting(
+        0.1, "The LSTMs' initial weights are uniform between minus and plus this value.", above=0
+    )
     trunc_norm_init_std: float = setting(
         0.1, "Initial standard deviation of embeddings, state reduction and output layer.", above=0
     )
@@ -96,7 +98,11 @@ class DecodingConfig(Settings):
         2, "Minimum summary length in tokens; it is kept below --max_dec_steps.", at_least=0
     )
     length_penalty: float = setting(
-        1.0, "Rank summaries by log P / length^this; more favors longer.", at_least=0, at_most=10
+        1.0,
+        "Rank summaries by log-probability divided by length to this power. A higher value"
+        " favors longer summaries.",
+        at_least=0,
+        at_most=10,
     )
     avoid_trigrams: bool = setting(True, "Never repeat a trigram within a summary.")
     avoid_repeats: bool = setting(
@@ -120,7 +126,9 @@ class TrainingConfig(Settings):
 
     TITLE = "Training"
 
-    max_iter: int = setting(2500, "Train up to this step; raise it to go on.", at_least=1)
+    max_iter: int = setting(
+        2500, "Train up to this step. Raise it to train a finished run further.", at_least=1
+    )
     batch_size: int = setting(32, "Examples per step.", at_least=1)
     accumulate_steps: int = setting(
         1, "Split each batch into this many parts, for the same result in less memory.", at_least=1
@@ -129,21 +137,30 @@ class TrainingConfig(Settings):
         "float32", "Precision of the large matrix products.", choices=("float32", "bfloat16")
     )
     length_buckets: int = setting(
-        2, "Pad batches to at most this many article lengths; each compiles once.", at_least=1
+        2,
+        "Pad articles to at most this many different lengths. Each length is compiled separately.",
+        at_least=1,
     )
     bucketing_cache_size: int = setting(
-        100, "Sort the examples of this many batches by length; 1 does not sort.", at_least=1
+        100,
+        "Sort this many batches' examples by length, to reduce padding. 1 turns sorting off.",
+        at_least=1,
     )
     cov_loss_wt: float = setting(1.0, "Weight of the coverage loss.", at_least=0)
     dropout: float = setting(0.0, "Dropout rate.", at_least=0, at_most=0.9)
     word_dropout: float = setting(
-        0.0, "Fraction of an article's words that training reads as UNK.", at_least=0, at_most=0.9
+        0.0,
+        "The fraction of article words that training replaces with the unknown-word token.",
+        at_least=0,
+        at_most=0.9,
     )
     checkpoint_steps: int = setting(
         0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
     )
     early_stopping_patience: int = setting(
-        0, "Stop after this many evaluated checkpoints without a new best; 0 never.", at_least=0
+        0,
+        "Stop after this many evaluated checkpoints without a new best. 0 never stops early.",
+        at_least=0,
     )
     seed: int = seed_setting()
 
@@ -156,12 +173,18 @@ class OptimizerConfig(Settings):
     optimizer: str = setting("adam", "The optimizer.", choices=("adam", "adagrad"))
     lr: float = setting(0.003, "Learning rate.", above=0)
     lr_decay: float = setting(
-        0.0, "Decay --lr linearly to 0 over this last part of --max_iter.", at_least=0, at_most=1
+        0.0,
+        "Lower the learning rate linearly to 0 over this final fraction of --max_iter.",
+        at_least=0,
+        at_most=1,
     )
     adagrad_init_acc: float = setting(0.1, "Initial value of Adagrad's accumulators.", above=0)
     max_grad_norm: float = setting(2.0, "Clip the gradients to this global norm.", above=0)
     train_size: int = setting(
-        0, "If not 0, divide --lr by the finished epochs of this many examples.", at_least=0
+        0,
+        "If not 0, an epoch is this many examples, and --lr is divided by the number of"
+        " finished epochs.",
+        at_least=0,
     )
 
 
@@ -195,7 +218,11 @@ class MixConfig(Settings):
         0.1, "Weight of the MLE and coverage losses beside RL, if --eta is unset.", at_least=0
     )
     eta: float = setting(
-        -1.0, "The RL loss's weight rises by this per step; -1 is unset.", at_least=-1, at_most=1
+        -1.0,
+        "The RL loss's weight rises by this amount per step, up to 1. With -1, --mle_weight"
+        " weights the losses instead.",
+        at_least=-1,
+        at_most=1,
     )
     fixed_eta: bool = setting(False, "Keep the RL loss's weight constant, at --eta.")
 
@@ -214,8 +241,12 @@ class SamplingConfig(Settings):
     hard_argmax: bool = setting(True, "Feed the chosen words, not a differentiable soft argmax.")
     greedy_scheduled_sampling: bool = setting(False, "Feed the likeliest words, not sampled ones.")
     E2EBackProp: bool = setting(False, "Feed a weighted mixture of the top --k words.")
-    alpha: float = setting(1.0, "The soft argmax's sharpness is this times the step.", above=0)
-    scheduled_sampling_final_dist: bool = setting(True, "Choose among copied words too.")
+    alpha: float = setting(
+        1.0, "The soft argmax's inverse temperature is this value times the step number.", above=0
+    )
+    scheduled_sampling_final_dist: bool = setting(
+        True, "Let scheduled sampling also feed words that are copied from the article."
+    )
 
 
 class SelfCriticConfig(Settings):
@@ -224,7 +255,9 @@ class SelfCriticConfig(Settings):
     self_critic: bool = setting(True, "Subtract the greedy summary's reward, as a baseline.")
     use_intermediate_rewards: bool = setting(False, "Credit each word with its own gain in reward.")
     use_discounted_rewards: bool = setting(
-        False, "Credit each word with its own and later gains, discounted by --gamma, normalized."
+        False,
+        "Credit each word with its own gain in reward plus later words' gains, discounted by"
+        " --gamma and normalized.",
     )
 
 
@@ -264,7 +297,12 @@ class ObjectiveConfig(Settings):
     TITLE = "Reinforcement learning"
 
     rl_training: bool = setting(False, "Train by policy gradient: self-critic, or --ac_training.")
-    k: int = setting(1, "RL samples per article, and the words of --E2EBackProp.", at_least=1)
+    k: int = setting(
+        1,
+        "The number of summaries that RL samples per article. It is also the number of words that"
+        " --E2EBackProp mixes.",
+        at_least=1,
+    )
     reward: RewardConfig = RewardConfig()
     mix: MixConfig = MixConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -369,10 +407,15 @@ class TrainingJob(Settings):
         False, "Train only the critic, on the frozen actor's samples.", group=CriticConfig.TITLE
     )
     dqn_pretrain_steps: int = setting(
-        10_000, "--dqn_pretrain ends at this update.", at_least=1, group=CriticConfig.TITLE
+        10_000,
+        "The number of critic updates after which --dqn_pretrain ends.",
+        at_least=1,
+        group=CriticConfig.TITLE,
     )
     eval: bool = setting(
-        False, "Evaluate checkpoints while training; on without --config.", group=EvalConfig.TITLE
+        False,
+        "Evaluate checkpoints while training. This is on if there is no --config.",
+        group=EvalConfig.TITLE,
     )
     eval_data_path: str = setting(
         "", "The data to evaluate on, if it is not --data_path.", group=EvalConfig.TITLE
@@ -391,7 +434,9 @@ class EvalJob(Settings):
     critic: CriticAddress = CriticAddress()
     once: bool = setting(False, "Score the checkpoints that exist now, and exit.")
     rerank: bool = setting(
-        False, "With other data or lengths, choose the best checkpoints anew; else only score them."
+        False,
+        "Choose the best checkpoints again, even if the data or lengths differ from those of"
+        " the current ranking.",
     )
     wait_seconds: float = setting(
         60.0, "Seconds to wait for a trainer that has not started or was killed.", at_least=0
@@ -434,12 +479,14 @@ class DecodeJob(Settings):
     choice: ModelChoice = ModelChoice()
     data: DataOptions = DataOptions()
     split: str = setting("test", "The split to summarize.", choices=("train", "valid", "test"))
-    all_references: bool = setting(False, "Score against the best of each row's references.")
+    all_references: bool = setting(
+        False, "If a row has several references, score against the one that matches best."
+    )
     decode_after: int = setting(0, "Skip this many examples at the start.", at_least=0)
     decode_name: str = setting("", "A label to put in the output folder's name.")
     guided: bool = setting(False, "Let the run's critic, or --critic_address, guide the search.")
     critic_weight: float = setting(
-        1.0, "Guided search ranks words by log P + this × Q.", at_least=0, at_most=1e6
+        1.0, "The weight of the critic's Q-values in guided search.", at_least=0, at_most=1e6
     )
     critic: CriticAddress = CriticAddress()
 

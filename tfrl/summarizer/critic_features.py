@@ -1,4 +1,4 @@
-"""Turns the actor's samples into the critic's episodes. docs/critic.md explains each feature.
+"""Turns the actor's samples into the critic's episodes. See docs/explanation/critic.md.
 
 A *privileged* feature depends on the reference summary, so only training can supply it. In shapes,
 B is the batch, M an article's states, T the steps, K a state's candidates, and H the states' width.

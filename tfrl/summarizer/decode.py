@@ -168,7 +168,10 @@ class SplitDecoder:
         """The Lead baseline with the length that scores best on the validation split."""
         if self.dataset.has("valid"):
             return best_lead(self.dataset.examples("valid"))[0]
-        _log.info("There is no valid split, so Lead is sized on the examples that it is scored on.")
+        _log.info(
+            "There is no valid split, so Lead's length is chosen on the same examples that it is"
+            " scored on."
+        )
         return best_lead(self.examples)[0]
 
     def loader(self, examples: list[Example]) -> DataLoader:

@@ -5,8 +5,8 @@
 - The *auto* rules apply with `--config=auto` or `--auto_size`. They aim at a first try, in a few
   minutes on a laptop. They are `model_sizes` and `schedule`.
 
-The functions return flags of `tfrl train`, by name. docs/summarizer.md explains the rules, and
-docs/results.md has the experiments behind them.
+The functions return flags of `tfrl train`, by name. docs/how-to/train.md explains the rules, and
+docs/reference/results.md has the experiments behind them.
 """
 
 import math

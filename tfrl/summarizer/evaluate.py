@@ -106,8 +106,8 @@ def _may_rank(run: SummarizerRun, job: EvalJob, validation: Validation, has_wait
         may_rerank = False  # Training is over, and the other job's choice stands.
     if is_other_data and not may_rerank:
         _log.info(
-            "The best checkpoints are chosen on other data or settings, and stay as they are."
-            " Add --rerank to choose them by these scores."
+            "The best checkpoints were chosen with other data or settings, so they are not"
+            " changed. Add --rerank to choose them by these scores."
         )
         return False
     return True
@@ -118,7 +118,10 @@ def _keep_best(
 ) -> dict[str, Any]:
     best, metric = run.ranked(), validation.config.evaluation.metric
     if "reward" in (metric, best.deciding_metric) and not validation.reward:
-        raise InputError(f"{run.path} keeps its best by its reward. Give --reward_function.")
+        raise InputError(
+            f"{run.path} ranks its checkpoints by your own reward. Give --reward_function, so that"
+            " it can be computed."
+        )
     last_scored = best.state.last_step if best.state.last_step >= 0 else None
     writer = MetricsWriter(run.eval_folder, run.eval_folder, last_scored)
 
@@ -140,7 +143,12 @@ def _keep_best(
         if latest and "follows" in latest.metadata:
             if job.once and best.steps:
                 line = describe(validation.score(latest))
-                _log.info("Step %d: %s. It is off the run's schedule, so not ranked.", step, line)
+                _log.info(
+                    "Step %d: %s. This checkpoint was saved only for resuming, so it is not"
+                    " ranked.",
+                    step,
+                    line,
+                )
         elif latest and (scores := _finite_scores(validation, latest)):
             writer.write(step, scores)
             best.offer(latest, config_of(latest).objective_name, scores)
@@ -177,7 +185,7 @@ def _finite_scores(validation: Validation, checkpoint: Checkpoint) -> Scores | N
     scores = validation.score(checkpoint)
     if math.isfinite(scores["loss"]):
         return scores
-    _log.warning("Step %d is passed over: its loss is not finite.", checkpoint.step)
+    _log.warning("Step %d is not ranked, because its loss is not finite.", checkpoint.step)
     return None
 
 

@@ -1,8 +1,9 @@
 """What a summarizer's training step minimises, and the schedules that weight its terms.
 
 `Objective` trains by maximum likelihood. An RL objective subclasses it, and adds a policy loss on
-the model's own samples: see `self_critic.py`, and "Add an objective" in docs/contributing.md.
-In shapes, B is the batch, N the samples of each article, and T a summary's steps.
+the model's own samples: see `self_critic.py`, and "Add an objective" in
+docs/how-to/contributing.md. In shapes, B is the batch, N the samples of each article, and T a
+summary's steps.
 """
 
 import math

@@ -115,8 +115,8 @@ def _origin(run: SummarizerRun, job: TrainingJob) -> SummarizerRun | None:
         return run
     if run.ranked().checkpoints.steps():
         raise InputError(
-            f"{run.path} has best checkpoints but none to resume, and a new run would spoil them."
-            " Change --exp_name; --init_from can continue from them."
+            f"{run.path} has best checkpoints but none to resume, and a new run would overwrite"
+            " them. Change --exp_name, and give --init_from if you want to continue from them."
         )
     return SummarizerRun(Path(job.init_from)) if job.init_from else None
 
@@ -167,8 +167,8 @@ def _reward(config: RunConfig, given: Flags) -> Reward | None:
     reward = load_reward(config.objective.reward, given.get("reward_function"))
     if not reward and config.objective.rl_method:
         raise InputError(
-            f"The run's reward is {config.objective.reward.reward_function}, and code is never"
-            " loaded on a run folder's word. Give --reward_function again."
+            f"The run's reward is {config.objective.reward.reward_function}, which tfrl imports"
+            " only if you name it. Give --reward_function again."
         )
     return reward
 
@@ -333,7 +333,7 @@ def _refuse_contradictions(config: RunConfig) -> None:
     if zeta_rises and transfer.rl_start_step >= config.zeta_horizon:
         raise InputError(
             f"ζ rises from --rl_start_step to step {config.zeta_horizon:.0f} (1 / --eta, or else"
-            " --max_iter), which must be later."
+            " --max_iter), so --rl_start_step must be before that step. Lower it."
         )
 
 
@@ -361,8 +361,8 @@ def _check_resume(plan: TrainingPlan) -> None:
     if job.data.data_path and is_known and not run.was_trained_on(plan.datasets[0]):
         raise InputError(
             f"The run {run.path} is finished, and was trained on other pairs than"
-            f" --data_path={job.data.data_path} has. {plan.how_to_go_on()} to go on with these, or"
-            " change --exp_name to start a new run."
+            f" --data_path={job.data.data_path} has. {plan.how_to_go_on()} to continue with these,"
+            " or change --exp_name to start a new run."
         )
 
 

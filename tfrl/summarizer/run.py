@@ -1,4 +1,4 @@
-"""A summarizer's run folder. docs/data.md lists its files."""
+"""A summarizer's run folder. docs/reference/data.md lists its files."""
 
 import contextlib
 import dataclasses

@@ -77,7 +77,9 @@ def train(
             cluster.barrier()
             if result := plan.finished:
                 remedy = plan.how_to_go_on()
-                _log.info("The run is finished, at step %d. %s to go on.", result.step, remedy)
+                _log.info(
+                    "The run is finished, at step %d. %s to train further.", result.step, remedy
+                )
             else:
                 assert model
                 result = _fit(plan, model, cluster, stop, eval_job, callbacks)

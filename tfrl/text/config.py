@@ -16,7 +16,8 @@ class CorpusOptions(Settings):
     abstract_field: str = setting("", "The column of the summaries. By default it is detected.")
     abstract_lists: str = setting(
         "auto",
-        "What a list in the column of summaries holds; auto decides by the column's name.",
+        "Whether a list in the summaries' column holds one summary's sentences or alternative"
+        " summaries. auto decides by the column's name.",
         choices=("auto", "sentences", "alternatives"),
     )
 
@@ -47,10 +48,14 @@ class PrepareConfig(Settings):
     url_lists: str = setting("", "The folder of URL lists that assign .story files to splits.")
     group_field: str = setting("", "Rows with the same value in this column stay in one split.")
     valid_fraction: float = setting(
-        0.05, "The share held out for validation, if the input has no such split.", at_least=0
+        0.05,
+        "The fraction of rows held out for validation, if the input has no such split.",
+        at_least=0,
     )
     test_fraction: float = setting(
-        0.05, "The share held out for testing, if the input has no such split.", at_least=0
+        0.05,
+        "The fraction of rows held out for testing, if the input has no such split.",
+        at_least=0,
     )
     seed: int = seed_setting()
 

@@ -271,8 +271,9 @@ def _group_by_split(sources: list[Source], pattern: str) -> dict[str, list[Sourc
         )
     if unmarked := [source for source in sources if not source.split]:
         raise InputError(
-            f"{_format_files(unmarked)}: no split, beside stories that URL lists divide."
-            " Move it away, or put `train`, `valid` or `test` in its name."
+            f"{_format_files(unmarked)}: the name gives no split, and the other files are stories"
+            " that URL lists assign to splits. Move it away, or put `train`, `valid` or `test` in"
+            " its name."
         )
     return {split: group for split, group in grouped.items() if group}
 

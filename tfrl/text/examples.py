@@ -235,7 +235,7 @@ def _log_columns(path: Path, columns: Columns, has_lists: bool) -> None:
         _log.info("%s: reading %s.", path, read)
     if has_lists:
         kind = "alternative summaries" if columns.has_alternatives else "one summary's sentences"
-        _log.info("%s: a list is read as %s. --abstract_lists changes that.", path, kind)
+        _log.info("%s: lists are read as %s. --abstract_lists changes that.", path, kind)
 
 
 def _to_example(row: Row, columns: Columns, default_id: str) -> Example:

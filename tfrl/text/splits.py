@@ -216,7 +216,11 @@ def _check_training_names(splits: Mapping[Path, str]) -> None:
             if split_of(name) in ("", "train") or "train" in _words(name):
                 continue
             if _is_story_title(name):
-                _log.warning("%s is taken for a title, and not for held-out data.", file)
+                _log.warning(
+                    "%s is read as ordinary data, because its name looks like a title and not"
+                    " like a split.",
+                    file,
+                )
             elif not splits[file] or _is_plain(name):
                 raise InputError(
                     f"{file}: cannot tell whether {name!r} means the {split_of(name)} split. Name"

@@ -150,4 +150,6 @@ def _parse_vector(
     try:
         return " ".join(fields[:-width]), np.asarray_chkfinite(fields[-width:], np.float32)
     except ValueError as error:
-        raise InputError(f"{place}: not a word and finite numbers ({error}). Mend it.") from None
+        raise InputError(
+            f"{place}: not a word and finite numbers ({error}). Fix that line."
+        ) from None

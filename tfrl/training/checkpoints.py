@@ -207,6 +207,6 @@ class CheckpointManager:
                         " start afresh."
                     ) from None
                 _log.warning(
-                    "%s. It is damaged, so %s stands in.", error, self.path(following).name
+                    "%s. It is damaged, so %s is used instead.", error, self.path(following).name
                 )
         return None

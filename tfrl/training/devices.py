@@ -34,11 +34,13 @@ class Placement(Settings):
     gpu_num: int = gpu_setting()
     strategy: str = setting(
         "none",
-        "Share each batch among this machine's visible GPUs, or those of TF_CONFIG's workers.",
+        "How to divide each batch. mirrored uses this machine's GPUs, and multi_worker uses the"
+        " workers in TF_CONFIG.",
         choices=("none", "mirrored", "multi_worker"),
     )
     insecure: bool = setting(
-        False, "Allow --strategy=multi_worker, whose port runs the code of anyone who reaches it."
+        False,
+        "Allow --strategy=multi_worker. Anyone who can reach a worker's port can run code in it.",
     )
     cpu_devices: int = setting(
         1, "Split the CPU into this many devices, to try --strategy without GPUs.", at_least=1

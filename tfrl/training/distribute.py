@@ -136,7 +136,9 @@ def join(placement: Placement) -> Cluster:
             raise already_started("--strategy=multi_worker") from None
         except tf.errors.OpError as error:
             cause = error.message.partition("\n")[0]
-            raise Error(f"The workers could not meet: {cause}. Check TF_CONFIG.") from None
+            raise Error(
+                f"The workers could not connect to each other: {cause}. Check TF_CONFIG."
+            ) from None
     if cluster.replicas > 1:
         _log.info("Each batch is shared among %d devices.", cluster.replicas)
     else:

@@ -146,7 +146,9 @@ def kept_alive(
             keeps_dying = len(deaths) == _MOST_DEATHS and deaths[-1] - deaths[0] < _HOUR
             if leaving.is_set() or process.returncode >= 0 or keeps_dying:
                 break
-            _log.warning("%s died of signal %d, and is started again.", name, -process.returncode)
+            _log.warning(
+                "%s was killed by signal %d, and is being restarted.", name, -process.returncode
+            )
         return process.returncode
 
     with concurrent.futures.ThreadPoolExecutor(1, name) as thread:
@@ -183,7 +185,12 @@ _STOPS = signal.SIGINT, signal.SIGHUP
 
 
 def processes_setting() -> Any:
-    return setting(0, "Worker processes; 0 is one per core, and 1 needs none.", at_least=0)
+    return setting(
+        0,
+        "The number of worker processes. 0 starts one per core, and 1 does the work in the main"
+        " process.",
+        at_least=0,
+    )
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ class RunLocation(Settings):
     TITLE = "Run"
 
     log_root: str = setting("runs", "The folder that holds runs.")
-    exp_name: str = setting("default", "This run's folder within it.")
+    exp_name: str = setting("default", "The name of this run's folder, inside --log_root.")
 
     @property
     def path(self) -> Path:
@@ -170,7 +170,7 @@ class RunDir:
             changes = "; ".join(f"--{name}={x}, not {asked[name]}" for name, x in changed.items())
             raise InputError(
                 f"The run {self.path} is finished, and was trained with {changes}. {remedy} to"
-                " go on with the change, or change --exp_name to start a new run."
+                " continue with the change, or change --exp_name to start a new run."
             )
 
     def save_config(self, config: Settings, max_steps: int) -> None:

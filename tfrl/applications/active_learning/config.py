@@ -19,7 +19,11 @@ class EpisodeConfig(Settings):
     TITLE = "Episodes"
     ON_RESUME = "fixed"
 
-    budget: int = setting(20, "What an episode may spend, initial labels included.", at_least=2)
+    budget: int = setting(
+        20,
+        "How many sequences or tokens an episode may label, including the initial ones.",
+        at_least=2,
+    )
     cost: str = setting("sequences", "What the budget counts.", choices=("sequences", "tokens"))
     init: int = setting(5, "How many random sequences are labelled first.", at_least=1)
 
@@ -37,8 +41,15 @@ class ModelConfig(Settings):
     emb_dim: int = setting(32, "Width of the word embeddings.", at_least=1)
     max_length: int = setting(48, "The network reads this many tokens of a sequence.", at_least=1)
     use_budget: bool = setting(True, "Show the network what fraction of the budget is left.")
-    use_length: bool = setting(True, "Show it a candidate's length and its count of new words.")
-    branch_weight: float = setting(0.02, "Scale of the branches beside those counts.", above=0)
+    use_length: bool = setting(
+        True, "Show the network a candidate's length, and its number of new words."
+    )
+    branch_weight: float = setting(
+        0.02,
+        "The scale of the network's other inputs, relative to the budget, length and new-word"
+        " counts.",
+        above=0,
+    )
 
 
 class TrainingConfig(Settings):
@@ -52,10 +63,15 @@ class TrainingConfig(Settings):
         choices=("asynchronous", "per_horizon", "rehearsal"),
         on_resume="fixed",
     )
-    episode_train: int = setting(60, "Train up to this episode. Rehearsal has one.", at_least=1)
+    episode_train: int = setting(
+        60, "Train up to this episode. --scheme=rehearsal always has one episode.", at_least=1
+    )
     workers: int = setting(5, "Asynchronous workers, each with its own episodes.", at_least=1)
     practice_episodes: int = setting(
-        20, "Rehearsal's practice episodes per query. Ten labels add half as many.", at_least=1
+        20,
+        "Rehearsal's practice episodes per query. Every ten labelled sequences raise the"
+        " number by half this value.",
+        at_least=1,
     )
     explore: float = setting(
         0.3, "Probability of querying the least confident sequence.", at_least=0, at_most=1
@@ -79,7 +95,9 @@ class ActiveLearningConfig(Settings):
     """Everything that a run of active learning stores."""
 
     data_path: str = setting("", "Labelled columns: a file, a glob or a folder.", on_resume="free")
-    target_path: str = setting("", "Unlabelled sequences for --reweight; else the deployment pool.")
+    target_path: str = setting(
+        "", "The unlabelled sequences that --reweight favors. The default is the deployment pool."
+    )
     pool_format: str = setting(
         "columns",
         "Whether unlabelled files have a token or a sequence per line.",
@@ -90,7 +108,10 @@ class ActiveLearningConfig(Settings):
     )
     files: FileOptions = FileOptions()
     share_size: int = setting(
-        400, "Sequences for training, and as many for deployment.", at_least=8, on_resume="fixed"
+        400,
+        "The number of sequences for training. Deployment gets the same number.",
+        at_least=8,
+        on_resume="fixed",
     )
     episode: EpisodeConfig = EpisodeConfig()
     model: ModelConfig = ModelConfig()
@@ -104,7 +125,10 @@ class ActiveLearningConfig(Settings):
         if not self.data_path:
             raise InputError("--data_path is required.")
         if episode.budget <= episode.init:
-            raise InputError(f"--init={episode.init} spends all of --budget. Raise the budget.")
+            raise InputError(
+                f"--init={episode.init} uses the whole --budget, so no query is left. Raise"
+                " --budget."
+            )
         if episode.cost == "tokens" and scheme != "asynchronous":
             raise InputError(f"--scheme={scheme} counts queries, so it needs --cost=sequences.")
         if scheme == "rehearsal" and episode.budget < episode.init + 3:

@@ -68,7 +68,7 @@ def read_columns(path: Path, encoding: str, is_labelled: bool) -> list[Sentence]
         if row and len(row) != usual:
             other = "" if is_labelled else ", or give --pool_format=lines for a sequence per line"
             raise InputError(
-                f"{path}, line {number}: {len(row)} columns, where most lines have {usual}. Mend or"
+                f"{path}, line {number}: {len(row)} columns, where most lines have {usual}. Fix or"
                 f" remove it{other}."
             )
     blocks = (block for has_tokens, block in itertools.groupby(rows, bool) if has_tokens)

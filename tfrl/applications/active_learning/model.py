@@ -260,7 +260,9 @@ class QFunction:
         """Returns the weights in a best checkpoint, one copy for each horizon."""
         arrays = [best.arrays.get(name, np.zeros(0)) for name in QWeights._fields]
         if [x.shape[1:] for x in arrays] != [tuple(x.shape) for x in self.initial_weights]:
-            raise InputError(f"The checkpoint of step {best.step} is of another network or vocab.")
+            raise InputError(
+                f"The checkpoint of step {best.step} belongs to another network or vocabulary."
+            )
         return [QWeights(*map(tf.constant, parts)) for parts in zip(*arrays, strict=True)]
 
     def values(self, weights: QWeights, actions: CandidateFeatures, state: StateFeatures) -> Floats:

@@ -117,7 +117,10 @@ def _reweighter(
     texts = {data.normalized_text(sentences[index]) for index in shares.train}
     method = config.training.reweight
     if method == "frequency" and texts.isdisjoint(map(data.normalized_text, target)):
-        raise InputError("No training sequence is also a target one. Give --reweight=ngrams.")
+        raise InputError(
+            "No training sequence occurs in the target set, so --reweight=frequency cannot work."
+            " Give --reweight=ngrams."
+        )
     return data.make_reweighter(method, target)
 
 

@@ -180,7 +180,8 @@ def load_task(spec: TaskSpec, max_steps: int, env_module: str) -> EvolutionTask:
         raise InputError(f"{spec.env} has no discrete actions, which a program needs. Wrap it.")
     if not isinstance(observations, gymnasium.spaces.Box):
         raise InputError(
-            f"{spec.env} observes no Box. Register it with gymnasium.wrappers.FlattenObservation."
+            f"{spec.env} has observations that are not a Box. Register it with"
+            " gymnasium.wrappers.FlattenObservation."
         )
     inputs = math.prod(observations.shape)
     return EvolutionTask(*spec, inputs, int(actions.n), max_steps, env_module)
@@ -265,7 +266,10 @@ def _play_episode(env: gymnasium.Env[Any, Any], task: EvolutionTask, act: _Actio
 def _make_env(env: str, env_module: str, render: bool) -> gymnasium.Env[Any, Any]:
     """Returns this process's one copy of an environment. An Atari game is observed by its RAM."""
     if ":" in env:
-        raise InputError(f"{env}: a file may not run code. Name that module with --env_module.")
+        raise InputError(
+            f"{env}: a benchmark file is not allowed to import modules. Give the module as"
+            " --env_module."
+        )
     options: dict[str, Any] = {"render_mode": "human"} if render else {}
     try:
         if env_module:

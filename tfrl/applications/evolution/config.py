@@ -35,9 +35,14 @@ class EvolutionConfig(Settings):
     )
     files: FileOptions = FileOptions()
     instances: str = setting("", "Use only these instances of the benchmark, separated by commas.")
-    repeats: int = setting(3, "Use seeds 1 to this, if the benchmark lists none.", at_least=1)
+    repeats: int = setting(
+        3, "If the benchmark lists no seeds, use the seeds from 1 to this number.", at_least=1
+    )
     h_main: int = setting(
-        10, "The head length of a task that gives none.", at_least=1, at_most=MAX_HEAD
+        10,
+        "The default head length, which is the maximum number of function calls in a formula.",
+        at_least=1,
+        at_most=MAX_HEAD,
     )
     max_steps: int = setting(18_000, "Truncate an episode after this many steps.", at_least=1)
     search: SearchConfig = SearchConfig()

@@ -63,7 +63,9 @@ class TrainingConfig(Settings):
     minibatch: int = setting(256, "Steps per PPO update.", at_least=1)
     entropy_weight: float = setting(0.01, "Weight of the policy's entropy bonus.", at_least=0)
     critic_l2: float = setting(0.001, "Weight of the critic's L2 penalty.", at_least=0)
-    step_cost: float = setting(0.01, "Penalty for each step but a valid stop.", at_least=0)
+    step_cost: float = setting(
+        0.01, "The penalty for every step, except for stopping with one token left.", at_least=0
+    )
     valid_every: int = setting(20_480, "Validate and save after this many episodes.", at_least=1)
 
 

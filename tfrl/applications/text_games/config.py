@@ -20,10 +20,20 @@ class GenerationConfig(Settings):
     ON_RESUME = "fixed"
 
     train_games: int = setting(40, "How many games to generate for training.", at_least=1)
-    valid_games: int = setting(10, "How many for validation. They have other foods.", at_least=1)
-    test_games: int = setting(20, "How many for the test. They have yet other foods.", at_least=1)
+    valid_games: int = setting(
+        10,
+        "How many games to generate for validation. Their foods differ from the training games'.",
+        at_least=1,
+    )
+    test_games: int = setting(
+        20,
+        "How many games to generate for the test. Their foods differ from both other splits'.",
+        at_least=1,
+    )
     rooms: int = setting(1, "The number of rooms in a generated game: 1, 6, 9 or 12.")
-    ingredients: int = setting(2, "Recipes have 1 to this many of them.", at_least=1, at_most=5)
+    ingredients: int = setting(
+        2, "The maximum number of ingredients in a game's recipe.", at_least=1, at_most=5
+    )
 
     def validate(self) -> None:
         if self.rooms not in (1, 6, 9, 12):

@@ -86,7 +86,8 @@ class PointerGenerator(keras.Model):
     def make_layer(self, name: str, default: keras.Layer) -> keras.Layer:
         """Returns the layer to use under this name. Override it to replace one.
 
-        `default` is not built yet. docs/models.md lists the names, and what may replace each.
+        `default` is not built yet. docs/how-to/keras_models.md lists the names, and what may
+        replace each.
         """
         return default
 
@@ -169,8 +170,8 @@ class PointerGenerator(keras.Model):
             if not is_plain:
                 raise ValueError(
                     f"The layer {name!r} is never called: the model reads its weights. Only their"
-                    " initializers, regularizers and constraints can change. docs/models.md lists"
-                    " the layers that can be replaced freely."
+                    " initializers, regularizers and constraints can change."
+                    " docs/how-to/keras_models.md lists the layers that you can replace freely."
                 )
 
     def call(self, batch: Batch, training: bool = False) -> tf.Tensor:
