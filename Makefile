@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: quickstart test test-long lint protos check-protos docs check-docs
+.PHONY: quickstart test test-long lint protos check-protos docs check-docs site
 
 quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
@@ -17,7 +17,7 @@ test: $(READY)
 test-long: $(READY)
 	$(BIN)/pytest -m long $(ARGS)
 
-lint: $(READY) check-protos check-docs
+lint: $(READY) check-protos check-docs site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -38,10 +38,13 @@ check-protos: $(READY)
 	diff -r -x __init__.py -x __pycache__ "$$fresh/tfrl/protos" tfrl/protos
 
 docs: $(READY)
-	$(BIN)/python docs/write_flags.py > docs/flags.md
+	$(BIN)/python docs/write_flags.py > docs/reference/flags.md
 
 check-docs: $(READY)
-	$(BIN)/python docs/write_flags.py | diff docs/flags.md - || { echo 'Run `make docs`.'; exit 1; }
+	$(BIN)/python docs/write_flags.py | diff docs/reference/flags.md - || { echo 'Run `make docs`.'; exit 1; }
+
+site: $(READY)
+	$(BIN)/mkdocs build
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -40,9 +40,9 @@ def main() -> None:
     generator = np.random.default_rng(0)
     rows = []
     with contextlib.closing(ReadOnlyCritic(run.path, schema, CriticAddress())) as critic:
-        for page in DataLoader(run.tokenizer, tokens, config.decoding.lengths).in_order():
-            noise = generator.random(page.tensors.target.shape, np.float32)
-            episodes = Episodes(*(x.numpy()[: page.size] for x in sample(page.tensors, noise)))
+        for batch in DataLoader(run.tokenizer, tokens, config.decoding.lengths).in_order():
+            noise = generator.random(batch.tensors.target.shape, np.float32)
+            episodes = Episodes(*(x.numpy()[: batch.size] for x in sample(batch.tensors, noise)))
             real = np.arange(noise.shape[1]) < episodes.lengths[:, None]
             columns = [np.cumsum((episodes.rewards * real)[:, ::-1], 1)[:, ::-1]]
             for asked in (episodes, episodes._replace(candidate_rewards=None)):

@@ -113,7 +113,7 @@ def baseline_step(folder: Path, steps: int) -> float:
     from tfrl.training.optimize import apply_gradients
 
     config, model, texts = opened(folder, 512)
-    stock, pages = Stock(model), texts.shuffled(config.training)
+    stock, batches = Stock(model), texts.shuffled(config.training)
     optimizer = make_optimizer(config.optimization, stock)
 
     @tf.function(autograph=False)
@@ -131,11 +131,11 @@ def baseline_step(folder: Path, steps: int) -> float:
         losses = reference_losses(model, memory, target, *model.decode(memory, [target]))
         return tf.reduce_mean(losses.likelihood + losses.coverage)
 
-    np.testing.assert_allclose(step(pages(0).tensors), our_loss(pages(0).tensors), rtol=1e-4)
+    np.testing.assert_allclose(step(batches(0).tensors), our_loss(batches(0).tensors), rtol=1e-4)
     times = []
     for number in range(steps):
         start = time.perf_counter()
-        step(pages(number).tensors).numpy()
+        step(batches(number).tensors).numpy()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

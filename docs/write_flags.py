@@ -10,14 +10,18 @@ _INTRODUCTION = """# Commands and flags
 
 <!-- `make docs` writes this page from the code. -->
 
-`tfrl COMMAND --help` prints a command's common flags, and `--helpfull` prints all of them. A switch
-is given as `--name`, `--noname` or `--name=True`. A flag that means the same in several
-commands is described at the first. Every command takes `--json`, which ends its output with one
-JSON object. Logs and progress go to stderr. The exit status is 0 when done, 2 for bad input or
-usage, and 1 for any other failure, an interruption included. Set `TF_CPP_MIN_LOG_LEVEL=0` to see
-TensorFlow's own messages.
+`tfrl COMMAND --help` prints a command's common flags, and `--helpfull` prints all of them. Turn a
+Boolean flag on with `--name` or `--name=True`, and off with `--noname`. On this page, a flag that
+several commands share is described once, under the first of them. The [glossary](glossary.md)
+defines the terms.
 
-| Command | Job |
+Every command takes `--json`, which makes the last line of its output a JSON object. Logs and
+progress go to stderr. Set `TF_CPP_MIN_LOG_LEVEL=0` to see TensorFlow's own messages too.
+
+The exit status is 0 for success, 2 for bad input or usage, and 1 for any other failure or an
+interruption.
+
+| Command | Purpose |
 |---|---|"""
 
 

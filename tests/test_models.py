@@ -49,7 +49,7 @@ def replacing(wanted, make):
 
 
 def test_the_guides_code_runs(finished_run, tmp_path, monkeypatch, inputs):
-    guide = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    guide = (Path(__file__).parents[1] / "docs/how-to/keras_models.md").read_text()
     assert all(f"| `{name}` |" in guide for name in models.__all__)
     monkeypatch.chdir(tmp_path)
     Path("runs").symlink_to(finished_run[0].parent)

@@ -10,7 +10,7 @@ import tfrl as package
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import serving, toy_pairs, write_jsonl
 
-PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_the_docs_examples_print_what_they_say(tfrl, tmp_path, monkeypatch, capsys, eager):
@@ -19,7 +19,10 @@ def test_the_docs_examples_print_what_they_say(tfrl, tmp_path, monkeypatch, caps
     graph = [("alice" if head == "person0" else head, *rest) for head, *rest in planted()]
     flags = {"datadir": write(tmp_path / "people.tsv", graph), "relations": "lives in", **QUICK}
     assert tfrl("neural-lp", exp_name="people", **flags).status == 0
-    examples, names = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text()), {}
+    pages = "".join(
+        (DOCS / name).read_text() for name in ("reference/python.md", "how-to/summarize.md")
+    )
+    examples, names = re.findall(r"(?s)```python\n(.*?)```", pages), {}
     assert len(examples) == 4
     with serving(tmp_path) as (_, address):
         for example in examples:
