@@ -1,7 +1,6 @@
 """Writes the compiled steps as StableHLO, which JAX can time on a GPU without TensorFlow."""
 
 import argparse
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     yield update(model)
     yield update(networks.build_model(config.model, model.vocab_size, "bfloat16"))
     schema, steps = critic_features.schema(model, config), batch.target.astype(np.float32)
-    yield compiled(functools.partial(act, model, schema, 1)), batch, steps
+    yield compiled(lambda batch, noise: act(model, schema, 1, batch, noise)), batch, steps
     offered = np.zeros((rows, target, schema.candidates), np.int32)
     seen = Experience(batch.target[:, None], offered, batch.target, np.float32(offered), steps)
     yield update(model, seen)

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tfrl.agents.networks import ActorCriticNetwork, DQNNetwork
 
 import tfrl
 import tfrl_server
 from tests.critic import toy
+from tfrl.agents.agent import ActorCriticNetwork, DQNNetwork
 from tfrl.applications.active_learning import model as active_learning
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.recursive_learner import model as recursive_learner

@@ -32,11 +32,11 @@ def test_a_time_limit_bootstraps_a_termination_does_not_and_both_cut(discount, v
 
 
 def test_both_equal_the_papers_sums_over_random_episodes():
-    rng = np.rng.default_rng(0)
+    rng = np.random.default_rng(0)
     r, v, after, log_ratios = rng.normal(size=(4, 6, 9)).astype(np.float32)
-    ends = rng.rng((6, 9)) < 0.3
+    ends = rng.random((6, 9)) < 0.3
     after[:, :-1] = np.where(ends[:, :-1], after[:, :-1], v[:, 1:])
-    d = np.where(ends & (rng.rng((6, 9)) < 0.5), 0, 0.9).astype(np.float32)
+    d = np.where(ends & (rng.random((6, 9)) < 0.5), 0, 0.9).astype(np.float32)
     delta, (rho, c) = r + d * after - v, (np.minimum(np.exp(log_ratios), x) for x in (1.5, 0.7))
     gae, vs = np.zeros((6, 9)), v.astype(float)
     for b, s in np.ndindex(6, 9):

@@ -194,6 +194,7 @@ class RuleRun(RunDir):
         `digest` stands for.
         """
         if last_epoch:
+            _log.info("Resuming after epoch %d.", last_epoch.step)
             self._resume_point = dataclasses.replace(last_epoch, step=self.history.step)
         try:
             part = self.unfinished.latest()

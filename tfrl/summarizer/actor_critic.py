@@ -4,7 +4,6 @@
 is the batch, N the samples of each article, T a summary's steps, and K the candidates of a step.
 """
 
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -148,7 +147,7 @@ class Actor:
         self._reward, self._samples = reward, config.objective.k
         schema = critic_features.schema(model, config)
         self._act = compiler(
-            functools.partial(act, model, schema, self._samples, match_ids=match_ids)
+            lambda batch, noise: act(model, schema, self._samples, batch, noise, match_ids)
         )
 
     def sample(self, batch: TextBatch, key: Key) -> Samples:
