@@ -53,12 +53,12 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         ("Summary", stats.abstract_tokens, stats.abstracts_cut, "max_dec_steps"),
     ):
         print(
-            f"{kind} tokens: median {tokens['p50']}, 90% from {tokens['p5']} to {tokens['p95']}."
-            f" --{flag}={getattr(lengths, flag)} truncates {truncated:.0%} of them."
+            f"{kind} length: the median is {tokens['p50']} tokens, and 90% have {tokens['p5']} to"
+            f" {tokens['p95']}. --{flag}={getattr(lengths, flag)} would truncate {truncated:.0%}."
         )
     print(
         f"Vocabulary: {stats.vocabulary:,} words. With --vocab_size={options.vocab_size},"
-        f" {stats.oov_rate:.1%} of tokens are out of it, and can only be copied."
+        f" {stats.oov_rate:.1%} of tokens would be unknown, and could only be copied."
     )
     print(f"Lead ({stats.lead['rule']}) scores ROUGE-L {stats.lead['rougeL']:.1f}.")
     return dataclasses.asdict(stats) | {"output_dir": options.output_dir}

@@ -1,0 +1,82 @@
+"""The tutorial's commands run, and the critic's worked example has the right numbers."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfrl.rl.losses import all_action_loss
+from tfrl.summarizer.rewards import progress
+from tfrl.text.vocabulary import STOP
+
+DOCS = Path(__file__).parents[1] / "docs"
+SHORT_TRAINING = {"max_iter": 4, "hidden_dim": 8, "beam_size": 1, "eval_examples": 8}
+
+
+def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
+    """It skips the installation, reads only one package, and trains a tiny model briefly."""
+    monkeypatch.chdir(tmp_path)
+    page = (DOCS / "tutorials" / "first_summarizer.md").read_text()
+    for name, code in re.findall(r"(?s)Save this[^`]* as `(.*?)`.*?```python\n(.*?)```", page):
+        Path(name).write_text(re.sub(r'\["keras", .*\]', '["nltk"]', code))
+    _, *commands = re.findall(r"(?s)```sh\n(.*?)```", page)
+
+    outputs = {}
+    for command in commands:
+        *echo, (program, name, *flags) = map(shlex.split, command.replace("\\\n", "").split("|"))
+        if name == "make_csv.py":
+            subprocess.run([sys.executable, name], check=True)
+        elif program == "python":
+            exec(Path(name).read_text(), {})
+            outputs[name] = capsys.readouterr().out
+        else:
+            shortening = SHORT_TRAINING if name == "train" else {}
+            outcome = tfrl(name, *flags, stdin=echo[0][1] if echo else "", **shortening)
+            assert outcome.status == 0, outcome.err
+            outputs[name] = outcome.out
+
+    for name, shown in [
+        ("prepare", "would truncate"),
+        ("train", "s per step"),
+        ("decode", "ROUGE-L"),
+    ]:
+        assert shown in page and shown in outputs[name]
+    assert Path("runs/first/report.html").exists()
+    first, _ = outputs["call_model.py"].splitlines()
+    assert first and outputs["summarize"].splitlines()[0] == first
+
+
+def lcs_score(summary):
+    ids = {word: STOP + 1 + n for n, word in enumerate(["png", "image", "library", "for", "small"])}
+    reference = tf.constant([[ids["png"], ids["image"], ids["library"], STOP]])
+    words = tf.constant([[ids[word] for word in summary.split()]])
+    _, after = progress(reference, words, words[..., None])
+    return float(after.score[0, -1, 0])
+
+
+def test_the_critics_worked_example():
+    page = (DOCS / "explanation" / "critic.md").read_text().replace("−", "-")
+    number = r" (-?\d\.\d+) \|"
+    steps = re.findall(rf"(?m)^\| ([a-z ]+) \| \d \|{number}{number}$", page)
+    scores = [lcs_score(prefix) for prefix, _, _ in steps]
+    assert len(steps) == 3
+    shown = np.array([step[1:] for step in steps], float)
+    np.testing.assert_allclose(shown.T, [scores, np.diff(scores, prepend=0)], atol=0.005)
+
+    choices = re.findall(rf"(?m)^\| (\w+) \|{number}{number} ([a-z ]+) \|{number}$", page)
+    for word, _, reward, summary, q in choices:
+        expected = [lcs_score(word), lcs_score(summary)]
+        assert [float(reward), float(q)] == pytest.approx(expected, abs=0.005)
+    policy, q = (tf.constant([[[float(row[i]) for row in choices]]]) for i in (1, 4))
+    assert f"mean Q-value is {float(tf.reduce_sum(policy * q)):.2f}" in " ".join(page.split())
+    logits = tf.math.log(policy)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        loss = all_action_loss(logits, q, tf.constant([[0]]), q[..., 0])
+    is_favored = tape.gradient(loss, logits)[0, 0].numpy() < 0
+    assert [row[0] for row in np.array(choices)[is_favored]] == ["png", "small"]
