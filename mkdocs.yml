@@ -35,6 +35,11 @@ plugins:
             separate_signature: true
             show_signature_annotations: true
             docstring_options: {warnings: false}
+            # These methods are how tfrl's own trainer calls the models. They are not public.
+            filters:
+              - "!^_"
+              - "!^(attention|auxiliary_losses|build|decode.*|embed|encode|initial_state)$"
+              - "!^(log_probs|match_ids|p_gen|present|probs|without_copying)$"
 
 nav:
   - Home: index.md
