@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tfrl.critic.types import Episodes, Feature, Schema
     from tfrl.errors import Error, InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # The module of each public name. It is imported at its first use, since every command's start
 # passes through here.

@@ -2,9 +2,8 @@
 
   tfrl compare --runs='MLE:runs/mle_*' --runs='Actor-critic:runs/tuned_*'
 
-A glob names runs or `decode`'s output folders. A run stands for its best checkpoint's summaries
-of its own --split, with its own decoding settings, and is decoded if need be. Differences are from
-the first group."""
+Each glob matches runs, or folders that `decode` wrote. For a run, the command scores the best
+checkpoint, with the run's own data and decoding settings. Each group is compared with the first."""
 
 import glob
 import logging

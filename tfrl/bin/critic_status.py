@@ -1,7 +1,7 @@
 """Show a critic server's health, id, updates, loss, replay size and lag.
 
-It asks --critic_address, else the server of LOG_ROOT/EXP_NAME. The exit status is 1 if the server
-is absent, has a different critic from --critic_id, or has a learner thread that keeps crashing."""
+It asks the server at --critic_address, or by default the server of LOG_ROOT/EXP_NAME. The exit
+status is 1 if the server is absent, has a different critic from --critic_id, or keeps crashing."""
 
 from typing import Any
 

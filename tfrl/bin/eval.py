@@ -1,7 +1,7 @@
 """Score each of a run's checkpoints on validation data as it appears, and keep the best three.
 
-It exits when training has ended, and goes on where it was when started again. Given other data
-or lengths than chose the best checkpoints, it only prints scores, unless --rerank is given."""
+It exits when training has ended, and the same command resumes it. If the best checkpoints were
+chosen with other data or lengths, it only prints scores. Add --rerank to choose them again."""
 
 import contextlib
 from typing import Any

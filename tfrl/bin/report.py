@@ -1,6 +1,6 @@
 """Show any run as one HTML page that needs nothing else.
 
-A summarizer's page scores what `decode` wrote for the split, and runs it first if need be."""
+A summarizer's page shows the summaries from `decode`. If there are none yet, it runs `decode`."""
 
 from pathlib import Path
 from typing import Any

@@ -44,7 +44,10 @@ class OutputFlags(Settings):
 
     no_preds: bool = setting(False, "Write no test_predictions.txt.")
     max_preds: int = setting(
-        5000, "The maximum number of wrong entities on a line of test_predictions.txt.", at_least=1
+        5000,
+        "The most higher-ranked entities, and the most tied ones, that a line of"
+        " test_predictions.txt lists.",
+        at_least=1,
     )
     get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")
     get_vocab_embed: bool = setting(False, "Write vocab_embed.pckl.")

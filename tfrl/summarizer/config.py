@@ -296,7 +296,9 @@ class ObjectiveConfig(Settings):
 
     TITLE = "Reinforcement learning"
 
-    rl_training: bool = setting(False, "Train by policy gradient: self-critic, or --ac_training.")
+    rl_training: bool = setting(
+        False, "Train by self-critic. --ac_training overrides this flag, and does not need it."
+    )
     k: int = setting(
         1,
         "The number of summaries that RL samples per article. It is also the number of words that"

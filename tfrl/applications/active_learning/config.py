@@ -69,8 +69,8 @@ class TrainingConfig(Settings):
     workers: int = setting(5, "Asynchronous workers, each with its own episodes.", at_least=1)
     practice_episodes: int = setting(
         20,
-        "Rehearsal's practice episodes per query. Every ten labelled sequences raise the"
-        " number by half this value.",
+        "Rehearsal's practice episodes per query. It plays 50% more for every ten sequences that"
+        " are labelled.",
         at_least=1,
     )
     explore: float = setting(
