@@ -1,7 +1,7 @@
 """Learn which sequences are worth labelling for a CRF tagger, or pick them from your own pool.
 
-Training needs labelled columns, as in CoNLL files. It ends by spending the budget on another pool,
-beside three baselines. Started again, a run resumes."""
+Training needs labelled columns, as in CoNLL files. At the end, the learned policy is compared with
+three baselines on unseen sequences. The same command resumes a run."""
 
 from pathlib import Path
 from typing import Any

@@ -17,7 +17,7 @@ from tfrl.training.run_dir import RunDir, RunKind
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_RECIPE = "the one named like --env, else the defaults below"
+DEFAULT_RECIPE = "the recipe for --env, if there is one"
 _EVAL_FLAGS = ("env", "max_episode_steps", "seed")
 
 

@@ -1,7 +1,7 @@
 """Show the likeliest next words of a summary, each with the critic's Q-value.
 
 Q is the reward (by default LCS F1, from 0 to 1) that the summary is expected to gain from that word
-on. Without --reference, it is an average over the references that the article could have."""
+on. Without --reference, the critic estimates Q without knowing the reference summary."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
 """Serve Q-values over gRPC while a background thread trains the Double DQN critic.
 
 It keeps its networks, its replay and a journal of new episodes in LOG_ROOT/EXP_NAME/dqn, and writes
-its address to the file `address` there. Started again, also after a kill, it has every episode that
-it acknowledged, and keeps its settings where none is given."""
+its address to the file `address` there. After a restart or a kill, it still has every episode that
+it acknowledged. It also keeps its stored settings, except for the flags that you give."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """Evolve programs for several tasks in one population, show them as formulas, or replay them.
 
-Each instance is also searched task by task and at random, with as many episodes. Started again, a
-run resumes."""
+Two baselines get the same number of episodes: evolving each task alone, and random search. The same
+command resumes a run."""
 
 import dataclasses
 import statistics

@@ -1,7 +1,8 @@
 """Train a word-level GRU language model on plain text, score sentences with it, or generate some.
 
-Training builds a vocabulary and holds out the last lines, unless those are given. Started again, a
-run resumes and keeps its settings. Scoring reads --data_path, or else standard input."""
+Training builds a vocabulary, unless you give --vocab_path. If there is no test file, it tests on
+the last lines of the text. The same command resumes a run. Scoring reads --data_path, or else
+standard input."""
 
 import logging
 from typing import Any

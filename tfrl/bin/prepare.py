@@ -1,8 +1,8 @@
 """Turn a corpus into a dataset folder, and describe it.
 
 It reads CSV, TSV, Excel, JSON, JSON Lines, Parquet, TFRecord, the originals' .bin and .story files,
-and pairs of files like train.src and train.tgt, gzipped or not. The lengths and --vocab_size change
-only the description: the dataset keeps everything."""
+and pairs of files like train.src and train.tgt, gzipped or not. --max_enc_steps, --max_dec_steps
+and --vocab_size affect only the printed statistics. The dataset always keeps the full texts."""
 
 import dataclasses
 from pathlib import Path

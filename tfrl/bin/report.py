@@ -1,6 +1,6 @@
 """Show any run as one HTML page that needs nothing else.
 
-A summarizer's page shows the summaries from `decode`. If there are none yet, it runs `decode`."""
+For a summarizer, it first runs `decode` with the run's own settings, unless that has been done."""
 
 from pathlib import Path
 from typing import Any

@@ -1,12 +1,14 @@
 """Train a pointer-generator summarizer. Ctrl-C saves, and the same command resumes.
 
 With no --config, a new run sizes its lengths, vocabulary and steps to the corpus, runs the eval
-job, stops early and keeps the best checkpoint. It prints the flags that it chose, and given flags
-win. The defaults below are for the flags that it does not choose, and that no recipe sets.
+job, stops early and keeps the best checkpoint. It prints its choices as flags, and you can override
+any of them. The defaults below apply to the other flags, unless a recipe sets them.
 
-A resumed run keeps its settings where none is given. With --init_from, the model's sizes and
-decoding come from that run. With --ac_training and no --critic_address, it uses the server that is
-running in its folder, or else starts and stops one, with the dqn_* flags."""
+A resumed run keeps its stored settings, except for the flags that you give. With --init_from, the
+model's sizes and decoding settings come from the starting run.
+
+With --ac_training, the command starts a critic server, which the dqn_* flags configure. It uses an
+existing server instead if you give --critic_address, or if one is running in the run's folder."""
 
 from typing import Any
 

@@ -14,8 +14,9 @@ def sampling_probability_setting() -> Any:
     """Declares the one flag that serves both the actor and the critic, as in RLSeq2Seq."""
     return setting(
         0.0,
-        "In scheduled sampling, the probability of feeding the model its own word rises by this per"
-        " step. With --dqn_scheduled_sampling, it is also the probability of an estimated target.",
+        "In scheduled sampling, the probability of feeding the model its own word rises by this"
+        " per step. With --dqn_scheduled_sampling, this value is also the fixed probability that"
+        " the critic trains on an estimated target instead of an exact one.",
         at_least=0,
         at_most=1,
     )

@@ -45,8 +45,8 @@ class OutputFlags(Settings):
     no_preds: bool = setting(False, "Write no test_predictions.txt.")
     max_preds: int = setting(
         5000,
-        "The most higher-ranked entities, and the most tied ones, that a line of"
-        " test_predictions.txt lists.",
+        "A line of test_predictions.txt lists at most this many entities ahead of the answer, and"
+        " at most this many tied with it.",
         at_least=1,
     )
     get_phead: bool = setting(False, "Also write test_preds_and_probs.txt.")

@@ -97,8 +97,8 @@ class ModelConfig(Settings):
     type_check: bool = setting(False, "Limit each relation's rules to --domain_size relations.")
     domain_size: int = setting(
         128,
-        "With --type_check, how many relations each rule may use. They come from"
-        " stats/domains.txt, or else are those that share the most entities.",
+        "With --type_check, how many different relations may appear in one relation's rules. They"
+        " come from stats/domains.txt, or else are those that share the most entities.",
         at_least=1,
     )
     scores: ScoreConfig = ScoreConfig()
@@ -150,8 +150,8 @@ class TrainingConfig(Settings):
     )
     no_link_percent: float = setting(
         0.0,
-        "With --resplit, the probability of keeping a triple as a fact if another triple links"
-        " the same two entities.",
+        "With --resplit, this applies to triples whose two entities are also linked by another"
+        " triple. Such a triple is kept out of the training questions with this probability.",
         at_least=0,
         at_most=1,
     )

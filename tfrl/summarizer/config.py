@@ -36,7 +36,10 @@ class Architecture(Settings):
     ON_RESUME = "fixed"
 
     vocab_size: int = setting(
-        5000, "Vocabulary size, with the four special tokens; 0 keeps every word.", at_least=0
+        5000,
+        "Vocabulary size, including the four special tokens. 0 uses the dataset's whole"
+        " vocabulary.",
+        at_least=0,
     )
     hidden_dim: int = setting(128, "Hidden units of each LSTM.", at_least=1)
     enc_hidden_dim: int = setting(0, "Encoder LSTM units; 0 uses --hidden_dim.", at_least=0)
@@ -392,7 +395,9 @@ class TrainingJob(Settings):
     vocab_path: str = setting(
         "", "A `vocab` file to use instead of the dataset's.", group=DataOptions.TITLE
     )
-    init_from: str = setting("", "Start a new run from this run's best checkpoint, to fine-tune.")
+    init_from: str = setting(
+        "", "The folder of a trained run to fine-tune. The new run starts from its best checkpoint."
+    )
     keep_vocabulary: bool = setting(
         False,
         "On other data, keep the vocabulary of the --init_from run or the resumed run.",
@@ -454,7 +459,7 @@ class ModelChoice(Settings):
     location: RunLocation = RunLocation()
     decode_from: str = setting(
         "eval",
-        "eval takes the best checkpoint, if there is one; train takes the latest.",
+        "Which checkpoint to load. The value `eval` means the best one, and `train` the latest.",
         choices=("eval", "train"),
     )
 

@@ -40,7 +40,9 @@ class ModelConfig(Settings):
 
     reducers: int = setting(3, "How many modules turn three tokens into one.", at_least=1)
     translators: int = setting(
-        0, "How many modules change every token, not counting the identity.", at_least=0
+        0,
+        "The number of learned translators, which are modules that change every token.",
+        at_least=0,
     )
     hidden_size: int = setting(32, "Width of each direction of the controller's GRU.", at_least=1)
 
