@@ -13,7 +13,7 @@ from tests.support import serving, toy_pairs, write_jsonl
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_docs_examples_print_what_they_say(tfrl, tmp_path, monkeypatch, capsys, eager):
+def test_the_docs_examples_print_what_they_say(tfrl, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "pairs.jsonl", toy_pairs(300))
     graph = [("alice" if head == "person0" else head, *rest) for head, *rest in planted()]

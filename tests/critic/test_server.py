@@ -230,7 +230,7 @@ def test_a_learner_that_keeps_dying_ends_in_not_serving(tfrl, tmp_path):
                 client.add(toy.episodes(32))
         outcome = tfrl("critic-status", critic_address=address)
         assert (outcome.status, "NOT_SERVING" in outcome.out) == (1, True)
-        process.finish(signal.SIGTERM).refused("is restarted", "--dqn_lr", status=1)
+        process.finish(signal.SIGTERM).refused("is being restarted", "--dqn_lr", status=1)
 
 
 def test_an_absent_server_is_reported_with_its_address():
