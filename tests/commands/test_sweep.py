@@ -73,7 +73,7 @@ def test_it_trains_and_decodes(tfrl, tmp_path, monkeypatch, data, case):
         for level, choices in zip(case, FACTORS, strict=True)
         for k, v in choices[level].items()
     }
-    flags = {name: data if value == "DATA" else value for name, value in flags.items()}
+    flags = {name: str(data) if value == "DATA" else value for name, value in flags.items()}
     result = tfrl("train", data_path=data, max_iter=4, **TINY | flags).json
     assert (result["step"], result["skipped_steps"]) == (4, 0)
     rows = logged(tmp_path / "runs" / "default")
