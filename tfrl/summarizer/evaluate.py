@@ -134,8 +134,10 @@ def _keep_best(
     best.rank_by(metric)
     if best.deciding_metric != metric:
         _log.warning(
-            "This run has also been ranked by %s. Other commands load the best checkpoint by that.",
+            "Other commands will load the best checkpoint by %s, not by %s, because this run has"
+            " been ranked by both.",
             best.deciding_metric,
+            metric,
         )
 
     for step, latest in _follow(run.checkpoints, best.state.last_step, trainer):

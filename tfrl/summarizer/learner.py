@@ -141,7 +141,10 @@ class SummarizerLearner(Learner):
         return metadata
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Resets the optimizer and the objective's state if either has been replaced."""
+        """Loads the model, the optimizer's state and the objective's state from a checkpoint.
+
+        If the run has changed its optimizer or its RL method, only the model is loaded.
+        """
 
         def kind(config: RunConfig) -> tuple[str, str]:
             return config.optimization.optimizer, config.objective.rl_method
