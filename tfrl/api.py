@@ -187,11 +187,12 @@ class Summarizer:
         length_penalty: float | None = None,
         avoid_trigrams: bool | None = None,
         avoid_repeats: bool | None = None,
+        prompt: str | None = None,
     ) -> None:
-        """Loads a run. The options are `tfrl summarize`'s, and None keeps the run's own value.
+        """Loads a model. The options are `tfrl summarize`'s, and None keeps the model's own value.
 
         Args:
-            run: The run's folder.
+            run: A run's folder, or a pretrained model as `hf://OWNER/NAME` or as a folder.
             decode_from: "eval" takes the best checkpoint if there is one, and "train" the latest.
             beam_size: The hypotheses that are kept per article. 1 is greedy decoding.
             max_enc_steps: Articles are truncated to this many tokens.
@@ -201,10 +202,11 @@ class Summarizer:
             avoid_trigrams: Whether no three tokens in a row may occur twice in a summary.
             avoid_repeats: Whether a token or a pair of tokens may not follow itself, unless it
                 does so in the article.
+            prompt: What a pretrained model reads, with `{article}` in the article's place.
         """
         import_keras()
         from tfrl.summarizer import inference
-        from tfrl.summarizer.run import SummarizerRun
+        from tfrl.summarizer.loading import load_model
 
         options = {
             "beam_size": beam_size,
@@ -214,12 +216,11 @@ class Summarizer:
             "length_penalty": length_penalty,
             "avoid_trigrams": avoid_trigrams,
             "avoid_repeats": avoid_repeats,
+            "prompt": prompt,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        run_dir = SummarizerRun(Path(run))
-        config = run_dir.config_with(given).decoding
-        checkpoint = run_dir.choose(ModelChoice(decode_from=decode_from).prefers_best).checkpoint
-        self._summarizer = inference.Summarizer(run_dir, checkpoint, config, fixed_shapes=True)
+        model = load_model(os.fspath(run), given, ModelChoice(decode_from=decode_from).prefers_best)
+        self._summarizer = inference.Summarizer(model, fixed_shapes=True)
 
     @overload
     def summarize(

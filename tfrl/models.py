@@ -1,4 +1,4 @@
-"""tfrl's Keras models, and what a program needs to train the pointer-generator by itself.
+"""tfrl's Keras models, and what a program needs to train a summarizer by itself.
 
     tokenizer = WordTokenizer.from_pairs(pairs)
     model = PointerGenerator(tokenizer.vocab_size)
@@ -28,24 +28,35 @@ from tfrl.critic.local_server import critic_folder
 from tfrl.critic.networks import Critic
 from tfrl.critic.types import schema_from_text
 from tfrl.errors import InputError
+from tfrl.interop import huggingface
 from tfrl.rules.model import NeuralLP, load_model
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import DataLoader, WordTokenizer, examples_in_memory
-from tfrl.summarizer.decoding import beam_search
+from tfrl.summarizer.inference import compile_beam_search
+from tfrl.summarizer.loading import load_model as load_summarizer
+from tfrl.summarizer.networks.bart import Bart
+from tfrl.summarizer.networks.llama import Llama
 from tfrl.summarizer.networks.pointer_generator import PointerGenerator
+from tfrl.summarizer.networks.pretrained import PretrainedModel
+from tfrl.summarizer.networks.t5 import T5
+from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer, mean_over_tokens
 from tfrl.text.examples import Example, clean_text
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import CheckpointManager, by_path
-from tfrl.training.distribute import compiled
 
 __all__ = [
+    "T5",
+    "Bart",
     "Critic",
+    "Llama",
     "NeuralLP",
     "PointerGenerator",
+    "PretrainedModel",
     "WordTokenizer",
     "load",
+    "load_tokenizer",
     "make_dataset",
     "negative_log_likelihood",
     "summarize",
@@ -56,15 +67,22 @@ def load(run: str | Path, *, critic: bool = False) -> keras.Model:
     """Returns the model of a `tfrl train` or `tfrl neural-lp` run, with its best weights.
 
     A summarizer that was never evaluated gets its latest weights. With `critic=True`, it returns
-    the run's `Critic` as its server last saved it.
+    the run's `Critic` as its server last saved it. `run` may also be a pretrained model, as
+    `hf://OWNER/NAME` or as a folder.
     """
     path = Path(run)
     if critic:
         return _load_critic(path)
     if (path / "ckpt").is_dir():
         return load_model(path)
-    summarizer = SummarizerRun(path)
-    return summarizer.load_model(summarizer.choose().checkpoint)
+    return load_summarizer(str(run), {}).network
+
+
+def load_tokenizer(run: str | Path) -> Tokenizer:
+    """Returns the tokenizer of the summarizer that `load` returns for the same name."""
+    if huggingface.is_model(str(run)):
+        return Pretrained(huggingface.open_model(str(run))).tokenizer("")
+    return SummarizerRun(Path(run)).tokenizer
 
 
 def _load_critic(run: Path) -> Critic:
@@ -130,7 +148,7 @@ def summarize(
     if not texts:
         return []
     corpus = tokenizer.tokenize([Example("", clean_text(text)) for text in texts])
-    search = compiled(lambda batch: beam_search(model, model.encode(batch), config))
+    search = compile_beam_search(model, config)
     return [
         summary.text
         for batch in DataLoader(tokenizer, corpus, config.lengths).in_order()

@@ -1,37 +1,44 @@
-"""Write a summarizer as a SavedModel that needs only TensorFlow: raw strings in, summaries out.
+"""Write a summarizer as a SavedModel with raw strings in and summaries out, or for `transformers`.
 
-Each export is the next numbered folder in --output_dir, as TensorFlow Serving expects."""
+Each export is the next numbered folder in --output_dir, as TensorFlow Serving expects. The
+pointer-generator's SavedModel needs only TensorFlow, and T5's also needs tensorflow-text. Any
+pretrained model can take --format=huggingface, which merges LoRA's adapters into the weights."""
 
 from pathlib import Path
 from typing import Any
 
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice
+from tfrl.summarizer.config import DecodingConfig, ModelChoice, prompt_setting
 from tfrl.training.devices import start_tensorflow
 
-EXAMPLE = "tfrl export --model=runs/mine --output_dir=serving/mine"
+EXAMPLE = """tfrl export --model=runs/mine --output_dir=serving/mine
+tfrl export --model=runs/t5 --output_dir=models/t5 --format=huggingface"""
 FROM_RUN = tuple(DecodingConfig().flat())
 
 
 class Options(Settings):
     choice: ModelChoice = ModelChoice()
     output_dir: str = setting("", "The folder that holds the model's numbered versions.")
+    format: str = setting("savedmodel", "What to write.", choices=("savedmodel", "huggingface"))
+    prompt: str = prompt_setting()
     decoding: DecodingConfig = DecodingConfig()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.summarizer.export import export
-    from tfrl.summarizer.run import SummarizerRun
+    from tfrl.summarizer.export import export_for_transformers, export_saved_model
+    from tfrl.summarizer.loading import load_model
 
-    run_dir = SummarizerRun(options.choice.path)
-    config = run_dir.config_with(given.values).decoding
-    checkpoint = run_dir.choose(options.choice.prefers_best).checkpoint
-    version = export(run_dir, checkpoint, config, Path(options.output_dir))
-    print(
-        f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores`,"
-        " `truncated` and `summary_truncated`."
-    )
+    model = load_model(options.choice.name, given.values, options.choice.prefers_best)
+    if options.format == "huggingface":
+        version = export_for_transformers(model, Path(options.output_dir))
+        print(f"Wrote {version}, for `from_pretrained`. Its tfrl.json has the prompt to use.")
+    else:
+        version = export_saved_model(model, Path(options.output_dir))
+        print(
+            f"Wrote {version}. serving_default takes `articles`, and gives `summaries`, `scores`,"
+            " `truncated` and `summary_truncated`."
+        )
     return {"output_dir": str(version), "version": int(version.name)}

@@ -16,7 +16,7 @@ from tfrl.files.tables import JSON_LINES, TABLES
 from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice
+from tfrl.summarizer.config import DecodingConfig, ModelChoice, prompt_setting
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, is_blank
 from tfrl.text.sources import article_files, file_source, read_articles
@@ -24,7 +24,8 @@ from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 
 _log = logging.getLogger(__name__)
 
-EXAMPLE = "tfrl summarize --model=runs/mine --output=summaries.csv articles.csv"
+EXAMPLE = """tfrl summarize --model=runs/mine --output=summaries.csv articles.csv
+tfrl summarize --model=hf://facebook/bart-large-cnn article.txt"""
 ARGUMENTS = "[FILE or FOLDER ...]"
 FROM_RUN = tuple(DecodingConfig().flat())
 _OUTPUT_EXTENSIONS = (*JSON_LINES, *TABLES, ".txt")
@@ -38,6 +39,7 @@ class Options(Settings):
     lines: bool = setting(False, "Read each line of a plain text file as one article.")
     article_field: str = setting("", "The articles' column, if tfrl does not recognize its name.")
     files: FileOptions = FileOptions()
+    prompt: str = prompt_setting()
     decoding: DecodingConfig = DecodingConfig()
     gpu_num: int = gpu_setting()
 
@@ -52,28 +54,27 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         check_output(path, files)
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer import inference
-    from tfrl.summarizer.run import SummarizerRun
+    from tfrl.summarizer.loading import load_model
 
-    run_dir = SummarizerRun(options.choice.path)
-    config = run_dir.config_with(given.values).decoding
     if path:
-        inference.check_run_output(path, run_dir)
+        inference.check_model_output(path, options.choice.name)
     output = ResumableOutput(path) if path else None
     with output.locked() if output else contextlib.nullcontext():
-        checkpoint = run_dir.choose(options.choice.prefers_best).checkpoint
+        model = load_model(options.choice.name, given.values, options.choice.prefers_best)
         examples = _read_examples(files, options, given)
         pretokenized = all(file_source(file).is_tokenized for file in files)
-        summarizer = inference.Summarizer(run_dir, checkpoint, config)
+        summarizer = inference.Summarizer(model)
         if output:
             results = inference.write_summaries(summarizer, examples, pretokenized, output)
         else:
             results = []
             for batch in summarizer.summarize(examples, pretokenized):
-                print("\n".join(result.summary for result in batch), flush=True)
+                lines = [inference.on_one_line(result.summary) for result in batch]
+                print("\n".join(lines), flush=True)
                 results += batch
 
     truncated = inference.count_truncated(results)
-    if notice := inference.truncation_notice(truncated, len(results), config.lengths):
+    if notice := inference.truncation_notice(truncated, len(results), model.decoding.lengths):
         _log.warning("%s", notice)
     summaries = [result.summary for result in results]
     inference.warn_if_alike(examples, summaries)

@@ -1,4 +1,6 @@
-"""Train a pointer-generator summarizer. Ctrl-C saves, and the same command resumes.
+"""Train a summarizer. Ctrl-C saves, and the same command resumes.
+
+It trains a pointer-generator from scratch, or with --init_from=hf://OWNER/NAME a pretrained model.
 
 With no --config, a new run sizes its lengths, vocabulary and steps to the corpus, runs the eval
 job, stops early and keeps the best checkpoint. It prints its choices as flags, and you can override
@@ -18,11 +20,12 @@ from tfrl.training.devices import memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 
 EXAMPLE = """tfrl train --data_path=data/mine --exp_name=mle
+tfrl train --data_path=data/mine --exp_name=t5 --init_from=hf://google-t5/t5-small
 tfrl train --data_path=data/mine --exp_name=rl --init_from=runs/mle --ac_training"""
 COMMON_FLAGS = """
     config log_root exp_name init_from data_path article_field abstract_field max_iter batch_size lr
     early_stopping_patience seed vocab_size hidden_dim emb_dim max_enc_steps max_dec_steps beam_size
-    rl_training ac_training reward_function critic_address eval gpu_num json
+    prompt lora_rank rl_training ac_training reward_function critic_address eval gpu_num json
 """
 DEFAULT_RECIPE = "sized to the corpus"
 Options = TrainOptions

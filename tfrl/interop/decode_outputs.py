@@ -78,7 +78,7 @@ def write_attention(
     article: Sequence[str],
     reference: Sequence[str],
     summary: Sequence[str],
-    vocabulary: Collection[str],
+    vocabulary: Collection[str] | None,
     attention: list[list[float]],
     p_gens: list[list[float]],
 ) -> None:
@@ -89,7 +89,7 @@ def write_attention(
     """
 
     def marked(word: str) -> str:
-        if word not in vocabulary:
+        if vocabulary is not None and word not in vocabulary:
             word = f"__{word}__" if word in article else f"!!__{word}__!!"
         return html.escape(word)
 

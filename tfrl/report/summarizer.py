@@ -46,6 +46,7 @@ def summarizer_page(job: DecodeJob, max_examples: int) -> str:
         config=run.config,
         step=chosen.checkpoint.step,
         vocab_size=run.tokenizer.vocab_size,
+        base_model=run.provenance.base_model,
         charts=_learning_curves(run),
         results=results,
     )
@@ -140,10 +141,9 @@ def _explain(decoder: SplitDecoder, model: Seq2Seq, examples: list[Example]) -> 
 
     def explain_example(row: int) -> Content:
         names, length = batch.token_names(row), np.count_nonzero(taken[row] != PAD)
-        space = " " if batch.corpus.pretokenized else ""  # Other pieces carry their own spaces.
         return {
             "id": examples[row].id,
-            "article": [space + piece.decode() for piece in batch.pieces[row].numpy() if piece],
+            "article": batch.tokenizer.spell(batch.pieces[row], batch.corpus.pretokenized),
             "is_truncated": batch.is_truncated[row],
             "reference": examples[row].abstract,
             "summary": [explain_token(row, step, names) for step in range(length)],

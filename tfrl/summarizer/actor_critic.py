@@ -24,7 +24,7 @@ from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
 from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics, Objective
 from tfrl.summarizer.rewards import Reward
-from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq
+from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, candidate_logits
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.distribute import Compiler, compiled
@@ -92,7 +92,7 @@ class ActorCritic(Objective):
     ) -> tf.Tensor:
         """Returns − Σ π(a) Q(a) − (G − Q(a_t)) log π(a_t) at each step, [B, M]."""
         mask = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
-        logits = self.model.log_probs(memory, output, experience.candidates, mask)
+        logits = candidate_logits(self.model, memory, output, experience.candidates, mask)
         return all_action_loss(logits, experience.q, experience.taken, experience.returns)
 
     def warm_up(
@@ -178,7 +178,7 @@ def act(
     match_ids: MatchIds = tf.identity,
 ) -> tuple[tf.Tensor, tf.Tensor, Episodes]:
     """Returns the words, candidates and episodes that uniform `noise` [B × N, T] draws."""
-    batch = Batch(*(tf.repeat(x, samples, 0) for x in batch))
+    batch = tf.nest.map_structure(lambda x: tf.repeat(x, samples, 0), batch)
     rollout = roll_out(model, model.encode(batch), schema.candidates, noise)
     episodes = critic_features.episodes(schema, batch, rollout, match_ids)
     return rollout.words, rollout.candidates, episodes

@@ -24,10 +24,20 @@ from tfrl.training.run_dir import RunLocation
 
 Metric = Literal["reward", "rougeL", "loss"]  # What the best checkpoint is chosen by.
 LCS = "rouge_l/f_score"  # The default reward: F1 of the longest common subsequence.
+ARTICLE = "{article}"  # The article's place in a prompt.
 BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
 
 
 # The model, and how it decodes.
+
+
+def prompt_setting() -> Any:
+    """Declares a `prompt` field."""
+    return setting(
+        "",
+        f"What a pretrained model reads, with {ARTICLE} in the article's place. A chat model gets"
+        " it as the user's message. By default it is the run's, or one that suits the model.",
+    )
 
 
 class Architecture(Settings):
@@ -79,6 +89,31 @@ class ModelConfig(Settings):
     trunc_norm_init_std: float = setting(
         0.1, "Initial standard deviation of embeddings, state reduction and output layer.", above=0
     )
+
+
+class PretrainedConfig(Settings):
+    """How a pretrained model is prompted, and which of its weights are trained."""
+
+    TITLE = "Pretrained models"
+    ON_RESUME = "fixed"
+
+    prompt: str = prompt_setting()
+    lora_rank: int = setting(
+        0,
+        "Train only low-rank adapters (LoRA) of this rank, such as 16. 0 trains the weights"
+        " themselves.",
+        at_least=0,
+        at_most=1024,
+    )
+    freeze_encoder: bool = setting(
+        False, "Train only the decoder of T5 or BART, and encode each article only once."
+    )
+
+    def validate(self) -> None:
+        if self.prompt and self.prompt.count(ARTICLE) != 1:
+            raise InputError(
+                f"--prompt must hold {ARTICLE} exactly once, as in 'summarize: {ARTICLE}'."
+            )
 
 
 class Lengths(Settings):
@@ -363,6 +398,7 @@ class RunConfig(Settings):
     """All the settings that a run folder stores."""
 
     model: ModelConfig = ModelConfig()
+    pretrained: PretrainedConfig = PretrainedConfig()
     decoding: DecodingConfig = DecodingConfig()
     training: TrainingConfig = TrainingConfig()
     optimization: OptimizerConfig = OptimizerConfig()
@@ -396,7 +432,9 @@ class TrainingJob(Settings):
         "", "A `vocab` file to use instead of the dataset's.", group=DataOptions.TITLE
     )
     init_from: str = setting(
-        "", "The folder of a trained run to fine-tune. The new run starts from its best checkpoint."
+        "",
+        "What to fine-tune: a pretrained model, as hf://OWNER/NAME or as a folder, or a trained"
+        " run's folder, whose best checkpoint is taken.",
     )
     keep_vocabulary: bool = setting(
         False,
@@ -455,7 +493,11 @@ class ModelChoice(Settings):
 
     TITLE = "Run"
 
-    model: str = setting("", "The run's folder; by default LOG_ROOT/EXP_NAME.")
+    model: str = setting(
+        "",
+        "The run's folder; by default LOG_ROOT/EXP_NAME. `summarize` and `export` also take a"
+        " pretrained model, as hf://OWNER/NAME or as a folder.",
+    )
     location: RunLocation = RunLocation()
     decode_from: str = setting(
         "eval",
@@ -474,6 +516,11 @@ class ModelChoice(Settings):
     @property
     def path(self) -> Path:
         return Path(self.model) if self.model else self.location.path
+
+    @property
+    def name(self) -> str:
+        """The model as it was given, which may be no path."""
+        return self.model or str(self.location.path)
 
     @property
     def prefers_best(self) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.summarizer.config import Architecture, Lengths, TrainingConfig
-from tfrl.summarizer.seq2seq import Tokenizer
+from tfrl.summarizer.seq2seq import EncodedBatch, Tokenizer
 from tfrl.text.batching import BatchIndices, BucketSampler, in_order
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Detokenizer, Orthography, Summaries
@@ -20,7 +20,7 @@ from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.tokenizer import Batch, Encoder, words
 from tfrl.text.vocabulary import PAD, STOP, Vocabulary
 
-EVAL_BATCH_SIZE = 32  # Examples that are decoded or scored at once.
+EVAL_BATCH_SIZE = 32  # The most examples that are decoded or scored at once.
 _SHORT_SUMMARY = 32  # Sorting summaries this short saves little time, and raises the loss.
 
 
@@ -30,6 +30,8 @@ class WordTokenizer:
     An article's unknown words get ids beyond the vocabulary, so that a network can copy them.
     Case and spacing are restored from the article, or else from the corpus's `orthography`.
     """
+
+    max_batch_tokens = None
 
     def __init__(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
         self.vocabulary, self.orthography = vocabulary, orthography
@@ -79,6 +81,10 @@ class WordTokenizer:
         summaries: Summaries = self._detokenizer(pretokenized)(articles, source, without_stop)
         return summaries
 
+    def spell(self, article: tf.Tensor, pretokenized: bool = False) -> list[str]:
+        space = " " if pretokenized else ""  # Other pieces carry their own spaces.
+        return [space + piece.decode() for piece in article.numpy() if piece]
+
     def token_names(
         self, article: tf.Tensor, source: tf.Tensor, pretokenized: bool = False
     ) -> dict[int, str]:
@@ -102,7 +108,7 @@ class Summary(NamedTuple):
 class TextBatch:
     """A batch of ids, with the texts behind it."""
 
-    tensors: Batch  # What the network reads.
+    tensors: Batch | EncodedBatch  # What the network reads.
     pieces: tf.Tensor  # [B, S] the articles' tokens as they were written.
     tokenizer: Tokenizer
     corpus: TokenizedCorpus
@@ -155,6 +161,15 @@ class DataLoader:
     def __len__(self) -> int:
         return len(self.corpus)
 
+    @property
+    def eval_batch_size(self) -> int:
+        """The number of examples in each batch of `in_order`."""
+        size = min(EVAL_BATCH_SIZE, len(self))
+        if most := self.tokenizer.max_batch_tokens:
+            tokens = int(self._widths.max()) + self.lengths.max_dec_steps
+            size = min(size, max(1, most // tokens))
+        return size
+
     def batch(self, rows: BatchIndices, size: int | None = None, offset: int = 0) -> TextBatch:
         """Returns the batch of these rows. `TextBatch` describes `size` and `offset`."""
         corpus, indices = self.corpus, rows.indices
@@ -166,7 +181,7 @@ class DataLoader:
 
     def in_order(self, start: int = 0) -> Iterator[TextBatch]:
         """Yields the corpus in batches of one shape, without those that begin before `start`."""
-        for rows, size in in_order(self._widths, EVAL_BATCH_SIZE):
+        for rows, size in in_order(self._widths, self.eval_batch_size):
             if rows.indices[0] >= start:
                 yield self.batch(rows, size)
 

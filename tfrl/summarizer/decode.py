@@ -33,7 +33,7 @@ from tfrl.interop import decode_outputs
 from tfrl.interop.decode_outputs import RESULTS
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.config import DecodeJob, DecodingConfig
-from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
+from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import (
     DecodedBatch,
@@ -113,7 +113,7 @@ class SplitDecoder:
             "truncated_articles": sum(record.truncated_articles for record in folder.records),
             "truncated_summaries": sum(record.truncated_summaries for record in folder.records),
             "step": chosen.checkpoint.step,
-            "seconds_per_article": batch_seconds / min(EVAL_BATCH_SIZE, len(examples)),
+            "seconds_per_article": batch_seconds / len(folder.records[0].summaries),
             "output_dir": str(path),
         }
 
@@ -198,7 +198,9 @@ class SplitDecoder:
         corpus = self.run.tokenizer.tokenize(examples, self.dataset.pretokenized)
         if self.split == "train":
             return examples, corpus
-        rows = self._unseen_rows(corpus)
+        # A run knows its articles by their words, whatever its own tokens are.
+        words = TokenizedCorpus.from_examples(examples, self.dataset.pretokenized)
+        rows = self._unseen_rows(words)
         return [examples[row] for row in rows], corpus.take(rows)
 
     def _unseen_rows(self, corpus: TokenizedCorpus) -> NDArray[np.intp]:
@@ -283,6 +285,8 @@ def _write_attention(run: SummarizerRun, model: Seq2Seq, batch: TextBatch, ids: 
     width, length = np.count_nonzero(batch.tensors.source != PAD), np.count_nonzero(ids != PAD)
 
     def words(pieces: tf.Tensor) -> list[str]:
+        if run.pretrained:
+            return [piece.strip() for piece in run.tokenizer.spell(pieces[0])]
         padded = tokenizer.words(pieces[0], corpus.pretokenized).numpy()
         return [word.decode() for word in padded if word]
 
@@ -291,7 +295,7 @@ def _write_attention(run: SummarizerRun, model: Seq2Seq, batch: TextBatch, ids: 
         article=words(batch.pieces),
         reference=words(corpus.abstracts(batch.rows, corpus.abstract_lengths[batch.rows[0]])),
         summary=[names[token_id] for token_id in ids[0, :length].numpy().tolist()],
-        vocabulary=set(run.vocabulary.words),
+        vocabulary=None if run.pretrained else set(run.vocabulary.words),
         attention=output.attention[0, :length, :width].numpy().tolist(),
         p_gens=p_gen(model, output)[0, :length].numpy().tolist(),
     )

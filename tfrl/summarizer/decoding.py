@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfrl.nn.dropout import Seeds, draw
 from tfrl.nn.ops import along_last_axis, scan
 from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, State, safe_log
+from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, SplitState, State, safe_log
 from tfrl.text.vocabulary import PAD, START, STOP, UNK
 
 _Carry = tuple[State, tf.Tensor]  # A sampling loop's state, and its last tokens.
@@ -218,13 +218,20 @@ def extend(
     leader = BeamResult(extended[:, 0], totals[:, 0] / normalizer)
     return Beam(
         length=beam.length + 1,
-        state=tf.nest.map_structure(lambda x: _gather(x, parents), state),
+        state=_reorder(state, parents),
         words=extended,
         log_probs=totals,
         finished=beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1),
         best_finished=_where(improves, ended, beam.best_finished),
         best_live=_where(leader.score > _DEAD, leader, beam.best_live),
     )
+
+
+def _reorder(state: State, parents: tf.Tensor) -> State:
+    """Gives each hypothesis the state of its parent, [B, N]."""
+    if isinstance(state, SplitState):
+        return state._replace(own=_reorder(state.own, parents))
+    return tf.nest.map_structure(lambda x: _gather(x, parents), state)
 
 
 def best_hypotheses(beam: Beam) -> BeamResult:

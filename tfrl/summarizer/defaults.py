@@ -1,7 +1,9 @@
-"""Chooses a new run's settings from its corpus, by one of two sets of rules.
+"""Chooses a new run's settings from its corpus, by one of three sets of rules.
 
 - The *default* rules apply when there is no `--config`. They aim at a good model, and take as long
-  as the corpus needs. They are the four `*_defaults` functions.
+  as the corpus needs. They are the first four `*_defaults` functions.
+- The *pretrained* rules apply to every pretrained model. They are `pretrained_defaults`, with
+  `eval_defaults`.
 - The *auto* rules apply with `--config=auto` or `--auto_size`. They aim at a first try, in a few
   minutes on a laptop. They are `model_sizes` and `schedule`.
 
@@ -16,8 +18,12 @@ from typing import Any
 import numpy as np
 
 from tfrl.summarizer.config import Lengths, RunConfig
+from tfrl.summarizer.pretrained import Pretrained
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import SPECIAL_WORDS, Vocabulary
+
+ENOUGH_FROM_SCRATCH = 5000  # With fewer pairs, `train` recommends the model below.
+SMALL_PRETRAINED_MODEL = "hf://google-t5/t5-small"
 
 # The default rules.
 
@@ -87,6 +93,60 @@ def eval_defaults(config: RunConfig, examples: int, given: Mapping[str, Any]) ->
     return flags
 
 
+# The pretrained rules.
+
+# By family: the learning rate for all weights, and for LoRA's adapters.
+_PRETRAINED_LR = {"t5": (5e-4, 1e-3), "bart": (3e-5, 2e-4), "llama": (5e-5, 3e-4)}
+_CONTINUATION_LR_SHARE = 0.3
+_PRETRAINED = {"optimizer": "adam", "lr_decay": 1.0, "max_grad_norm": 1.0}
+_PRETRAINED_DECODING = {"beam_size": 4, "length_penalty": 1.0, "avoid_trigrams": True}
+_PRETRAINED_MAX_LENGTHS = Lengths(512, 128)
+_PRETRAINED_BATCH_SIZE, _PRETRAINED_MIN_STEPS, _PRETRAINED_CHECKPOINTS = 8, 60, 2
+_PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_WARMUP_BATCHES = 200, 40
+
+
+def pretrained_defaults(
+    pretrained: Pretrained,
+    config: RunConfig,
+    tokens: TokenizedCorpus,
+    given: Mapping[str, Any],
+    is_same_corpus: bool,
+) -> dict[str, Any]:
+    """Returns the lengths, the optimizer and the schedule for tuning a pretrained model.
+
+    Args:
+        pretrained: The model.
+        config: The settings so far, for the objective, the prompt and any LoRA.
+        tokens: The training split, in the model's tokens.
+        given: The user's flags, to which the other choices adapt.
+        is_same_corpus: Whether the model has been tuned on this split already.
+    """
+    flags: dict[str, Any] = dict(_PRETRAINED)
+    if not is_same_corpus:
+        summary = given.get("max_dec_steps", _PRETRAINED_MAX_LENGTHS.max_dec_steps)
+        limits = pretrained.max_lengths(config.pretrained.prompt, summary)
+        article = min(limits.max_enc_steps, _PRETRAINED_MAX_LENGTHS.max_enc_steps)
+        flags |= _PRETRAINED_DECODING
+        flags |= _covering_lengths(tokens, Lengths(article, limits.max_dec_steps))
+    is_continuation = is_same_corpus or bool(config.objective.rl_method)
+    lr = _PRETRAINED_LR[pretrained.family.NAME][bool(config.pretrained.lora_rank)]
+    flags["lr"] = float(f"{lr * (_CONTINUATION_LR_SHARE if is_continuation else 1):.2g}")
+
+    parts = given.get("accumulate_steps", 1)
+    batch_size = given.get("batch_size", parts * math.ceil(_PRETRAINED_BATCH_SIZE / parts))
+    # Larger corpora need fewer epochs: 2 for up to 1,000 pairs, and 1 from 16,000 on.
+    epochs = np.clip(2 * (1000 / len(tokens)) ** 0.25, 1, 2)
+    steps = round(epochs * len(tokens) / batch_size * (0.4 if is_continuation else 1))
+    steps = given.get("max_iter", max(steps, _PRETRAINED_MIN_STEPS))
+    interval = min(math.ceil(steps / _PRETRAINED_CHECKPOINTS), _MAX_CHECKPOINT_STEPS)
+    flags |= {"batch_size": batch_size, "max_iter": steps, "checkpoint_steps": interval}
+    # The learning rate falls from the first step, so the last checkpoints are usually the best.
+    flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
+    if config.objective.actor.ac_training:
+        flags["critic_warmup_batches"] = _PRETRAINED_WARMUP_BATCHES
+    return flags
+
+
 # The auto rules. The quick start's own corpus has these lengths, and gets these steps. Any other
 # corpus gets about the same amount of computation.
 
@@ -137,7 +197,7 @@ def _cost(lengths: Lengths) -> float:
     return article + 4 * summary + article * summary / 14
 
 
-# What both sets of rules share.
+# What the sets of rules share.
 
 
 def _covering_lengths(tokens: TokenizedCorpus, limits: Lengths) -> dict[str, int]:

@@ -1,81 +1,188 @@
-"""Exports a summarizer as a SavedModel from raw strings to summaries, in core TensorFlow ops."""
+"""Exports a summarizer: as a SavedModel from raw strings to summaries, or for `transformers`.
 
+Each export is the next numbered version in a folder, and appears whole or not at all.
+"""
+
+import importlib
+import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
+from tfrl.files.reading import read_bytes
 from tfrl.files.writing import move_into_place, scratch_beside
-from tfrl.summarizer.config import DecodingConfig
+from tfrl.interop import huggingface
+from tfrl.summarizer import networks
+from tfrl.summarizer.data import WordTokenizer
 from tfrl.summarizer.decoding import beam_search
-from tfrl.summarizer.run import SummarizerRun
-from tfrl.summarizer.seq2seq import Seq2Seq
+from tfrl.summarizer.loading import LoadedModel
+from tfrl.summarizer.pretrained import write_for_transformers
+from tfrl.summarizer.seq2seq import FIRST_TOKEN
+from tfrl.summarizer.subwords import STRAY_SPACE, SubwordTokenizer
 from tfrl.text import tokenizer
 from tfrl.text.detokenizer import Detokenizer
 from tfrl.text.examples import LINE_TAGS
+from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.checkpoints import Checkpoint, write_failure
+from tfrl.training.checkpoints import write_failure
 
 # It holds the step, the tokenizer's version, and whichever decoding settings there are.
 _METADATA = Format("tfrl summarizer export", 1, dict[str, Any])
 _METADATA_FILE = "assets.extra/tfrl.json"
 
 
+def export_saved_model(model: LoadedModel, folder: Path) -> Path:
+    """Writes a SavedModel whose signature takes `articles`, and returns its path."""
+    previous = _latest_version(folder)
+    if (previous / huggingface.CONFIG).is_file():
+        raise _other_format(previous)
+    if (previous / _METADATA_FILE).is_file():
+        # This refuses a newer tfrl's model, which a server would replace with the older format.
+        _METADATA.read(previous / _METADATA_FILE)
+    module = _ServingModule(model)
+    with scratch_beside(folder / "new") as scratch:
+        try:
+            tf.saved_model.save(module, str(scratch), module.summarize)
+        except tf.errors.OpError as error:
+            raise write_failure(error, folder) from None
+        metadata = {"step": model.step, "tokenizer": tokenizer.VERSION, **model.decoding.flat()}
+        _METADATA.write(scratch / _METADATA_FILE, metadata)
+        return _publish(scratch, folder)
+
+
+def export_for_transformers(model: LoadedModel, folder: Path) -> Path:
+    """Writes a pretrained model in Hugging Face's layout, and returns its path."""
+    if not isinstance(model.network, networks.PretrainedModel):
+        raise InputError(
+            "`transformers` has no pointer-generator, so only a pretrained model can take"
+            " --format=huggingface. Leave that out."
+        )
+    assert isinstance(model.tokenizer, SubwordTokenizer)
+    if ((previous := _latest_version(folder)) / "saved_model.pb").is_file():
+        raise _other_format(previous)
+    with scratch_beside(folder / "new") as scratch:
+        write_for_transformers(model.network, model.tokenizer, model.decoding, scratch)
+        return _publish(scratch, folder)
+
+
+def _latest_version(folder: Path) -> Path:
+    """Returns the highest numbered folder, which is 0 if there is none yet."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
+    numbers = [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
+    return folder / str(max(numbers, default=0))
+
+
+def _publish(scratch: Path, folder: Path) -> Path:
+    version = folder / str(int(_latest_version(folder).name) + 1)
+    move_into_place(scratch, version)
+    return version
+
+
+def _other_format(version: Path) -> InputError:
+    return InputError(f"{version} is an export in the other format. Choose another --output_dir.")
+
+
+class _TextOps(Protocol):
+    """A tokenizer as TensorFlow ops. In shapes, B is the batch, and S the articles' width."""
+
+    def encode(self, texts: tf.Tensor, width: int) -> tuple[Batch, tf.Tensor, Any]:
+        """Returns the batch, each whole article's tokens [B], and what `decode` needs of them."""
+
+    def decode(self, articles: Any, ids: tf.Tensor) -> tf.Tensor:
+        """Returns the text [B] of the summaries' ids."""
+
+
 class _ServingModule(tf.Module):
     """Tokenizing, beam search and detokenizing, as the one function `summarize`."""
 
-    def __init__(self, run: SummarizerRun, model: Seq2Seq, config: DecodingConfig) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         super().__init__()
+        network, config = model.network, model.decoding
         # A SavedModel holds only the variables and lookup tables that its attributes reach.
-        self.weights = [variable.value for variable in model.variables]
-        self.encoder = tokenizer.Encoder(run.vocabulary)
-        self.detokenizer = Detokenizer(run.vocabulary, run.orthography)
+        self.weights = [variable.value for variable in network.variables]
+        self.text_ops: _TextOps
+        if isinstance(model.tokenizer, SubwordTokenizer):
+            self.text_ops = _SentencePieceOps(model.tokenizer)
+        else:
+            assert isinstance(model.tokenizer, WordTokenizer)
+            self.text_ops = _WordOps(model.tokenizer)
 
         # It is not compiled with XLA, which TensorFlow Serving's usual builds could not run.
         @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
         def summarize(articles: tf.Tensor) -> dict[str, tf.Tensor]:
             texts = tf.strings.unicode_transcode(articles, "UTF-8", "UTF-8", errors="replace")
-            ragged = tokenizer.split(tf.strings.regex_replace(texts, LINE_TAGS, "\n"))
-            shape = [None, config.lengths.max_enc_steps]
-            pieces = ragged.to_tensor(shape=shape)
-            batch = self.encoder(pieces, pieces[:, :0])
-            source = tf.ensure_shape(batch.source, shape)
-            ids, scores = beam_search(model, model.encode(batch._replace(source=source)), config)
-            has_text = ragged.row_lengths() > 0
+            texts = tf.strings.regex_replace(texts, LINE_TAGS, "\n")
+            batch, lengths, context = self.text_ops.encode(texts, config.lengths.max_enc_steps)
+            ids, scores = beam_search(network, network.encode(batch), config)
+            has_text = lengths > 0
             return {
-                "summaries": tf.where(has_text, self.detokenizer(pieces, source, ids).text, ""),
+                "summaries": tf.where(has_text, self.text_ops.decode(context, ids), ""),
                 "scores": tf.where(has_text, scores, 0.0),
-                "truncated": ragged.row_lengths() > config.lengths.max_enc_steps,
+                "truncated": lengths > config.lengths.max_enc_steps,
                 "summary_truncated": has_text & (ids[:, -1] != PAD),
             }
 
         self.summarize = summarize
 
 
-def export(
-    run: SummarizerRun, checkpoint: Checkpoint, config: DecodingConfig, folder: Path
-) -> Path:
-    """Writes and returns the next numbered version in `folder`. It appears whole or not at all."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
-    previous = folder / str(_latest_version(folder)) / _METADATA_FILE
-    if previous.is_file():
-        # This refuses a newer tfrl's model, which a server would replace with the older format.
-        _METADATA.read(previous)
-    module = _ServingModule(run, run.load_model(checkpoint), config)
-    with scratch_beside(folder / "new") as scratch:
+class _WordOps(tf.Module):
+    """The pointer-generator's tokenizer, in core ops."""
+
+    def __init__(self, words: WordTokenizer) -> None:
+        super().__init__()
+        self.encoder = tokenizer.Encoder(words.vocabulary)
+        self.detokenizer = Detokenizer(words.vocabulary, words.orthography)
+
+    def encode(self, texts: tf.Tensor, width: int) -> tuple[Batch, tf.Tensor, Any]:
+        ragged = tokenizer.split(texts)
+        pieces = ragged.to_tensor(shape=[None, width])
+        batch = self.encoder(pieces, pieces[:, :0])
+        source = tf.ensure_shape(batch.source, [None, width])
+        return batch._replace(source=source), ragged.row_lengths(), (pieces, source)
+
+    def decode(self, articles: Any, ids: tf.Tensor) -> tf.Tensor:
+        return self.detokenizer(*articles, ids).text
+
+
+class _SentencePieceOps(tf.Module):
+    """T5's tokenizer, in the ops of tensorflow-text, which TensorFlow Serving has built in."""
+
+    def __init__(self, subwords: SubwordTokenizer) -> None:
+        super().__init__()
+        folder = subwords.folder
+        file = folder.path / huggingface.SENTENCEPIECE
+        if folder.config["model_type"] != "t5" or not file.is_file():
+            raise InputError(
+                f"Of the pretrained models, only a T5 that came with {file.name} can be a"
+                " SavedModel. Give --format=huggingface."
+            )
+        if not importlib.util.find_spec("tensorflow_text"):
+            raise InputError(
+                "T5's SavedModel needs tensorflow-text. Install that, or give --format=huggingface."
+            )
+        text = importlib.import_module("tensorflow_text")
         try:
-            tf.saved_model.save(module, str(scratch), module.summarize)
-        except tf.errors.OpError as error:
-            raise write_failure(error, folder) from None
-        metadata = {"step": checkpoint.step, "tokenizer": tokenizer.VERSION, **config.flat()}
-        _METADATA.write(scratch / _METADATA_FILE, metadata)
-        version = folder / str(_latest_version(folder) + 1)
-        move_into_place(scratch, version)
-    return version
+            self.pieces = text.SentencepieceTokenizer(read_bytes(file, ""))
+        except tf.errors.OpError:
+            raise InputError(f"{file}: damaged. Download or copy it again.") from None
+        self._special_tokens = tuple(subwords.special_tokens)
+        self._removes_stray_spaces = subwords.removes_stray_spaces
 
+    def encode(self, texts: tf.Tensor, width: int) -> tuple[Batch, tf.Tensor, Any]:
+        tokens = self.pieces.tokenize(texts)
+        source = (FIRST_TOKEN + tokens[:, :width]).to_tensor(PAD)
+        source = tf.pad(source, [[0, 0], [0, 1]], constant_values=PAD)  # So that it is not empty.
+        return Batch(source, source[:, :0], source[:, :0]), tokens.row_lengths(), None
 
-def _latest_version(folder: Path) -> int:
-    return max((int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()), default=0)
+    def decode(self, articles: Any, ids: tf.Tensor) -> tf.Tensor:
+        tokens = ids - FIRST_TOKEN
+        is_special = tf.reduce_any(tokens[..., None] == self._special_tokens, -1)
+        is_text = (tokens >= 0) & (tokens < self.pieces.vocab_size()) & ~is_special
+        texts = tf.strings.strip(self.pieces.detokenize(tf.ragged.boolean_mask(tokens, is_text)))
+        if self._removes_stray_spaces:
+            return tf.strings.regex_replace(texts, STRAY_SPACE, r"\1\2")
+        return texts

@@ -21,19 +21,22 @@ from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.reading import expand_glob, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
 from tfrl.files.writing import ResumableOutput, is_unfinished
+from tfrl.interop import huggingface
 from tfrl.summarizer import networks
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
 from tfrl.summarizer.decoding import BeamResult, beam_search
+from tfrl.summarizer.encoding import encoding_ahead
+from tfrl.summarizer.loading import LoadedModel
 from tfrl.summarizer.rewards import Reward, total_rewards
-from tfrl.summarizer.run import SummarizerRun, config_of
+from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
 from tfrl.text.sources import is_dataset
 from tfrl.text.splits import SPLITS
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.checkpoints import by_path
 from tfrl.training.distribute import compiled
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import stop_requests
@@ -45,7 +48,17 @@ Search = Callable[[Batch], BeamResult]
 # With more distinct articles than this per distinct summary, the model seems to ignore its input.
 _MAX_ARTICLES_PER_SUMMARY = 4
 # Globs of what an output must not replace in a run's folder.
-_RUN_ENTRIES = ("config.txt", "metrics.jsonl", "train", "eval", "dqn", "decode", "decode_*")
+_RUN_ENTRIES = (
+    "config.txt",
+    "metrics.jsonl",
+    "train",
+    "eval",
+    "dqn",
+    "pretrained",
+    "decode",
+    "decode_*",
+)
+_PRETRAINED_ROWS, _PRETRAINED_WIDTHS = (1, 4, 8, 16), (128, 256, 512)
 
 
 class SummaryResult(msgspec.Struct):
@@ -67,7 +80,9 @@ class DecodedBatch(NamedTuple):
 
 def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
     """Returns encoding and beam search as one function, which compiles once per batch shape."""
-    return compiled(lambda batch: beam_search(model, model.encode(batch), config))
+    encode_ahead = encoding_ahead(model)
+    search = compiled(lambda batch: beam_search(model, model.encode(batch), config))
+    return lambda batch: search(encode_ahead(batch))
 
 
 def decode_batches(
@@ -96,58 +111,62 @@ def decode_batches(
 
 
 class Summarizer:
-    """One checkpoint of a run, which summarizes any articles by beam search."""
+    """A loaded model that summarizes any articles by beam search."""
 
-    def __init__(
-        self,
-        run: SummarizerRun,
-        checkpoint: Checkpoint,
-        config: DecodingConfig,
-        fixed_shapes: bool = False,
-    ) -> None:
-        """Loads the model. With `fixed_shapes`, any number of calls compile it at most twice."""
-        self.config = config
-        self._run, self._checkpoint = run, checkpoint
-        self._search = compile_beam_search(run.load_model(checkpoint), config)
+    def __init__(self, model: LoadedModel, fixed_shapes: bool = False) -> None:
+        """With `fixed_shapes`, any number of calls compile the search only a few times."""
+        self.config, self._model = model.decoding, model
+        self._search = compile_beam_search(model.network, self.config)
         if fixed_shapes:
-            self._search = _with_fixed_shapes(self._search, config.lengths.max_enc_steps)
+            longest = self.config.lengths.max_enc_steps
+            shapes = [1, EVAL_BATCH_SIZE], [longest]
+            if isinstance(model.network, networks.PretrainedModel):  # Its padding costs far more.
+                widths = [width for width in _PRETRAINED_WIDTHS if width < longest]
+                shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
+            self._search = _with_fixed_shapes(self._search, *shapes)
 
     def summarize(
         self, examples: Sequence[Example], pretokenized: bool = False, start: int = 0
     ) -> Iterator[list[SummaryResult]]:
         """Yields each batch's results in order, after the `start` that earlier batches held."""
-        corpus = self._run.tokenizer.tokenize(examples, pretokenized)
-        loader = DataLoader(self._run.tokenizer, corpus, self.config.lengths)
+        corpus = self._model.tokenizer.tokenize(examples, pretokenized)
+        loader = DataLoader(self._model.tokenizer, corpus, self.config.lengths)
         for batch in decode_batches(self._search, loader, start=start):
             yield batch.results
 
     def fingerprint(self, examples: Sequence[Example], pretokenized: bool) -> str:
         """Returns a digest of everything that decides these examples' summaries."""
-        model = config_of(self._checkpoint).model
-        settings = model.flat(), self.config.flat(), pretokenized, EVAL_BATCH_SIZE
+        settings = self._model.settings, self.config.flat(), pretokenized, EVAL_BATCH_SIZE
         digest = hashlib.sha256(json.dumps(settings).encode())
-        for name in ("vocab", "orthography.json"):
-            digest.update((self._run.path / name).read_bytes())
-        for name, array in sorted(self._checkpoint.arrays.items()):
-            if name.startswith(networks.WEIGHTS):
-                digest.update(array.tobytes())
+        for file in self._model.tokenizer_files:
+            digest.update(file.read_bytes())
+        for _, variable in sorted(by_path(self._model.network.variables).items()):
+            digest.update(variable.numpy().tobytes())
         for example in examples:
             digest.update(json.dumps(example.article).encode())
         return digest.hexdigest()
 
 
-def _with_fixed_shapes(search: Search, width: int) -> Search:
-    """Returns a search that pads its batch to `width` tokens, and several rows to a full batch."""
+def _with_fixed_shapes(search: Search, row_counts: list[int], widths: list[int]) -> Search:
+    """Returns a search that pads its batch to the next of these ascending sizes."""
 
     def padded_search(batch: Batch) -> BeamResult:
         rows, length = batch.source.shape
-        padding = [0, 0 if rows == 1 else EVAL_BATCH_SIZE - rows], [0, width - length]
+        padding = [
+            [0, next(count for count in row_counts if count >= rows) - rows],
+            [0, next(width for width in widths if width >= length) - length],
+        ]
         source = tf.pad(batch.source, padding, constant_values=PAD)
         spellings = tf.pad(batch.spellings, [*padding, [0, 0]])
         ids, scores = search(Batch(source, source[:, :0], spellings))
         return BeamResult(ids[:rows], scores[:rows])
 
     return padded_search
+
+
+def on_one_line(summary: str) -> str:
+    """Returns a summary for an output with one per line. A chat model may write several lines."""
+    return " ".join(filter(None, summary.splitlines()))
 
 
 def count_truncated(results: Sequence[SummaryResult]) -> dict[str, int]:
@@ -187,15 +206,19 @@ def warn_if_alike(examples: Sequence[Example], summaries: Sequence[str]) -> None
         )
 
 
-def check_run_output(output: Path, run: SummarizerRun) -> None:
-    """Refuses an output that would replace the run's own files, its data or a prepared dataset's.
+def check_model_output(output: Path, model: str) -> None:
+    """Refuses an output that would replace the model's own files, its data or a prepared dataset's.
 
     Other tables and text files in the run's folder are the user's, such as an earlier output. Data
     that is no longer where the run stored it is recognised by its name, its folder's or a split's.
     """
-    protected = [path for pattern in _RUN_ENTRIES for path in run.path.glob(pattern)]
-    if is_dataset(folder := output.resolve().parent):
-        protected += [folder / f"{split}.jsonl" for split in SPLITS]
+    folder = output.resolve().parent
+    protected = [folder / f"{split}.jsonl" for split in SPLITS] if is_dataset(folder) else []
+    if huggingface.is_model(model):
+        check_output(output, [*protected, Path(model, "merges.txt")])
+        return
+    run = SummarizerRun(Path(model))
+    protected += [path for pattern in _RUN_ENTRIES for path in run.path.glob(pattern)]
     target_data, missing = run.config.objective.transfer.target.partial_data_path, []
     for pattern in filter(None, (run.data_path, target_data, run.provenance.eval_data_path)):
         try:
@@ -264,4 +287,4 @@ def _format_results(
     if extension in TABLES:
         header = [] if start else [("id", "summary")]
         return to_csv([*header, *rows], "\t" if extension == ".tsv" else ",")
-    return "".join(f"{summary}\n" for _, summary in rows)
+    return "".join(f"{on_one_line(summary)}\n" for _, summary in rows)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import keras
 
 from tfrl.errors import NotFinite
+from tfrl.summarizer import networks
 from tfrl.summarizer.actor_critic import ActorCritic, Critic
 from tfrl.summarizer.config import OptimizerConfig, RunConfig
 from tfrl.summarizer.data import TextBatch
@@ -129,7 +130,9 @@ class SummarizerLearner(Learner):
         return self._has_stalled
 
     def state(self) -> Arrays:
-        return values(by_path([*self._objective.model.variables, *self._training_variables()]))
+        return values(
+            networks.checkpointed(self._objective.model) | by_path(self._training_variables())
+        )
 
     def _training_variables(self) -> list[keras.Variable]:
         return [*self._optimizer.variables, *self._objective.variables]
@@ -149,7 +152,7 @@ class SummarizerLearner(Learner):
         def kind(config: RunConfig) -> tuple[str, str]:
             return config.optimization.optimizer, config.objective.rl_method
 
-        checkpoint.restore(by_path(self._objective.model.variables))
+        checkpoint.restore(networks.checkpointed(self._objective.model))
         state = by_path(self._training_variables())  # A restored best checkpoint has none.
         if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
             checkpoint.restore(state)

@@ -106,7 +106,7 @@ class Objective:
         teacher: TeacherForcing | None = None,
     ) -> None:
         self.model, self.config, self.optimizer = model, config, optimizer
-        self.parallel = parallel or DataParallel(SINGLE, 1, model.trainable_variables)
+        self.parallel = parallel or DataParallel(SINGLE, 1, model.variables)
         self.cluster = self.parallel.cluster
         self.variables: list[keras.Variable] = []
         self._teacher = teacher or TeacherForcing(model)

@@ -6,7 +6,9 @@ nothing.
 """
 
 import dataclasses
+import functools
 import logging
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,15 @@ from tfrl.critic.config import CriticConfig
 from tfrl.critic.local_server import critic_folder
 from tfrl.errors import InputError
 from tfrl.files.guards import is_locked
+from tfrl.interop import huggingface
 from tfrl.settings import differences
 from tfrl.summarizer import defaults
-from tfrl.summarizer.config import LCS, RunConfig, TrainingJob
+from tfrl.summarizer.config import LCS, ModelConfig, PretrainedConfig, RunConfig, TrainingJob
+from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.rewards import Reward, load_reward
 from tfrl.summarizer.run import Provenance, SummarizerRun, TrainResult, config_of
 from tfrl.text.dataset import Dataset
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 from tfrl.training.devices import CPU
 from tfrl.training.distribute import Cluster
@@ -36,6 +41,11 @@ _METHOD_FLAGS = {
     *("E2EBackProp", "use_intermediate_rewards", "use_discounted_rewards"),
     *("calculate_true_q", "dqn_scheduled_sampling", "fixed_zeta"),
 }
+_POINTER_GENERATOR_FLAGS = (
+    *ModelConfig().flat(),
+    *("cov_loss_wt", "word_dropout", "scheduled_sampling", "E2EBackProp"),
+    *("embedding", "vocab_path", "keep_vocabulary", "auto_size"),
+)
 
 
 @dataclasses.dataclass
@@ -45,6 +55,7 @@ class TrainingPlan:
     job: TrainingJob
     run: SummarizerRun
     origin: SummarizerRun | None  # The run whose weights it starts from: itself, another, or none.
+    pretrained: Pretrained | None  # The files of that run's or of --init_from's pretrained model.
     config: RunConfig
     provenance: Provenance
     reward: Reward | None  # None for a function of the user's that the command line does not name.
@@ -57,6 +68,19 @@ class TrainingPlan:
     def is_resumed(self) -> bool:
         return self.origin is self.run
 
+    @property
+    def training_datasets(self) -> list[Dataset]:
+        """The run's data, and the target corpus if TransferRL is on."""
+        return self.datasets if self.config.objective.transfers else self.datasets[:1]
+
+    @functools.cached_property
+    def corpora(self) -> list[TokenizedCorpus]:
+        """The training pairs of each of those, in the model's own tokens."""
+        if not self.pretrained:
+            return [dataset.training_tokens for dataset in self.training_datasets]
+        tokenizer = self.pretrained.tokenizer(self.config.pretrained.prompt)
+        return [tokenizer.tokenize(each.examples("train")) for each in self.training_datasets]
+
     def offered_vocabulary(self) -> Vocabulary:
         """Returns the words of --vocab_path, or else those of the data."""
         if self.job.vocab_path:
@@ -66,7 +90,9 @@ class TrainingPlan:
     def offered_fingerprint(self) -> str:
         """Returns the fingerprint of the data's words, which need not be the run's own."""
         dataset, size = self.datasets[0], self.config.model.architecture.vocab_size
-        return dataset.vocabulary.truncate(size).fingerprint() if dataset.has_vocabulary else ""
+        if self.pretrained or not dataset.has_vocabulary:
+            return ""
+        return dataset.vocabulary.truncate(size).fingerprint()
 
     def how_to_go_on(self) -> str:
         """Returns the start of a sentence that says how to train a finished run further."""
@@ -91,11 +117,17 @@ def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> Traini
         cluster.barrier()
     origin = _origin(run, job)
     provenance = _provenance(run.provenance if origin is run else None, job, given)
+    pretrained, provenance = _pretrained(origin, job, provenance)
+    _check_flags_suit_model(pretrained, given)
     config = _config(run, origin, provenance, given)
+    if pretrained:
+        prompt = config.pretrained.prompt or pretrained.default_prompt
+        config = config.overridden({"prompt": prompt, "coverage": False})
     _check_job(job, config, origin, is_resumed=origin is run)
     _warn_of_unused_critic_flags(job, given)
     finished = _finished(run, job, config) if origin is run else None
-    plan = TrainingPlan(job, run, origin, config, provenance, _reward(config, given), finished)
+    reward = _reward(config, given)
+    plan = TrainingPlan(job, run, origin, pretrained, config, provenance, reward, finished)
 
     if job.data.data_path or job.eval or not finished or _owes_evaluation(plan):
         plan.datasets = _datasets(plan)
@@ -103,8 +135,12 @@ def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> Traini
         _check_resume(plan)
     elif job.auto_size:
         _size_for_auto(plan, given)
-    elif not has_recipe and "auto_size" not in given:
+    elif pretrained or (not has_recipe and "auto_size" not in given):
         _take_defaults(plan, given)
+    if pretrained:
+        pretrained.check_lengths(config.pretrained.prompt, plan.config.decoding.lengths)
+    elif not origin:
+        _advise_if_small(plan)
     plan.starts_eval_job = job.eval if "eval" in given else _evaluates_by_default(plan)
     _check_cluster(cluster, plan.config, run)
     return plan
@@ -118,15 +154,35 @@ def _origin(run: SummarizerRun, job: TrainingJob) -> SummarizerRun | None:
             f"{run.path} has best checkpoints but none to resume, and a new run would overwrite"
             " them. Change --exp_name, and give --init_from if you want to continue from them."
         )
-    return SummarizerRun(Path(job.init_from)) if job.init_from else None
+    is_run = job.init_from and not huggingface.is_model(job.init_from)
+    return SummarizerRun(Path(job.init_from)) if is_run else None
+
+
+def _pretrained(
+    origin: SummarizerRun | None, job: TrainingJob, provenance: Provenance
+) -> tuple[Pretrained | None, Provenance]:
+    """Returns any pretrained model's files, and the provenance with its name and revision."""
+    if origin:
+        name, revision = origin.provenance.base_model, origin.provenance.base_revision
+        return origin.pretrained, replace(provenance, base_model=name, base_revision=revision)
+    if not job.init_from:
+        return None, provenance
+    folder = huggingface.open_model(job.init_from)
+    if folder.path.resolve() == SummarizerRun(job.location.path).pretrained_folder.resolve():
+        raise InputError(f"The run would overwrite {folder.path}. Change --exp_name.")
+    provenance = replace(provenance, base_model=folder.name, base_revision=folder.revision)
+    return Pretrained(folder), provenance
 
 
 def _provenance(resumed: Provenance | None, job: TrainingJob, given: Flags) -> Provenance:
     """Records where a new run starts from. A resumed run refuses another starting point."""
-    starts = {
-        name: [path, str(Path(path).resolve())] if path else []
-        for name, path in (("init_from", job.init_from), ("embedding", job.embedding))
-    }
+
+    def spellings(path: str) -> list[str]:
+        if path.startswith(huggingface.SCHEME):
+            return [path]
+        return [path, str(Path(path).resolve())] if path else []
+
+    starts = {"init_from": spellings(job.init_from), "embedding": spellings(job.embedding)}
     provenance = resumed or Provenance(starts)
     for name, asked in starts.items():
         recorded = provenance.starts.get(name, asked)
@@ -152,9 +208,13 @@ def _config(
         if "max_iter" in given and "early_stopping_patience" in provenance.automatic:
             config = config.overridden({"early_stopping_patience": 0})  # Train it in full.
     elif origin:  # What describes its model carries over, but not what describes its training.
-        inherited = origin.config_with(given, free=["vocab_size"])
-        config = RunConfig.from_flat(given)
-        config = dataclasses.replace(config, model=inherited.model, decoding=inherited.decoding)
+        inherited = origin.config_with(given, free=["vocab_size", *PretrainedConfig().flat()])
+        config = dataclasses.replace(
+            RunConfig.from_flat(given),
+            model=inherited.model,
+            pretrained=inherited.pretrained,
+            decoding=inherited.decoding,
+        )
     else:
         config = RunConfig.from_flat(given)
     check_config(config, given)
@@ -223,16 +283,21 @@ def _size_for_auto(plan: TrainingPlan, given: Flags) -> None:
 
 
 def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
-    """Chooses every flag of a run that has no recipe, and records which those were."""
+    """Chooses every flag of a run that is pretrained or has no recipe, and records which."""
     dataset, origin = plan.datasets[0], plan.origin
-    corpus, is_rl = dataset.training_tokens, bool(plan.config.objective.rl_method)
+    corpus, is_rl = plan.corpora[0], bool(plan.config.objective.rl_method)
     is_same_corpus = origin is not None and origin.was_trained_on(dataset)
-    if origin:
-        chosen = defaults.fine_tuning_defaults(corpus, is_same_corpus, is_rl)
-    else:
-        chosen = defaults.model_defaults(corpus, plan.offered_vocabulary())
     is_continuation = is_same_corpus or bool(origin and is_rl)
-    chosen |= defaults.training_defaults(len(corpus), given, is_continuation)
+    if plan.pretrained:
+        chosen = defaults.pretrained_defaults(
+            plan.pretrained, plan.config, corpus, given, is_same_corpus
+        )
+    else:
+        if origin:
+            chosen = defaults.fine_tuning_defaults(corpus, is_same_corpus, is_rl)
+        else:
+            chosen = defaults.model_defaults(corpus, plan.offered_vocabulary())
+        chosen |= defaults.training_defaults(len(corpus), given, is_continuation)
     if not _has_validation(plan):
         _log.info(
             "There is no validation split, so no best checkpoint is chosen and training does"
@@ -242,12 +307,29 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
         if eval_data_path := plan.provenance.eval_data_path:
             dataset = Dataset(eval_data_path, plan.job.data.reading)
         config, examples = plan.config.overridden({**chosen, **given}), dataset.examples("valid")
-        chosen |= {"eval": True} | defaults.eval_defaults(config, len(examples), given)
+        chosen = {"eval": True} | defaults.eval_defaults(config, len(examples), given) | chosen
     automatic = _choose(plan, chosen, given)
     check_config(plan.config, {})
     if given.get("eval"):
         automatic.append("eval")
     plan.provenance = replace(plan.provenance, automatic=automatic)
+
+
+def _advise_if_small(plan: TrainingPlan) -> None:
+    """Recommends a pretrained model for a corpus that is too small to learn a language from."""
+    if (pairs := len(plan.corpora[0])) < defaults.ENOUGH_FROM_SCRATCH:
+        arguments = {
+            "data_path": plan.datasets[0].path,
+            "log_root": plan.job.location.log_root,
+            "exp_name": f"{plan.job.location.exp_name}-t5",
+        }
+        _log.info(
+            "%s pairs are few to learn from scratch. For English, a pretrained model is likely to"
+            " do better, with tfrl's `pretrained` extra:\n  tfrl train --init_from=%s %s",
+            f"{pairs:,}",
+            defaults.SMALL_PRETRAINED_MODEL,
+            shlex.join(f"--{name}={value}" for name, value in arguments.items()),
+        )
 
 
 def _choose(plan: TrainingPlan, chosen: Flags, given: Flags) -> list[str]:
@@ -277,6 +359,27 @@ def check_config(config: RunConfig, given: Mapping[str, Any]) -> None:
             )
         changed -= names
     _refuse_contradictions(config)
+
+
+def _check_flags_suit_model(pretrained: Pretrained | None, given: Flags) -> None:
+    """Refuses a flag that only the other kind of model has, unless it is off or empty."""
+    if not pretrained:
+        if names := [name for name in PretrainedConfig().flat() if given.get(name)]:
+            raise InputError(
+                f"--{names[0]} needs a pretrained model. Add one, such as"
+                f" --init_from={defaults.SMALL_PRETRAINED_MODEL}, or leave this out."
+            )
+        return
+    if names := [name for name in _POINTER_GENERATOR_FLAGS if given.get(name)]:
+        raise InputError(
+            f"Only the pointer-generator can take --{', --'.join(names)}, and this model is"
+            " pretrained. Leave that out, and any --config that sets it."
+        )
+    if given.get("freeze_encoder") and not pretrained.has_encoder:
+        raise InputError(
+            "--freeze_encoder needs a model with an encoder, such as T5 or BART. To train fewer"
+            " weights of this one, give --lora_rank instead."
+        )
 
 
 def _unused_flags(config: RunConfig) -> dict[str, set[str]]:
@@ -349,7 +452,8 @@ def _check_resume(plan: TrainingPlan) -> None:
             f"The run {run.path} differs: its {differences(before.reward.flat(), after.flat())}."
             f" Give that one, or change --exp_name and give --init_from={run.path}."
         )
-    _check_vocabulary(plan)
+    if not plan.pretrained:
+        _check_vocabulary(plan)
     if not plan.finished:
         return
     # Another architecture has been refused already, and the eval job does use its own flags.

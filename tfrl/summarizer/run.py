@@ -17,11 +17,13 @@ from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.files.guards import locked
 from tfrl.files.writing import write_text
+from tfrl.interop.huggingface import ModelFolder, is_model
 from tfrl.settings import differences
 from tfrl.summarizer import networks
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import WordTokenizer
+from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
 from tfrl.text.config import CorpusOptions, DataOptions
 from tfrl.text.dataset import Dataset
@@ -29,7 +31,7 @@ from tfrl.text.detokenizer import Orthography
 from tfrl.text.tokenized import Hashes, article_hashes, corpus_digest
 from tfrl.text.tokenizer import VERSION as TOKENIZER_VERSION
 from tfrl.text.vocabulary import Vocabulary
-from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable, by_path
+from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
 from tfrl.training.run_dir import RunDir, RunKind, run_flags
 
 _log = logging.getLogger(__name__)
@@ -45,6 +47,8 @@ class Provenance(msgspec.Struct, frozen=True):
     eval_data_path: str = ""
     skips_eval: bool = False  # Whether a default run went on without its eval job.
     resplit_dataset: str = ""  # One that these weights were trained on under an unknown split.
+    base_model: str = ""  # The pretrained model that the weights come from, as it was named.
+    base_revision: str = ""  # Its commit, if it was downloaded.
 
 
 class RunSettings(msgspec.Struct):
@@ -97,8 +101,15 @@ class SummarizerRun(RunDir):
     SIGNS_OF_USE = tuple(sign for sign in RunDir.SIGNS_OF_USE if not sign.startswith("dqn/"))
 
     def __init__(self, path: Path) -> None:
+        if path.parts[:1] == ("hf:",):  # As a path, `hf://OWNER/NAME` has lost a slash.
+            name = "hf://" + "/".join(path.parts[1:])
+            raise InputError(
+                f"{name} is no run, and this needs one. Use `tfrl summarize --model={name}`,"
+                f" or make a run of it with `tfrl train --init_from={name}`."
+            )
         super().__init__(path, RunKind("train", length_flag="max_iter"))
         self.eval_folder = path / "eval"
+        self.pretrained_folder = path / "pretrained"
         self.events_folder = self.checkpoints.folder
 
     # Settings.
@@ -128,13 +139,17 @@ class SummarizerRun(RunDir):
         It refuses a change of the architecture, except in the settings that are named in `free`.
         """
         config = self.load_config(RunConfig, given)
-        before, after = self.config.model.architecture, config.model.architecture
-        fixed = {name: value for name, value in before.resolved().items() if name not in free}
-        if clash := differences(fixed, after.resolved()):
+        before, after = (
+            x.model.architecture.resolved() | x.pretrained.flat() for x in (self.config, config)
+        )
+        fixed = {name: value for name, value in before.items() if name not in free}
+        if clash := differences(fixed, after):
             raise InputError(
                 f"The run {self.path} differs: its {clash}. Leave those flags out, or train a new"
                 " run from scratch."
             )
+        if self.pretrained:
+            self.pretrained.check_lengths(config.pretrained.prompt, config.decoding.lengths)
         return config
 
     def write_settings(
@@ -150,14 +165,26 @@ class SummarizerRun(RunDir):
             TOKENIZER_VERSION, data_path, flags, data_vocabulary, provenance
         )
         self.FORMAT.write(self.settings_file, self.settings)
-        write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in flags.items()))
+        shown = flags | {"prompt": repr(flags["prompt"])}  # It may hold line breaks.
+        write_text(self.path / "config.txt", "".join(f"{k}\t{v}\n" for k, v in shown.items()))
 
     def check_writable(self) -> None:
         if self._is_tensorflow_1():
             raise self.no_checkpoint()
         super().check_writable()
 
-    # The vocabulary.
+    # The tokenizer, and a pretrained model's files.
+
+    @functools.cached_property
+    def pretrained(self) -> Pretrained | None:
+        """The run's own copy of its pretrained model, or None for a pointer-generator."""
+        if not self.provenance.base_model:
+            return None
+        if not self.pretrained_folder.is_dir():
+            raise InputError(
+                f"{self.pretrained_folder} is missing, and the run needs it. Copy the whole run."
+            )
+        return Pretrained(ModelFolder(self.pretrained_folder, str(self.pretrained_folder)))
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -169,6 +196,8 @@ class SummarizerRun(RunDir):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        if self.pretrained:
+            return self.pretrained.tokenizer(self.config.pretrained.prompt)
         return WordTokenizer(self.vocabulary, self.orthography)
 
     def write_text_files(self, vocabulary: Vocabulary, orthography: Orthography) -> None:
@@ -303,9 +332,15 @@ class SummarizerRun(RunDir):
 
     def load_model(self, checkpoint: Checkpoint) -> Seq2Seq:
         """Returns the network as the checkpoint saved it. Coverage may have been switched since."""
-        loaded = networks.build_model(config_of(checkpoint).model, self.tokenizer.vocab_size)
-        checkpoint.restore(by_path(loaded.variables))
+        loaded = self.build_model(config_of(checkpoint))
+        checkpoint.restore(networks.checkpointed(loaded))
         return loaded
+
+    def build_model(self, config: RunConfig, precision: str = "float32") -> Seq2Seq:
+        """Returns the run's network, for a checkpoint to fill."""
+        if self.pretrained:
+            return self.pretrained.load(config.pretrained, precision, only_frozen=True)
+        return networks.build_model(config.model, self.tokenizer.vocab_size, precision)
 
     def restore_best(self) -> int:
         """Takes training back to the best checkpoint, and returns its step.
@@ -335,6 +370,11 @@ class SummarizerRun(RunDir):
             return InputError(
                 f"{self.path} has TensorFlow 1 checkpoints. Make a run of one under another"
                 " --exp_name, with `tfrl import-checkpoint`."
+            )
+        if is_model(str(self.path)):
+            return InputError(
+                f"{self.path} is a pretrained model, and this needs a run. Make one of it with"
+                f" `tfrl train --init_from={self.path}`."
             )
         cause = (
             "has no checkpoint" if self.path.is_dir() else "does not exist, so has no checkpoint"

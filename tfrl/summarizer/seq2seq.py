@@ -1,7 +1,7 @@
 """What training, search, evaluation and export know of a network and of its tokenizer.
 
-`networks.build_model` builds the network that a run's settings describe, and `data.WordTokenizer`
-is the tokenizer for a vocabulary of words.
+`SummarizerRun.build_model` builds a run's network. The pointer-generator's tokenizer is
+`data.WordTokenizer`, and a pretrained model's is `subwords.SubwordTokenizer`.
 
 In shapes, B is the batch, S the article's tokens, T the summary's, M either steps or hypotheses,
 K the candidates of a step, H the decoder's width, and V the number of ids that can be written.
@@ -20,11 +20,12 @@ from tfrl.text.detokenizer import Summaries
 from tfrl.text.examples import Example
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch
-from tfrl.text.vocabulary import PAD, START
+from tfrl.text.vocabulary import PAD, START, STOP
 
-State = Any  # A network's own nest of tensors [B, M, ...], with one entry for each hypothesis.
+State = Any  # A `SplitState`, or a nest of tensors [B, M, ...] with an entry for each hypothesis.
 Memory = Any  # A network's own named tuple of tensors. Others read only its `source`, ids [B, S].
 
+FIRST_TOKEN = STOP + 1  # The first id that stands for text.
 _HIDDEN_STREAM = 3  # A network's own uses of dropout take other random streams.
 _SMALLEST_PROBABILITY = 1e-15
 
@@ -39,6 +40,21 @@ class DecoderOutput(NamedTuple):
     def with_dropout(self, dropout: Dropout) -> "DecoderOutput":
         """Returns a copy with dropout applied to `hidden`."""
         return self._replace(hidden=dropout.units(self.hidden, _HIDDEN_STREAM))
+
+
+class SplitState(NamedTuple):
+    """A decoder's state, of which beam search reorders only a part."""
+
+    own: Any  # A nest of tensors [B, M, ...], with an entry for each hypothesis.
+    shared: Any  # Any nest of tensors, such as a cache that is too large to copy at every step.
+
+
+class EncodedBatch(NamedTuple):
+    """A `Batch` with its articles' states, for a network that `EncodesAhead`."""
+
+    source: tf.Tensor
+    target: tf.Tensor
+    states: tf.Tensor  # [B, L, W] at the L positions of an article and its prompt.
 
 
 class Seq2Seq(Protocol):
@@ -123,6 +139,22 @@ class Copies(Protocol):
         """Returns the output whose distribution is the generator's alone."""
 
 
+@runtime_checkable
+class EncodesAhead(Protocol):
+    """A network whose `encode` also takes an `EncodedBatch`, and then skips most of its work."""
+
+    def article_states(self, source: tf.Tensor) -> tf.Tensor:
+        """Returns the states [B, L, W] of articles [B, S], where L − S is the same for any S."""
+
+
+@runtime_checkable
+class ScoresCandidates(Protocol):
+    """A network that can score some tokens without computing its whole distribution."""
+
+    def candidate_logits(self, output: DecoderOutput, ids: tf.Tensor) -> tf.Tensor:
+        """Returns the log-probabilities of `ids` [B, M, K], plus any one number for each [B, M]."""
+
+
 class Tokenizer(Protocol):
     """Turns texts into a network's ids, and the ids that it writes into text.
 
@@ -132,6 +164,10 @@ class Tokenizer(Protocol):
 
     @property
     def vocab_size(self) -> int: ...
+
+    @property
+    def max_batch_tokens(self) -> int | None:
+        """The most article and summary tokens that its network should decode at once, if any."""
 
     def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> TokenizedCorpus:
         """Splits the articles and their summaries into pieces."""
@@ -148,6 +184,9 @@ class Tokenizer(Protocol):
 
         `articles` and `source` [B, S] are the pieces and the ids of the summarized articles.
         """
+
+    def spell(self, article: tf.Tensor, pretokenized: bool = False) -> list[str]:
+        """Returns the text of each of an article's pieces [S], with any space before it."""
 
     def token_names(
         self, article: tf.Tensor, source: tf.Tensor, pretokenized: bool = False
@@ -173,6 +212,15 @@ def target_log_probs(
 ) -> tf.Tensor:
     """Returns the log-probability of each token of `target` [B, T], given the outputs along it."""
     return model.log_probs(memory, output, target[..., None], target != PAD)[..., 0]
+
+
+def candidate_logits(
+    model: Seq2Seq, memory: Memory, output: DecoderOutput, ids: tf.Tensor, mask: tf.Tensor
+) -> tf.Tensor:
+    """Returns logits [B, M, K] whose softmax is the distribution renormalised over `ids`."""
+    if isinstance(model, ScoresCandidates):
+        return model.candidate_logits(output, ids)
+    return model.log_probs(memory, output, ids, mask)
 
 
 def mean_over_tokens(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

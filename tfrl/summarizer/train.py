@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -28,11 +29,13 @@ from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.config import Lengths
 from tfrl.summarizer.data import DataLoader, TextBatch
+from tfrl.summarizer.encoding import CachingEncoder
 from tfrl.summarizer.evaluate import EvalProcess
 from tfrl.summarizer.learner import SummarizerLearner, make_objective, make_optimizer
+from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.resolve import TrainingPlan
 from tfrl.summarizer.run import TrainResult
-from tfrl.summarizer.seq2seq import Seq2Seq
+from tfrl.summarizer.seq2seq import EncodesAhead, Seq2Seq
 from tfrl.text.sources import find_sources
 from tfrl.text.tokenized import TokenizedCorpus, article_hashes, corpus_digest
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
@@ -96,16 +99,26 @@ def _fit(
     eval_job: EvalProcess | None,
     callbacks: Sequence[keras.callbacks.Callback],
 ) -> TrainResult:
-    run, config, corpora = plan.run, plan.run.config, _corpora(plan)
+    run, config, corpora = plan.run, plan.run.config, plan.corpora
     _check_agreement(model, corpora, cluster)
-    sizes = f"{model.count_params():,} parameters on {sum(map(len, corpora)):,} examples"
-    _log.info("Training %s, by %s.", sizes, config.objective_name)
+    trained, total = (
+        sum(math.prod(x.shape) for x in model.trainable_variables),
+        model.count_params(),
+    )
+    is_partial = config.pretrained.lora_rank or config.pretrained.freeze_encoder
+    sizes = f"{trained:,} of {total:,}" if is_partial else f"{total:,}"
+    examples = f"{sum(map(len, corpora)):,}"
+    _log.info(
+        "Training %s parameters on %s examples, by %s.", sizes, examples, config.objective_name
+    )
     truncated = _count_truncated(corpora, config.decoding.lengths)
-    batches = _batches(plan, corpora, cluster)
     optimizer = make_optimizer(config.optimization, model)
-    parallel = DataParallel(cluster, config.training.accumulate_steps, model.trainable_variables)
+    parallel = DataParallel(cluster, config.training.accumulate_steps, model.variables)
 
-    with _critic(plan, model, cluster, stop) as critic:
+    with (
+        _batches(plan, model, corpora, cluster) as batches,
+        _critic(plan, model, cluster, stop) as critic,
+    ):
         objective = make_objective(
             model, run.tokenizer, config, plan.reward, critic, optimizer, parallel
         )
@@ -172,11 +185,15 @@ def _write_folder(plan: TrainingPlan) -> Seq2Seq:
 
     A fault in the data shows before anything is written.
     """
-    run, origin, dataset, corpora = plan.run, plan.origin, plan.datasets[0], _corpora(plan)
-    if not plan.is_resumed:
+    run, origin, dataset = plan.run, plan.origin, plan.datasets[0]
+    corpora = [each.training_tokens for each in plan.training_datasets]  # As words, for any model.
+    if not (plan.is_resumed or plan.pretrained):
         vocabulary = _vocabulary(plan)
         run.write_text_files(vocabulary, dataset.orthography(vocabulary))
     model = _initial_model(plan)
+    if plan.pretrained and not plan.is_resumed:
+        assert isinstance(model, networks.PretrainedModel)
+        plan.pretrained.write_for_run(model, run.pretrained_folder)
     hashes = [article_hashes(corpus) for corpus in corpora]
     provenance = replace(
         plan.provenance,
@@ -207,11 +224,17 @@ def _vocabulary(plan: TrainingPlan) -> Vocabulary:
 def _initial_model(plan: TrainingPlan) -> Seq2Seq:
     """Returns the network with the run's own weights, those of --init_from, or random ones."""
     run, origin, config = plan.run, plan.origin, plan.config
-    start, vectors = run.latest(), None
-    if origin and not plan.is_resumed:
+    if latest := run.latest():
+        model = run.build_model(config, config.training.precision)
+        latest.restore(networks.checkpointed(model))
+        return model
+    if plan.pretrained:
+        return _pretrained_model(plan, plan.pretrained)
+    start, vectors = None, None
+    if origin:
         best = origin.choose().checkpoint
         start = networks.remap_vocabulary(best, origin.vocabulary, run.vocabulary)
-    elif plan.job.embedding and not origin:
+    elif plan.job.embedding:
         width, encoding = config.model.architecture.emb_dim, plan.job.data.reading.files.encoding
         vectors = read_embeddings(Path(plan.job.embedding), run.vocabulary, width, encoding)
     with seeded_initializers(config.training.seed):
@@ -222,12 +245,24 @@ def _initial_model(plan: TrainingPlan) -> Seq2Seq:
     return model
 
 
+def _pretrained_model(plan: TrainingPlan, pretrained: Pretrained) -> Seq2Seq:
+    """Returns a new run's network. Any adapters of --init_from's run become part of its weights."""
+    config, weights = plan.config, None
+    if origin := plan.origin:
+        trained = origin.load_model(origin.choose().checkpoint)
+        assert isinstance(trained, networks.PretrainedModel)
+        weights = trained.hugging_face_weights()
+    with seeded_initializers(config.training.seed):
+        return pretrained.load(config.pretrained, config.training.precision, weights)
+
+
 def _check_agreement(model: Seq2Seq, corpora: list[TokenizedCorpus], cluster: Cluster) -> None:
     """Refuses workers that start differently, since they exchange only gradients."""
     if cluster.workers == 1:
         return
-    arrays = [*(x.numpy() for x in model.variables), *(corpus.offsets for corpus in corpora)]
-    own = zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    own = 0
+    for array in (*model.variables, *(corpus.offsets for corpus in corpora)):
+        own = zlib.crc32(np.asarray(array).tobytes(), own)
     if cluster.reduce_any(abs(cluster.mean_of_workers({"sum": own})["sum"] - own) > 1e-3):
         raise InputError("The workers' data or starting weights differ. Give all the same files.")
 
@@ -235,16 +270,11 @@ def _check_agreement(model: Seq2Seq, corpora: list[TokenizedCorpus], cluster: Cl
 # The data.
 
 
-def _corpora(plan: TrainingPlan) -> list[TokenizedCorpus]:
-    """Returns the training pairs, and those of the target corpus under TransferRL."""
-    datasets = plan.datasets if plan.config.objective.transfers else plan.datasets[:1]
-    return [dataset.training_tokens for dataset in datasets]
-
-
+@contextlib.contextmanager
 def _batches(
-    plan: TrainingPlan, corpora: list[TokenizedCorpus], cluster: Cluster
-) -> Callable[[int], list[TextBatch]]:
-    """Returns a function from a step to this worker's batch of each corpus."""
+    plan: TrainingPlan, model: Seq2Seq, corpora: list[TokenizedCorpus], cluster: Cluster
+) -> Iterator[Callable[[int], list[TextBatch]]]:
+    """Provides a function from a step to this worker's batch of each corpus."""
     config, worker = plan.config, cluster.roster.worker
     loaders = [DataLoader(plan.run.tokenizer, x, config.decoding.lengths) for x in corpora]
     # The target corpus has one width, since each pair of widths would compile.
@@ -253,7 +283,16 @@ def _batches(
         loader.shuffled(training, worker, cluster.workers)
         for loader, training in zip(loaders, settings, strict=False)
     ]
-    return lambda step: [stream(step) for stream in streams]
+    if not config.pretrained.freeze_encoder:
+        yield lambda step: [stream(step) for stream in streams]
+        return
+    assert isinstance(model, EncodesAhead)
+    with contextlib.closing(CachingEncoder(model, plan.run.path)) as encoder:
+
+        def encoded(batch: TextBatch) -> TextBatch:
+            return dataclasses.replace(batch, tensors=encoder(batch.tensors))
+
+        yield lambda step: [encoded(stream(step)) for stream in streams]
 
 
 def _count_truncated(corpora: list[TokenizedCorpus], lengths: Lengths) -> tuple[int, int]:

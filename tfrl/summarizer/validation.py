@@ -20,6 +20,7 @@ from tfrl.summarizer.best_checkpoints import Scores
 from tfrl.summarizer.config import EvalJob, ModelConfig, RunConfig
 from tfrl.summarizer.data import DataLoader
 from tfrl.summarizer.decoding import beam_search, roll_out
+from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.learner import make_objective
 from tfrl.summarizer.objectives import Objective, reference_losses
 from tfrl.summarizer.rewards import Reward, load_reward, total_rewards
@@ -28,7 +29,7 @@ from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.dataset import Dataset
 from tfrl.text.metrics import Rouge, count_words
 from tfrl.text.tokenizer import Batch
-from tfrl.training.checkpoints import Checkpoint, by_path
+from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.distribute import compiled
 
 _log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Validation:
     def score(self, checkpoint: Checkpoint) -> Scores:
         trained_with = config_of(checkpoint)
         model, evaluate = self._compiled(trained_with.model)
-        checkpoint.restore(by_path(model.variables))
+        checkpoint.restore(networks.checkpointed(model))
         if trained_with != self._trained_with:
             self._open_objective(model, trained_with)
         scores: Scores = {}
@@ -134,7 +135,8 @@ class Validation:
         return [dataset for dataset, _ in datasets.values()]
 
     def _compile(self, config: ModelConfig) -> tuple[Seq2Seq, Callable[..., Any]]:
-        model = networks.build_model(config, self._run.tokenizer.vocab_size)
+        model = self._run.build_model(dataclasses.replace(self.config, model=config))
+        encode_ahead = encoding_ahead(model)
 
         @compiled
         def evaluate(batch: Batch, noise: tf.Tensor) -> Any:
@@ -146,7 +148,7 @@ class Validation:
                 roll_out(model, memory, self.config.objective.actor.candidates, noise).words,
             )
 
-        return model, evaluate
+        return model, lambda batch, noise: evaluate(encode_ahead(batch), noise)
 
     def _score(self, corpus: _Corpus, evaluate: Callable[..., Any]) -> Scores:
         rng = np.random.default_rng(0)
@@ -188,7 +190,8 @@ class Validation:
         # The critic takes only episodes of the lengths that the checkpoint was trained with.
         lengths = self._objective.config.decoding.lengths
         loader = DataLoader(self._run.tokenizer, corpus.loader.corpus, lengths)
-        batches = list(itertools.islice(loader.in_order(), _RL_BATCHES))
+        count = 1 if self._run.pretrained else _RL_BATCHES  # Its batches cost 50 times as much.
+        batches = list(itertools.islice(loader.in_order(), count))
         try:
             rows = [self._objective.step([batch], step) for batch in batches]
         except (NoCritic, NotFinite) as error:

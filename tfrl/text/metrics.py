@@ -82,7 +82,7 @@ class Rouge:
             words: list[str] = _UNICODE_WORD.findall(unicodedata.normalize("NFKC", text).lower())
         else:
             words = _PERL_WORD.findall(text.lower())
-        return [_stem(word) for word in words] if self._stem else words
+        return [stem(word) for word in words] if self._stem else words
 
     def score(self, summaries: Sequence[str]) -> RougeScores:
         """Scores one summary per example. Each metric takes the reference that scores best."""
@@ -105,7 +105,7 @@ class Rouge:
 
 
 @functools.lru_cache(2**17)
-def _stem(word: str) -> str:
+def stem(word: str) -> str:
     """Returns a word's Porter stem. As in Perl ROUGE, words of up to three letters stay whole."""
     return str(_STEMMER.stem(word)) if len(word) > 3 and word.isascii() else word
 

@@ -182,7 +182,7 @@ class DataParallel:
     def __init__(
         self, cluster: Cluster, accumulation_steps: int, variables: Sequence[keras.Variable]
     ) -> None:
-        """`variables` must be all the variables that the functions read."""
+        """`variables` must be all the variables that the functions read, also frozen ones."""
         self.cluster, self.variables = cluster, variables
         self._strategy, self._accumulation_steps = cluster.strategy, accumulation_steps
         self.is_whole = cluster.replicas * accumulation_steps == 1

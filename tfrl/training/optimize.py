@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfrl.training.distribute import DataParallel, compiled
 
 Scalars = dict[str, tf.Tensor]
+_LARGE = 2**18  # The elements of a gradient that is not worth copying.
 
 
 @contextlib.contextmanager
@@ -79,7 +80,7 @@ def make_train_step(
     `loss_fn` returns the batch's mean loss and its metrics. The step returns those metrics, with
     `total_loss` and `gradient_norm`.
     """
-    variables = parallel.variables
+    variables = [variable for variable in parallel.variables if variable.trainable]
 
     def gradients_of(inputs: Any) -> tuple[list[tf.Tensor], Scalars]:
         with tf.GradientTape() as tape:
@@ -107,6 +108,18 @@ def _gradients(
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+def _global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """Returns the norm of all the gradients as one vector.
+
+    XLA takes a tenth of a second to compile each shape's sum, so the small ones are joined first.
+    Joining the large ones would take as much memory again.
+    """
+    small = [tf.reshape(x, [-1]) for x in gradients if x.shape.num_elements() < _LARGE]
+    large = [x for x in gradients if x.shape.num_elements() >= _LARGE]
+    parts = [tf.concat(small, 0), *large] if small else large
+    return tf.sqrt(tf.add_n([tf.reduce_sum(x * x) for x in parts]))
+
+
 def _apply(
     loss: tf.Tensor,
     gradients: list[tf.Tensor],
@@ -114,8 +127,7 @@ def _apply(
     optimizer: keras.Optimizer,
     max_norm: float,
 ) -> tf.Tensor:
-    # One sum, since XLA takes a tenth of a second to compile each.
-    norm = tf.norm(tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0))
+    norm = _global_norm(gradients)
     clipped, _ = tf.clip_by_global_norm(gradients, max_norm, norm)
     norm = tf.where(tf.math.is_finite(loss), norm, float("nan"))
 

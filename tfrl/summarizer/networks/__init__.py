@@ -1,23 +1,38 @@
-"""The networks that implement `Seq2Seq`, and the one function that builds a run's network.
+"""The networks that implement `Seq2Seq`, and the functions that choose and build them.
 
 The rest of the summarizer uses only what this file defines.
 """
 
 import dataclasses
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfrl.summarizer.config import ModelConfig
+from tfrl.summarizer.networks.bart import Bart
+from tfrl.summarizer.networks.llama import Llama
 from tfrl.summarizer.networks.pointer_generator import NAME, PointerGenerator
+from tfrl.summarizer.networks.pretrained import PretrainedModel as PretrainedModel
+from tfrl.summarizer.networks.pretrained import Unsupported as Unsupported
+from tfrl.summarizer.networks.t5 import T5
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.vocabulary import SPECIAL_WORDS, UNK, Vocabulary
-from tfrl.training.checkpoints import Checkpoint
+from tfrl.training.checkpoints import Checkpoint, by_path
 
 _log = logging.getLogger(__name__)
 
-WEIGHTS = (f"{NAME}/",)  # The paths of a network's variables in a checkpoint start with these.
+# By the `model_type` in a config.json.
+_FAMILIES: dict[str, type[PretrainedModel]] = {
+    "t5": T5,
+    "bart": Bart,
+    "llama": Llama,
+    "qwen2": Llama,
+}
+# The paths of a network's variables in a checkpoint start with these.
+WEIGHTS = tuple(f"{name}/" for name in (NAME, T5.NAME, Bart.NAME, Llama.NAME))
 _RAREST = 10  # One word in this many counts as rare.
 
 
@@ -27,7 +42,7 @@ def build_model(
     precision: str = "float32",
     embeddings: ArrayLike | None = None,
 ) -> Seq2Seq:
-    """Returns a new network, with weights drawn from Keras's global seed.
+    """Returns a new pointer-generator, with weights drawn from Keras's global seed.
 
     `vocab_size` is the tokenizer's, which may be below the one that `config` asks for.
     `embeddings` [vocab_size, emb_dim] are word vectors to start from.
@@ -37,6 +52,26 @@ def build_model(
     if embeddings is not None:
         model.embedding.assign(embeddings)
     return model
+
+
+def family_of(config: Mapping[str, Any]) -> type[PretrainedModel]:
+    """Returns the class of the model that a Hugging Face config.json describes."""
+    if (kind := config.get("model_type")) not in _FAMILIES:
+        raise Unsupported(f"its architecture is {kind}")
+    family = _FAMILIES[kind]
+    if others := [x for x in config.get("architectures") or () if x not in family.ARCHITECTURES]:
+        raise Unsupported(f"its architecture is {others[0]}")
+    if config.get("quantization_config"):
+        raise Unsupported("its weights are quantized")
+    if config.get("auto_map"):
+        raise Unsupported("it brings code of its own, which tfrl never runs")
+    return family
+
+
+def checkpointed(model: Seq2Seq) -> dict[str, Any]:
+    """Returns the variables that a checkpoint holds, by path. A run stores frozen ones once."""
+    is_pretrained = isinstance(model, PretrainedModel)
+    return by_path(model.trainable_variables if is_pretrained else model.variables)
 
 
 def remap_vocabulary(checkpoint: Checkpoint, old: Vocabulary, new: Vocabulary) -> Checkpoint:

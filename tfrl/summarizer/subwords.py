@@ -1,0 +1,219 @@
+"""The `Tokenizer` of a pretrained model, and the prompt that the model reads around an article.
+
+A *token* is an id of Hugging Face's vocabulary, and tfrl's *id* for it is 4 more, as
+`networks/pretrained.py` explains. A *piece* is a token's name in that vocabulary, such as "▁the".
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import regex
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrl.errors import InputError
+from tfrl.interop.huggingface import ModelFolder
+from tfrl.summarizer.config import ARTICLE
+from tfrl.summarizer.seq2seq import FIRST_TOKEN
+from tfrl.text.detokenizer import Summaries
+from tfrl.text.examples import Example
+from tfrl.text.metrics import stem
+from tfrl.text.tokenized import Integers, TokenizedCorpus
+from tfrl.text.tokenizer import Batch, lookup_table
+from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK
+
+_log = logging.getLogger(__name__)
+
+_CHUNK = 1000  # The texts that are tokenized at once.
+_MAX_UNKNOWN_SHARE = 0.02
+_PROBE = "Zebra"  # An article that shows where the prompt's tokens end and start again.
+# A space that T5 writes before punctuation, because its training summaries had one.
+STRAY_SPACE = r" ([.,!?]|n't|'m|'s|'ve|'re)( |$)"
+_SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]['"\p{Pe}\p{Pf}]?) +|(?<=[。！？])(?=\w)""")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SubwordCorpus(TokenizedCorpus):
+    """A corpus that keeps its texts, because a tokenizer may drop line breaks and characters."""
+
+    examples: Sequence[Example]
+
+    def pair(self, row: int) -> tuple[str, str]:
+        return self.examples[row].article, self.examples[row].abstract
+
+    def take(self, rows: Integers) -> Self:
+        examples = [self.examples[row] for row in rows]
+        return dataclasses.replace(super().take(rows), examples=examples)
+
+
+class SubwordTokenizer:
+    """The `Tokenizer` of a Hugging Face model. `tfrl.models.load_tokenizer` returns one.
+
+    Text that looks like a special token, such as `<|im_end|>`, stays text in an article.
+
+    Args:
+        folder: The model's files.
+        prompt: What the model reads, with `{article}` in the article's place. For a chat model it
+            is the user's message.
+        has_encoder: Whether the summary is a text of its own, and does not continue the prompt.
+
+    Attributes:
+        prompt_prefix: The tokens before an article, with those that the model's template adds.
+        prompt_suffix: The tokens after it.
+    """
+
+    max_batch_tokens = 8192  # Their keys and values take about 1 GiB in BART-large.
+
+    def __init__(self, folder: ModelFolder, prompt: str, has_encoder: bool) -> None:
+        self.folder, self.prompt, self._tokenizer = folder, prompt, folder.read_tokenizer()
+        self.vocab_size: int = FIRST_TOKEN + folder.config["vocab_size"]
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = sorted(token for token in added if added[token].special)
+        last = max({*self._tokenizer.get_vocab().values()} - {*self.special_tokens})
+        if FIRST_TOKEN + last >= self.vocab_size:
+            raise InputError(
+                f"The tokenizer of {folder.name} has more tokens than the model. Give a folder"
+                " whose files belong together."
+            )
+        unknown = folder.tokenizer_config.get("unk_token") or "<unk>"
+        self._unknown = self._tokenizer.token_to_id(
+            unknown["content"] if isinstance(unknown, dict) else unknown
+        )
+        self.removes_stray_spaces = bool(
+            folder.tokenizer_config.get("clean_up_tokenization_spaces")
+        )
+        self._read_prompt(prompt, has_encoder)
+        self._tokenizer.encode_special_tokens = True
+        self._has_warned = False
+
+    def _read_prompt(self, prompt: str, has_encoder: bool) -> None:
+        """Finds the prompt's tokens, and the spaces that articles and summaries start with."""
+        is_chat = bool(self.folder.chat_template)
+        text = self.folder.as_chat(prompt) if is_chat else prompt
+        if text.count(ARTICLE) != 1:
+            raise InputError(f"The chat template of {self.folder.name} does not show the message.")
+        before, after = text.split(ARTICLE)
+        whole = self._tokenizer.encode(before + _PROBE + after, add_special_tokens=not is_chat)
+        start, end = len(before.rstrip(" ")), len(before) + len(_PROBE)
+        inside = [
+            i for i, (left, right) in enumerate(whole.offsets) if left < end and right > start
+        ]
+        self.prompt_prefix: list[int] = whole.ids[: inside[0]]
+        self.prompt_suffix: list[int] = whole.ids[inside[-1] + 1 :]
+        # Some tokenizers put a space before a text by themselves.
+        plain = self._tokenizer.encode("a", add_special_tokens=False).ids
+        space = "" if " " in self._tokenizer.decode(2 * plain) else " "
+        self.article_space = space if before.endswith(" ") else ""
+        self._summary_space = "" if has_encoder or text[-1].isspace() else space
+
+    @functools.cached_property
+    def _pieces(self) -> list[str]:
+        """The piece of each id. PAD's is "", and so is that of an id that no text has."""
+        tokens = range(self.vocab_size - FIRST_TOKEN)
+        return [""] * FIRST_TOKEN + [self._tokenizer.id_to_token(token) or "" for token in tokens]
+
+    @functools.cached_property
+    def _ids(self) -> tf.lookup.StaticHashTable:
+        with tf.init_scope():
+            return lookup_table({x: i for i, x in enumerate(self._pieces)} | {"": PAD}, UNK)
+
+    def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> SubwordCorpus:
+        texts = [
+            space + text if text.strip() else ""
+            for example in examples
+            for space, text in (
+                (self.article_space, example.article),
+                (self._summary_space, example.abstract),
+            )
+        ]
+        parts = [np.zeros(0, np.int32)]
+        for start in range(0, len(texts), _CHUNK):
+            chunk = self._tokenizer.encode_batch_fast(
+                texts[start : start + _CHUNK], add_special_tokens=False
+            )
+            parts += [np.array(each.ids, np.int32) for each in chunk]
+        tokens, offsets = np.concatenate(parts), np.cumsum([len(part) for part in parts])
+        if self._unknown is not None:  # T5's ordinary vocabulary holds its special tokens too.
+            tokens[np.isin(tokens, self.special_tokens)] = self._unknown
+            self._warn_if_unknown(np.count_nonzero(tokens == self._unknown) / max(len(tokens), 1))
+        return SubwordCorpus(self._pieces, FIRST_TOKEN + tokens, offsets, False, examples)
+
+    def _warn_if_unknown(self, share: float) -> None:
+        if share > _MAX_UNKNOWN_SHARE and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%.0f%% of the text's tokens are characters that this model can neither read nor"
+                " write. BART and Llama-family models take any character.",
+                100 * share,
+            )
+
+    def encode(
+        self, articles: tf.Tensor, summaries: tf.Tensor, pretokenized: bool = False
+    ) -> Batch:
+        source, target = self._ids.lookup(articles), self._ids.lookup(summaries)
+        first_pad = (target == PAD) & (tf.cumsum(tf.cast(target == PAD, tf.int32), 1) == 1)
+        no_spellings = tf.zeros([*source.shape, 0], tf.bool)
+        return Batch(source, tf.where(first_pad, STOP, target), no_spellings)
+
+    def detokenize(
+        self, articles: tf.Tensor, source: tf.Tensor, ids: tf.Tensor, pretokenized: bool = False
+    ) -> Summaries:
+        rows = np.asarray(ids)
+        tokens = [(row[row >= FIRST_TOKEN] - FIRST_TOKEN).tolist() for row in rows]
+        texts = [text.strip() for text in self._tokenizer.decode_batch(tokens)]
+        if self.removes_stray_spaces:
+            texts = [regex.sub(STRAY_SPACE, r"\1\2", text) for text in texts]
+        lines = [_SENTENCE_BREAK.sub("\n", text) for text in texts]
+        pieces = [self._spell(row) for row in rows]
+        return Summaries(*(tf.constant(x, tf.string) for x in (texts, lines, pieces)))
+
+    def spell(self, article: tf.Tensor, pretokenized: bool = False) -> list[str]:
+        ids = self._ids.lookup(article).numpy()
+        return self._spell(ids[ids != PAD])
+
+    def _spell(self, ids: NDArray[np.int32]) -> list[str]:
+        """Returns what each id adds to the text. A character of several tokens is in the last."""
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(skip_special_tokens=True)
+        return [
+            (stream.step(self._tokenizer, token) or "") if token >= 0 else ""
+            for token in (ids - FIRST_TOKEN).tolist()
+        ]
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        """The text of each token within a sentence, with any space before it."""
+        anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
+        tokens = [[*anchor, token] for token in range(self.vocab_size - FIRST_TOKEN)]
+        length = len(self._tokenizer.decode(anchor))
+        return [text[length:] for text in self._tokenizer.decode_batch(tokens, False)]
+
+    def token_names(
+        self, article: tf.Tensor, source: tf.Tensor, pretokenized: bool = False
+    ) -> dict[int, str]:
+        """Returns each id's text, with "▁" for a space and "↵" for a line break."""
+        visible = str.maketrans({" ": "▁", "\n": "↵"})
+        return dict(enumerate([*SPECIAL_WORDS, *(text.translate(visible) for text in self._texts)]))
+
+    @functools.cached_property
+    def _match_table(self) -> NDArray[np.int32]:
+        table = np.arange(self.vocab_size, dtype=np.int32)
+        first_of: dict[str, int] = {}
+        for index, text in enumerate(self._texts, FIRST_TOKEN):
+            if "\ufffd" not in text:  # Otherwise it is only a part of a character.
+                table[index] = first_of.setdefault(stem(text.strip().lower()), index)
+        return table
+
+    def match_ids(self, ids: tf.Tensor) -> tf.Tensor:
+        """Gives one id to the tokens that differ only in case, in a space, or in their ending."""
+        return tf.gather(self._match_table, ids)
+
+    def save(self, folder: str | Path) -> None:
+        """Copies the tokenizer's files into the folder."""
+        self.folder.copy_tokenizer(Path(folder))
