@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfrl.summarizer.config import Architecture, Lengths, TrainingConfig
-from tfrl.summarizer.seq2seq import EncodedBatch, Tokenizer
+from tfrl.summarizer.seq2seq import Tokenizer
 from tfrl.text.batching import BatchIndices, BucketSampler, in_order
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Detokenizer, Orthography, Summaries
@@ -108,7 +108,7 @@ class Summary(NamedTuple):
 class TextBatch:
     """A batch of ids, with the texts behind it."""
 
-    tensors: Batch | EncodedBatch  # What the network reads.
+    tensors: Batch  # What the network reads. With a frozen encoder it is an `EncodedBatch`.
     pieces: tf.Tensor  # [B, S] the articles' tokens as they were written.
     tokenizer: Tokenizer
     corpus: TokenizedCorpus

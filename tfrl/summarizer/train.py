@@ -8,7 +8,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -38,6 +38,7 @@ from tfrl.summarizer.run import TrainResult
 from tfrl.summarizer.seq2seq import EncodesAhead, Seq2Seq
 from tfrl.text.sources import find_sources
 from tfrl.text.tokenized import TokenizedCorpus, article_hashes, corpus_digest
+from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import Checkpoint, by_path
 from tfrl.training.distribute import Cluster, DataParallel
@@ -290,7 +291,7 @@ def _batches(
     with contextlib.closing(CachingEncoder(model, plan.run.path)) as encoder:
 
         def encoded(batch: TextBatch) -> TextBatch:
-            return dataclasses.replace(batch, tensors=encoder(batch.tensors))
+            return dataclasses.replace(batch, tensors=cast(Batch, encoder(batch.tensors)))
 
         yield lambda step: [encoded(stream(step)) for stream in streams]
 
