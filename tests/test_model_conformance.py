@@ -12,13 +12,14 @@ import tensorflow as tf
 import tfrl
 import tfrl_server
 from tests.critic import toy
+from tests.pretrained import tiny
 from tfrl.agents.agent import ActorCriticNetwork, DQNNetwork
 from tfrl.applications.active_learning import model as active_learning
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.recursive_learner import model as recursive_learner
 from tfrl.applications.recursive_learner.data import LanguagePair, make_problems
 from tfrl.applications.text_games import model as text_games
-from tfrl.models import Critic, NeuralLP, PointerGenerator
+from tfrl.models import T5, Bart, Critic, Llama, NeuralLP, PointerGenerator, PretrainedModel
 from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
 
 VOCAB_SIZE = 12
@@ -39,6 +40,12 @@ def floats(*shape):
 def pointer_generator(**options):
     model = PointerGenerator(VOCAB_SIZE, hidden_dim=5, emb_dim=4, **options)
     return model, [Batch(ids(2, 6), ids(2, 3), floats(2, 6, NUM_SPELLING_FEATURES) > 0.5)]
+
+
+def pretrained(family, variant, **options):
+    config = json.loads((tiny.MODELS / variant / "config.json").read_text())
+    model = family(config, prompt_prefix=[5], prompt_suffix=[6, 7], **options)
+    return model, [Batch(ids(2, 6) + 4, ids(2, 3) + 4, floats(2, 6, 0) > 0)]
 
 
 def critic(**options):
@@ -83,6 +90,9 @@ MODELS = {
         share_decoder_weights=True,
         word_features=True,
     ),
+    "t5": lambda: pretrained(T5, "flan_t5", dropout=0.1),
+    "bart": lambda: pretrained(Bart, "bart_scaled", freeze_encoder=True),
+    "llama": lambda: pretrained(Llama, "qwen2", lora_rank=2),
     "critic": lambda: critic(dueling=True),
     "critic_vocabulary_wide": lambda: critic(vocabulary_wide=True),
     "neural_lp": lambda: neural_lp(num_layers=2, domains=[[1], [0]]),
@@ -147,4 +157,4 @@ def test_every_model_is_in_the_list():
                 members = vars(importlib.import_module(name)).values()
                 classes = [x for x in members if isinstance(x, type) and x.__module__ == name]
                 defined |= {x for x in classes if issubclass(x, keras.Model)}
-    assert defined == {type(build()[0]) for build in MODELS.values()}
+    assert defined - {PretrainedModel} == {type(build()[0]) for build in MODELS.values()}

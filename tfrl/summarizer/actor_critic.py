@@ -22,6 +22,7 @@ from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.critic_features import MatchIds
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
+from tfrl.summarizer.encoding import repeated
 from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics, Objective
 from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, candidate_logits
@@ -178,7 +179,7 @@ def act(
     match_ids: MatchIds = tf.identity,
 ) -> tuple[tf.Tensor, tf.Tensor, Episodes]:
     """Returns the words, candidates and episodes that uniform `noise` [B × N, T] draws."""
-    batch = tf.nest.map_structure(lambda x: tf.repeat(x, samples, 0), batch)
+    batch = repeated(model, batch, samples)
     rollout = roll_out(model, model.encode(batch), schema.candidates, noise)
     episodes = critic_features.episodes(schema, batch, rollout, match_ids)
     return rollout.words, rollout.candidates, episodes

@@ -193,7 +193,9 @@ class TrainingConfig(Settings):
         at_most=0.9,
     )
     checkpoint_steps: int = setting(
-        0, "Steps between checkpoints; 0 saves once a minute.", at_least=0
+        0,
+        "Steps between checkpoints; 0 saves once a minute, or less often if saving is slow.",
+        at_least=0,
     )
     early_stopping_patience: int = setting(
         0,

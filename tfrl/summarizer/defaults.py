@@ -102,7 +102,7 @@ _PRETRAINED = {"optimizer": "adam", "lr_decay": 1.0, "max_grad_norm": 1.0}
 _PRETRAINED_DECODING = {"beam_size": 4, "length_penalty": 1.0, "avoid_trigrams": True}
 _PRETRAINED_MAX_LENGTHS = Lengths(512, 128)
 _PRETRAINED_BATCH_SIZE, _PRETRAINED_MIN_STEPS, _PRETRAINED_CHECKPOINTS = 8, 60, 2
-_PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_WARMUP_BATCHES = 200, 40
+_PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_WARMUP_BATCHES, _PRETRAINED_SAMPLES = 200, 15, 4
 
 
 def pretrained_defaults(
@@ -140,10 +140,14 @@ def pretrained_defaults(
     steps = given.get("max_iter", max(steps, _PRETRAINED_MIN_STEPS))
     interval = min(math.ceil(steps / _PRETRAINED_CHECKPOINTS), _MAX_CHECKPOINT_STEPS)
     flags |= {"batch_size": batch_size, "max_iter": steps, "checkpoint_steps": interval}
+    # One more width saves padding at every step, and compiles for as long as 15 steps take.
+    flags["length_buckets"] = 2 + (steps >= 200) + (steps >= 600)
     # The learning rate falls from the first step, so the last checkpoints are usually the best.
     flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
     if config.objective.actor.ac_training:
         flags["critic_warmup_batches"] = _PRETRAINED_WARMUP_BATCHES
+    if config.objective.rl_method:
+        flags["k"] = _PRETRAINED_SAMPLES  # They share the encoder's pass, which is most of a step.
     return flags
 
 

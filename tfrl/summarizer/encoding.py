@@ -9,8 +9,8 @@ import contextlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from tfrl.summarizer.seq2seq import EncodedBatch, EncodesAhead, Seq2Seq
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
+from tfrl.training.distribute import Function
 
 _log = logging.getLogger(__name__)
 
@@ -86,6 +87,19 @@ class CachingEncoder(ArticleEncoder):
             self._file.close()
 
 
-def encoding_ahead(model: Seq2Seq) -> Callable[[Batch], Batch | EncodedBatch]:
-    """Returns what prepares a batch for `model.encode` when no gradient is needed."""
-    return ArticleEncoder(model) if isinstance(model, EncodesAhead) else lambda batch: batch
+def encoding_ahead(model: Seq2Seq, function: Function) -> Function:
+    """Wraps a function that passes its first argument to `model.encode`, and takes no gradient.
+
+    A network that cannot encode ahead leaves the function as it is.
+    """
+    if not isinstance(model, EncodesAhead):
+        return function
+    encoder = ArticleEncoder(model)
+    return lambda batch, *others: function(encoder(batch), *others)
+
+
+def repeated(model: Seq2Seq, batch: Any, count: int) -> Any:
+    """Returns a batch that has each row `count` times. If it can, it encodes each article first."""
+    if count > 1 and isinstance(model, EncodesAhead) and not isinstance(batch, EncodedBatch):
+        batch = EncodedBatch(batch.source, batch.target, model.article_states(batch.source))
+    return tf.nest.map_structure(lambda x: tf.repeat(x, count, 0), batch)

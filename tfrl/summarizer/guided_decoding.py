@@ -50,13 +50,12 @@ class GuidedSearch:
         # These are enough to fill the beam, also when some of them are forbidden.
         wanted = max(schema.candidates, 2 * config.beam_size + 2)
         self._candidates = decoding.candidate_count(model, wanted)
-        self._encode_ahead = encoding_ahead(model)
-        self._compiled_start = compiled(self._start)
+        self._compiled_start = encoding_ahead(model, compiled(self._start))
         self._compiled_propose = compiled(self._propose)
         self._compiled_extend = compiled(decoding.extend)
 
     def __call__(self, batch: Batch) -> decoding.BeamResult:
-        memory, beam = self._compiled_start(self._encode_ahead(batch))
+        memory, beam = self._compiled_start(batch)
         while decoding.should_continue(beam, self._config):
             state, ids, log_probs, fields = self._compiled_propose(memory, beam)
             # To the critic, each hypothesis is an episode of one step.

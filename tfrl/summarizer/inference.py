@@ -80,9 +80,8 @@ class DecodedBatch(NamedTuple):
 
 def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
     """Returns encoding and beam search as one function, which compiles once per batch shape."""
-    encode_ahead = encoding_ahead(model)
     search = compiled(lambda batch: beam_search(model, model.encode(batch), config))
-    return lambda batch: search(encode_ahead(batch))
+    return encoding_ahead(model, search)
 
 
 def decode_batches(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import keras
+import tensorflow as tf
 
 from tfrl.errors import NotFinite
 from tfrl.summarizer import networks
@@ -20,7 +21,7 @@ from tfrl.summarizer.run import SummarizerRun, TrainResult, checkpoint_metadata,
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
-from tfrl.training.checkpoints import Arrays, Checkpoint, by_path, values
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path
 from tfrl.training.devices import trimmed_if_grown
 from tfrl.training.distribute import DataParallel
 from tfrl.training.loop import Learner, Progress, StepResult
@@ -130,9 +131,10 @@ class SummarizerLearner(Learner):
         return self._has_stalled
 
     def state(self) -> Arrays:
-        return values(
-            networks.checkpointed(self._objective.model) | by_path(self._training_variables())
-        )
+        model, others = self._objective.model, by_path(self._training_variables())
+        # Tensors share the variables' memory. As arrays, they would be copied twice for a save.
+        variables = networks.checkpointed(model) | others
+        return {path: tf.convert_to_tensor(variable) for path, variable in variables.items()}
 
     def _training_variables(self) -> list[keras.Variable]:
         return [*self._optimizer.variables, *self._objective.variables]
@@ -163,6 +165,7 @@ class SummarizerLearner(Learner):
             truncated_summaries=self._result.truncated_summaries,
         )
         self._last_scheduled = checkpoint.metadata.get("follows", checkpoint.step)
+        self._run.forget_latest()
 
     def result(self, progress: Progress) -> TrainResult:
         return dataclasses.replace(

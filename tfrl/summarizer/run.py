@@ -285,6 +285,10 @@ class SummarizerRun(RunDir):
         """Returns the checkpoint that this process's training started from. It is read once."""
         return self._resumed
 
+    def forget_latest(self) -> None:
+        """Frees that checkpoint's arrays, which are three times the size of the model."""
+        vars(self).pop("_resumed", None)
+
     @functools.cached_property
     def _resumed(self) -> Checkpoint | None:
         return self.checkpoints.latest()

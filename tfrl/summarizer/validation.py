@@ -136,7 +136,6 @@ class Validation:
 
     def _compile(self, config: ModelConfig) -> tuple[Seq2Seq, Callable[..., Any]]:
         model = self._run.build_model(dataclasses.replace(self.config, model=config))
-        encode_ahead = encoding_ahead(model)
 
         @compiled
         def evaluate(batch: Batch, noise: tf.Tensor) -> Any:
@@ -148,7 +147,7 @@ class Validation:
                 roll_out(model, memory, self.config.objective.actor.candidates, noise).words,
             )
 
-        return model, lambda batch, noise: evaluate(encode_ahead(batch), noise)
+        return model, encoding_ahead(model, evaluate)
 
     def _score(self, corpus: _Corpus, evaluate: Callable[..., Any]) -> Scores:
         rng = np.random.default_rng(0)

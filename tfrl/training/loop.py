@@ -228,7 +228,9 @@ class _Loop:
                 is_due = is_validated or self._has_passed(config.save_steps, before)
                 is_due = is_due or progress.is_last or clock.is_due(progress.step)
                 if must_save or (is_due and not self._guard.length):
+                    start = time.monotonic()
                     self._save()
+                    clock.saved(time.monotonic() - start)
                     self._notify("on_epoch_end", epoch, logs)
                     epoch += 1
                     if not progress.is_last:

@@ -65,6 +65,7 @@ class MetricsWriter:
 
 
 SAVE_SECONDS = 60
+_MAX_SAVING_SHARE = 0.02  # Of a run's time, for the saves that go by the clock.
 _TIMED_STEPS = 1000
 
 
@@ -156,3 +157,8 @@ class SaveSchedule:
             return False
         self._last, self._pause = time.monotonic(), min(2 * self._pause, SAVE_SECONDS)
         return True
+
+    def saved(self, seconds: float) -> None:
+        """Records how long a save took. After a slow one, as of a large model, the next waits."""
+        if (pause := seconds / _MAX_SAVING_SHARE) > SAVE_SECONDS:
+            self._last, self._pause = time.monotonic(), max(self._pause, pause)

@@ -114,8 +114,11 @@ def _global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
     XLA takes a tenth of a second to compile each shape's sum, so the small ones are joined first.
     Joining the large ones would take as much memory again.
     """
-    small = [tf.reshape(x, [-1]) for x in gradients if x.shape.num_elements() < _LARGE]
-    large = [x for x in gradients if x.shape.num_elements() >= _LARGE]
+    small: list[tf.Tensor] = []
+    large: list[tf.Tensor] = []
+    for gradient in gradients:
+        is_large = (gradient.shape.num_elements() or 0) >= _LARGE
+        (large if is_large else small).append(tf.reshape(gradient, [-1]))
     parts = [tf.concat(small, 0), *large] if small else large
     return tf.sqrt(tf.add_n([tf.reduce_sum(x * x) for x in parts]))
 

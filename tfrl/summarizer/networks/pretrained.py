@@ -45,6 +45,11 @@ from tfrl.text.vocabulary import PAD, START, STOP
 
 _CRITIC_STATE_WIDTH = 128
 _ENCODER_STREAM, _DECODER_STREAM = 1000, 2000  # The first of each stack's random streams.
+# Checkpoints may hold these copies and constants, which `transformers` does not read either.
+_UNUSED_WEIGHTS = (
+    *("lm_head.weight", "rotary_emb.inv_freq", "coder.version"),
+    "EncDecAttention.relative_attention_bias.weight",
+)
 
 # A weight's names in a Hugging Face checkpoint. Files differ in which of the tied ones they keep.
 Names = tuple[str, ...]
@@ -131,8 +136,6 @@ class PretrainedModel(keras.Model):
         # A saved critic depends on these values, and NumPy keeps only RandomState's stream fixed.
         directions = np.random.RandomState(0).normal(size=(width, self.hidden_size))
         self._critic_projection = (directions / np.sqrt(width)).astype(np.float32)
-        if dropout:
-            self.seed_generator = keras.random.SeedGenerator(name="dropout")
 
     def get_config(self) -> dict[str, Any]:
         names = "name", "lora_rank", "freeze_encoder", "dropout", "precision"
@@ -179,6 +182,8 @@ class PretrainedModel(keras.Model):
             self.encoder = Stack("encoder", dataclasses.replace(encoder, **options))
         self.decoder = Stack("decoder", dataclasses.replace(decoder, **options))
         self.head = self.add_weight(shape, "glorot_uniform", name="head") if has_own_head else None
+        if self.dropout:
+            self.seed_generator = keras.random.SeedGenerator(name="dropout")
 
     def output_bias(self) -> tf.Tensor:
         """Returns what is added to the logits, [V]."""
@@ -201,7 +206,13 @@ class PretrainedModel(keras.Model):
         self, arrays: Mapping[str, NDArray[Any]], only_frozen: bool = False
     ) -> None:
         """Assigns the weights, one at a time. Adapters are left as they are."""
-        for variable, names, layer in self._named_weights():
+        named = self._named_weights()
+        unknown = arrays.keys() - {name for _, names, _ in named for name in names}
+        if unknown := {name for name in unknown if not name.endswith(_UNUSED_WEIGHTS)}:
+            raise Unsupported(
+                f"its weights have {min(unknown)}, for which config.json has no place"
+            )
+        for variable, names, layer in named:
             if only_frozen and variable.trainable:
                 continue
             if (name := next((name for name in names if name in arrays), None)) is None:
