@@ -15,6 +15,7 @@ test: $(READY)
 	TF_XLA_FLAGS=--tf_xla_persistent_cache_directory=$$cache $(BIN)/pytest $(ARGS)
 
 test-long: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,peers]'
 	$(BIN)/pytest -m long $(ARGS)
 
 lint: $(READY) check-protos check-docs site

@@ -39,7 +39,9 @@ plugins:
             filters:
               - "!^_"
               - "!^(attention|auxiliary_losses|build|decode.*|embed|encode|initial_state)$"
-              - "!^(log_probs|match_ids|p_gen|present|probs|without_copying)$"
+              - "!^(log_probs|match_ids|p_gen|present|probs|spell|without_copying)$"
+              - "!^(article_states|candidate_logits|checkpoint_names|encoder_variables|output_bias)$"
+              - "!^(run_stack|stack_configs|.*hugging_face_weights|NAME|ARCHITECTURES)$"
 
 nav:
   - Home: index.md
@@ -47,6 +49,7 @@ nav:
       - tutorials/first_summarizer.md
   - How-to guides:
       - how-to/train.md
+      - how-to/pretrained.md
       - how-to/summarize.md
       - how-to/reinforcement_learning.md
       - how-to/keras_models.md

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.pretrained.tiny import MODELS
 from tfrl.rl.losses import all_action_loss
 from tfrl.summarizer.rewards import progress
 from tfrl.text.vocabulary import STOP
@@ -19,7 +20,7 @@ SHORT_TRAINING = {"max_iter": 4, "hidden_dim": 8, "beam_size": 1, "eval_examples
 
 
 def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
-    """It skips the installation, reads only one package, and trains a tiny model briefly."""
+    """It skips the installation, reads only one package, and trains tiny models briefly."""
     monkeypatch.chdir(tmp_path)
     page = (DOCS / "tutorials" / "first_summarizer.md").read_text()
     for name, code in re.findall(r"(?s)Save this[^`]* as `(.*?)`.*?```python\n(.*?)```", page):
@@ -31,11 +32,16 @@ def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
         *echo, (program, name, *flags) = map(shlex.split, command.replace("\\\n", "").split("|"))
         if name == "make_csv.py":
             subprocess.run([sys.executable, name], check=True)
+        elif program == "pip":
+            continue
         elif program == "python":
             exec(Path(name).read_text(), {})
             outputs[name] = capsys.readouterr().out
         else:
             shortening = SHORT_TRAINING if name == "train" else {}
+            if (download := "--init_from=hf://google-t5/t5-small") in flags:
+                flags = [flag for flag in flags if flag not in (download, "--max_iter=100")]
+                shortening = {"init_from": MODELS / "t5", "max_iter": 1, "eval": False}
             outcome = tfrl(name, *flags, stdin=echo[0][1] if echo else "", **shortening)
             assert outcome.status == 0, outcome.err
             outputs[name] = outcome.out

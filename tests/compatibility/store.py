@@ -3,7 +3,7 @@
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
 applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
 `journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
-recipe, and `formats-*` a rule run and the rest.
+recipe, `pretrained-*` a tuned Llama and its export, and `formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from tests.applications.tiny import FLAGS, tagged_text
 from tests.critic import toy
+from tests.pretrained.tiny import MODELS
 from tests.support import TINY, run, serving, toy_pairs, write_jsonl
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.local_server import PairedClient
@@ -54,6 +55,20 @@ def store_default_run(folder, logs):
     sizes = {"hidden_dim": 8, "emb_dim": 8, "lr": 0.03, "checkpoint_steps": 200}
     assert run(logs, "train", data_path="pairs", **place, **sizes).json
     assert run(logs, "decode", **place).json
+
+
+def store_pretrained_run(folder, logs):
+    """A LoRA run whose starting model is gone, with its export and what it wrote."""
+    shutil.copytree(MODELS / "qwen2", "base")
+    write_jsonl(folder / "pairs.jsonl", toy_pairs(40))
+    place = {"log_root": ".", "exp_name": "tuned"}
+    flags = {"init_from": "base", "lora_rank": 2, "lr": 0.02, "max_iter": 20}
+    assert run(logs, "train", data_path="pairs.jsonl", checkpoint_steps=20, **place, **flags).json
+    shutil.rmtree("base")
+    assert run(logs, "export", format="huggingface", output_dir="export", **place).json
+    (folder / "article.txt").write_text(ARTICLE)
+    written = run(logs, "summarize", "article.txt", **place).json
+    (folder / "written.json").write_text(json.dumps(written))
 
 
 def store_rules(folder, logs):
@@ -146,7 +161,10 @@ if __name__ == "__main__":
             "applications": store_applications,
         }
         kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
-        kinds["application-splits"] = store_application_splits
+        kinds |= {
+            "application-splits": store_application_splits,
+            "pretrained": store_pretrained_run,
+        }
         kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

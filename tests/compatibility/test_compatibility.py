@@ -37,7 +37,7 @@ def unpacked(kind):
 stored, agent_runs, applications = map(unpacked, ("formats", "solo", "applications"))
 journals = unpacked("journals")
 
-default_run = unpacked("defaults")
+default_run, pretrained_run = unpacked("defaults"), unpacked("pretrained")
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -65,6 +65,15 @@ def test_a_stored_default_run_knows_its_articles_and_its_decoding(tfrl, default_
     assert tfrl("train", data_path="pairs", **place).json["step"] == 200
     seen = Path("pairs/train.jsonl").rename("held_out.jsonl")
     tfrl("decode", data_path=seen, **place).refused("was trained on all 120")
+
+
+def test_a_stored_pretrained_run_and_its_export_write_what_they_did(tfrl, pretrained_run, eager):
+    written = json.loads(Path("written.json").read_text())
+    for model in ("tuned", "export/1"):
+        result = tfrl("summarize", "article.txt", model=model).json
+        assert result["summaries"] == written["summaries"]
+        assert result["scores"] == pytest.approx(written["scores"], abs=1e-4)
+    assert "Resuming from step 20" in tfrl("train", log_root=".", exp_name="tuned", max_iter=21).err
 
 
 def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):

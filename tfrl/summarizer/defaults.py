@@ -22,7 +22,7 @@ from tfrl.summarizer.pretrained import Pretrained
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import SPECIAL_WORDS, Vocabulary
 
-ENOUGH_FROM_SCRATCH = 5000  # With fewer pairs, `train` recommends the model below.
+ENOUGH_FROM_SCRATCH = 2000  # With fewer pairs, `train` recommends the model below.
 SMALL_PRETRAINED_MODEL = "hf://google-t5/t5-small"
 
 # The default rules.
@@ -141,7 +141,7 @@ def pretrained_defaults(
     interval = min(math.ceil(steps / _PRETRAINED_CHECKPOINTS), _MAX_CHECKPOINT_STEPS)
     flags |= {"batch_size": batch_size, "max_iter": steps, "checkpoint_steps": interval}
     # One more width saves padding at every step, and compiles for as long as 15 steps take.
-    flags["length_buckets"] = 2 + (steps >= 200) + (steps >= 600)
+    flags["length_buckets"] = 2 + (steps >= 300) + (steps >= 600)
     # The learning rate falls from the first step, so the last checkpoints are usually the best.
     flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
     if config.objective.actor.ac_training:

@@ -83,6 +83,7 @@ class Dataset:
         if not data_path:
             raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
         self.path = Path(data_path)
+        self._read_splits: set[str] = set()
         self._manifest = _FORMAT.read(self.path / _MANIFEST) if is_dataset(self.path) else None
         if self._manifest:
             if not self._manifest.complete:
@@ -125,7 +126,9 @@ class Dataset:
         pairs = read_pairs(sources, self._options)
         if self._manifest:
             return pairs.examples, []
-        if files_read(sources) != [self.path]:
+        is_first_read = split not in self._read_splits
+        self._read_splits.add(split)
+        if is_first_read and files_read(sources) != [self.path]:
             _log.info("Read the %s split from %s.", self.name_of(split), _format_files(sources))
         others = [source for source in self._sources if source.split != split]
         if split != "train" or not self.has("train") or not others:
