@@ -15,7 +15,7 @@ from tfrl.training.devices import start_tensorflow
 
 
 def print_reward_agreement(run: str, folders: list[str]) -> None:
-    """Correlates the two over summaries, and over the changes from the first folder's to others'."""
+    """Correlates the two over summaries, and over their changes from the first folder's."""
     start_tensorflow()
     from tfrl.summarizer.compare import read_texts
     from tfrl.summarizer.config import Lengths, RewardConfig

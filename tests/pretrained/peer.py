@@ -27,4 +27,4 @@ if __name__ == "__main__":
         ids = model.generate(**inputs, **job["options"])[0]
         ids = ids if has_encoder else ids[inputs["input_ids"].shape[1] :]
         texts.append(tokenizer.decode(ids, skip_special_tokens=True).strip())
-    print(json.dumps(texts))
+    json.dump(texts, sys.stdout)

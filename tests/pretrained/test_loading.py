@@ -9,11 +9,12 @@ import threading
 import huggingface_hub.constants
 import numpy as np
 import pytest
+import tokenizers
 
 from tests.pretrained.tiny import MODELS, batch_of, edited, expected, load, shared
 from tests.support import toy_pairs, write_jsonl
 from tfrl.errors import InputError
-from tfrl.interop.huggingface import open_model
+from tfrl.interop.huggingface import is_model, open_model
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.seq2seq import FIRST_TOKEN
 
@@ -214,6 +215,59 @@ def test_a_prompt_is_what_the_model_reads(tfrl, eager):
     scores = [tfrl("summarize", **flags, **x).json["scores"] for x in ({}, {"prompt": "{article}"})]
     assert scores[0] != scores[1]
     tfrl("summarize", prompt="Summarize:", **flags).refused("must hold {article} exactly once")
+
+
+def test_a_tuned_models_own_lengths_replace_those_of_its_base(tmp_path):
+    task = {"summarization": {"min_length": 30, "max_length": 200, "num_beams": 4}}
+    folder = edited("t5", tmp_path / "model", task_specific_params=task)
+    assert Pretrained(open_model(str(folder))).default_decoding({}).min_dec_steps == 29
+    (folder / "generation_config.json").write_text('{"max_length": 16}')
+    decoding = Pretrained(open_model(str(folder))).default_decoding({})
+    assert (decoding.min_dec_steps, decoding.lengths.max_dec_steps, decoding.beam_size) == (
+        0,
+        15,
+        1,
+    )
+
+
+def test_a_base_model_that_has_a_chat_template_is_no_chat_model(tmp_path):
+    folder = edited("qwen2", tmp_path / "model", "generation_config.json", eos_token_id=0)
+    assert load(folder)[1].prompt == "{article}\n\nSummary:"
+
+
+@pytest.mark.parametrize("prompt", ["we\n{article}\n", "we {article} saw", "{article}\nsaw"])
+def test_a_tokenizer_that_adds_a_space_gives_the_tokens_of_the_whole_text(tmp_path, prompt):
+    """TinyLlama's and Llama 2's are of this kind."""
+    own = tokenizers.Tokenizer(tokenizers.models.BPE())
+    own.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [
+            tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first"),
+            tokenizers.pre_tokenizers.Split("\n", "isolated"),
+        ]
+    )
+    own.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["0", "1", "2"], show_progress=False)
+    own.train_from_iterator(["we saw\neggs a Zebra eggs\nZebra"], trainer)
+    folder = edited("llama3", tmp_path / "model")
+    own.save(str(folder / "tokenizer.json"))
+    _, tokenizer = load(folder, prompt=prompt)
+    batch = batch_of(tokenizer, [{"article": "eggs", "summary": "a"}]).tensors
+    article, summary = (
+        (ids[ids >= FIRST_TOKEN].numpy() - FIRST_TOKEN).tolist() for ids in batch[:2]
+    )
+    text = prompt.format(article="eggs") + ("a" if prompt.endswith("\n") else " a")
+    assert (
+        tokenizer.prompt_prefix + article + tokenizer.prompt_suffix + summary
+        == own.encode(text).ids
+    )
+
+
+def test_a_run_and_a_model_cannot_share_a_folder(tfrl, tmp_path):
+    folder = edited("t5", tmp_path / "t5")
+    flags = {"init_from": folder, "log_root": tmp_path, "data_path": "unread"}
+    tfrl("train", exp_name="t5", **flags).refused("Change --exp_name")
+    (folder / "settings.json").write_text("{}")  # A run, in which its user keeps a config.json.
+    assert not is_model(str(folder))
 
 
 def test_lengths_beyond_the_last_position_are_refused(tfrl):

@@ -1,4 +1,4 @@
-"""Published models against `transformers` itself. It downloads 2.5 GB, and needs the `peers` extra."""
+"""Published models against `transformers`. It downloads 2.5 GB, and needs the `peers` extra."""
 
 import json
 import subprocess

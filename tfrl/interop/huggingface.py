@@ -42,7 +42,8 @@ _NAME = re.compile(rf"{SCHEME}(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[
 
 def is_model(name: str) -> bool:
     """Tells whether `name` means a Hugging Face model, by its scheme or by its folder's files."""
-    return name.startswith(SCHEME) or (bool(name) and Path(name, CONFIG).is_file())
+    is_run = Path(name, "settings.json").is_file()
+    return name.startswith(SCHEME) or (bool(name) and Path(name, CONFIG).is_file() and not is_run)
 
 
 def open_model(name: str) -> "ModelFolder":
@@ -160,8 +161,19 @@ class ModelFolder:
         return tokenizer
 
     @functools.cached_property
-    def chat_template(self) -> str:
-        """The Jinja template of a chat model, or "" for any other."""
+    def is_chat(self) -> bool:
+        """Whether the model has a chat template, in which its end-of-text token ends an answer.
+
+        Some base models, such as Qwen's, come with a template that they have not learnt to follow.
+        """
+        if not self._chat_template:
+            return False
+        tokenizer, after_answer = self.read_tokenizer(), self.as_chat("Hello.", "Hi.")
+        ends = map(tokenizer.id_to_token, np.atleast_1d(self.config["eos_token_id"]).tolist())
+        return any(end and end in after_answer.rpartition("Hi.")[2] for end in ends)
+
+    @functools.cached_property
+    def _chat_template(self) -> str:
         if (file := self.path / _CHAT_TEMPLATE).is_file():
             return read_bytes(file, "").decode(errors="replace")
         template = self.tokenizer_config.get("chat_template") or ""
@@ -169,8 +181,9 @@ class ModelFolder:
             template = {each["name"]: each["template"] for each in template}.get("default", "")
         return str(template)
 
-    def as_chat(self, message: str) -> str:
-        """Returns a user's message in the chat template, up to where the model's answer starts."""
+    def as_chat(self, message: str, answer: str = "") -> str:
+        """Returns a user's message in the chat template, and the answer or where it would start."""
+        messages = [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -180,10 +193,10 @@ class ModelFolder:
             if name.endswith("_token")
         }
         try:
-            return environment.from_string(self.chat_template).render(
+            return environment.from_string(self._chat_template).render(
                 tokens,
-                messages=[{"role": "user", "content": message}],
-                add_generation_prompt=True,
+                messages=messages if answer else messages[:1],
+                add_generation_prompt=not answer,
                 # Some templates state today's date. A fixed one lets a run repeat and resume.
                 strftime_now=datetime.date(2025, 1, 1).strftime,
             )

@@ -72,7 +72,7 @@ class Pretrained:
     def default_prompt(self) -> str:
         if prompt := PretrainedConfig.from_flat(self._exported_flags).prompt:
             return prompt
-        if self.folder.chat_template:
+        if self.folder.is_chat:
             return _CHAT_PROMPT
         if not self.has_encoder:
             return _COMPLETION_PROMPT
@@ -113,15 +113,21 @@ class Pretrained:
 
     def default_decoding(self, given: Mapping[str, Any]) -> DecodingConfig:
         """Returns the decoding that the model's authors chose, except for the given flags."""
-        chosen = self.folder.config | self.folder.generation_config | self._summarization_config
+        generation = self.folder.generation_config
+        # A tuned model often keeps its base's options for the task, beside newer ones of its own.
+        has_own_length = generation.get("max_length") or generation.get("max_new_tokens")
+        chosen = self.folder.config | ({} if has_own_length else self._summarization_config)
+        chosen |= generation
         chosen = {name: value for name, value in chosen.items() if value is not None}
         with self._explaining():
             # Their lengths also count the decoder's start, and any token that is forced.
             forced = 1 + ("forced_bos_token_id" in chosen) if self.has_encoder else 0
             summary = _MAX_LENGTHS.max_dec_steps
-            if self.has_encoder and "max_length" in chosen:
-                summary = chosen["max_length"] - forced - ("forced_eos_token_id" in chosen)
-            summary = given.get("max_dec_steps", chosen.get("max_new_tokens", summary))
+            if self.has_encoder:  # A decoder-only model's limit is meant for any kind of answer.
+                if "max_length" in chosen:
+                    summary = chosen["max_length"] - forced - ("forced_eos_token_id" in chosen)
+                summary = chosen.get("max_new_tokens", summary)
+            summary = given.get("max_dec_steps", summary)
             flags = self.max_lengths(given.get("prompt", ""), summary).flat() | {
                 "beam_size": chosen.get("num_beams", 1),
                 "min_dec_steps": chosen.get(

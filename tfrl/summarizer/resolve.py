@@ -140,7 +140,7 @@ def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> Traini
     if pretrained:
         pretrained.check_lengths(config.pretrained.prompt, plan.config.decoding.lengths)
     elif not origin:
-        _advise_if_small(plan)
+        _advise_if_small(plan, given)
     plan.starts_eval_job = job.eval if "eval" in given else _evaluates_by_default(plan)
     _check_cluster(cluster, plan.config, run)
     return plan
@@ -315,14 +315,12 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
     plan.provenance = replace(plan.provenance, automatic=automatic)
 
 
-def _advise_if_small(plan: TrainingPlan) -> None:
+def _advise_if_small(plan: TrainingPlan, given: Flags) -> None:
     """Recommends a pretrained model for a corpus that is too small to learn a language from."""
     if (pairs := len(plan.corpora[0])) < defaults.ENOUGH_FROM_SCRATCH:
-        arguments = {
-            "data_path": plan.datasets[0].path,
-            "log_root": plan.job.location.log_root,
-            "exp_name": f"{plan.job.location.exp_name}-t5",
-        }
+        names = "data_path", *plan.job.data.reading.flat(), "eval_data_path", "log_root"
+        arguments = {name: given[name] for name in names if name in given}
+        arguments["exp_name"] = f"{plan.job.location.exp_name}-t5"
         _log.info(
             "%s pairs are few to learn from scratch. For English, a pretrained model is likely to"
             " do better, with tfrl's `pretrained` extra:\n  tfrl train --init_from=%s %s",
@@ -373,7 +371,7 @@ def _check_flags_suit_model(pretrained: Pretrained | None, given: Flags) -> None
     if names := [name for name in _POINTER_GENERATOR_FLAGS if given.get(name)]:
         raise InputError(
             f"Only the pointer-generator can take --{', --'.join(names)}, and this model is"
-            " pretrained. Leave that out, and any --config that sets it."
+            " pretrained. Use `tfrl train` without that, and without any --config that sets it."
         )
     if given.get("freeze_encoder") and not pretrained.has_encoder:
         raise InputError(

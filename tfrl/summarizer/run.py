@@ -171,6 +171,8 @@ class SummarizerRun(RunDir):
     def check_writable(self) -> None:
         if self._is_tensorflow_1():
             raise self.no_checkpoint()
+        if is_model(str(self.path)):
+            raise InputError(f"{self.path} holds a model's config.json. Change --exp_name.")
         super().check_writable()
 
     # The tokenizer, and a pretrained model's files.

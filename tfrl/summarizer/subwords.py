@@ -6,10 +6,11 @@ A *token* is an id of Hugging Face's vocabulary, and tfrl's *id* for it is 4 mor
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import regex
@@ -29,12 +30,19 @@ from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK
 
 _log = logging.getLogger(__name__)
 
-_CHUNK = 1000  # The texts that are tokenized at once.
+_CHUNK = 1000  # The examples that are tokenized at once.
 _MAX_UNKNOWN_SHARE = 0.02
 _PROBE = "Zebra"  # An article that shows where the prompt's tokens end and start again.
 # A space that T5 writes before punctuation, because its training summaries had one.
 STRAY_SPACE = r" ([.,!?]|n't|'m|'s|'ve|'re)( |$)"
 _SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]['"\p{Pe}\p{Pf}]?) +|(?<=[。！？])(?=\w)""")
+
+
+class _Lead(NamedTuple):
+    """What goes before a text, so that its first token is the one that it has after the prompt."""
+
+    text: str
+    dropped_tokens: int  # The lead's own, which the prompt has already.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,32 +92,40 @@ class SubwordTokenizer:
         self._unknown = self._tokenizer.token_to_id(
             unknown["content"] if isinstance(unknown, dict) else unknown
         )
-        self.removes_stray_spaces = bool(
-            folder.tokenizer_config.get("clean_up_tokenization_spaces")
-        )
+        is_bpe = type(self._tokenizer.model).__name__ == "BPE"  # Its spaces are all meant.
+        cleans_up = folder.tokenizer_config.get("clean_up_tokenization_spaces", False)
+        self.removes_stray_spaces: bool = cleans_up and not is_bpe
         self._read_prompt(prompt, has_encoder)
         self._tokenizer.encode_special_tokens = True
         self._has_warned = False
 
     def _read_prompt(self, prompt: str, has_encoder: bool) -> None:
-        """Finds the prompt's tokens, and the spaces that articles and summaries start with."""
-        is_chat = bool(self.folder.chat_template)
+        """Finds the prompt's tokens, and what articles and summaries are tokenized after."""
+        is_chat = self.folder.is_chat
         text = self.folder.as_chat(prompt) if is_chat else prompt
         if text.count(ARTICLE) != 1:
             raise InputError(f"The chat template of {self.folder.name} does not show the message.")
         before, after = text.split(ARTICLE)
         whole = self._tokenizer.encode(before + _PROBE + after, add_special_tokens=not is_chat)
         start, end = len(before.rstrip(" ")), len(before) + len(_PROBE)
-        inside = [
-            i for i, (left, right) in enumerate(whole.offsets) if left < end and right > start
-        ]
-        self.prompt_prefix: list[int] = whole.ids[: inside[0]]
-        self.prompt_suffix: list[int] = whole.ids[inside[-1] + 1 :]
-        # Some tokenizers put a space before a text by themselves.
-        plain = self._tokenizer.encode("a", add_special_tokens=False).ids
-        space = "" if " " in self._tokenizer.decode(2 * plain) else " "
-        self.article_space = space if before.endswith(" ") else ""
-        self._summary_space = "" if has_encoder or text[-1].isspace() else space
+        spans = dict(enumerate(whole.offsets))
+        inside = [index for index, (left, right) in spans.items() if left < end and right > start]
+        first, last = inside[0], inside[-1]
+        # A token of the probe may have taken in some of the prompt's characters.
+        self.prompt_prefix = whole.ids[:first] + self._tokens(before[spans[first][0] : start])
+        self.prompt_suffix = self._tokens(after[: spans[last][1] - end]) + whole.ids[last + 1 :]
+
+        self._article_lead = self._summary_lead = _Lead("", 0)
+        if " " not in self._tokenizer.decode(2 * self._tokens("a")):
+            self._article_lead = _Lead(" " if before.endswith(" ") else "", 0)
+            self._summary_lead = _Lead("" if has_encoder or text[-1].isspace() else " ", 0)
+        elif not has_encoder:  # It puts a space before any text, but a new line starts without one.
+            new_line = _Lead("\n", len(self._tokens("\n")))
+            self._article_lead = new_line if before.endswith("\n") else self._article_lead
+            self._summary_lead = new_line if text.endswith("\n") else self._summary_lead
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     @functools.cached_property
     def _pieces(self) -> list[str]:
@@ -123,20 +139,16 @@ class SubwordTokenizer:
             return lookup_table({x: i for i, x in enumerate(self._pieces)} | {"": PAD}, UNK)
 
     def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> SubwordCorpus:
-        texts = [
-            space + text if text.strip() else ""
-            for example in examples
-            for space, text in (
-                (self.article_space, example.article),
-                (self._summary_space, example.abstract),
-            )
-        ]
-        parts = [np.zeros(0, np.int32)]
-        for start in range(0, len(texts), _CHUNK):
-            chunk = self._tokenizer.encode_batch_fast(
-                texts[start : start + _CHUNK], add_special_tokens=False
-            )
-            parts += [np.array(each.ids, np.int32) for each in chunk]
+        leads, parts = (self._article_lead, self._summary_lead), [np.zeros(0, np.int32)]
+        for start in range(0, len(examples), _CHUNK):
+            texts = [
+                lead.text + text if text.strip() else ""
+                for example in examples[start : start + _CHUNK]
+                for lead, text in zip(leads, (example.article, example.abstract), strict=True)
+            ]
+            encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            for each, lead in zip(encoded, itertools.cycle(leads)):
+                parts.append(np.array(each.ids[lead.dropped_tokens :], np.int32))
         tokens, offsets = np.concatenate(parts), np.cumsum([len(part) for part in parts])
         if self._unknown is not None:  # T5's ordinary vocabulary holds its special tokens too.
             tokens[np.isin(tokens, self.special_tokens)] = self._unknown
@@ -189,7 +201,7 @@ class SubwordTokenizer:
     @functools.cached_property
     def _texts(self) -> list[str]:
         """The text of each token within a sentence, with any space before it."""
-        anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
+        anchor = self._tokens("a")
         tokens = [[*anchor, token] for token in range(self.vocab_size - FIRST_TOKEN)]
         length = len(self._tokenizer.decode(anchor))
         return [text[length:] for text in self._tokenizer.decode_batch(tokens, False)]
