@@ -27,7 +27,7 @@ GREEDY = {"beam_size": 1, "min_dec_steps": 0, "max_dec_steps": STEPS, "avoid_tri
 PROMPTS = {
     "google-t5/t5-small": "summarize: {}",
     "google/flan-t5-small": "summarize: {}",
-    "facebook/bart-large-cnn": " {}",
+    "facebook/bart-large-cnn": "{}",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "Summarize this text.\n\n{}",
 }
 
@@ -53,7 +53,7 @@ def test_greedy_text_is_that_of_transformers_also_after_training_and_export(
     options = {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0}
     options |= {"max_new_tokens": STEPS + ("bart" in name), "forced_eos_token_id": None}
     published = summarize(model=f"hf://{name}")
-    assert any(published)  # With so few rules, two of the models write only special tokens once.
+    assert any(published)  # Without their own rules, some models write only special tokens.
     assert published == transformers_texts(name, PROMPTS[name], **options)
 
     pairs = [{"article": text, "abstract": "Pier shut, archives read"} for text in ARTICLES]

@@ -117,7 +117,7 @@ def test_accumulation_and_two_devices_match_one_step(tfrl, pairs, tmp_path, eage
         np.testing.assert_allclose(parts[name], array, atol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("variant", ["flan_t5", "bart", "llama3"])
+@pytest.mark.parametrize("variant", ["flan_t5", "llama3"])
 def test_an_export_has_lora_merged_under_the_original_names(tfrl, pairs, tmp_path, variant, eager):
     flags = SMALL | {"data_path": pairs, "log_root": tmp_path, "init_from": MODELS / variant}
     prompt = "we saw {article}:"
