@@ -94,7 +94,8 @@ def query_milliseconds(folder: Path) -> list[float]:
     assert reward
     with local_server(folder, {}) as address:
         client = CriticClient(address, critic_features.schema(model, config))
-        *_, episodes = Actor(model, config, reward).sample(texts.shuffled(config.training)(0), (0,))
+        batch = texts.shuffled(config.training)(0)
+        episodes = Actor(model, config, reward).sample(batch, (0,)).episodes
         for _ in range(_QUERIES + 10):
             client.add(episodes)
             start = time.perf_counter()

@@ -23,7 +23,15 @@ from tfrl.errors import Error, InputError, explained
 from tfrl.files.writing import scratch_beside
 from tfrl.flags import FlagParser
 from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.summarizer.config import MEMORY_ADVICE, ModelChoice, TrainingJob, TrainOptions
+from tfrl.summarizer.config import (
+    MEMORY_ADVICE,
+    ModelChoice,
+    OutputConfig,
+    RewardConfig,
+    TrainingJob,
+    TrainOptions,
+)
+from tfrl.summarizer.reward_functions import Function, name_functions
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example, clean_text
 from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
@@ -34,7 +42,9 @@ if TYPE_CHECKING:
     import keras
 
     from tfrl.rules.ask import Answer
+    from tfrl.summarizer.inference import Output, SummaryResult
 
+Rewards = str | Function | Sequence[str | Function]
 _FAILURE = "tfrl train: "  # How the command's error message starts.
 
 
@@ -51,14 +61,18 @@ def train(
     data_path: str | os.PathLike[str] | Iterable[Any],
     *,
     callbacks: "Sequence[keras.callbacks.Callback]" = (),
-    **flags: str | float | bool | os.PathLike[str],
+    reward_function: Rewards | None = None,
+    **flags: str | float | bool | os.PathLike[str] | Sequence[float],
 ) -> Trained:
     """Trains a summarizer in this process, as `tfrl train` does. The same call resumes a run.
 
     Args:
-        data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, or (article,
-            summary) pairs. Rows are stored in the run's folder, with some held out for validation.
+        data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, prompts, or
+            (article, summary) pairs. Rows are stored in the run's folder, with some held out for
+            validation.
         callbacks: Keras callbacks. `on_train_batch_end` gets each step's metrics.
+        reward_function: The reward of RL: a callable, a name that `--reward_function` takes, or a
+            list of them. With a callable, the eval job is a thread of this process.
         **flags: The flags of `tfrl train`, such as `exp_name`, `config` or `max_iter`.
 
     Raises:
@@ -66,6 +80,7 @@ def train(
         Error: Training failed. The message says which step is saved.
     """
     parser = FlagParser("train", TrainOptions, default_recipe="sized to the corpus")
+    functions = _add_rewards(flags, reward_function)
     job = TrainOptions.from_flat(parser.parse_keywords(flags).values).job
     # TensorFlow can split its CPU, or join other workers, only before its first op.
     needs_new_tensorflow = job.placement.cpu_devices > 1 or job.placement.strategy == "multi_worker"
@@ -75,16 +90,31 @@ def train(
             _check_callbacks(callbacks)
             with _corpus_path(data_path, job) as path:
                 flags["data_path"] = path
-                if needs_new_tensorflow and not callbacks:
+                if needs_new_tensorflow and not (callbacks or functions):
                     return _train_in_child(flags)
                 given = parser.parse_keywords(flags)
-                return _train_here(job, given.values, bool(given.recipe), callbacks)
+                return _train_here(job, given.values, bool(given.recipe), callbacks, functions)
     except OSError as error:
         raise explained(error) from error
 
 
+def _add_rewards(flags: dict[str, Any], rewards: Rewards | None) -> Mapping[str, Function]:
+    """Writes the rewards and their weights into `flags` as text, and returns the callables."""
+    if isinstance(weights := flags.get("reward_weights"), list | tuple):
+        flags["reward_weights"] = ",".join(map(str, weights))
+    if rewards is None:
+        return {}
+    names, functions = name_functions(rewards)
+    flags["reward_function"] = ",".join(names)
+    return functions
+
+
 def _train_here(
-    job: TrainingJob, given: Mapping[str, Any], has_recipe: bool, callbacks: Sequence[Any]
+    job: TrainingJob,
+    given: Mapping[str, Any],
+    has_recipe: bool,
+    callbacks: Sequence[Any],
+    functions: Mapping[str, Function],
 ) -> Trained:
     from tfrl.summarizer import resolve
     from tfrl.summarizer import train as training
@@ -93,7 +123,7 @@ def _train_here(
     with borrowed_tensorflow(job.placement):
         cluster = join(job.placement)
         with stop_requests(passes_on=True) as stop:
-            plan = resolve.resolve_training(given, has_recipe, cluster)
+            plan = resolve.resolve_training(given, has_recipe, cluster, functions)
             result = training.train(plan, cluster, stop, callbacks)
     return Trained(job.location.path, result.step, result.loss, result.seconds_per_step)
 
@@ -188,6 +218,12 @@ class Summarizer:
         avoid_trigrams: bool | None = None,
         avoid_repeats: bool | None = None,
         prompt: str | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        num_outputs: int = 1,
+        seed: int = 0,
+        reward_function: Rewards | None = None,
+        reward_weights: Sequence[float] = (),
     ) -> None:
         """Loads a model. The options are `tfrl summarize`'s, and None keeps the model's own value.
 
@@ -203,10 +239,17 @@ class Summarizer:
             avoid_repeats: Whether a token or a pair of tokens may not follow itself, unless it
                 does so in the article.
             prompt: What a pretrained model reads, with `{article}` in the article's place.
+            temperature: If it is above 0, summaries are sampled at this temperature.
+            top_p: Below 1, they are sampled among the likeliest tokens that add up to this.
+            num_outputs: The number of summaries of each article that `outputs` returns.
+            seed: The same articles and the same seed give the same samples.
+            reward_function: Your own rewards, as for `train`. They rank an article's summaries.
+            reward_weights: The weight of each of those rewards.
         """
         import_keras()
         from tfrl.summarizer import inference
         from tfrl.summarizer.loading import load_model
+        from tfrl.summarizer.rewards import Reward
 
         options = {
             "beam_size": beam_size,
@@ -220,7 +263,12 @@ class Summarizer:
         }
         given = {name: value for name, value in options.items() if value is not None}
         model = load_model(os.fspath(run), given, ModelChoice(decode_from=decode_from).prefers_best)
-        self._summarizer = inference.Summarizer(model, fixed_shapes=True)
+        flags: dict[str, Any] = {"reward_weights": tuple(reward_weights)}
+        functions, reward = _add_rewards(flags, reward_function), None
+        if reward_function is not None:
+            reward = Reward(RewardConfig.from_flat(flags), functions)
+        outputs = OutputConfig(temperature, top_p, num_outputs, seed)
+        self._summarizer = inference.Summarizer(model, outputs, reward, fixed_shapes=True)
 
     @overload
     def summarize(
@@ -246,13 +294,25 @@ class Summarizer:
         `length_penalty`. An empty article has an empty summary, whose score is 0. A `UserWarning`
         says which articles or summaries were truncated, if any were.
         """
+        results = self._results(articles)
+        summaries = [result.summary for result in results]
+        return (summaries, [result.score for result in results]) if return_scores else summaries
+
+    def outputs(self, articles: Sequence[str]) -> "list[list[Output]]":
+        """Returns each article's `num_outputs` summaries, as (summary, score, reward) tuples.
+
+        They are ranked by any reward, and otherwise by the search. Samples stay as they were drawn.
+        `summarize` returns the first of each.
+        """
+        return [result.outputs for result in self._results(articles)]
+
+    def _results(self, articles: Sequence[str]) -> "list[SummaryResult]":
         from tfrl.summarizer.inference import count_truncated, truncation_notice, warn_if_alike
 
         examples = [Example("", clean_text(text)) for text in _texts("articles", articles)]
         batches = self._summarizer.summarize(examples) if examples else ()
         results = [result for batch in batches for result in batch]
-        summaries = [result.summary for result in results]
-        warn_if_alike(examples, summaries)
+        warn_if_alike(examples, [result.summary for result in results])
         lengths = self._summarizer.config.lengths
         if notice := truncation_notice(count_truncated(results), len(results), lengths):
             indices = [
@@ -262,8 +322,8 @@ class Summarizer:
             ]
             if len(indices) > _INDICES_SHOWN:
                 indices[_INDICES_SHOWN:] = ["..."]
-            warnings.warn(f"{notice} Their indices: {', '.join(indices)}.", stacklevel=2)
-        return (summaries, [result.score for result in results]) if return_scores else summaries
+            warnings.warn(f"{notice} Their indices: {', '.join(indices)}.", stacklevel=3)
+        return results
 
 
 def rouge(

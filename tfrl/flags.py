@@ -112,10 +112,12 @@ class FlagParser:
     def _last_values(self, arguments: Sequence[str], hint: str) -> tuple[dict[str, Any], list[str]]:
         """Returns each flag's last value, or all of a repeatable one's, and the other arguments."""
         found, rest = self._all_values(arguments, hint)
-        values = {
-            flag.name: tuple(given) if flag.kind is tuple else given[-1]
-            for flag, given in found.items()
-        }
+        values: dict[str, Any] = {}
+        for flag, given in found.items():
+            if flag.repeats:
+                values[flag.name] = ",".join(given)
+            else:
+                values[flag.name] = tuple(given) if flag.kind is tuple else given[-1]
         return values, rest
 
     def _single_values(self, arguments: Sequence[str], hint: str) -> dict[str, Any]:
@@ -125,7 +127,9 @@ class FlagParser:
         for flag, (first, *others) in found.items():
             if flag.kind is tuple:
                 continue
-            if different := [value for value in others if value != first]:
+            if flag.repeats:
+                first = ",".join([first, *others])
+            elif different := [value for value in others if value != first]:
                 raise InputError(
                     f"--{flag.name} is given twice, as {first!r} and as {different[0]!r}, but takes"
                     " one value. Give it once."

@@ -33,14 +33,16 @@ def setting(
     choices: Sequence[str] = (),
     on_resume: OnResume | None = None,
     group: str = "",
+    repeats: bool = False,
 ) -> Any:
     """Declares a field of a `Settings` class, with its flag's help and the values that it takes.
 
     `on_resume` defaults to the class's `ON_RESUME`, and `group`, the flag's heading in the help, to
-    the class's `TITLE`.
+    the class's `TITLE`. A string that `repeats` is a list with commas, and its flag may also be
+    given once for each item.
     """
     rules: dict[str, Any] = {"at_least": at_least, "above": above, "at_most": at_most}
-    rules |= {"choices": choices, "on_resume": on_resume, "group": group}
+    rules |= {"choices": choices, "on_resume": on_resume, "group": group, "repeats": repeats}
     return dataclasses.field(default=default, metadata={"description": description, **rules})
 
 
@@ -59,6 +61,7 @@ class Declaration(NamedTuple):
     description: str
     on_resume: OnResume = "training"
     group: str = GENERAL  # The title that it is listed under.
+    repeats: bool = False  # Whether its values are joined by commas.
 
 
 @dataclass_transform(frozen_default=True)
@@ -98,7 +101,8 @@ class Settings:
                 text = field.metadata["description"] + (f" One of {choices}." if choices else "")
                 on_resume = field.metadata["on_resume"] or cls.ON_RESUME
                 group = field.metadata["group"] or title
-                yield Declaration(field.name, kind, field.default, text, on_resume, group)
+                repeats = field.metadata["repeats"]
+                yield Declaration(field.name, kind, field.default, text, on_resume, group, repeats)
 
     @classmethod
     def names(cls, on_resume: OnResume) -> list[str]:

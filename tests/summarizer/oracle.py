@@ -212,6 +212,11 @@ def check_gradients(oracle, function, gradients):
 def inputs_of(objective, batches, step):
     """The arguments that a step gives its compiled update, which is not run."""
     given = []
-    with unittest.mock.patch.object(objective, "compiled_step", lambda x: given.append(x) or {}):
+
+    def record(inputs):
+        given.append(inputs)
+        return {"gradient_norm": np.nan}
+
+    with unittest.mock.patch.object(objective, "compiled_step", record):
         objective.step(batches, step)
     return given[0]

@@ -17,6 +17,7 @@ from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.inference import compile_beam_search
 from tfrl.summarizer.learner import make_optimizer
+from tfrl.summarizer.rewards import Reward, Rewards
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
 from tfrl.training.distribute import Cluster, DataParallel, compiled
@@ -61,11 +62,12 @@ def test_sampling_and_the_update(kind):
     parallel = DataParallel(Cluster(), 1, model.variables)
     parallel.joined = checking
     training = {"optimizer": make_optimizer(CONFIG.optimization, model), "parallel": parallel}
+    reward = Reward(CONFIG.objective.reward)
+    reward.score = lambda batch, words: Rewards(np.ones(words.shape))
     if is_actor_critic:
         critic = types.SimpleNamespace(estimate=estimate, add=lambda episodes: None)
-        objective = ActorCritic(model, CONFIG, None, critic, **training)
+        objective = ActorCritic(model, CONFIG, reward, critic, **training)
     else:
-        reward = types.SimpleNamespace(compute_rewards=lambda batch, words: np.ones(words.shape))
         teacher = ScheduledSampling(model, CONFIG.objective)
         objective = SelfCritic(model, CONFIG, reward, teacher=teacher, **training)
     found.append(foreign_operations(objective.compiled_step, inputs_of(objective, [TEXT_BATCH], 1)))

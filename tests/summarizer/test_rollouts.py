@@ -67,7 +67,7 @@ def test_words_are_drawn_in_proportion_to_the_policy(model):
 def test_whole_samples_follow_the_model_and_the_greedy_one_follows_itself(model):
     source, oracle = np.int32([4, 7, 5]), Oracle(model)
     memory = model.encode(batch_of([source] * 4000))
-    words = sample(model, memory, 2, True, 3, seeds_of([1], 0, len(memory.source))).numpy()
+    words = sample(model, memory, 2, True, 3, seeds_of([1], 0, len(memory.source)))[0].numpy()
 
     def policy(prefix):
         p = oracle.next_distribution(source, prefix) * (np.arange(8) >= STOP)

@@ -1,3 +1,4 @@
+import collections
 import itertools
 
 import numpy as np
@@ -6,9 +7,10 @@ import tensorflow as tf
 
 from tests.summarizer.oracle import PAULUS, Oracle, batch_of, random_model
 from tfrl.critic.types import Estimates
+from tfrl.nn.dropout import seeds_of
 from tfrl.summarizer import critic_features
-from tfrl.summarizer.config import DecodingConfig, RunConfig
-from tfrl.summarizer.decoding import beam_search
+from tfrl.summarizer.config import DecodingConfig, OutputConfig, RunConfig
+from tfrl.summarizer.decoding import beam_search, n_best, nucleus, sample_outputs
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.text.vocabulary import PAD, STOP, UNK
 from tfrl_server.validation import validate_episodes
@@ -189,3 +191,60 @@ def test_padding_and_order_change_no_summary():
     assert reordered[::-1] == together
     np.testing.assert_allclose(reordered_scores[::-1], scores, rtol=1e-5)
     assert search(model, SOURCES[1:2, :2], beam_size=3)[0] == together[1:2]
+
+
+def without_padding(row):
+    return [word for word in row if word != PAD]
+
+
+def test_the_n_best_of_a_wide_beam_are_the_best_of_all_summaries_in_order():
+    model, source = random_model(6, seed=3, scale=0.9), SOURCES[0]
+    config = DecodingConfig.from_flat({"beam_size": 40, "min_dec_steps": 1, "max_dec_steps": 3})
+    words, scores = n_best(model, model.encode(batch_of([source])), config, 14)
+    everything = [
+        (sum(Oracle(model).log_probabilities(source, [*summary, STOP])) / (n + 2), summary)
+        for n in (1, 2)
+        for summary in map(list, itertools.product(writable(source), repeat=n))
+    ]
+    expected_scores, expected = zip(*sorted(everything, reverse=True), strict=True)
+    found = [without_padding(row) for row in words.numpy()[0].tolist()]
+    assert found[:12] == list(expected)
+    np.testing.assert_allclose(scores[0, :12], expected_scores, rtol=1e-4)
+    assert [len(summary) for summary in found[12:]] == [3, 3]  # Unfinished ones fill the list.
+
+
+def test_the_nucleus_is_the_fewest_likeliest_tokens_that_reach_the_mass():
+    probs = np.random.default_rng(0).dirichlet(np.full(50, 0.3), (4, 5)).astype(np.float32)
+    for mass in (0.01, 0.5, 0.9, 0.999):
+        kept = nucleus(tf.constant(probs), mass).numpy().reshape(-1, 50)
+        for row, found in zip(probs.reshape(-1, 50), kept, strict=True):
+            order = np.argsort(-row)
+            count = np.searchsorted(np.cumsum(row[order]), mass) + 1
+            assert set(np.flatnonzero(found)) == set(order[:count])
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.5, 1.0), (2.0, 0.7)])
+def test_samples_follow_the_tempered_distribution_and_carry_their_scores(temperature, top_p):
+    model, source = random_model(6, seed=3), SOURCES[0]
+    oracle, config = (
+        Oracle(model),
+        DecodingConfig.from_flat({"min_dec_steps": 1, "max_dec_steps": 2}),
+    )
+
+    def chances(prefix):
+        tokens = writable(source) + [STOP] * len(prefix)
+        p = oracle.next_distribution(source, prefix)[tokens] ** (1 / temperature)
+        p /= p.sum()
+        p *= [p[p > own].sum() < top_p for own in p]
+        return dict(zip(tokens, p / p.sum(), strict=True))
+
+    memory, outputs = model.encode(batch_of([source] * 64)), OutputConfig(temperature, top_p, 64)
+    words, scores = sample_outputs(model, memory, config, outputs, seeds_of([0], 0, 64))
+    drawn = [(a, STOP if b == PAD else b) for a, b in words.numpy().reshape(-1, 2).tolist()]
+    counts, score_of = collections.Counter(drawn), dict(zip(drawn, np.ravel(scores), strict=True))
+    for first, chance in chances([]).items():
+        for second, next_chance in chances([first]).items():
+            expected = len(drawn) * chance * next_chance
+            assert abs(counts[first, second] - expected) <= 4 * expected**0.5
+    for summary, score in score_of.items():
+        assert score == pytest.approx(sum(oracle.log_probabilities(source, summary)) / 3, rel=1e-4)

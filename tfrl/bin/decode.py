@@ -15,7 +15,7 @@ from tfrl.training.processes import stop_requests
 EXAMPLE = "tfrl decode --model=runs/mine --split=test --beam_size=4"
 COMMON_FLAGS = """
     model decode_from data_path split all_references guided gpu_num json max_enc_steps max_dec_steps
-    min_dec_steps beam_size length_penalty
+    min_dec_steps beam_size length_penalty temperature num_outputs reward_function
 """
 FROM_RUN = tuple(DecodingConfig().flat())
 
@@ -40,28 +40,37 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer.decode import SplitDecoder
     from tfrl.summarizer.inference import truncation_notice
-    from tfrl.summarizer.rewards import load_reward
+    from tfrl.summarizer.rewards import Reward
     from tfrl.summarizer.run import SummarizerRun
 
     run_dir = SummarizerRun(job.choice.path)
-    config = run_dir.config_with(given.values).decoding
+    config = run_dir.config_with(given.values)
     reward = None
     if "reward_function" in given.values:
-        reward = load_reward(options.reward, options.reward.reward_function)
-    decoder = SplitDecoder(run_dir, job, config, reward)
+        reward = Reward(config.objective.reward)
+    decoder = SplitDecoder(run_dir, job, config.decoding, reward)
     if options.continuous:
         with stop_requests() as stop:
             count = decoder.decode_continuously(stop)
         return {"examples": count, "output_dir": str(run_dir.path / ATTENTION_FILE.parent)}
 
     result = decoder.decode(run_dir.choose(job.choice.prefers_best))
-    count, lead = result["examples"], result["lead"]
-    guidance = " The critic guided the search." if is_guided else ""
-    print(f"{count:,} {decoder.split} examples; {decoder.rouge}.{guidance}")
-    if notice := truncation_notice(result, count, config.lengths):
+    count, outputs = result["examples"], job.outputs
+    remarks = " The critic guided the search." if is_guided else ""
+    if outputs.num_outputs > 1:
+        ranking = "the one with the highest reward" if reward else "the first"
+        remarks = f" Of each article's {outputs.num_outputs} summaries, {ranking} is scored."
+    print(f"{count:,} {decoder.split} examples; {decoder.rouge or 'no references'}.{remarks}")
+    if notice := truncation_notice(result, count, config.decoding.lengths):
         print(notice)
-    print(rouge_table({f"Lead ({lead['rule']})": lead, "Model": result}))
-    if "reward" in result:
-        print(f"Mean of {options.reward.reward_function}: {result['reward']:.4f}")
+    if lead := result.get("lead"):
+        print(rouge_table({f"Lead ({lead['rule']})": lead, "Model": result}))
+    elif not reward:
+        print("Give --reward_function to score the summaries.")
+    if reward and "reward" in result:
+        print(f"Mean of {reward.name}: {result['reward']:.4f}")
+    if reward and len(reward.config.functions) > 1:
+        for name in (name for name in result if name.startswith("reward/")):
+            print(f"  {name.removeprefix('reward/')}: {result[name]:.4f}")
     print(f"Summaries are in {result['output_dir']}")
     return result

@@ -48,10 +48,14 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         elif stats.splits[split]:
             print(f"  {split}: held out of the training files")
     print(f"Wrote {options.output_dir}: {splits}.")
-    for kind, tokens, truncated, flag in (
-        ("Article", stats.article_tokens, stats.articles_cut, "max_enc_steps"),
-        ("Summary", stats.abstract_tokens, stats.abstracts_cut, "max_dec_steps"),
-    ):
+    if stats.other_columns:
+        print(f"Other columns, kept for your rewards: {', '.join(map(repr, stats.other_columns))}.")
+    texts = [("Article", stats.article_tokens, stats.articles_cut, "max_enc_steps")]
+    if stats.abstract_tokens["p50"]:
+        texts.append(("Summary", stats.abstract_tokens, stats.abstracts_cut, "max_dec_steps"))
+    else:
+        print("The rows have no reference summaries, so only RL with your own reward can use them.")
+    for kind, tokens, truncated, flag in texts:
         print(
             f"{kind} length: the median is {tokens['p50']} tokens, and 90% have {tokens['p5']} to"
             f" {tokens['p95']}. --{flag}={getattr(lengths, flag)} would truncate {truncated:.0%}."
@@ -60,5 +64,6 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         f"Vocabulary: {stats.vocabulary:,} words. With --vocab_size={options.vocab_size},"
         f" {stats.oov_rate:.1%} of tokens would be unknown, and could only be copied."
     )
-    print(f"Lead ({stats.lead['rule']}) scores ROUGE-L {stats.lead['rougeL']:.1f}.")
+    if stats.lead:
+        print(f"Lead ({stats.lead['rule']}) scores ROUGE-L {stats.lead['rougeL']:.1f}.")
     return dataclasses.asdict(stats) | {"output_dir": options.output_dir}

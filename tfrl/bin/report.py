@@ -10,11 +10,11 @@ from tfrl.errors import InputError
 from tfrl.files.writing import write_text
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodeJob, ModelChoice
+from tfrl.summarizer.config import DecodeJob, ModelChoice, RewardConfig
 from tfrl.text.config import DataOptions
 from tfrl.training.devices import gpu_setting, start_tensorflow
 
-COMMON_FLAGS = "model output examples split json data_path critic_address"
+COMMON_FLAGS = "model output examples split json data_path reward_function critic_address"
 
 
 class Options(Settings):
@@ -26,6 +26,7 @@ class Options(Settings):
         "test", "The split that a summarizer is scored on.", choices=("train", "valid", "test")
     )
     critic: CriticAddress = CriticAddress()
+    reward: RewardConfig = RewardConfig()
     gpu_num: int = gpu_setting()
 
 
@@ -47,7 +48,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         from tfrl.report.summarizer import summarizer_page
 
         job = DecodeJob(options.choice, options.data, options.split, critic=options.critic)
-        page = summarizer_page(job, options.examples)
+        rewards = {k: x for k, x in given.values.items() if k in options.reward.flat()}
+        page = summarizer_page(job, options.examples, rewards)
     write_text(output, page)
     print(f"Wrote {output}")
     return {"output": str(output)}

@@ -15,7 +15,7 @@ from tfrl.errors import InputError
 from tfrl.flags import Given, require
 from tfrl.interop import originals
 from tfrl.settings import Settings
-from tfrl.summarizer.config import Architecture, RunConfig
+from tfrl.summarizer.config import Architecture, RewardConfig, RunConfig, SafetyConfig
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.run_dir import RunLocation
 
@@ -34,7 +34,7 @@ DEFAULTS = originals.RLSEQ2SEQ
 _COMMANDS = {"train": train, "eval": eval, "decode": decode}
 # The originals remember no flags, so a flag that is not given goes back to its default. Only these
 # come from the run instead.
-_REMEMBERED = {*CriticConfig().flat(), "reward_function", "seed"} - {
+_REMEMBERED = {*CriticConfig().flat(), *RewardConfig().flat(), *SafetyConfig().flat(), "seed"} - {
     *("gamma", "sampling_probability", "calculate_true_q", "dqn_scheduled_sampling")
 }
 

@@ -2,7 +2,7 @@
 
 A corpus file, of any format that `prepare` reads, has an article per row. Any other file, or
 standard input, is one article. A folder stands for all its files. With --output, the same command
-resumes after Ctrl-C or a kill."""
+resumes after Ctrl-C or a kill. With --num_outputs, each article gets that many lines or rows."""
 
 import contextlib
 import logging
@@ -16,7 +16,14 @@ from tfrl.files.tables import JSON_LINES, TABLES
 from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice, prompt_setting
+from tfrl.summarizer.config import (
+    DecodingConfig,
+    ModelChoice,
+    OutputConfig,
+    RewardConfig,
+    prompt_setting,
+    reward_weights_setting,
+)
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, is_blank
 from tfrl.text.sources import article_files, file_source, read_articles
@@ -41,6 +48,11 @@ class Options(Settings):
     files: FileOptions = FileOptions()
     prompt: str = prompt_setting()
     decoding: DecodingConfig = DecodingConfig()
+    outputs: OutputConfig = OutputConfig()
+    reward_function: str = setting(
+        "", "Score and rank summaries by your own package.module:function.", repeats=True
+    )
+    reward_weights: str = reward_weights_setting()
     gpu_num: int = gpu_setting()
 
 
@@ -55,7 +67,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer import inference
     from tfrl.summarizer.loading import load_model
+    from tfrl.summarizer.rewards import Reward
 
+    reward = Reward(RewardConfig.from_flat(given.values)) if options.reward_function else None
     if path:
         inference.check_model_output(path, options.choice.name)
     output = ResumableOutput(path) if path else None
@@ -63,13 +77,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         model = load_model(options.choice.name, given.values, options.choice.prefers_best)
         examples = _read_examples(files, options, given)
         pretokenized = all(file_source(file).is_tokenized for file in files)
-        summarizer = inference.Summarizer(model)
+        summarizer = inference.Summarizer(model, options.outputs, reward)
         if output:
             results = inference.write_summaries(summarizer, examples, pretokenized, output)
         else:
             results = []
             for batch in summarizer.summarize(examples, pretokenized):
-                lines = [inference.on_one_line(result.summary) for result in batch]
+                lines = [inference.on_one_line(x.summary) for one in batch for x in one.outputs]
                 print("\n".join(lines), flush=True)
                 results += batch
 
@@ -78,7 +92,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         _log.warning("%s", notice)
     summaries = [result.summary for result in results]
     inference.warn_if_alike(examples, summaries)
-    return {"summaries": summaries, "scores": [result.score for result in results], **truncated}
+    printed: dict[str, Any] = {"summaries": summaries, **truncated}
+    printed["scores"] = [result.score for result in results]
+    if any(result.listed for result in results):
+        printed["outputs"] = [[x._asdict() for x in result.outputs] for result in results]
+    return printed
 
 
 def _input_files(names: list[str], output: Path | None) -> list[Path]:
@@ -97,7 +115,8 @@ def _input_files(names: list[str], output: Path | None) -> list[Path]:
 
 def _read_examples(files: list[Path], options: Options, given: Given) -> list[Example]:
     reading, lines = CorpusOptions(options.files, options.article_field), given.values.get("lines")
-    examples = [example for file in files for example in read_articles(file, reading, lines)]
+    has_reward = bool(options.reward_function)
+    examples = [x for file in files for x in read_articles(file, reading, lines, has_reward)]
     if all(is_blank(example.article) for example in examples):
         raise InputError(f"{', '.join(given.arguments) or 'Standard input'}: no text to summarize.")
     return examples

@@ -25,7 +25,8 @@ tfrl train --data_path=data/mine --exp_name=rl --init_from=runs/mle --ac_trainin
 COMMON_FLAGS = """
     config log_root exp_name init_from data_path article_field abstract_field max_iter batch_size lr
     early_stopping_patience seed vocab_size hidden_dim emb_dim max_enc_steps max_dec_steps beam_size
-    prompt lora_rank rl_training ac_training reward_function critic_address eval gpu_num json
+    prompt lora_rank rl_training ac_training group_baseline reward_function reward_weights kl_target
+    critic_address eval gpu_num json
 """
 DEFAULT_RECIPE = "sized to the corpus"
 Options = TrainOptions
@@ -45,7 +46,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         plan = resolve_training(given.values, bool(given.recipe), cluster)
         result = train(plan, cluster, stop)
     folder = options.job.location.path
-    if options.job.dqn_pretrain or result.loss is None:
+    if result.loss is None and result.step and not options.job.dqn_pretrain:
+        print(f"{folder}: step {result.step}, {result.seconds_per_step:.3f} s per step.")
+    elif options.job.dqn_pretrain or result.loss is None:
         print(f"{folder}: step {result.step}, {result.critic_updates:,} updates of the critic.")
     else:
         print(

@@ -385,10 +385,11 @@ def to_json_lines(rows: Iterable[Row]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def to_csv(rows: Iterable[Sequence[str]], delimiter: str) -> str:
-    """Returns rows as CSV. An apostrophe precedes a cell that would run as a formula."""
+def to_csv(rows: Iterable[Sequence[object]], delimiter: str) -> str:
+    """Returns rows as CSV. An apostrophe precedes a text that would run as a formula."""
     output = io.StringIO()
     csv.writer(output, delimiter=delimiter).writerows(
-        [f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
+        [f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA_STARTS) else x for x in row]
+        for row in rows
     )
     return output.getvalue()

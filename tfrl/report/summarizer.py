@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,31 +15,38 @@ from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.report.page import Chart, Content, make_charts, render, series
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.compare import compare_summaries, read_texts
-from tfrl.summarizer.config import DecodeJob
+from tfrl.summarizer.config import LCS, DecodeJob
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decode import SplitDecoder
 from tfrl.summarizer.decoding import Rollout, beam_search, roll_out
+from tfrl.summarizer.inference import decode_batch
+from tfrl.summarizer.rewards import Reward, load_reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
 from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
-from tfrl.text.metrics import ngram_stats
+from tfrl.text.metrics import Rouge, count_words, ngram_stats
 from tfrl.text.vocabulary import PAD
 from tfrl.training.metrics import read_metrics
 
 _log = logging.getLogger(__name__)
 
 _CANDIDATES_SHOWN = 6
+_COMPARED = 128  # The most articles that are summarized before and after RL, without compiling.
 _MIN_ATTENTION = 0.005  # Smaller weights are left out, which keeps the page small.
 
 
-def summarizer_page(job: DecodeJob, max_examples: int) -> str:
-    """Returns the page. It scores what `tfrl decode` wrote, and decodes first if that is needed."""
+def summarizer_page(job: DecodeJob, max_examples: int, reward_flags: Mapping[str, Any]) -> str:
+    """Returns the page. It scores what `tfrl decode` wrote, and decodes first if that is needed.
+
+    `reward_flags` are those that the command line gives. Without them, no user's function is run.
+    """
     run = SummarizerRun(job.choice.path)
     chosen = run.choose(job.choice.prefers_best)
-    results = None
+    results, settings = None, run.config_with(reward_flags).objective.reward
+    reward = load_reward(settings, reward_flags.get("reward_function"))
     if job.data.data_path or run.has_data:
-        results = _results(_decoder(run, job), chosen, max_examples)
+        results = _results(_decoder(run, job), chosen, max_examples, reward)
     else:
         _log.warning("The run's data is not there, so the page has only curves. Give --data_path.")
     return render(
@@ -49,6 +58,8 @@ def summarizer_page(job: DecodeJob, max_examples: int) -> str:
         base_model=run.provenance.base_model,
         charts=_learning_curves(run),
         results=results,
+        unscored_reward=None if reward else settings.reward_function,
+        critic_sees_reference=run.config.objective.reward.name == LCS,
     )
 
 
@@ -66,39 +77,79 @@ def _learning_curves(run: SummarizerRun) -> list[Chart]:
     train, valid = read_metrics(run.path), read_metrics(run.eval_folder)
     loss = {"training": series(train, "loss"), "validation": series(valid, "loss")}
     rouge = {"greedy": series(valid, "rougeL"), "sampled": series(valid, "sampled_rougeL")}
-    reward = {
-        "training, sampled": series(train, "reward"),
-        "validation, greedy": series(valid, "reward"),
-    }
+
+    def both(name: str, decoding: str = "greedy") -> dict[str, Any]:
+        labelled = {"training, sampled": train, f"validation, {decoding}": valid}
+        return {label: series(rows, name) for label, rows in labelled.items()}
+
+    names = dict.fromkeys(name for row in train[-1:] for name in row if name.startswith("reward/"))
+    each_reward = {f"Reward: {x.removeprefix('reward/')}": both(x) for x in names if len(names) > 1}
     return make_charts(
         {
             "Loss per token": loss,
             "Validation ROUGE-L": rouge,
-            "Reward": reward,
+            "Reward": both("reward"),
+            **each_reward,
+            "KL divergence from the start, in nats per summary": both("kl", "sampled"),
+            "Tokens per sample": {"training": series(train, "sample_length")},
+            "Entropy per token, in nats": {"training": series(train, "entropy")},
             "The critic's squared error": {"replay": series(train, "critic_loss")},
         }
     )
 
 
-def _results(decoder: SplitDecoder, chosen: Chosen, max_examples: int) -> Content:
+def _results(
+    decoder: SplitDecoder, chosen: Chosen, max_examples: int, reward: Reward | None
+) -> Content:
     """Returns the template's content that needs data: scores, n-gram statistics and examples."""
-    examples, folder = decoder.examples, decoder.find_or_decode(chosen)
-    lead, articles = decoder.lead, [example.article for example in examples]
-    references = [example.abstract for example in examples]
-    systems = {"Lead": [lead(text) for text in articles], "Model": read_texts(folder, "decoded")}
-    evenly_spaced = examples[:: math.ceil(len(examples) / max_examples)]
-    return {
-        "split": decoder.split,
-        "count": len(examples),
-        "scoring": str(decoder.rouge),
-        "lead": str(lead),
-        "scores": compare_summaries(decoder.rouge, {name: [systems[name]] for name in systems}),
-        "ngram_stats": {
-            label: ngram_stats(articles, texts)
-            for label, texts in (systems | {"References": references}).items()
-        },
-        **_explain(decoder, decoder.run.load_model(chosen.checkpoint), evenly_spaced),
+    run, examples, folder = decoder.run, decoder.examples, decoder.find_or_decode(chosen)
+    articles = [example.article for example in examples]
+    systems = {"Model": read_texts(folder, "decoded")}
+    content: Content = {"split": decoder.split, "count": len(examples), "scores": None}
+    if rouge := decoder.rouge:
+        systems = {"Lead": [decoder.lead(text) for text in articles]} | systems
+        scores = compare_summaries(rouge, {name: [systems[name]] for name in systems})
+        content |= {"scoring": str(rouge), "lead": str(decoder.lead), "scores": scores}
+        systems["References"] = [example.abstract for example in examples]
+    content["ngram_stats"] = {label: ngram_stats(articles, x) for label, x in systems.items()}
+
+    shown, model = _evenly_spaced(examples, max_examples), run.load_model(chosen.checkpoint)
+    content |= _explain(decoder, model, shown)
+    content["stages"] = {}
+    if run.config.objective.rl_method and run.has_start:
+        compared = shown + [x for x in _evenly_spaced(examples, _COMPARED) if x not in shown]
+        if reward and examples[0].is_prompt and reward.config.built_in:
+            reward = None
+        models = {"Before RL": run.load_model(run.start()), "After RL": model}
+        content["stages"] = {k: _stage(decoder, x, compared, reward) for k, x in models.items()}
+    return content
+
+
+def _evenly_spaced(examples: list[Example], most: int) -> list[Example]:
+    return examples[:: math.ceil(len(examples) / most)]
+
+
+def _stage(
+    decoder: SplitDecoder, model: Seq2Seq, examples: list[Example], reward: Reward | None
+) -> Content:
+    """Returns one model's `summaries` of the examples, each one's `scores`, and their `means`."""
+    if reward:
+        reward.check_data(examples, decoder.dataset.path)
+    batches = [
+        decode_batch(lambda x: beam_search(model, model.encode(x), decoder.config), batch, reward)
+        for batch in decoder.loader(examples).in_order()
+    ]
+    lines = [text for batch in batches for text in batch.lines]
+    scores = {
+        name.removeprefix("reward/"): [x for batch in batches for x in batch.rewards[name]]
+        for name in batches[0].rewards
+        if name != "reward" or len(batches[0].rewards) != 2  # One function's is the total.
     }
+    if decoder.rouge:
+        f1 = 100 * Rouge([[example.abstract] for example in examples]).score(lines).values[..., -1]
+        scores |= dict(zip(("ROUGE-1", "ROUGE-2", "ROUGE-L"), f1.T.tolist(), strict=True))
+    means = {name: mean_of_scored(values) for name, values in scores.items()}
+    return {"summaries": lines, "scores": scores, "means": means | {"Words": count_words(lines)}}
 
 
 def _explain(decoder: SplitDecoder, model: Seq2Seq, examples: list[Example]) -> Content:

@@ -1,12 +1,13 @@
 """Actor-critic training: the actor samples summaries, and follows the Q-values of a remote critic.
 
-`ActorCritic.step` is the whole step. docs/explanation/critic.md explains the method. In shapes, B
-is the batch, N the samples of each article, T a summary's steps, and K the candidates of a step.
+A step is `ActorCritic.experience`, and then the update. docs/explanation/critic.md explains the
+method. In shapes, B is the batch, N the samples of each article, T a summary's steps, and K the
+candidates of a step.
 """
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,8 +24,9 @@ from tfrl.summarizer.critic_features import MatchIds
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import roll_out
 from tfrl.summarizer.encoding import repeated
-from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics, Objective
-from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.objectives import WARM_UP_STREAM, Key, Metrics
+from tfrl.summarizer.policy_gradient import PolicyGradient, Sampled, group_advantages, sums_from
+from tfrl.summarizer.rewards import Reward, Rewards, at_last_word
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, candidate_logits
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
@@ -47,6 +49,7 @@ class Samples(NamedTuple):
     words: NDArray[np.int32]  # [B, N, T]
     candidates: NDArray[np.int32]  # [B × N, T, K] the words that each step chose among.
     episodes: Episodes  # The same B × N summaries, as the critic sees them.
+    rewards: Rewards  # As they were given. `episodes` has rewards only if they are the LCS's.
 
 
 class Experience(NamedTuple):
@@ -59,7 +62,7 @@ class Experience(NamedTuple):
     returns: tf.Tensor  # [B, M]
 
 
-class ActorCritic(Objective):
+class ActorCritic(PolicyGradient):
     """The all-action policy gradient, with Q-values from a Double DQN critic."""
 
     def __init__(
@@ -71,30 +74,73 @@ class ActorCritic(Objective):
         match_ids: MatchIds = tf.identity,
         **options: Any,
     ) -> None:
-        super().__init__(model, config, **options)
+        super().__init__(model, config, reward, **options)
         self.actor = Actor(model, config, reward, self.parallel.joined, match_ids)
         self.critic = critic
 
-    def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
-        """Samples, asks the critic, adds to its replay, and updates the actor."""
-        experiences, metrics = [], []
-        with self.cluster.all_or_none():
-            for corpus, batch in enumerate(batches):  # Only TransferRL has a second corpus.
-                samples = self.actor.sample(batch, self.sampling_key(corpus, step))  # Compiled.
-                q, returns = self.critic.estimate(samples.episodes)  # gRPC.
-                status = self.critic.add(samples.episodes)  # gRPC. The server learns meanwhile.
-                assert returns is not None
-                experiences.append(_experience(samples, q, returns))
-                metrics.append(_metrics(samples.episodes, q, returns, status))
-        return self.update(batches, step, experiences, metrics)  # Compiled: loss and gradients.
+    def experience(self, batch: TextBatch, key: Key) -> tuple[Experience, Metrics]:
+        """Samples, asks the critic, and adds to its replay. `step` then updates the actor."""
+        samples = self.actor.sample(batch, key)  # Compiled.
+        episodes = self._with_rewards(samples)
+        q, returns = self.critic.estimate(episodes)  # gRPC.
+        status = self.critic.add(episodes)  # gRPC. The server learns meanwhile.
+        assert returns is not None
+        metrics = self.describe(*_taken(batch, samples)) | _metrics(episodes, q, returns, status)
+        if self.start:
+            q, returns, metrics["kl"] = self._less_penalty(batch, samples, q, returns)
+            metrics["kl_weight"] = self.controller.weight
+        return _experience(samples, q, returns), metrics
 
     def policy_loss(
         self, memory: Memory, output: DecoderOutput, experience: Experience
     ) -> tf.Tensor:
         """Returns − Σ π(a) Q(a) − (G − Q(a_t)) log π(a_t) at each step, [B, M]."""
-        mask = tf.reshape(experience.words, tf.shape(experience.taken)) != PAD
-        logits = candidate_logits(self.model, memory, output, experience.candidates, mask)
-        return all_action_loss(logits, experience.q, experience.taken, experience.returns)
+        log_policy = self.log_policy(memory, output, experience.candidates, experience.words)
+        return all_action_loss(log_policy, experience.q, experience.taken, experience.returns)
+
+    def log_policy(
+        self, memory: Memory, output: DecoderOutput, ids: tf.Tensor, words: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns the log-probabilities of the candidates `ids`, renormalised among them."""
+        mask = tf.reshape(words, tf.shape(ids)[:2]) != PAD
+        return tf.nn.log_softmax(candidate_logits(self.model, memory, output, ids, mask))
+
+    def divergence(self, batch: TextBatch, key: Key) -> float:
+        """Returns the mean KL divergence of new samples from the start. It needs no critic."""
+        samples = self.actor.sample(batch, key)
+        zeros = np.zeros(samples.candidates.shape, np.float32)
+        return self._less_penalty(batch, samples, zeros, zeros[..., 0])[2]
+
+    def _with_rewards(self, samples: Samples) -> Episodes:
+        """Returns the episodes that the critic learns from.
+
+        The LCS reward was computed with the rollout. Any other is given at a summary's last step.
+        """
+        if samples.episodes.rewards is not None:
+            return samples.episodes
+        objective, totals = self.config.objective, self.scaled(samples.rewards.totals)
+        if objective.has_groups:
+            totals = group_advantages(totals, objective.group_baseline)
+        rewards = at_last_word(samples.words, np.nan_to_num(totals)).astype(np.float32)
+        return samples.episodes._replace(rewards=rewards.reshape(-1, rewards.shape[2]))
+
+    def _less_penalty(
+        self, batch: TextBatch, samples: Samples, q: NDArray[Any], returns: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any], float]:
+        """Takes the KL penalty out of Q and the returns, and also returns the mean divergence.
+
+        The penalty is known for every candidate, so the critic need not learn it.
+        """
+        assert self.start
+        words, episodes = samples.words, samples.episodes
+        candidates = samples.candidates.reshape(*words.shape, -1)
+        at_start = self.start.log_policy(batch.tensors, words, candidates).reshape(q.shape)
+        mask = words.reshape(returns.shape) != PAD
+        log_ratios = np.where(mask[..., None], episodes.log_probabilities - at_start, 0)
+        divergences = np.sum(np.exp(episodes.log_probabilities) * log_ratios, -1)
+        onward = _of_taken(log_ratios, episodes) + sums_from(divergences) - divergences
+        weight = np.float32(self.controller.weight)
+        return q - weight * log_ratios, returns - weight * onward, float(divergences.sum(1).mean())
 
     def warm_up(
         self,
@@ -130,7 +176,8 @@ class ActorCritic(Objective):
                 # Batches from beyond the run's end, so that training's are new to the critic.
                 corpora = batches(training.max_iter + number)
                 batch, key = corpora[number % len(corpora)], (training.seed, WARM_UP_STREAM, number)
-                status = client.add(self.actor.sample(batch, key).episodes)
+                samples = self.actor.sample(batch, key)
+                status = client.add(self._with_rewards(samples))
         return status
 
 
@@ -162,12 +209,11 @@ class Actor:
         if not (is_bounded(episodes.log_probabilities) and is_bounded(episodes.states)):
             raise NotFinite("The model's outputs are not finite, or far too large. Lower --lr.")
         words = words.reshape(rows, self._samples, steps)
-        # The LCS reward is computed with the rollout. Any other is given at a summary's last step.
         if episodes.rewards is None:
-            totals = self._reward.compute_rewards(batch, words).sum(2).reshape(-1, 1)
-            is_last = np.arange(steps) == episodes.lengths[:, None] - 1
-            episodes = episodes._replace(rewards=(totals * is_last).astype(np.float32))
-        return Samples(words, candidates, episodes)
+            rewards = self._reward.score(batch, words)
+        else:
+            rewards = Rewards(np.where(words != PAD, episodes.rewards.reshape(words.shape), 0.0))
+        return Samples(words, candidates, episodes, rewards)
 
 
 def act(
@@ -191,18 +237,22 @@ def _experience(samples: Samples, q: NDArray[Any], returns: NDArray[Any]) -> Exp
     return Experience(samples.words, *(x.reshape(rows, -1, *x.shape[2:]) for x in arrays))
 
 
+def _of_taken(values: NDArray[Any], episodes: Episodes) -> NDArray[Any]:
+    """Returns the taken candidate's value [B × N, T], given all the candidates' values."""
+    return np.take_along_axis(values, episodes.taken[..., None], -1)[..., 0]
+
+
+def _taken(batch: TextBatch, samples: Samples) -> tuple[Sampled, NDArray[Any]]:
+    """Returns the summaries with their rewards, and the log π of their words [B, N, T]."""
+    log_policy = _of_taken(samples.episodes.log_probabilities, samples.episodes)
+    return Sampled(batch, samples.words, samples.rewards), log_policy.reshape(samples.words.shape)
+
+
 def _metrics(
     episodes: Episodes, q: NDArray[Any], returns: NDArray[Any], status: Status | None
 ) -> Metrics:
-    lengths, taken, rewards = map(np.asarray, (episodes.lengths, episodes.taken, episodes.rewards))
-    mask = np.arange(q.shape[1]) < lengths[:, None]
-    q_taken = np.take_along_axis(q, taken[..., None], -1)[..., 0]
-    metrics = {
-        "reward": rewards[mask].sum() / len(mask),
-        "sample_length": lengths.mean(),
-        "mean_q": q_taken[mask].mean(),
-        "td_error": np.abs(returns - q_taken)[mask].mean(),
-    }
+    mask, q_taken = np.arange(q.shape[1]) < episodes.lengths[:, None], _of_taken(q, episodes)
+    metrics = {"mean_q": q_taken[mask].mean(), "td_error": np.abs(returns - q_taken)[mask].mean()}
     if status:
         metrics |= {"critic_loss": status.loss, "critic_updates": status.updates}
     return metrics

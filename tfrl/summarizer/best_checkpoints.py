@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 
 Scores = dict[str, float]
 
+KL_EXCESS = "kl_excess"  # The score that says by how much a checkpoint is beyond --kl_target.
 _KEPT = 3
 _PRECEDENCE: tuple[Metric, ...] = ("reward", "rougeL", "loss")
 
@@ -35,7 +36,7 @@ class _State(msgspec.Struct, kw_only=True):
     def is_consistent(self) -> bool:
         if not self.scores:
             return self.last_step < 0 and not self.since_best
-        needed = {"loss", *self.metrics}
+        needed = set(self.metrics)
         return bool(self.metrics) and all(needed <= set(each) for each in self.scores.values())
 
 
@@ -63,10 +64,17 @@ class BestCheckpoints:
         return sorted(self.state.scores)
 
     def ranking(self, metric: Metric | None = None) -> list[int]:
-        """Returns the best three steps, best first. Of two equal ones, the earlier is better."""
+        """Returns the best three steps, best first. Of two equal ones, the earlier is better.
+
+        Those beyond the KL target come last, with the nearest first.
+        """
         metric = metric or self.deciding_metric
-        sign = 1 if metric == "loss" else -1
-        return sorted(self.steps, key=lambda step: sign * self.state.scores[step][metric])[:_KEPT]
+        sign, scores = 1 if metric == "loss" else -1, self.state.scores
+
+        def badness(step: int) -> tuple[float, float]:
+            return scores[step].get(KL_EXCESS, 0.0), sign * scores[step][metric]
+
+        return sorted(self.steps, key=badness)[:_KEPT]
 
     def rank_by(self, metric: Metric) -> None:
         """Keeps the best checkpoints by this metric too, from now on."""
@@ -83,7 +91,8 @@ class BestCheckpoints:
         if objective != state.objective:
             self._set_aside(self.steps)
             state.objective, state.scores = objective, {}
-        is_kept = state.scores.get(step, {}).get("loss") == scores["loss"]
+        telling = "loss" if "loss" in scores else "reward"  # Prompts alone give no loss.
+        is_kept = state.scores.get(step, {}).get(telling) == scores[telling]
         state.scores[step] = scores
         state.last_step, state.last_scores = step, scores
         state.since_best = 0 if self.ranking()[0] == step else state.since_best + 1

@@ -25,6 +25,11 @@ def compare_folders(groups: Mapping[str, Sequence[Path]]) -> Comparison:
     """Compares output folders of `tfrl decode`, and refuses them unless their examples match."""
     first, *others = (folder for folders in groups.values() for folder in folders)
     references = read_texts(first, "reference")
+    if not any(references):
+        raise InputError(
+            f"{first} has no references, so ROUGE cannot compare it. `tfrl decode"
+            " --reward_function` gives a run's mean reward."
+        )
     for folder in others:
         if read_texts(folder, "reference") != references:
             raise InputError(f"{folder} and {first} are of other examples. Decode the same ones.")

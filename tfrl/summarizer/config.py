@@ -6,6 +6,7 @@ pointer-generator, RLSeq2Seq and TransferRL gave them. The `*Job` classes at the
 one start of a command is told, such as paths and devices.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,7 @@ Metric = Literal["reward", "rougeL", "loss"]  # What the best checkpoint is chos
 LCS = "rouge_l/f_score"  # The default reward: F1 of the longest common subsequence.
 ARTICLE = "{article}"  # The article's place in a prompt.
 BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
+KL_WEIGHT, GROUP_SIZE = 0.1, 8  # Defaults that depend on other flags.
 
 
 # The model, and how it decodes.
@@ -156,6 +158,43 @@ class DecodingConfig(Settings):
         return {k: v for k, v in self.flat().items() if k != "avoid_repeats" or v}
 
 
+class OutputConfig(Settings):
+    """Sampling, and several summaries of each article. A run does not store these settings."""
+
+    TITLE = Lengths.TITLE
+
+    temperature: float = setting(
+        0.0,
+        "Sample at this temperature, instead of searching. 0 searches.",
+        at_least=0,
+        at_most=100,
+    )
+    top_p: float = setting(
+        1.0,
+        "Sample among the likeliest tokens that add up to this probability. It implies"
+        " --temperature=1, unless that is set.",
+        above=0,
+        at_most=1,
+    )
+    num_outputs: int = setting(
+        1,
+        "The number of summaries of each article: samples, or the best of a beam that is at least"
+        " as wide. With --reward_function, they are ranked by the reward.",
+        at_least=1,
+        at_most=64,
+    )
+    seed: int = seed_setting()
+
+    @property
+    def samples(self) -> bool:
+        """Whether summaries are sampled, and not searched for."""
+        return self.temperature > 0 or self.top_p < 1
+
+    def in_use(self) -> list[dict[str, Any]]:
+        """Returns what goes into stored digests, which is nothing for one searched summary."""
+        return [self.flat()] if self.samples or self.num_outputs > 1 else []
+
+
 # Training.
 
 
@@ -231,24 +270,91 @@ class OptimizerConfig(Settings):
 # The objective.
 
 
+def reward_weights_setting() -> Any:
+    """Declares a `reward_weights` field."""
+    return setting("", "The weight of each --reward_function, in order, as in 1,0.2.", repeats=True)
+
+
 class RewardConfig(Settings):
     """The reward of RL, which evaluation and decoding can report too."""
 
     reward_function: str = setting(
-        LCS, f"The reward: {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function."
+        LCS,
+        f"The reward: {', '.join(BUILT_IN_REWARDS)}, or your own package.module:function. Give the"
+        " flag several times to add rewards up.",
+        repeats=True,
     )
+    reward_weights: str = reward_weights_setting()
 
     def validate(self) -> None:
-        if self.is_users and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", self.reward_function):
+        for name in self.functions:
+            is_function = re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name)
+            if name not in BUILT_IN_REWARDS and not is_function:
+                raise InputError(
+                    f"--reward_function={name} is neither one of {', '.join(BUILT_IN_REWARDS)} nor"
+                    " like package.module:function."
+                )
+        try:
+            is_valid = len(self.weights) == len(self.functions)
+            is_valid = is_valid and all(map(math.isfinite, self.weights)) and any(self.weights)
+        except ValueError:
+            is_valid = False
+        if not is_valid:
             raise InputError(
-                f"--reward_function={self.reward_function} is neither one of"
-                f" {', '.join(BUILT_IN_REWARDS)} nor like package.module:function."
+                f"--reward_weights={self.reward_weights} must have one number for each reward"
+                f" ({', '.join(self.functions)}), as in 1,0.2, and not only zeros."
             )
 
     @property
+    def functions(self) -> list[str]:
+        """The distinct rewards, in order."""
+        return list(dict.fromkeys(name.strip() for name in self.reward_function.split(",")))
+
+    @property
+    def weights(self) -> list[float]:
+        if not self.reward_weights:
+            return [1.0] * len(self.functions)
+        return [float(weight) for weight in self.reward_weights.split(",")]
+
+    @property
+    def name(self) -> str:
+        """The name of the whole reward. Run folders store it, so its wording must not change."""
+        terms = zip(self.weights, self.functions, strict=True)
+        return " + ".join(name if x == 1 else f"{x:g} × {name}" for x, name in terms)
+
+    @property
     def is_users(self) -> bool:
-        """Whether the reward is the user's own function, and not a built-in one."""
-        return self.reward_function not in BUILT_IN_REWARDS
+        """Whether any of the rewards is the user's own function."""
+        return any(name not in BUILT_IN_REWARDS for name in self.functions)
+
+    @property
+    def built_in(self) -> list[str]:
+        """The built-in rewards among them, which all need a reference."""
+        return [name for name in self.functions if name in BUILT_IN_REWARDS]
+
+
+class SafetyConfig(Settings):
+    """What keeps RL from damaging a model, whatever the reward."""
+
+    kl_weight: float = setting(
+        0.0,
+        "The first weight of the penalty on the KL divergence from the starting model. With your"
+        f" own reward and a trained model, a new run takes {KL_WEIGHT}. 0 turns the penalty off.",
+        at_least=0,
+        at_most=1e6,
+    )
+    kl_target: float = setting(
+        1.0,
+        "The penalty's weight adapts to keep the divergence below this many nats per summary. 0"
+        " keeps the weight fixed.",
+        at_least=0,
+        at_most=1e6,
+    )
+    normalize_rewards: bool = setting(
+        False,
+        "Scale rewards by their running mean and deviation. A new run does so unless it has one"
+        " built-in reward.",
+    )
 
 
 class MixConfig(Settings):
@@ -341,11 +447,18 @@ class ObjectiveConfig(Settings):
     )
     k: int = setting(
         1,
-        "The number of summaries that RL samples per article. It is also the number of words that"
-        " --E2EBackProp mixes.",
+        f"The number of summaries that RL samples per article; {GROUP_SIZE} with --group_baseline."
+        " It is also the number of words that --E2EBackProp mixes.",
         at_least=1,
     )
+    group_baseline: str = setting(
+        "none",
+        "Score an article's --k samples against each other. rloo subtracts the others' mean reward,"
+        " and grpo standardizes the rewards. Both imply --rl_training.",
+        choices=("none", "rloo", "grpo"),
+    )
     reward: RewardConfig = RewardConfig()
+    safety: SafetyConfig = SafetyConfig()
     mix: MixConfig = MixConfig()
     sampling: SamplingConfig = SamplingConfig()
     self_critical: SelfCriticConfig = SelfCriticConfig()
@@ -354,10 +467,21 @@ class ObjectiveConfig(Settings):
 
     @property
     def rl_method(self) -> str:
-        """The kind of RL: "actor-critic", "self-critic", or "" if there is none."""
+        """The kind of RL: "actor-critic", "RLOO", "GRPO", "self-critic", or "" for none."""
         if self.actor.ac_training:
             return "actor-critic"
+        if self.has_groups:
+            return self.group_baseline.upper()
         return "self-critic" if self.rl_training else ""
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether an article's samples are scored against each other."""
+        return self.group_baseline != "none"
+
+    @property
+    def has_kl_penalty(self) -> bool:
+        return bool(self.rl_method and self.safety.kl_weight)
 
     @property
     def transfers(self) -> bool:
@@ -367,8 +491,8 @@ class ObjectiveConfig(Settings):
     def __str__(self) -> str:
         """Returns the objective's name. Run folders store it, so its wording must not change."""
         name = self.rl_method or "MLE"
-        if self.rl_method and self.reward.reward_function != LCS:
-            name += f" on {self.reward.reward_function}"
+        if self.rl_method and self.reward.name != LCS:
+            name += f" on {self.reward.name}"
         if self.transfers:
             name += ", TransferRL"
         return f"{name}, sampled" if self.sampling.scheduled_sampling else name
@@ -545,8 +669,14 @@ class DecodeJob(Settings):
         1.0, "The weight of the critic's Q-values in guided search.", at_least=0, at_most=1e6
     )
     critic: CriticAddress = CriticAddress()
+    outputs: OutputConfig = OutputConfig()
 
     def validate(self) -> None:
+        if self.guided and self.outputs.in_use():
+            raise InputError(
+                "--guided finds one summary by beam search. Leave out --temperature, --top_p and"
+                " --num_outputs."
+            )
         if "/" in self.decode_name:
             raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")
 

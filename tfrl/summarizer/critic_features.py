@@ -39,6 +39,7 @@ _CANDIDATE_FEATURES = (
 )
 # These bring each input to about unit size.
 _HIDDEN_SCALE, _REWARD_SCALE, _LOG_SCALE = 0.1, 5.0, 0.2
+_MAX_NAME_LENGTH = 256  # That a server takes.
 
 
 class DecoderStates(NamedTuple):
@@ -60,10 +61,10 @@ def schema(model: Seq2Seq, config: RunConfig) -> Schema:
 
     Only the LCS reward is known for every candidate. With any other, no feature is privileged.
     """
-    reward = config.objective.reward.reward_function
+    reward = config.objective.reward.name
     is_lcs = reward == LCS
     return Schema(
-        reward="lcs_f1" if is_lcs else reward,
+        reward="lcs_f1" if is_lcs else reward[:_MAX_NAME_LENGTH],
         state_width=model.hidden_size,
         max_steps=config.decoding.lengths.max_dec_steps,
         candidates=candidate_count(model, config.objective.actor.candidates),

@@ -66,7 +66,8 @@ class WordTokenizer:
         return len(self.vocabulary)
 
     def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> TokenizedCorpus:
-        return TokenizedCorpus.from_examples(examples, pretokenized)
+        corpus = TokenizedCorpus.from_examples(examples, pretokenized)
+        return dataclasses.replace(corpus, examples=examples)
 
     def encode(
         self, articles: tf.Tensor, summaries: tf.Tensor, pretokenized: bool = False
@@ -95,6 +96,9 @@ class WordTokenizer:
     def match_ids(self, ids: tf.Tensor) -> tf.Tensor:
         """Returns `ids` as they are, since the cases of a word share one id already."""
         return ids
+
+    def public_ids(self, ids: Sequence[int]) -> list[int]:
+        return list(ids)
 
 
 class Summary(NamedTuple):
@@ -131,6 +135,11 @@ class TextBatch:
         """Whether each example's article is longer than what the network reads, [size]."""
         return self.article_lengths > int(self.pieces.shape[1])
 
+    @property
+    def examples(self) -> list[Example]:
+        """The examples, whole and as text, [size]."""
+        return [self.corpus.example(row) for row in self.rows[: self.size]]
+
     def token_names(self, row: int) -> dict[int, str]:
         """Returns a label for each id that the row's summary can have."""
         source = self.tensors.source[row]
@@ -149,6 +158,11 @@ class TextBatch:
             Summary(text.decode(), lines.decode()) if has_text else Summary("", "")
             for has_text, text, lines in rows
         ]
+
+    def detokenize_all(self, ids: NDArray[np.int32]) -> list[list[Summary]]:
+        """Returns each example's N summaries, given `ids` [B, N, T]."""
+        columns = [self.detokenize(tf.constant(ids[:, n])) for n in range(ids.shape[1])]
+        return [list(summaries) for summaries in zip(*columns, strict=True)]
 
 
 class DataLoader:

@@ -5,13 +5,14 @@ is done, so that a decoding that was stopped can resume. With `--continuous`, ra
 shown instead, and nothing is scored.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import logging
-import statistics
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -37,13 +38,15 @@ from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import (
     DecodedBatch,
+    Output,
     Search,
-    compile_beam_search,
+    check_can_rank,
+    compile_search,
     count_truncated,
     decode_batches,
     explaining_progress,
 )
-from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.rewards import Reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
 from tfrl.text import tokenizer
@@ -75,6 +78,8 @@ class SplitDecoder:
         """Opens the job's data, or else the run's own. Any `reward` is averaged beside ROUGE."""
         self.run, self.job, self.config, self._reward = run, job, config, reward
         check_links(run.path)
+        if reward and job.outputs.num_outputs > 1:
+            check_can_rank(reward.config)
         objective = run.config.objective
         if objective.transfers and not job.data.data_path:
             self.dataset = Dataset(objective.transfer.target.partial_data_path, job.data.reading)
@@ -88,8 +93,13 @@ class SplitDecoder:
         It resumes an unfinished decoding of the same examples, weights and settings.
         """
         examples, rouge = self.examples, self.rouge
-        leads = [self.lead(example.article) for example in examples]
-        lead_metrics = rouge.score(leads).f1() | {"words": count_words(leads)}
+        if self._reward:
+            self._reward.check_data(examples, self.dataset.path)
+        metrics: dict[str, Any] = {}
+        if rouge:
+            leads = [self.lead(example.article) for example in examples]
+            lead_metrics = rouge.score(leads).f1() | {"words": count_words(leads)}
+            metrics["lead"] = lead_metrics | {"rule": str(self.lead)}
 
         path, identity = self._destination(chosen)
         with (
@@ -99,15 +109,13 @@ class SplitDecoder:
             folder = _OutputFolder(path, examples, identity)
             with explaining_progress(folder.summaries, len(examples), path):
                 self._summarize(search, folder)
-                scores = rouge.score(folder.summaries)
+                scores = rouge.score(folder.summaries) if rouge else None
                 folder.finish(scores)
 
-        metrics = scores.f1() | {"words": count_words(folder.summaries)}
-        if rewards := [reward for record in folder.records for reward in record.rewards]:
-            metrics["reward"] = statistics.fmean(rewards)
+        metrics |= scores.f1() if scores else {}
+        metrics |= {"words": count_words(folder.summaries)} | folder.mean_rewards()
         batch_seconds = warm_median([record.seconds for record in folder.records])
         return metrics | {
-            "lead": lead_metrics | {"rule": str(self.lead)},
             "examples": len(examples),
             "split": self.split,
             "truncated_articles": sum(record.truncated_articles for record in folder.records),
@@ -130,6 +138,7 @@ class SplitDecoder:
         Each replaces the attention visualizer's file. The checkpoint is reloaded every minute.
         """
         run, width = self.run, self.config.lengths.max_enc_steps
+        steps = self.config.lengths.max_dec_steps
         # Nothing is scored, so articles that training has seen need not be left out.
         loader = self.loader(self.dataset.examples(self.job.split))
         rng = np.random.default_rng(run.config.training.seed)
@@ -140,7 +149,7 @@ class SplitDecoder:
                 while time.monotonic() < reload_at and not stop.is_set():
                     row = next(rows)
                     batch = loader.batch(BatchIndices(np.array([row]), width))
-                    ids, _ = search(batch.tensors)
+                    ids = tf.reshape(search(batch.tensors).words, [-1, steps])[:1]
                     _write_attention(run, model, batch, ids)
                     texts = *loader.corpus.pair(row), batch.detokenize(ids)[0].text
                     _log.info("\nARTICLE: %s\nREFERENCE: %s\nSUMMARY: %s", *texts)
@@ -157,8 +166,10 @@ class SplitDecoder:
         return examples[self.job.decode_after :]
 
     @functools.cached_property
-    def rouge(self) -> Rouge:
-        """The scorer of these examples' summaries."""
+    def rouge(self) -> Rouge | None:
+        """The scorer of these examples' summaries, unless they are prompts alone."""
+        if self.examples[0].is_prompt:
+            return None
         if self.job.all_references:
             return Rouge([[example.abstract, *example.references] for example in self.examples])
         return Rouge([[example.abstract] for example in self.examples])
@@ -166,8 +177,8 @@ class SplitDecoder:
     @functools.cached_property
     def lead(self) -> Lead:
         """The Lead baseline with the length that scores best on the validation split."""
-        if self.dataset.has("valid"):
-            return best_lead(self.dataset.examples("valid"))[0]
+        if self.dataset.has("valid") and not (valid := self.dataset.examples("valid"))[0].is_prompt:
+            return best_lead(valid)[0]
         _log.info(
             "There is no valid split, so Lead's length is chosen on the same examples that it is"
             " scored on."
@@ -184,7 +195,7 @@ class SplitDecoder:
         """Provides a checkpoint's model and its search. A guided one's critic closes afterwards."""
         job, model = self.job, self.run.load_model(checkpoint)
         if not job.guided:
-            yield model, compile_beam_search(model, self.config)
+            yield model, compile_search(model, self.config, job.outputs)
             return
         schema = critic_features.schema(model, self.run.config)
         with contextlib.closing(ReadOnlyCritic(self.run.path, schema, job.critic)) as critic:
@@ -235,7 +246,11 @@ class SplitDecoder:
         job, (examples, _) = self.job, self._usable_split
         settings = self.config.in_use(), job.critic_weight if job.guided else False
         reward = self._reward.name if self._reward else None
-        inputs: list[object] = [settings, reward, self.dataset.pretokenized, examples]
+        texts = [(x.id, x.article, x.abstract, x.references, x.group) for x in examples]
+        inputs: list[object] = [settings, reward, self.dataset.pretokenized, texts]
+        inputs += job.outputs.in_use()
+        if self._reward and self._reward.config.is_users:
+            inputs += [example.other_cells for example in examples if example.other_cells]
         if job.guided and job.critic.critic_id:
             inputs.append(job.critic.critic_id)
         if job.all_references:
@@ -319,6 +334,8 @@ class _BatchRecord(msgspec.Struct):
     first: int = 0
     truncated_articles: int = 0
     truncated_summaries: int = 0
+    named_rewards: dict[str, list[float]] = {}  # Each function's own, by its metric's name.
+    outputs: list[list[Output]] = []  # If an article has several summaries.
 
 
 _IDENTITY, _IDENTITY_FILE = Format("tfrl decoding", 1, _Identity), "task.json"
@@ -365,11 +382,14 @@ class _OutputFolder:
     def add(self, batch: DecodedBatch, seconds: float) -> None:
         """Writes the next batch's text files, and then records it in the journal."""
         self._start()
+        has_several = any(len(result.outputs) > 1 for result in batch.results)
         record = _BatchRecord(
             fingerprint=self._identity.fingerprint,
             start=len(self.summaries),
             summaries=batch.lines,
-            rewards=batch.rewards,
+            rewards=batch.rewards.get("reward", []),
+            named_rewards={name: x for name, x in batch.rewards.items() if name != "reward"},
+            outputs=[result.outputs for result in batch.results] if has_several else [],
             seconds=seconds,
             first=self._identity.first,
             **count_truncated(batch.results),
@@ -379,7 +399,16 @@ class _OutputFolder:
         self.records.append(record)
         self.summaries += record.summaries
 
-    def finish(self, scores: RougeScores) -> None:
+    def mean_rewards(self) -> dict[str, float]:
+        """Returns the mean of each reward that applies to any summary, by its metric's name."""
+        rewards: dict[str, list[float]] = collections.defaultdict(list)
+        for record in self.records:
+            for name, values in {"reward": record.rewards, **record.named_rewards}.items():
+                rewards[name] += values
+        means = {name: mean_of_scored(values) for name, values in rewards.items()}
+        return {name: mean for name, mean in means.items() if not math.isnan(mean)}
+
+    def finish(self, scores: RougeScores | None) -> None:
         """Writes all the texts as JSON Lines and then the scores, and removes the journal."""
         self._start()
         references = [example.abstract for example in self._examples]
@@ -387,14 +416,25 @@ class _OutputFolder:
             pairs = zip(self._examples, texts, strict=True)
             rows = ({"id": example.id, "text": text} for example, text in pairs)
             write_text(self._path / f"{kind}.jsonl", to_json_lines(rows))
-        decode_outputs.write_results(self._path, scores)
+        listed = (
+            {"id": self._examples[index].id, "rank": rank, **output._asdict()}
+            for record in self.records
+            for index, outputs in enumerate(record.outputs, record.start)
+            for rank, output in enumerate(outputs, 1)
+        )
+        if text := to_json_lines(listed):
+            write_text(self._path / "outputs.jsonl", text)
+        if scores:
+            decode_outputs.write_results(self._path, scores)
+        else:  # The file also marks the folder as finished.
+            write_text(self._path / RESULTS, "There are no references, so there is no ROUGE.\n")
         self._journal.unlink()
 
     def _start(self) -> None:
         """Takes the folder over. An earlier result stays until there is something to replace it."""
         if self._is_started:
             return
-        for name in (RESULTS, "reference.jsonl", "decoded.jsonl"):
+        for name in (RESULTS, "reference.jsonl", "decoded.jsonl", "outputs.jsonl"):
             (self._path / name).unlink(missing_ok=True)
         _IDENTITY.write(self._path / _IDENTITY_FILE, self._identity)
         write_rows(self._journal, msgspec.to_builtins(self.records))

@@ -4,18 +4,20 @@ Each is one loop that XLA can compile, over a whole batch of articles. In shapes
 N an article's samples or hypotheses, T the steps, K a step's candidates, and V the ids.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfrl.nn.dropout import Seeds, draw
 from tfrl.nn.ops import along_last_axis, scan
-from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.config import DecodingConfig, OutputConfig
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, SplitState, State, safe_log
 from tfrl.text.vocabulary import PAD, START, STOP, UNK
 
 _Carry = tuple[State, tf.Tensor]  # A sampling loop's state, and its last tokens.
 _DEAD = float("-inf")  # The score of an empty slot in a beam, and of a forbidden token.
+_LOWEST_LOG_PROBABILITY, _BISECTIONS = -32.0, 22
 
 
 class Rollout(NamedTuple):
@@ -39,7 +41,7 @@ class Rollout(NamedTuple):
 
 
 class BeamResult(NamedTuple):
-    """One summary of each article, with its score."""
+    """One summary of each article, with its score. Several have one more axis, after B."""
 
     words: tf.Tensor  # [B, T] ids without STOP, then PAD.
     score: tf.Tensor  # [B] log P / length ** length_penalty, counting START and STOP.
@@ -53,7 +55,7 @@ class Beam(NamedTuple):
     words: tf.Tensor  # [B, N, T] the live hypotheses.
     log_probs: tf.Tensor  # [B, N] their summed log-probabilities, best first.
     finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
-    best_finished: BeamResult
+    best_finished: BeamResult  # Each article's best few, best first, as is the next.
     best_live: BeamResult
 
 
@@ -113,23 +115,79 @@ def roll_out(
 
 def sample(
     model: Seq2Seq, memory: Memory, samples: int, greedy: bool, steps: int, seeds: Seeds
-) -> tf.Tensor:
-    """Returns summaries [B, N, T] drawn from all writable tokens, then the greedy one if asked."""
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns summaries drawn from all writable tokens, then the greedy one if asked.
 
-    def step(carry: _Carry, time: tf.Tensor) -> tuple[_Carry, tf.Tensor]:
+    It also returns each token's log-probability among the writable ones. Both are [B, N, T].
+    """
+
+    def step(carry: _Carry, time: tf.Tensor) -> tuple[_Carry, tuple[tf.Tensor, tf.Tensor]]:
         state, previous = carry
         state, output = model.decode_step(memory, state, previous)
         probs = model.probs(memory, output)
         probs = tf.where(is_writable(tf.shape(probs)[-1]), probs, 0.0)
         best = [top_k(probs[:, samples:], 1)[1][..., 0]] if greedy else []
         tokens = tf.concat([draw(seeds, time, probs[:, :samples]), *best], 1)
+        log_policy = safe_log(tf.gather(probs, tokens, batch_dims=2) / tf.reduce_sum(probs, -1))
         tokens = _pad_after_stop(previous, tokens)
-        return (state, tokens), tokens
+        return (state, tokens), (tokens, log_policy)
 
     hypotheses = samples + 1 if greedy else samples
     first = tf.fill([tf.shape(memory.source)[0], hypotheses], START)
     start = model.initial_state(memory, hypotheses, steps), first
-    return tf.transpose(scan(step, start, tf.range(steps))[1], [1, 2, 0])
+    words, log_policy = scan(step, start, tf.range(steps))[1]
+    return tf.transpose(words, [1, 2, 0]), tf.transpose(log_policy, [1, 2, 0])
+
+
+def sample_outputs(
+    model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: OutputConfig, seeds: Seeds
+) -> BeamResult:
+    """Returns --num_outputs samples of each article, which obey the same limits as a search."""
+    count = outputs.num_outputs
+
+    def step(beam: Beam, is_live: tf.Tensor) -> tuple[Beam, tf.Tensor]:
+        state, _, probs = decode_step(model, memory, beam)
+        allowed = mask_forbidden(probs, beam, memory.source, config)
+        weights = tf.nn.softmax(masked_log(allowed) / (outputs.temperature or 1.0))
+        tokens = draw(seeds, beam.length, nucleus(weights, outputs.top_p))
+        tokens = tf.where(tf.reduce_any(allowed > 0, -1), tokens, STOP)
+        gains = tf.where(is_live, safe_log(tf.gather(probs, tokens, batch_dims=2)), 0.0)
+        is_live &= tokens != STOP
+        is_written = is_live[..., None] & (tf.range(beam.words.shape[2]) == beam.length)
+        words = tf.where(is_written, tokens[..., None], beam.words)
+        beam = beam._replace(length=beam.length + 1, state=state, words=words)
+        return beam._replace(log_probs=beam.log_probs + gains), is_live
+
+    def should_go_on(beam: Beam, is_live: tf.Tensor) -> tf.Tensor:
+        return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_live)
+
+    # The samples are the hypotheses of a beam that never reorders them.
+    start = initial_beam(model, memory, dataclasses.replace(config, beam_size=count))
+    start = start._replace(log_probs=tf.zeros_like(start.log_probs))
+    all_live = tf.ones_like(start.log_probs, tf.bool)
+    beam, is_live = tf.while_loop(should_go_on, step, (start, all_live))
+    lengths = tf.math.count_nonzero(beam.words != PAD, -1, dtype=tf.float32)
+    lengths += tf.where(is_live, 1.0, 2.0)
+    return BeamResult(beam.words, beam.log_probs / lengths**config.length_penalty)
+
+
+def nucleus(probs: tf.Tensor, mass: float) -> tf.Tensor:
+    """Zeroes all but the likeliest tokens that add up to `mass` (Holtzman et al. 2020).
+
+    It finds their smallest probability by bisection, since sorting a vocabulary takes far longer.
+    """
+    if mass >= 1:
+        return probs
+
+    def halve(enough: tf.Tensor, too_high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        middle = (enough + too_high) / 2
+        kept = tf.reduce_sum(tf.where(probs >= tf.exp(middle), probs, 0.0), -1, keepdims=True)
+        return tf.where(kept >= mass, middle, enough), tf.where(kept >= mass, too_high, middle)
+
+    zeros = tf.zeros_like(probs[..., :1])
+    bounds = zeros + _LOWEST_LOG_PROBABILITY, zeros
+    enough, _ = tf.while_loop(lambda *_: True, halve, bounds, maximum_iterations=_BISECTIONS)
+    return tf.where(probs >= tf.exp(enough), probs, 0.0)
 
 
 def _pad_after_stop(previous: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
@@ -138,6 +196,12 @@ def _pad_after_stop(previous: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
 
 def beam_search(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> BeamResult:
     """Returns each article's best finished hypothesis, or without one its best unfinished."""
+    return first_output(n_best(model, memory, config, 1))
+
+
+def n_best(model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: int) -> BeamResult:
+    """Returns each article's best `outputs` hypotheses, from a beam that is at least that wide."""
+    config = dataclasses.replace(config, beam_size=max(config.beam_size, outputs))
 
     def step(beam: Beam) -> tuple[Beam]:
         state, _, probs = decode_step(model, memory, beam)
@@ -146,16 +210,18 @@ def beam_search(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> BeamR
         best, ids = top_k(mask_forbidden(probs, beam, memory.source, config), count)
         return (extend(beam, state, ids, masked_log(best), config.length_penalty),)
 
-    start = initial_beam(model, memory, config)
+    start = initial_beam(model, memory, config, outputs)
     (beam,) = tf.while_loop(lambda beam: should_continue(beam, config), step, (start,))
     return best_hypotheses(beam)
 
 
-def initial_beam(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> Beam:
-    """Returns a beam that has one empty hypothesis for each article."""
+def initial_beam(model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: int = 1) -> Beam:
+    """Returns a beam with one empty hypothesis for each article, which keeps `outputs` results."""
     size, steps = config.beam_size, config.lengths.max_dec_steps
     batch_size = tf.shape(memory.source)[0]
-    no_result = BeamResult(tf.fill([batch_size, steps], PAD), tf.fill([batch_size], _DEAD))
+    no_result = BeamResult(
+        tf.fill([batch_size, outputs, steps], PAD), tf.fill([batch_size, outputs], _DEAD)
+    )
     return Beam(
         length=tf.constant(0),
         state=model.initial_state(memory, size, steps),
@@ -206,24 +272,23 @@ def extend(
     stops, lives = stops & reached, lives & reached
     normalizer = tf.cast(beam.length + 2, tf.float32) ** length_penalty
 
-    first_stop = tf.argmax(tf.cast(stops, tf.int32), -1)
-    ended_words = _gather(beam.words, _gather(parents, first_stop))
-    ended = BeamResult(ended_words, _gather(totals, first_stop) / normalizer)
-    improves = tf.reduce_any(stops, -1) & (ended.score > beam.best_finished.score)
+    ended = BeamResult(_gather(beam.words, parents), tf.where(stops, totals / normalizer, _DEAD))
+    outputs = beam.best_finished.score.shape[1]
+    all_finished = _joined(beam.best_finished, ended)
 
     totals, kept = tf.math.top_k(tf.where(lives, totals, _DEAD), size)
     parents = _gather(parents, kept)
     at_end = tf.range(beam.words.shape[2]) == beam.length
     extended = tf.where(at_end, _gather(ids, kept)[..., None], _gather(beam.words, parents))
-    leader = BeamResult(extended[:, 0], totals[:, 0] / normalizer)
+    leaders = BeamResult(extended[:, :outputs], totals[:, :outputs] / normalizer)
     return Beam(
         length=beam.length + 1,
         state=_reorder(state, parents),
         words=extended,
         log_probs=totals,
         finished=beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1),
-        best_finished=_where(improves, ended, beam.best_finished),
-        best_live=_where(leader.score > _DEAD, leader, beam.best_live),
+        best_finished=_top(all_finished, all_finished.score, outputs),
+        best_live=_where(leaders.score[:, :1] > _DEAD, leaders, beam.best_live),
     )
 
 
@@ -235,8 +300,20 @@ def _reorder(state: State, parents: tf.Tensor) -> State:
 
 
 def best_hypotheses(beam: Beam) -> BeamResult:
-    """Returns each article's best finished hypothesis, or without one its best unfinished."""
-    return _where(beam.finished > 0, beam.best_finished, beam.best_live)
+    """Returns each article's best finished hypotheses, and if they are too few its best unfinished.
+
+    An article may have too few in all. The remaining results then have a score of −∞.
+    """
+    both = _joined(beam.best_finished, beam.best_live)
+    count = both.score.shape[1]
+    in_order = tf.where(both.score > _DEAD, 0.0, -count) - tf.range(count, dtype=tf.float32)
+    best = _top(both, in_order, count // 2)
+    return best._replace(words=tf.where(best.score[..., None] > _DEAD, best.words, PAD))
+
+
+def first_output(results: BeamResult) -> BeamResult:
+    """Returns the first of each article's several summaries."""
+    return BeamResult(results.words[:, 0], results.score[:, 0])
 
 
 def mask_forbidden(
@@ -298,6 +375,15 @@ def _gather(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 
 
 def _where(condition: tf.Tensor, yes: BeamResult, no: BeamResult) -> BeamResult:
-    return BeamResult(
-        tf.where(condition[:, None], yes.words, no.words), tf.where(condition, yes.score, no.score)
-    )
+    words = tf.where(condition[..., None], yes.words, no.words)
+    return BeamResult(words, tf.where(condition, yes.score, no.score))
+
+
+def _joined(first: BeamResult, second: BeamResult) -> BeamResult:
+    return BeamResult(*(tf.concat(parts, 1) for parts in zip(first, second, strict=True)))
+
+
+def _top(results: BeamResult, keys: tf.Tensor, count: int) -> BeamResult:
+    """Returns the `count` results with the highest keys. Of equal ones, the earlier comes first."""
+    indices = tf.math.top_k(keys, count).indices
+    return BeamResult(_gather(results.words, indices), _gather(results.score, indices))

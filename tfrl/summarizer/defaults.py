@@ -17,7 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from tfrl.summarizer.config import Lengths, RunConfig
+from tfrl.summarizer.config import (
+    BUILT_IN_REWARDS,
+    GROUP_SIZE,
+    KL_WEIGHT,
+    Lengths,
+    ObjectiveConfig,
+    RunConfig,
+)
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import SPECIAL_WORDS, Vocabulary
@@ -146,7 +153,7 @@ def pretrained_defaults(
     flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
     if config.objective.actor.ac_training:
         flags["critic_warmup_batches"] = _PRETRAINED_WARMUP_BATCHES
-    if config.objective.rl_method:
+    if config.objective.rl_method and not config.objective.has_groups:
         flags["k"] = _PRETRAINED_SAMPLES  # They share the encoder's pass, which is most of a step.
     return flags
 
@@ -203,12 +210,32 @@ def _cost(lengths: Lengths) -> float:
 
 # What the sets of rules share.
 
+_PROMPTS_SUMMARY_TOKENS = 64
+
+
+def rl_defaults(objective: ObjectiveConfig, begins_rl: bool, is_trained: bool) -> dict[str, Any]:
+    """Returns the group size, and for a run's first RL step the safeguards that its reward needs.
+
+    A run that has taken RL steps already keeps the safeguards that it has. Random weights get no
+    KL penalty, since there is nothing to preserve.
+    """
+    flags: dict[str, Any] = {}
+    if objective.has_groups and objective.k == 1:
+        flags["k"] = GROUP_SIZE
+    if begins_rl and objective.reward.name not in BUILT_IN_REWARDS:
+        flags["normalize_rewards"] = True
+    if begins_rl and objective.reward.is_users and is_trained:
+        flags["kl_weight"] = KL_WEIGHT
+    return flags
+
 
 def _covering_lengths(tokens: TokenizedCorpus, limits: Lengths) -> dict[str, int]:
     """Returns the shortest lengths, up to `limits`, that leave 95% of the texts untruncated."""
     article = int(np.percentile(tokens.article_lengths, 95, method="inverted_cdf"))
     short, long = np.percentile(tokens.abstract_lengths, [5, 95], method="inverted_cdf").tolist()
     summary = min(long + 1, limits.max_dec_steps)  # STOP takes a step too.
+    if not long:  # There are prompts alone.
+        summary = min(_PROMPTS_SUMMARY_TOKENS, limits.max_dec_steps)
     return {
         "max_enc_steps": max(1, min(article, limits.max_enc_steps)),
         "max_dec_steps": summary,

@@ -1,6 +1,6 @@
 """The eval job: it follows a run's checkpoints, scores each, and keeps the best.
 
-`evaluate` is the job itself. `EvalProcess` is how a trainer runs it beside itself.
+`run_eval_job` is the job itself. `EvalProcess` is how a trainer runs it beside itself.
 """
 
 import concurrent.futures
@@ -16,8 +16,10 @@ from typing import Any
 from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.guards import check_links, is_locked, locked, wait_until_unlocked
 from tfrl.summarizer import networks
-from tfrl.summarizer.best_checkpoints import Scores
+from tfrl.summarizer.best_checkpoints import KL_EXCESS, Scores
 from tfrl.summarizer.config import EvalJob
+from tfrl.summarizer.reward_functions import Function
+from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.validation import Validation
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
@@ -26,7 +28,16 @@ from tfrl.training.processes import Process, child, failure, kept_alive
 
 _log = logging.getLogger(__name__)
 
-_SHOWN = ("loss", "rougeL", "reward", "policy_loss", "mean_q", "full_rougeL", "partial_rougeL")
+_SHOWN = (
+    "loss",
+    "rougeL",
+    "reward",
+    "kl",
+    "policy_loss",
+    "mean_q",
+    "full_rougeL",
+    "partial_rougeL",
+)
 _POLL_SECONDS = 0.1
 _START_SECONDS = 5  # For a trainer that was started at the same moment to take its lock.
 _GRACE_SECONDS = 3  # The job has nothing to save, and scoring a checkpoint may take minutes.
@@ -63,6 +74,23 @@ class TrainerWatch:
         """Waits a moment, and raises `Interrupted` if the job has been asked to stop."""
         if self._stop.wait(seconds):
             raise Interrupted("The eval job stopped. Started again, it goes on where it was.")
+
+
+def run_eval_job(
+    job: EvalJob,
+    given: Mapping[str, Any],
+    stop: threading.Event,
+    functions: Mapping[str, Function] | None = None,
+) -> dict[str, Any]:
+    """Does what `tfrl eval` does. `given` are its flags, and `functions` any rewards they name."""
+    run = SummarizerRun(job.location.path)
+    trainer = TrainerWatch(run, job, stop)
+    trainer.wait_for_first_checkpoint()
+    config = run.config_with(given)
+    reward = load_reward(config.objective.reward, given.get("reward_function"), functions)
+    validation = Validation(run, job, config, reward, bool(given.get("partial_data_path")))
+    with contextlib.closing(validation):
+        return evaluate(run, job, validation, trainer)
 
 
 def evaluate(
@@ -155,6 +183,8 @@ def _keep_best(
             writer.write(step, scores)
             best.offer(latest, config_of(latest).objective_name, scores)
             best_step = best.ranking(metric)[0]
+            if scores.get(KL_EXCESS):
+                _log.info("Step %d is beyond --kl_target, so any within it ranks higher.", step)
             _log.info(
                 "Step %d: %s. Best by %s: step %d.", step, describe(scores), metric, best_step
             )
@@ -185,7 +215,7 @@ def _only_score(
 
 def _finite_scores(validation: Validation, checkpoint: Checkpoint) -> Scores | None:
     scores = validation.score(checkpoint)
-    if math.isfinite(scores["loss"]):
+    if math.isfinite(scores.get("loss", 0.0)):
         return scores
     _log.warning("Step %d is not ranked, because its loss is not finite.", checkpoint.step)
     return None
@@ -231,7 +261,7 @@ def _readable(
 
 
 class EvalProcess:
-    """`tfrl eval` as a child process of the trainer. It is started again if it is killed."""
+    """The eval job that runs beside a trainer."""
 
     def __init__(self, run: SummarizerRun, status: "concurrent.futures.Future[int]") -> None:
         self._run = run
@@ -240,6 +270,8 @@ class EvalProcess:
     @staticmethod
     @contextlib.contextmanager
     def started(run: SummarizerRun, flags: Mapping[str, Any]) -> Iterator["EvalProcess"]:
+        """Runs `tfrl eval` as a child process, which is started again if it is killed."""
+
         @contextlib.contextmanager
         def process() -> Iterator[Process]:
             # The job of a trainer that was killed may still be ending.
@@ -249,6 +281,24 @@ class EvalProcess:
 
         with kept_alive("The eval job", process) as status:
             yield EvalProcess(run, status)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def in_thread(
+        run: SummarizerRun, flags: Mapping[str, Any], functions: Mapping[str, Function]
+    ) -> Iterator["EvalProcess"]:
+        """Runs the job in this process, for reward functions that no other could import."""
+        leaving = threading.Event()
+
+        def job() -> int:
+            run_eval_job(EvalJob.from_flat(flags), flags, leaving, functions)
+            return 0
+
+        with concurrent.futures.ThreadPoolExecutor(1, "eval") as thread:
+            try:
+                yield EvalProcess(run, thread.submit(job))
+            finally:
+                leaving.set()
 
     def check(self) -> None:
         """Raises if the job has failed."""

@@ -66,7 +66,7 @@ class GuidedSearch:
             advantages = q - np.sum(np.exp(query.log_probabilities) * q, -1, keepdims=True)
             gains = log_probs + self._weight * advantages.reshape(ids.shape)
             beam = self._compiled_extend(beam, state, ids, gains, self._config.length_penalty)
-        return decoding.best_hypotheses(beam)
+        return decoding.first_output(decoding.best_hypotheses(beam))
 
     def _start(self, batch: Batch) -> tuple[Memory, decoding.Beam]:
         memory = self._model.encode(batch)

@@ -5,9 +5,11 @@ a file, so that a job that was stopped can resume.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import NamedTuple
@@ -22,13 +24,14 @@ from tfrl.files.reading import expand_glob, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, to_csv, to_json_lines
 from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.interop import huggingface
+from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.summarizer import networks
-from tfrl.summarizer.config import DecodingConfig, Lengths
-from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader
-from tfrl.summarizer.decoding import BeamResult, beam_search
+from tfrl.summarizer.config import DecodingConfig, Lengths, OutputConfig, RewardConfig
+from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
+from tfrl.summarizer.decoding import BeamResult, beam_search, n_best, sample_outputs
 from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.loading import LoadedModel
-from tfrl.summarizer.rewards import Reward, total_rewards
+from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
@@ -61,13 +64,26 @@ _RUN_ENTRIES = (
 _PRETRAINED_ROWS, _PRETRAINED_WIDTHS = (1, 4, 8, 16), (128, 256, 512)
 
 
-class SummaryResult(msgspec.Struct):
-    """One article's summary. An unfinished output's progress file stores these."""
+class Output(NamedTuple):
+    """One of an article's summaries."""
+
+    summary: str
+    score: float  # Its log-probability over its length to the power `length_penalty`.
+    reward: float | None = None  # None without a reward, or if none applies.
+
+
+class SummaryResult(msgspec.Struct, omit_defaults=True):
+    """One article's first summary. An unfinished output's progress file stores these."""
 
     summary: str
     score: float  # As `BeamResult.score`, or 0 for an empty article.
     is_article_truncated: bool  # Whether it has more than `max_enc_steps` tokens.
     is_summary_truncated: bool  # Whether it reached `max_dec_steps` tokens without ending.
+    listed: list[Output] = []  # All its summaries, if there are several or they have rewards.
+
+    @property
+    def outputs(self) -> list[Output]:
+        return self.listed or [Output(self.summary, self.score)]
 
 
 class DecodedBatch(NamedTuple):
@@ -75,13 +91,36 @@ class DecodedBatch(NamedTuple):
 
     results: list[SummaryResult]
     lines: list[str]  # The same summaries with a sentence per line, as ROUGE-L needs them.
-    rewards: list[float]  # Empty unless a reward was given.
+    rewards: dict[str, list[float]]  # By the metric's name. Empty unless a reward was given.
 
 
 def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
     """Returns encoding and beam search as one function, which compiles once per batch shape."""
     search = compiled(lambda batch: beam_search(model, model.encode(batch), config))
     return encoding_ahead(model, search)
+
+
+def compile_search(model: Seq2Seq, config: DecodingConfig, outputs: OutputConfig) -> Search:
+    """Returns what `compile_beam_search` does, or a function that gives --num_outputs summaries."""
+    if not outputs.in_use():
+        return compile_beam_search(model, config)
+    if not outputs.samples:
+        count = outputs.num_outputs
+        search = compiled(lambda batch: n_best(model, model.encode(batch), config, count))
+        return encoding_ahead(model, search)
+
+    def sample(batch: Batch, seeds: Seeds) -> BeamResult:
+        return sample_outputs(model, model.encode(batch), config, outputs, seeds)
+
+    compiled_sample = encoding_ahead(model, compiled(sample))
+
+    def with_seeds(batch: Batch) -> BeamResult:
+        # A batch's draws depend on its own content, so a job that resumes draws the same.
+        key = outputs.seed, zlib.crc32(batch.source.numpy().tobytes())
+        result: BeamResult = compiled_sample(batch, seeds_of(key, 0, 1))
+        return result
+
+    return with_seeds
 
 
 def decode_batches(
@@ -93,29 +132,65 @@ def decode_batches(
     """
     with progress_bar("decode", len(loader), "article", start) as bar:
         for batch in loader.in_order(start):
-            ids, scores = search(batch.tensors)
-            summaries = batch.detokenize(ids)
-            columns = (
-                [summary.text for summary in summaries],
-                np.where(batch.has_text, scores[: batch.size], 0).tolist(),
-                batch.is_truncated.tolist(),
-                (batch.has_text & (ids.numpy()[: batch.size, -1] != PAD)).tolist(),
-            )
-            yield DecodedBatch(
-                results=[SummaryResult(*row) for row in zip(*columns, strict=True)],
-                lines=[summary.lines for summary in summaries],
-                rewards=total_rewards(reward, batch, ids) if reward else [],
-            )
+            yield decode_batch(search, batch, reward)
             bar.update(batch.size)
 
 
-class Summarizer:
-    """A loaded model that summarizes any articles by beam search."""
+def decode_batch(search: Search, batch: TextBatch, reward: Reward | None = None) -> DecodedBatch:
+    """Summarizes a batch. If the search gives several summaries, any reward ranks them."""
+    ids, scores = (x.numpy() for x in search(batch.tensors))
+    if ids.ndim == 2:
+        ids, scores = ids[:, None], scores[:, None]
+    summaries = batch.detokenize_all(ids)
+    rewards = reward.score(batch, ids).by_metric() if reward else {}
+    totals = rewards.get("reward", np.full(scores.shape, np.nan))
+    decoded = DecodedBatch([], [], {name: [] for name in rewards})
+    for row, has_text in enumerate(batch.has_text):
+        # The sort is stable and puts NaN last. A beam may find fewer summaries than are asked for.
+        order = [n for n in np.argsort(-totals[row], kind="stable") if scores[row, n] > -np.inf]
+        outputs = [
+            Output(
+                summaries[row][n].text,
+                float(scores[row, n]) if has_text else 0.0,
+                None if np.isnan(totals[row, n]) else float(totals[row, n]),
+            )
+            for n in order or [0]
+        ]
+        best = order[0] if order else 0
+        is_truncated = bool(batch.is_truncated[row]), bool(has_text and ids[row, best, -1] != PAD)
+        listed = outputs if reward or ids.shape[1] > 1 else []
+        decoded.results.append(SummaryResult(*outputs[0][:2], *is_truncated, listed))
+        decoded.lines.append(summaries[row][best].lines)
+        for name, values in rewards.items():
+            decoded.rewards[name].append(float(values[row, best]))
+    return decoded
 
-    def __init__(self, model: LoadedModel, fixed_shapes: bool = False) -> None:
+
+def check_can_rank(reward: RewardConfig) -> None:
+    """Refuses to choose among summaries by a reward that looks at the reference."""
+    if reward.built_in:
+        raise InputError(
+            f"{reward.built_in[0]} compares a summary with its reference, so it cannot choose among"
+            " summaries. Give only rewards of your own as --reward_function."
+        )
+
+
+class Summarizer:
+    """A loaded model that summarizes any articles."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        outputs: OutputConfig = OutputConfig(),  # noqa: B008
+        reward: Reward | None = None,
+        fixed_shapes: bool = False,
+    ) -> None:
         """With `fixed_shapes`, any number of calls compile the search only a few times."""
         self.config, self._model = model.decoding, model
-        self._search = compile_beam_search(model.network, self.config)
+        self._outputs, self._reward = outputs, reward
+        if reward:
+            check_can_rank(reward.config)
+        self._search = compile_search(model.network, self.config, outputs)
         if fixed_shapes:
             longest = self.config.lengths.max_enc_steps
             shapes = [1, EVAL_BATCH_SIZE], [longest]
@@ -124,25 +199,35 @@ class Summarizer:
                 shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
             self._search = _with_fixed_shapes(self._search, *shapes)
 
+    @property
+    def columns(self) -> list[str]:
+        """The columns of an output file. It has a row for each of an article's summaries."""
+        ranks = ["rank"] if self._outputs.num_outputs > 1 else []
+        return ["id", *ranks, "summary", *(["reward"] if self._reward else [])]
+
     def summarize(
         self, examples: Sequence[Example], pretokenized: bool = False, start: int = 0
     ) -> Iterator[list[SummaryResult]]:
         """Yields each batch's results in order, after the `start` that earlier batches held."""
+        if self._reward:
+            self._reward.check_data(examples, "The input")
         corpus = self._model.tokenizer.tokenize(examples, pretokenized)
         loader = DataLoader(self._model.tokenizer, corpus, self.config.lengths)
-        for batch in decode_batches(self._search, loader, start=start):
+        for batch in decode_batches(self._search, loader, self._reward, start):
             yield batch.results
 
     def fingerprint(self, examples: Sequence[Example], pretokenized: bool) -> str:
         """Returns a digest of everything that decides these examples' summaries."""
         settings = self._model.settings, self.config.flat(), pretokenized, EVAL_BATCH_SIZE
         digest = hashlib.sha256(json.dumps(settings).encode())
+        for option in [*self._outputs.in_use(), *([self._reward.name] if self._reward else [])]:
+            digest.update(json.dumps(option).encode())
         for file in self._model.tokenizer_files:
             digest.update(file.read_bytes())
         for _, variable in sorted(by_path(self._model.network.variables).items()):
             digest.update(variable.numpy().tobytes())
         for example in examples:
-            digest.update(json.dumps(example.article).encode())
+            digest.update(json.dumps(example.article).encode() + example.other_cells.encode())
         return digest.hexdigest()
 
 
@@ -242,6 +327,7 @@ def write_summaries(
     fingerprint, extension = summarizer.fingerprint(examples, pretokenized), suffix(output.path)
     results = output.saved(fingerprint, SummaryResult)[: len(examples)]
     resumed = len(results)
+    formatted = functools.partial(_format_results, extension, summarizer.columns, examples)
     if resumed:
         _log.info("Resuming after %d articles.", resumed)
     elif is_unfinished(output.path):
@@ -254,12 +340,12 @@ def write_summaries(
             output.record(fingerprint, start, batch)
             results += batch
             if start == resumed:  # Whatever a kill left in the file gives way to the record.
-                output.replace(_format_results(extension, examples, results))
+                output.replace(formatted(results))
             else:
-                output.append(_format_results(extension, examples, results, start))
+                output.append(formatted(results, start))
             if stop.is_set() and len(results) < len(examples):
                 raise Interrupted("Stopped.")
-        output.finish(_format_results(extension, examples, results))
+        output.finish(formatted(results))
     return results
 
 
@@ -277,13 +363,21 @@ def explaining_progress(saved: Sized, total: int, output: Path) -> Iterator[None
 
 
 def _format_results(
-    extension: str, examples: Sequence[Example], results: Sequence[SummaryResult], start: int = 0
+    extension: str,
+    columns: list[str],
+    examples: Sequence[Example],
+    results: Sequence[SummaryResult],
+    start: int = 0,
 ) -> str:
     """Returns the results from `start` on, as the text of a file with this extension."""
-    rows = [(examples[n].id, results[n].summary) for n in range(start, len(results))]
+    rows = [
+        {"id": examples[n].id, "rank": rank, **output._asdict()}
+        for n in range(start, len(results))
+        for rank, output in enumerate(results[n].outputs, 1)
+    ]
     if extension in JSON_LINES:
-        return to_json_lines({"id": name, "summary": summary} for name, summary in rows)
+        return to_json_lines({name: row[name] for name in columns} for row in rows)
     if extension in TABLES:
-        header = [] if start else [("id", "summary")]
-        return to_csv([*header, *rows], "\t" if extension == ".tsv" else ",")
-    return "".join(f"{on_one_line(summary)}\n" for _, summary in rows)
+        cells = [[row[name] for name in columns] for row in rows]
+        return to_csv(cells if start else [columns, *cells], "\t" if extension == ".tsv" else ",")
+    return "".join(f"{on_one_line(row['summary'])}\n" for row in rows)

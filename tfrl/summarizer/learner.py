@@ -11,11 +11,13 @@ import keras
 import tensorflow as tf
 
 from tfrl.errors import NotFinite
+from tfrl.files.writing import append_row
 from tfrl.summarizer import networks
 from tfrl.summarizer.actor_critic import ActorCritic, Critic
 from tfrl.summarizer.config import OptimizerConfig, RunConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.objectives import Objective
+from tfrl.summarizer.policy_gradient import PolicyGradient
 from tfrl.summarizer.rewards import Reward
 from tfrl.summarizer.run import SummarizerRun, TrainResult, checkpoint_metadata, config_of
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
@@ -29,6 +31,8 @@ from tfrl.training.metrics import StepTimer
 
 _log = logging.getLogger(__name__)
 
+_SAMPLE_TABLES, _MIN_STEPS_PER_TABLE = 100, 10  # The most steps of a run whose samples are logged.
+
 
 def make_objective(
     model: Seq2Seq,
@@ -38,17 +42,25 @@ def make_objective(
     critic: Critic | None,
     optimizer: keras.Optimizer | None = None,
     parallel: DataParallel | None = None,
+    *,
+    start: Arrays | None = None,
+    has_references: bool = True,
 ) -> Objective:
-    """Returns the objective that `config` asks for. Without an optimizer, it only scores."""
+    """Returns the objective that `config` asks for. Without an optimizer, it only scores.
+
+    `start` is the weights at the first RL step, which a KL penalty needs.
+    """
     options: dict[str, Any] = {"optimizer": optimizer, "parallel": parallel}
+    options["has_references"] = has_references
     if optimizer and config.objective.sampling.scheduled_sampling:
         options["teacher"] = ScheduledSampling(model, config.objective)
     if config.objective.rl_method == "actor-critic":
         assert reward and critic
-        return ActorCritic(model, config, reward, critic, tokenizer.match_ids, **options)
-    if config.objective.rl_method == "self-critic":
+        match_ids = tokenizer.match_ids
+        return ActorCritic(model, config, reward, critic, match_ids, start=start, **options)
+    if config.objective.rl_method in ("self-critic", "RLOO", "GRPO"):
         assert reward
-        return SelfCritic(model, config, reward, **options)
+        return SelfCritic(model, config, reward, start=start, **options)
     return Objective(model, config, **options)
 
 
@@ -116,16 +128,25 @@ class SummarizerLearner(Learner):
         except NotFinite:
             metrics = {"gradient_norm": math.nan}
         if is_finite := math.isfinite(metrics["gradient_norm"]):
-            self._result.loss = metrics["loss"]
+            self._result.loss = metrics.get("loss")
             self._result.critic_updates = int(metrics.get("critic_updates", 0))
             if self._is_scheduled(step + 1):
                 self._last_scheduled = step + 1
+            self._log_samples(step + 1)
         else:
             self._result.skipped_steps += 1
         # It stops one step later, so that the eval job gets a new checkpoint marked as the last.
         self._has_stalled = has_stalled and is_finite
         metrics["seconds"] = self._timer.lap()
         return StepResult(metrics, rows=[metrics])
+
+    def _log_samples(self, step: int) -> None:
+        """Now and then, adds the step's samples and their rewards to the run's table of them."""
+        objective, period = self._objective, self._config.training.max_iter // _SAMPLE_TABLES
+        is_due = step == 1 or step % max(period, _MIN_STEPS_PER_TABLE) == 0
+        if is_due and isinstance(objective, PolicyGradient) and self._cluster.is_chief:
+            for row in objective.sample_table():
+                append_row(self._run.samples_file, {"step": step} | row)
 
     def should_stop(self) -> bool:
         return self._has_stalled
@@ -155,9 +176,11 @@ class SummarizerLearner(Learner):
             return config.optimization.optimizer, config.objective.rl_method
 
         checkpoint.restore(networks.checkpointed(self._objective.model))
-        state = by_path(self._training_variables())  # A restored best checkpoint has none.
-        if kind(config_of(checkpoint)) == kind(self._config) and state.keys() & checkpoint.arrays:
-            checkpoint.restore(state)
+        if kind(config_of(checkpoint)) == kind(self._config):
+            # A restored best checkpoint has no such state, and a penalty may be new to the run.
+            for variables in (self._optimizer.variables, *([x] for x in self._objective.variables)):
+                if (state := by_path(variables)).keys() & checkpoint.arrays:
+                    checkpoint.restore(state)
         saved = TrainResult(**checkpoint.metadata["result"])
         self._result = dataclasses.replace(
             saved,

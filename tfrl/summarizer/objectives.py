@@ -1,7 +1,7 @@
 """What a summarizer's training step minimises, and the schedules that weight its terms.
 
 `Objective` trains by maximum likelihood. An RL objective subclasses it, and adds a policy loss on
-the model's own samples: see `self_critic.py`, and "Add an objective" in
+the model's own samples: see `policy_gradient.py`, and "Add an objective" in
 docs/how-to/contributing.md. In shapes, B is the batch, N the samples of each article, and T a
 summary's steps.
 """
@@ -94,6 +94,7 @@ class Objective:
         optimizer: Without one, `step` only computes the losses, with no dropout, for validation.
         parallel: How a batch is split among devices and accumulation steps; by default it is not.
         teacher: How the decoder is fed along the reference; by default, by teacher forcing.
+        has_references: Whether the batches have references. Without them there is only RL's loss.
     """
 
     def __init__(
@@ -104,12 +105,14 @@ class Objective:
         optimizer: keras.Optimizer | None = None,
         parallel: DataParallel | None = None,
         teacher: TeacherForcing | None = None,
+        has_references: bool = True,
     ) -> None:
         self.model, self.config, self.optimizer = model, config, optimizer
         self.parallel = parallel or DataParallel(SINGLE, 1, model.variables)
         self.cluster = self.parallel.cluster
         self.variables: list[keras.Variable] = []
         self._teacher = teacher or TeacherForcing(model)
+        self._has_references = has_references
         self.compiled_step: Callable[[Inputs], Scalars]
         if optimizer:
             max_norm = config.optimization.max_grad_norm
@@ -169,19 +172,21 @@ class Objective:
         samples = [tf.unstack(experience.words, axis=1) for experience in inputs.experiences]
         training = self.config.training
         dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
-        memory = model.encode(inputs.batches[0], dropout)
         # Samples are drawn without dropout, so they must be scored without it. When nothing is
         # dropped, one pass serves both the reference and the first corpus's samples.
-        is_one_pass = bool(samples) and not dropout.is_active
-        on_reference, *on_samples = self._teacher.decode(
-            memory, target, samples[0] if is_one_pass else [], inputs.teacher_plan, dropout
-        )
-        likelihood = reference_losses(model, memory, target, on_reference).likelihood
-        terms = {"loss": tf.reduce_mean(likelihood)}
-        total = weights.likelihood * terms["loss"]
-        for name, losses in model.auxiliary_losses(on_reference, target != PAD).items():
-            terms[name] = tf.reduce_mean(losses)
-            total += weights.coverage * terms[name]
+        is_one_pass = self._has_references and bool(samples) and not dropout.is_active
+        total, terms = 0.0, {}
+        if self._has_references:
+            memory = model.encode(inputs.batches[0], dropout)
+            on_reference, *on_samples = self._teacher.decode(
+                memory, target, samples[0] if is_one_pass else [], inputs.teacher_plan, dropout
+            )
+            likelihood = reference_losses(model, memory, target, on_reference).likelihood
+            terms["loss"] = tf.reduce_mean(likelihood)
+            total += weights.likelihood * terms["loss"]
+            for name, losses in model.auxiliary_losses(on_reference, target != PAD).items():
+                terms[name] = tf.reduce_mean(losses)
+                total += weights.coverage * terms[name]
         for corpus, experience in enumerate(inputs.experiences):
             if corpus > 0 or not is_one_pass:
                 memory = model.encode(inputs.batches[corpus])

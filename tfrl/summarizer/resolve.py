@@ -22,8 +22,16 @@ from tfrl.files.guards import is_locked
 from tfrl.interop import huggingface
 from tfrl.settings import differences
 from tfrl.summarizer import defaults
-from tfrl.summarizer.config import LCS, ModelConfig, PretrainedConfig, RunConfig, TrainingJob
+from tfrl.summarizer.config import (
+    GROUP_SIZE,
+    LCS,
+    ModelConfig,
+    PretrainedConfig,
+    RunConfig,
+    TrainingJob,
+)
 from tfrl.summarizer.pretrained import Pretrained
+from tfrl.summarizer.reward_functions import Function
 from tfrl.summarizer.rewards import Reward, load_reward
 from tfrl.summarizer.run import Provenance, SummarizerRun, TrainResult, config_of
 from tfrl.text.dataset import Dataset
@@ -63,10 +71,27 @@ class TrainingPlan:
     # The run's data, then TransferRL's target corpus if there is one. A finished run may need none.
     datasets: list[Dataset] = dataclasses.field(default_factory=list)
     starts_eval_job: bool = False
+    # The rewards that a Python call has given as callables, by their names in `config`.
+    functions: Mapping[str, Function] = dataclasses.field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
         return self.origin is self.run
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the weights that it starts from are not random."""
+        return bool(self.origin or self.pretrained)
+
+    @property
+    def begins_rl(self) -> bool:
+        """Whether the next step is the run's first by RL."""
+        return _begins_rl(self.run, self.origin, self.config)
+
+    @property
+    def has_references(self) -> bool:
+        """Whether the training rows have reference summaries, and are not prompts alone."""
+        return bool(self.datasets[0].training_tokens.abstract_lengths.any())
 
     @property
     def training_datasets(self) -> list[Dataset]:
@@ -76,8 +101,14 @@ class TrainingPlan:
     @functools.cached_property
     def corpora(self) -> list[TokenizedCorpus]:
         """The training pairs of each of those, in the model's own tokens."""
+        objective = self.config.objective
         if not self.pretrained:
-            return [dataset.training_tokens for dataset in self.training_datasets]
+            if not (objective.rl_method and objective.reward.is_users):
+                return [dataset.training_tokens for dataset in self.training_datasets]
+            return [
+                dataclasses.replace(each.training_tokens, examples=each.examples("train"))
+                for each in self.training_datasets
+            ]
         tokenizer = self.pretrained.tokenizer(self.config.pretrained.prompt)
         return [tokenizer.tokenize(each.examples("train")) for each in self.training_datasets]
 
@@ -103,11 +134,17 @@ class TrainingPlan:
         return f"Give a --max_iter above {self.finished.step}"
 
 
-def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> TrainingPlan:
+def resolve_training(
+    given: Flags,
+    has_recipe: bool,
+    cluster: Cluster,
+    functions: Mapping[str, Function] | None = None,
+) -> TrainingPlan:
     """Returns the plan for the flags that the command line and its recipe give.
 
     A new run with no recipe takes the flags that are not given from its corpus. A worker other than
-    the chief first waits here until the chief has written the run's folder.
+    the chief first waits here until the chief has written the run's folder. `functions` are any
+    rewards that the flags name and that need no importing.
     """
     job = TrainingJob.from_flat(given)
     run = SummarizerRun(job.location.path)
@@ -123,14 +160,20 @@ def resolve_training(given: Flags, has_recipe: bool, cluster: Cluster) -> Traini
     if pretrained:
         prompt = config.pretrained.prompt or pretrained.default_prompt
         config = config.overridden({"prompt": prompt, "coverage": False})
+    begins_rl, is_trained = _begins_rl(run, origin, config), bool(origin or pretrained)
+    config = _with_rl_defaults(config, given, begins_rl, is_trained)
+    check_config(config, given)
     _check_job(job, config, origin, is_resumed=origin is run)
     _warn_of_unused_critic_flags(job, given)
     finished = _finished(run, job, config) if origin is run else None
-    reward = _reward(config, given)
+    reward = _reward(config, given, functions)
     plan = TrainingPlan(job, run, origin, pretrained, config, provenance, reward, finished)
+    plan.functions = functions or {}
 
     if job.data.data_path or job.eval or not finished or _owes_evaluation(plan):
         plan.datasets = _datasets(plan)
+    if not finished:
+        _check_data(plan, given)
     if plan.is_resumed:
         _check_resume(plan)
     elif job.auto_size:
@@ -217,14 +260,29 @@ def _config(
         )
     else:
         config = RunConfig.from_flat(given)
-    check_config(config, given)
     target = config.objective.transfer.target.partial_data_path
     return config.overridden({"partial_data_path": target and str(Path(target).absolute())})
 
 
-def _reward(config: RunConfig, given: Flags) -> Reward | None:
+def _begins_rl(run: SummarizerRun, origin: SummarizerRun | None, config: RunConfig) -> bool:
+    latest = run.latest() if origin is run else None
+    was_rl = latest is not None and bool(config_of(latest).objective.rl_method)
+    return bool(config.objective.rl_method) and not was_rl
+
+
+def _with_rl_defaults(config: RunConfig, given: Flags, begins: bool, is_trained: bool) -> RunConfig:
+    """Sets and prints the flags that follow from the reward and the baseline, with any recipe."""
+    chosen = defaults.rl_defaults(config.objective, begins, is_trained)
+    if chosen := {name: value for name, value in chosen.items() if name not in given}:
+        _log.info("Chosen for RL: %s", " ".join(f"--{k}={v}" for k, v in chosen.items()))
+    return config.overridden(chosen)
+
+
+def _reward(
+    config: RunConfig, given: Flags, functions: Mapping[str, Function] | None
+) -> Reward | None:
     """Loads the reward even without RL, so that a wrong name shows at once."""
-    reward = load_reward(config.objective.reward, given.get("reward_function"))
+    reward = load_reward(config.objective.reward, given.get("reward_function"), functions)
     if not reward and config.objective.rl_method:
         raise InputError(
             f"The run's reward is {config.objective.reward.reward_function}, which tfrl imports"
@@ -298,6 +356,8 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
         else:
             chosen = defaults.model_defaults(corpus, plan.offered_vocabulary())
         chosen |= defaults.training_defaults(len(corpus), given, is_continuation)
+    if origin and not plan.has_references:  # The prompts say nothing about the summaries' lengths.
+        chosen = {k: v for k, v in chosen.items() if k not in ("max_dec_steps", "min_dec_steps")}
     if not _has_validation(plan):
         _log.info(
             "There is no validation split, so no best checkpoint is chosen and training does"
@@ -339,6 +399,24 @@ def _choose(plan: TrainingPlan, chosen: Flags, given: Flags) -> list[str]:
 
 
 # Checks.
+
+
+def _check_data(plan: TrainingPlan, given: Flags) -> None:
+    """Refuses data that the objective cannot use. On prompts, the reward ranks checkpoints."""
+    objective = plan.config.objective
+    for dataset, corpus in zip(plan.training_datasets, plan.corpora, strict=True):
+        is_prompts = not corpus.abstract_lengths.any()
+        if is_prompts and (objective.sampling.scheduled_sampling or not objective.rl_method):
+            raise InputError(
+                f"{dataset.path} has no reference summaries, and maximum likelihood needs them. If"
+                " a column holds them, give it as --abstract_field. Otherwise train by RL alone,"
+                " with --group_baseline=rloo and your own --reward_function."
+            )
+        if objective.rl_method and (is_prompts or objective.reward.is_users):
+            assert plan.reward
+            plan.reward.check_data(corpus.examples or dataset.examples("train"), dataset.path)
+    if not plan.has_references and "reward_based_eval" not in given:
+        plan.config = plan.config.overridden({"reward_based_eval": True})
 
 
 def check_config(config: RunConfig, given: Mapping[str, Any]) -> None:
@@ -390,14 +468,24 @@ def _unused_flags(config: RunConfig) -> dict[str, set[str]]:
     shared = {"gamma", "sampling_probability"}  # Two methods use each of these.
     critic_flags = {*critic.flat(), "critic_warmup_batches"} - shared
     transfer_flags = {*objective.transfer.flat()} - {"partial_data_path"}
+    is_lcs_critic = is_actor_critic and objective.reward.name == LCS
     # For each prerequisite: whether it is met, and the flags that need it.
     prerequisites = {
         "--scheduled_sampling": (sampling.scheduled_sampling, {*sampling.flat()} - shared),
         "--scheduled_sampling or --dqn_scheduled_sampling": (is_sampled, {"sampling_probability"}),
         "--nohard_argmax": (not sampling.hard_argmax, {"alpha"}),
-        "--rl_training": (is_rl, {*objective.mix.flat()}),
+        "--rl_training": (is_rl, {*objective.mix.flat(), *objective.safety.flat()}),
+        "a --kl_weight": (objective.safety.kl_weight > 0, {"kl_target"}),
+        "--noac_training or another reward": (
+            not is_lcs_critic,
+            {"group_baseline", "normalize_rewards"},
+        ),
         "--rl_training or --E2EBackProp": (is_rl or sampling.E2EBackProp, {"k"}),
-        "--rl_training and --noac_training": (is_self_critic, {*objective.self_critical.flat()}),
+        "--rl_training and --noac_training": (
+            is_rl and not is_actor_critic,
+            {*objective.self_critical.flat()},
+        ),
+        "--group_baseline=none": (not objective.has_groups, {*objective.self_critical.flat()}),
         "--ac_training": (is_actor_critic, critic_flags),
         "--ac_training or --use_discounted_rewards": (is_actor_critic or is_discounted, {"gamma"}),
         "--rl_training and --partial_data_path": (objective.transfers, transfer_flags),
@@ -419,14 +507,21 @@ def _refuse_contradictions(config: RunConfig) -> None:
         raise InputError(
             "--scheduled_sampling would never sample. Give a positive --sampling_probability."
         )
+    if objective.has_groups and objective.k == 1:
+        raise InputError(
+            "--group_baseline compares the samples of an article, so --k must be 2 or more. Leave"
+            f" --k out for {GROUP_SIZE}."
+        )
     credit = objective.self_critical
     is_per_word = credit.use_intermediate_rewards and not credit.use_discounted_rewards
     if objective.rl_method == "self-critic" and is_per_word and objective.reward.is_users:
         raise InputError(
             "--use_intermediate_rewards needs a built-in reward: yours scores whole summaries."
         )
+    if objective.rl_method == "self-critic" and is_per_word and objective.safety.normalize_rewards:
+        raise InputError("--use_intermediate_rewards needs --nonormalize_rewards. Add that.")
     uses_true_q = objective.actor.ac_training and config.critic.uses_true_q
-    if uses_true_q and objective.reward.reward_function != LCS:
+    if uses_true_q and objective.reward.name != LCS:
         raise InputError(
             f"True Q-values need every candidate's reward, so --reward_function={LCS}."
         )
@@ -445,7 +540,7 @@ def _check_resume(plan: TrainingPlan) -> None:
     assert latest
     before, after = config_of(latest).objective, config.objective
     # A run that comes from maximum likelihood may take up any reward.
-    if before.rl_method and after.rl_method and before.reward != after.reward:
+    if before.rl_method and after.rl_method and before.reward.name != after.reward.name:
         raise InputError(
             f"The run {run.path} differs: its {differences(before.reward.flat(), after.flat())}."
             f" Give that one, or change --exp_name and give --init_from={run.path}."

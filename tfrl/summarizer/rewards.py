@@ -1,6 +1,6 @@
-"""The rewards of summaries: a built-in overlap with the reference, or the user's own function.
+"""The rewards of summaries: a built-in overlap with the reference, or the user's own functions.
 
-Self-critic, validation and `decode` call `Reward.compute_rewards`. So does actor-critic, except
+Self-critic, validation and `decode` call `Reward.score`. So does actor-critic, except
 with the default reward, ROUGE-L's LCS: `critic_features.py` then calls `progress` inside the
 compiled rollout, because that gives the exact reward of every candidate word.
 
@@ -10,129 +10,165 @@ T their steps, K the candidates of a step, and R the reference's padded length.
 """
 
 import functools
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tfrl.errors import Error, InputError
+from tfrl.errors import InputError
 from tfrl.nn.ops import scan
 from tfrl.summarizer.config import BUILT_IN_REWARDS, RewardConfig
 from tfrl.summarizer.data import TextBatch
+from tfrl.summarizer.reward_functions import (
+    Completion,
+    Context,
+    Function,
+    RewardFunction,
+    TrainerState,
+)
+from tfrl.text.examples import Example
 from tfrl.text.vocabulary import PAD, STOP, UNK
 from tfrl.training.distribute import compiled
-from tfrl.training.imports import users_module
 from tfrl.training.processes import interruptible
 
+Floats = NDArray[np.float64]
 _BLEU_ORDER = 4
-_SHOWN_CHARACTERS = 300
+# A trainer and its eval job may share a function, which need not be safe for two threads.
+_ONE_CALL_AT_A_TIME = threading.RLock()
 
 
-class Reward(Protocol):
-    """Scores summaries for RL. `name` is its --reward_function."""
+class Rewards(NamedTuple):
+    """The rewards of a batch's summaries. NaN means that a function has returned None."""
 
-    name: str
+    per_word: Floats  # [B, N, T] the weighted sum of the functions that apply.
+    # Each function's own rewards [B, N] and time, unless there is only a built-in one.
+    by_name: dict[str, Floats] = {}  # noqa: RUF012
+    seconds: dict[str, float] = {}  # noqa: RUF012
 
-    def compute_rewards(self, batch: TextBatch, words: NDArray[Any]) -> NDArray[Any]:
-        """Returns each word's reward [B, N, T], given the summaries' ids [B, N, T]."""
+    @property
+    def totals(self) -> Floats:
+        """Each summary's reward, [B, N]. It is NaN only if no function applies."""
+        return np.asarray(self.per_word.sum(2, float))
+
+    def by_metric(self) -> dict[str, Floats]:
+        """Returns the totals as "reward", and each function's own rewards as "reward/NAME"."""
+        return {"reward": self.totals} | {f"reward/{name}": x for name, x in self.by_name.items()}
 
 
-def load_reward(config: RewardConfig, named: str | None = None) -> Reward | None:
+class Reward:
+    """Scores summaries by the weighted sum of the rewards that --reward_function names.
+
+    A built-in reward gives each word the rise in the summary's score. A function of the user's
+    gives its whole reward to the last word.
+
+    Attributes:
+        name: The name of the whole sum.
+        context: What the user's functions are told of training, and have logged in this step.
+    """
+
+    def __init__(self, config: RewardConfig, functions: Mapping[str, Function] | None = None):
+        """It imports each function of the user's that is not among `functions`."""
+        self.config, self.name, self.context = config, config.name, Context(TrainerState())
+        self._built_in = {name: compiled(SCORES[name]) for name in config.built_in}
+        self._users = {
+            name: RewardFunction(name, (functions or {}).get(name))
+            for name in config.functions
+            if name not in self._built_in
+        }
+        short = [name.rpartition(":")[2] for name in config.functions]
+        self._labels = short if len(set(short)) == len(short) else config.functions
+
+    def check_data(self, examples: Sequence[Example], origin: object) -> None:
+        """Refuses examples that lack a reference or a column that a reward needs."""
+        if self._built_in and examples[0].is_prompt:
+            raise InputError(
+                f"{origin} has no reference summaries, and the reward {self.config.built_in[0]}"
+                " needs them. Give only rewards of your own as --reward_function."
+            )
+        for function in self._users.values():
+            function.check_columns(examples)
+
+    def begin_step(self, step: int, max_steps: int) -> None:
+        self.context = Context(TrainerState(step, max_steps))
+
+    def score(self, batch: TextBatch, words: NDArray[np.int32]) -> Rewards:
+        """Returns the rewards of the summaries whose ids are `words` [B, N, T]."""
+        completions = _completions(batch, words) if self._users else []
+        total, by_name, seconds = np.zeros(words.shape), {}, {}
+        terms = zip(self.config.functions, self._labels, self.config.weights, strict=True)
+        for name, label, weight in terms:
+            start = time.perf_counter()
+            if name in self._built_in:
+                per_word = self._gains(name, batch, words)
+            else:
+                totals = np.zeros(words.shape[:2])
+                with interruptible(f"the reward {name}"), _ONE_CALL_AT_A_TIME:
+                    values = self._users[name](completions, self.context)
+                totals[: batch.size] = values.reshape(batch.size, -1)
+                per_word = at_last_word(words, totals)
+            by_name[label], seconds[label] = per_word.sum(2), time.perf_counter() - start
+            total += weight * np.nan_to_num(per_word)
+        total[np.isnan(list(by_name.values())).all(0)] = np.nan
+        is_plain = self.name in BUILT_IN_REWARDS
+        return Rewards(total) if is_plain else Rewards(total, by_name, seconds)
+
+    def _gains(self, name: str, batch: TextBatch, words: NDArray[np.int32]) -> Floats:
+        match_ids = batch.tokenizer.match_ids
+        reference = np.repeat(match_ids(batch.tensors.target), words.shape[1], 0)
+        scores = self._built_in[name](reference, match_ids(words.reshape(len(reference), -1)))
+        return np.asarray(np.diff(np.reshape(scores, words.shape), prepend=0))
+
+
+def load_reward(
+    config: RewardConfig, named: str | None = None, functions: Mapping[str, Function] | None = None
+) -> Reward | None:
     """Returns the reward that `config` asks for.
 
-    A run folder must not run code, so a function of the user's is loaded only if the command line
-    has `named` it too. Otherwise the result is None.
+    A run folder must not run code, so the user's functions are loaded only if the command line has
+    `named` them too. Otherwise the result is None. `functions` need no importing.
     """
-    name = config.reward_function
-    if not config.is_users:
-        return _BuiltInReward(name)
-    return _UsersReward(name) if named == name else None
+    if config.is_users and not (named and RewardConfig(named).functions == config.functions):
+        return None
+    return Reward(config, functions)
 
 
 def total_rewards(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> list[float]:
     """Returns the reward of each example's one summary, given their ids [B, T]."""
-    totals = reward.compute_rewards(batch, ids.numpy()[:, None]).sum((1, 2), float)
-    return list(totals[: batch.size].tolist())
+    return list(reward.score(batch, ids.numpy()[:, None]).totals[: batch.size, 0].tolist())
 
 
-class _BuiltInReward:
-    """Rewards each word with the rise in the summary's score."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._scores = compiled(SCORES[name])
-
-    def compute_rewards(self, batch: TextBatch, words: NDArray[Any]) -> NDArray[Any]:
-        match_ids = batch.tokenizer.match_ids
-        reference = np.repeat(match_ids(batch.tensors.target), words.shape[1], 0)
-        scores = self._scores(reference, match_ids(words.reshape(len(reference), -1))).numpy()
-        return np.asarray(np.diff(scores.reshape(words.shape), prepend=0))
+def rewards_by_metric(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> dict[str, list[float]]:
+    """Returns `total_rewards` as "reward", and each function's own as "reward/NAME"."""
+    rewards = reward.score(batch, ids.numpy()[:, None])
+    return {name: x[: batch.size, 0].tolist() for name, x in rewards.by_metric().items()}
 
 
-class _UsersReward:
-    """Gives a summary's last word what `function(articles, summaries, references)` returns."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._function = _imported(name)
-
-    def compute_rewards(self, batch: TextBatch, words: NDArray[Any]) -> NDArray[Any]:
-        texts = [batch.detokenize(tf.constant(words[:, n])) for n in range(words.shape[1])]
-        pairs = map(batch.corpus.pair, batch.rows[: batch.size])
-        examples = [
-            (article, summaries[row].text, reference)
-            for row, (article, reference) in enumerate(pairs)
-            for summaries in texts
-        ]
-        totals = np.zeros(words.shape[:2])
-        with interruptible(f"the reward {self.name}"):
-            totals[: batch.size] = self._checked(examples).reshape(batch.size, -1)
-        last = np.maximum((words != PAD).sum(2, keepdims=True) - 1, 0)
-        return np.where(np.arange(words.shape[2]) == last, totals[..., None], 0.0)
-
-    def _checked(self, examples: list[tuple[str, str, str]]) -> NDArray[np.float64]:
-        try:
-            rewards = self._call(examples)
-        except Exception as error:
-            for example in examples:  # Find one that fails alone.
-                try:
-                    self._call([example])
-                except Exception as own:
-                    raise self._failure(f"raised {own!r}", example) from own
-            raise self._failure(f"raised {error!r} on a batch that starts", examples[0]) from error
-        if rewards.shape != (len(examples),):
-            raise InputError(
-                f"The reward {self.name} must return one number per summary, but gave the shape"
-                f" {list(rewards.shape)} for {len(examples)}."
-            )
-        if len(bad := np.flatnonzero(~np.isfinite(rewards))):
-            raise self._failure(f"gave {rewards[bad[0]]}", examples[bad[0]])
-        return rewards
-
-    def _call(self, examples: list[tuple[str, str, str]]) -> NDArray[np.float64]:
-        return np.asarray(self._function(*map(list, zip(*examples, strict=True))), float)
-
-    def _failure(self, what: str, example: tuple[str, str, str]) -> Error:
-        labelled = zip(("article", "summary", "reference"), example, strict=True)
-        shown = "".join(f"\n  {label}: {text[:_SHOWN_CHARACTERS]!r}" for label, text in labelled)
-        return Error(f"The reward {self.name} {what} with{shown}\nFix it, and start again.")
+def at_last_word(words: NDArray[np.int32], totals: Floats) -> Floats:
+    """Returns each word's reward [B, N, T], if the last word gets a summary's total [B, N]."""
+    last = np.maximum((words != PAD).sum(2, keepdims=True) - 1, 0)
+    return np.where(np.arange(words.shape[2]) == last, totals[..., None], 0.0)
 
 
-def _imported(name: str) -> Callable[..., Any]:
-    module, _, attribute = name.partition(":")
-    try:
-        function: Callable[..., Any] = operator.attrgetter(attribute)(users_module(module))
-    except Exception as error:
-        raise InputError(
-            f"--reward_function={name} cannot be loaded: {error!r}. The module must be in the"
-            " current folder, or on PYTHONPATH."
-        ) from error
-    if not callable(function):
-        raise InputError(f"--reward_function={name} is not a function.")
-    return function
+def mean_of_scored(rewards: Floats | Sequence[float | None]) -> float:
+    """Returns the mean of the rewards that are neither NaN nor None, or NaN if there are none."""
+    values = np.asarray(rewards, float)
+    scored = values[~np.isnan(values)]
+    return float(scored.mean()) if scored.size else math.nan
+
+
+def _completions(batch: TextBatch, words: NDArray[np.int32]) -> list[Completion]:
+    """Returns the summaries as the user's functions get them, an article's after each other."""
+    groups = zip(batch.examples, batch.detokenize_all(words), words, strict=False)
+    return [
+        Completion(example, summary.text, batch.tokenizer.public_ids(ids[ids != PAD].tolist()))
+        for example, summaries, rows in groups
+        for summary, ids in zip(summaries, rows, strict=True)
+    ]
 
 
 # The built-in rewards. Each takes references [B, R] and summaries [B, T], and scores a summary up

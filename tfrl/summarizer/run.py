@@ -16,12 +16,12 @@ import numpy as np
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.files.guards import locked
-from tfrl.files.writing import write_text
+from tfrl.files.writing import complete_rows, write_rows, write_text
 from tfrl.interop.huggingface import ModelFolder, is_model
 from tfrl.settings import differences
 from tfrl.summarizer import networks
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
-from tfrl.summarizer.config import RunConfig
+from tfrl.summarizer.config import RewardConfig, RunConfig
 from tfrl.summarizer.data import WordTokenizer
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
@@ -111,6 +111,8 @@ class SummarizerRun(RunDir):
         self.eval_folder = path / "eval"
         self.pretrained_folder = path / "pretrained"
         self.events_folder = self.checkpoints.folder
+        self.samples_file = self.checkpoints.folder / "samples.jsonl"
+        self._starts = CheckpointManager(self.checkpoints.folder / "start")
 
     # Settings.
 
@@ -138,6 +140,10 @@ class SummarizerRun(RunDir):
 
         It refuses a change of the architecture, except in the settings that are named in `free`.
         """
+        stored = RewardConfig.from_flat(self.stored_flags())
+        asked = RewardConfig(given.get("reward_function", stored.reward_function))
+        if asked.functions != stored.functions:
+            given = {"reward_weights": "", **given}  # The run's weights are of its own rewards.
         config = self.load_config(RunConfig, given)
         before, after = (
             x.model.architecture.resolved() | x.pretrained.flat() for x in (self.config, config)
@@ -298,6 +304,33 @@ class SummarizerRun(RunDir):
     def save(self, checkpoint: Checkpoint, seconds: float) -> None:
         """Saves a checkpoint, and keeps the scheduled one that it follows for the eval job."""
         self.checkpoints.save(checkpoint, keep=checkpoint.metadata.get("follows"))
+
+    def write_start(self, checkpoint: Checkpoint | None) -> None:
+        """Keeps the weights that RL starts from, or with None removes any earlier ones."""
+        if checkpoint:
+            self._starts.write(checkpoint)
+        if checkpoint or self.has_start:
+            self._starts.keep([checkpoint.step] if checkpoint else [])
+
+    @property
+    def has_start(self) -> bool:
+        return bool(self._starts.steps())
+
+    def start(self) -> Checkpoint:
+        """Returns the weights that the model had at the first RL step."""
+        if not self.has_start:
+            raise InputError(
+                f"{self._starts.folder} is missing, and the KL penalty needs it. Copy the whole"
+                " run, or give --kl_weight=0."
+            )
+        return self._starts.read(self._starts.steps()[-1])
+
+    def drop_samples_after(self, step: int) -> None:
+        """Removes the logged samples of steps that were lost, and will be taken again."""
+        if self.samples_file.is_file():
+            rows = (row for row in complete_rows(self.samples_file) if isinstance(row, dict))
+            kept = [row for row in rows if isinstance(row.get("step"), int) and row["step"] <= step]
+            write_rows(self.samples_file, kept)
 
     def ranked(self) -> BestCheckpoints:
         """Returns the eval job's best checkpoints, as they are now."""

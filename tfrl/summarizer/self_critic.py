@@ -1,10 +1,10 @@
-"""Self-critical policy gradient (Rennie et al. 2017; Paulus et al. 2018).
+"""Policy gradients whose baseline is made of the model's own summaries, and needs no critic.
 
-A sample's advantage is its reward less that of the greedy summary. In shapes, B is the batch, N the
-samples of each article, and T a summary's steps.
+A sample's advantage is its reward less that of the greedy summary (Rennie et al. 2017; Paulus et
+al. 2018), or with --group_baseline less those of the article's other samples. In shapes, B is the
+batch, N the samples of each article, and T a summary's steps.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decoding import sample
-from tfrl.summarizer.objectives import Key, Metrics, Objective
-from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.objectives import Key, Metrics
+from tfrl.summarizer.policy_gradient import PolicyGradient, Sampled, group_advantages, sums_from
+from tfrl.summarizer.rewards import Floats, Reward, Rewards, at_last_word, mean_of_scored
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, safe_log
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD, START, UNK
@@ -31,60 +32,67 @@ class Experience(NamedTuple):
     advantages: tf.Tensor  # [B, N, T]
 
 
-class SelfCritic(Objective):
-    """REINFORCE, with the greedy summary's reward as its baseline."""
+class SelfCritic(PolicyGradient):
+    """REINFORCE, with the greedy summary's reward or the other samples' as its baseline."""
 
     def __init__(self, model: Seq2Seq, config: RunConfig, reward: Reward, **options: Any) -> None:
-        super().__init__(model, config, **options)
-        self._reward = reward
+        super().__init__(model, config, reward, **options)
         self._settings, self._samples = config.objective.self_critical, config.objective.k
+        self._has_greedy = self._settings.self_critic and not config.objective.has_groups
         self._act = self.parallel.joined(self._sample)
-
-    def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
-        """Samples, computes the advantages, and updates the model."""
-        with self.cluster.all_or_none():
-            results = [
-                self.experience(batch, self.sampling_key(corpus, step))
-                for corpus, batch in enumerate(batches)  # Only TransferRL has a second corpus.
-            ]
-        experiences, metrics = zip(*results, strict=True)
-        return self.update(batches, step, experiences, metrics)
 
     def experience(self, batch: TextBatch, key: Key) -> tuple[Experience, Metrics]:
         """Returns --k samples of each article with their advantages, and the metrics to log."""
-        # With a baseline, the greedy summary comes after the samples.
-        words = self._act(batch.tensors, seeds_of(key, batch.offset, len(batch.rows))).numpy()
-        rewards = self._reward.compute_rewards(batch, words)
-        advantages, baseline = np.split(self._returns(rewards), [self._samples], 1)
-        words, totals = words[:, : self._samples], rewards.sum(2)
-        metrics = {
-            "reward": totals[:, : self._samples].mean(),
-            "sample_length": (words != PAD).sum(2).mean(),
-        }
-        if self._settings.self_critic:
-            advantages = advantages - baseline
-            metrics["greedy_reward"] = totals[:, -1].mean()
+        # Any greedy summary comes after the samples.
+        seeds = seeds_of(key, batch.offset, len(batch.rows))
+        words, log_policy = (x.numpy() for x in self._act(batch.tensors, seeds))
+        rewards = self.reward.score(batch, words)
+        advantages = self._advantages(words, rewards)
+        words, log_policy = words[:, : self._samples], log_policy[:, : self._samples]
+        metrics = self.describe(Sampled(batch, words, rewards), log_policy)
+        if self._has_greedy:
+            metrics["greedy_reward"] = mean_of_scored(rewards.totals[:, -1])
+        if self.start:  # Each word is charged for its own log-ratio, and for all later ones.
+            at_start = self.start.log_policy(batch.tensors, words, words[..., None])[..., 0]
+            log_ratios = np.where(words != PAD, log_policy - at_start, 0)
+            advantages = advantages - self.controller.weight * sums_from(log_ratios)
+            metrics |= {"kl": log_ratios.sum(2).mean(), "kl_weight": self.controller.weight}
         return Experience(words, advantages.astype(np.float32)), metrics
 
     def policy_loss(
         self, memory: Memory, output: DecoderOutput, experience: Experience
     ) -> tf.Tensor:
-        """Returns − advantage × log π(word) at each step, [B, N × T].
-
-        Samples never hold special tokens, so π is P renormalised without them.
-        """
-        words = tf.reshape(experience.words, tf.shape(output.hidden[..., :1]))
-        ids = tf.concat([words, tf.zeros_like(words) + tf.constant([UNK, PAD, START])], -1)
-        log_probs = self.model.log_probs(memory, output, ids, words[..., 0] != PAD)
-        writable = tf.maximum(1 - tf.reduce_sum(tf.exp(log_probs[..., 1:]), -1), _LEAST_WRITABLE)
-        log_policy = log_probs[..., 0] - safe_log(writable)
+        """Returns − advantage × log π(word) at each step, [B, N × T]."""
+        ids = tf.reshape(experience.words, tf.shape(output.hidden[..., :1]))
+        log_policy = self.log_policy(memory, output, ids, experience.words)[..., 0]
         return -tf.reshape(experience.advantages, tf.shape(log_policy)) * log_policy
 
-    def _sample(self, batch: Batch, seeds: Seeds) -> tf.Tensor:
-        memory, steps = self.model.encode(batch), batch.target.shape[1]
-        return sample(self.model, memory, self._samples, self._settings.self_critic, steps, seeds)
+    def log_policy(
+        self, memory: Memory, output: DecoderOutput, ids: tf.Tensor, words: tf.Tensor
+    ) -> tf.Tensor:
+        """Samples never hold special tokens, so π is P renormalised without them. K is 1."""
+        with_special = tf.concat([ids, tf.zeros_like(ids) + tf.constant([UNK, PAD, START])], -1)
+        log_probs = self.model.log_probs(memory, output, with_special, ids[..., 0] != PAD)
+        special = tf.reduce_sum(tf.exp(log_probs[..., 1:]), -1, keepdims=True)
+        return log_probs[..., :1] - safe_log(tf.maximum(1 - special, _LEAST_WRITABLE))
 
-    def _returns(self, rewards: NDArray[Any]) -> NDArray[Any]:
+    def _sample(self, batch: Batch, seeds: Seeds) -> tuple[tf.Tensor, tf.Tensor]:
+        memory, steps = self.model.encode(batch), batch.target.shape[1]
+        return sample(self.model, memory, self._samples, self._has_greedy, steps, seeds)
+
+    def _advantages(self, words: NDArray[np.int32], rewards: Rewards) -> Floats:
+        """Returns the advantage of each word of the samples, [B, N, T]."""
+        objective, totals = self.config.objective, self.scaled(rewards.totals)
+        if objective.has_groups:
+            advantages = group_advantages(totals, objective.group_baseline)
+            return np.broadcast_to(advantages[..., None], words.shape)
+        is_scaled = objective.safety.normalize_rewards
+        returns = self._returns(at_last_word(words, totals) if is_scaled else rewards.per_word)
+        advantages, baseline = np.split(returns, [self._samples], 1)
+        # Without the reward of a sample or of its baseline, nothing is known about it.
+        return np.nan_to_num(advantages - baseline if self._has_greedy else advantages)
+
+    def _returns(self, rewards: Floats) -> Floats:
         """Returns what each word is credited with, given each word's reward. Both are [B, N, T]."""
         if self._settings.use_discounted_rewards:
             steps = np.arange(rewards.shape[2])

@@ -196,6 +196,9 @@ class Tokenizer(Protocol):
     def match_ids(self, ids: tf.Tensor) -> tf.Tensor:
         """Maps the ids that a reward takes as equal, such as one word's cases, to one id."""
 
+    def public_ids(self, ids: Sequence[int]) -> list[int]:
+        """Returns a summary's ids, which may end in STOP, as a user's reward gets them."""
+
     def save(self, folder: Path) -> None:
         """Writes the tokenizer's files into a run's folder."""
 

@@ -4,13 +4,12 @@ A *token* is an id of Hugging Face's vocabulary, and tfrl's *id* for it is 4 mor
 `networks/pretrained.py` explains. A *piece* is a token's name in that vocabulary, such as "▁the".
 """
 
-import dataclasses
 import functools
 import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -24,7 +23,7 @@ from tfrl.summarizer.seq2seq import FIRST_TOKEN
 from tfrl.text.detokenizer import Summaries
 from tfrl.text.examples import Example
 from tfrl.text.metrics import stem
-from tfrl.text.tokenized import Integers, TokenizedCorpus
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.tokenizer import Batch, lookup_table
 from tfrl.text.vocabulary import PAD, SPECIAL_WORDS, STOP, UNK
 
@@ -43,20 +42,6 @@ class _Lead(NamedTuple):
 
     text: str
     dropped_tokens: int  # The lead's own, which the prompt has already.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SubwordCorpus(TokenizedCorpus):
-    """A corpus that keeps its texts, because a tokenizer may drop line breaks and characters."""
-
-    examples: Sequence[Example]
-
-    def pair(self, row: int) -> tuple[str, str]:
-        return self.examples[row].article, self.examples[row].abstract
-
-    def take(self, rows: Integers) -> Self:
-        examples = [self.examples[row] for row in rows]
-        return dataclasses.replace(super().take(rows), examples=examples)
 
 
 class SubwordTokenizer:
@@ -138,7 +123,7 @@ class SubwordTokenizer:
         with tf.init_scope():
             return lookup_table({x: i for i, x in enumerate(self._pieces)} | {"": PAD}, UNK)
 
-    def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> SubwordCorpus:
+    def tokenize(self, examples: Sequence[Example], pretokenized: bool = False) -> TokenizedCorpus:
         leads, parts = (self._article_lead, self._summary_lead), [np.zeros(0, np.int32)]
         for start in range(0, len(examples), _CHUNK):
             texts = [
@@ -153,7 +138,7 @@ class SubwordTokenizer:
         if self._unknown is not None:  # T5's ordinary vocabulary holds its special tokens too.
             tokens[np.isin(tokens, self.special_tokens)] = self._unknown
             self._warn_if_unknown(np.count_nonzero(tokens == self._unknown) / max(len(tokens), 1))
-        return SubwordCorpus(self._pieces, FIRST_TOKEN + tokens, offsets, False, examples)
+        return TokenizedCorpus(self._pieces, FIRST_TOKEN + tokens, offsets, False, examples)
 
     def _warn_if_unknown(self, share: float) -> None:
         if share > _MAX_UNKNOWN_SHARE and not self._has_warned:
@@ -225,6 +210,11 @@ class SubwordTokenizer:
     def match_ids(self, ids: tf.Tensor) -> tf.Tensor:
         """Gives one id to the tokens that differ only in case, in a space, or in their ending."""
         return tf.gather(self._match_table, ids)
+
+    def public_ids(self, ids: Sequence[int]) -> list[int]:
+        """Returns Hugging Face's ids, with the model's first end-of-text token for STOP."""
+        end = int(np.atleast_1d(self.folder.config["eos_token_id"])[0])
+        return [end if each == STOP else each - FIRST_TOKEN for each in ids]
 
     def save(self, folder: str | Path) -> None:
         """Copies the tokenizer's files into the folder."""

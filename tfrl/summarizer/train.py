@@ -34,13 +34,13 @@ from tfrl.summarizer.evaluate import EvalProcess
 from tfrl.summarizer.learner import SummarizerLearner, make_objective, make_optimizer
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.resolve import TrainingPlan
-from tfrl.summarizer.run import TrainResult
+from tfrl.summarizer.run import TrainResult, checkpoint_metadata, config_of
 from tfrl.summarizer.seq2seq import EncodesAhead, Seq2Seq
 from tfrl.text.sources import find_sources
 from tfrl.text.tokenized import TokenizedCorpus, article_hashes, corpus_digest
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
-from tfrl.training.checkpoints import Checkpoint, by_path
+from tfrl.training.checkpoints import Checkpoint, by_path, values
 from tfrl.training.distribute import Cluster, DataParallel
 from tfrl.training.loop import LoopConfig, Progress, train_loop
 from tfrl.training.metrics import SAVE_SECONDS
@@ -76,7 +76,10 @@ def train(
         with run.lock():
             model = None if plan.finished else _write_folder(plan)
             eval_job = None
-            if plan.starts_eval_job:
+            if plan.starts_eval_job and plan.functions:
+                job = EvalProcess.in_thread(run, eval_flags, plan.functions)
+                eval_job = stack.enter_context(job)
+            elif plan.starts_eval_job:
                 eval_job = stack.enter_context(EvalProcess.started(run, eval_flags))
             cluster.barrier()
             if result := plan.finished:
@@ -121,7 +124,9 @@ def _fit(
         _critic(plan, model, cluster, stop) as critic,
     ):
         objective = make_objective(
-            model, run.tokenizer, config, plan.reward, critic, optimizer, parallel
+            *(model, run.tokenizer, config, plan.reward, critic, optimizer, parallel),
+            start=run.start().arrays if config.objective.has_kl_penalty else None,
+            has_references=plan.has_references,
         )
         if isinstance(objective, ActorCritic):
             assert critic
@@ -204,10 +209,26 @@ def _write_folder(plan: TrainingPlan) -> Seq2Seq:
     )
     if origin:
         hashes.append(origin.trained_articles(plan.job.data.reading))
+    _write_start(plan, model)
     run.write_training_articles(np.concatenate(hashes))
     data_path = str(dataset.path.absolute())
     run.write_settings(plan.config, data_path, plan.offered_fingerprint(), provenance)
     return model
+
+
+def _write_start(plan: TrainingPlan, model: Seq2Seq) -> None:
+    """Keeps the weights that RL starts from, for the KL penalty and for the report."""
+    run, latest = plan.run, plan.run.latest()
+    step = latest.step if latest else 0
+    run.drop_samples_after(step)
+    had_penalty = latest is not None and config_of(latest).objective.has_kl_penalty
+    gets_penalty = plan.config.objective.has_kl_penalty and not had_penalty
+    if (plan.begins_rl and plan.is_trained) or (gets_penalty and not (latest and run.has_start)):
+        arrays = values(networks.checkpointed(model))
+        metadata = checkpoint_metadata(plan.config, TrainResult(step), is_last=False)
+        run.write_start(Checkpoint(step, arrays, metadata))
+    elif not latest:
+        run.write_start(None)
 
 
 def _vocabulary(plan: TrainingPlan) -> Vocabulary:
@@ -217,7 +238,8 @@ def _vocabulary(plan: TrainingPlan) -> Vocabulary:
     if origin and not plan.job.vocab_path:
         is_same = dataset.path.resolve() == Path(origin.data_path).resolve()
         is_same &= size == origin.config.model.architecture.vocab_size
-        if plan.job.keep_vocabulary or is_same or not dataset.has_vocabulary:
+        can_learn_words = dataset.has_vocabulary and plan.has_references
+        if plan.job.keep_vocabulary or is_same or not can_learn_words:
             return origin.vocabulary.truncate(size)
     return plan.offered_vocabulary().truncate(size)
 
@@ -368,4 +390,4 @@ def _eval_flags(plan: TrainingPlan) -> dict[str, Any]:
     if plan.reward:
         flags |= config.objective.reward.flat()
     flags |= {"gpu_num": job.placement.gpu_num, "rerank": not plan.finished}
-    return flags | {"data_path": eval_data_path or datasets[0].path}
+    return flags | {"data_path": eval_data_path or str(datasets[0].path)}

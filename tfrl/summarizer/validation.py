@@ -1,11 +1,13 @@
 """Scoring a summarizer's checkpoints on validation data, with the same draws for each of them."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,15 @@ import tensorflow as tf
 from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.errors import InputError, NotFinite
 from tfrl.summarizer import critic_features, networks
-from tfrl.summarizer.best_checkpoints import Scores
-from tfrl.summarizer.config import EvalJob, ModelConfig, RunConfig
-from tfrl.summarizer.data import DataLoader
+from tfrl.summarizer.actor_critic import ActorCritic
+from tfrl.summarizer.best_checkpoints import KL_EXCESS, Scores
+from tfrl.summarizer.config import EvalJob, ModelConfig, RewardConfig, RunConfig
+from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.decoding import beam_search, roll_out
 from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.learner import make_objective
 from tfrl.summarizer.objectives import Objective, reference_losses
-from tfrl.summarizer.rewards import Reward, load_reward, total_rewards
+from tfrl.summarizer.rewards import Reward, load_reward, mean_of_scored, rewards_by_metric
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.dataset import Dataset
@@ -35,8 +38,8 @@ from tfrl.training.distribute import compiled
 _log = logging.getLogger(__name__)
 
 _PREFIXES = ("full_", "partial_")  # TransferRL's names for the source and the target corpus.
-_RL_BATCHES = 8  # The RL metrics choose nothing, so a few hundred examples will do.
-_RL_METRICS = {name: name for name in ("policy_loss", "total_loss", "mean_q", "td_error")}
+_RL_BATCHES = 8  # With one sample of each article. A few hundred samples will do.
+_RL_METRICS = {name: name for name in ("policy_loss", "total_loss", "mean_q", "td_error", "kl")}
 _RL_METRICS["reward"] = "sampled_reward"
 
 
@@ -49,8 +52,9 @@ class _Corpus:
             examples = [examples[i * len(examples) // most] for i in range(most)]
         corpus = run.tokenizer.tokenize(examples, dataset.pretokenized)
         self.loader = DataLoader(run.tokenizer, corpus, config.decoding.lengths)
-        self.rouge = Rouge([[example.abstract] for example in examples])
-        self.pairs = [(example.article, example.abstract) for example in examples]
+        self.examples, self.path, self.rouge = examples, dataset.path, None
+        if not examples[0].is_prompt:
+            self.rouge = Rouge([[example.abstract] for example in examples])
 
 
 class Validation:
@@ -81,13 +85,17 @@ class Validation:
         self._greedy = dataclasses.replace(config.decoding, beam_size=1)
         self._corpora = [_Corpus(run, config, data) for data in self._datasets(is_target_given)]
         self._main = self._corpora[1 if config.objective.transfers else 0]
+        self._check_data()
         self._compiled = functools.lru_cache(1)(self._compile)
         # For the RL metrics: the settings of the last checkpoint, its objective and its critic.
         self._trained_with: RunConfig | None = None
         self._objective: Objective | None = None
         self._critic: ReadOnlyCritic | None = None
         # Scores are comparable only if this is the same. Run folders store it.
-        scored = [self._main.pairs, self._greedy.in_use(), reward.name if reward else None]
+        pairs = [(example.article, example.abstract) for example in self._main.examples]
+        scored: list[object] = [pairs, self._greedy.in_use(), reward.name if reward else None]
+        if config.objective.has_kl_penalty:
+            scored.append(config.objective.safety.kl_target)
         self.fingerprint = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
 
     @property
@@ -99,7 +107,7 @@ class Validation:
             return False
         names = [*self.config.decoding.flat(), "eval_examples", "partial_data_path"]
         own, asked = run.config.flat(), self.config.flat()
-        return all(own[name] == asked[name] for name in [*names, "reward_function"])
+        return all(own[name] == asked[name] for name in [*names, *RewardConfig().flat()])
 
     def score(self, checkpoint: Checkpoint) -> Scores:
         trained_with = config_of(checkpoint)
@@ -107,6 +115,8 @@ class Validation:
         checkpoint.restore(networks.checkpointed(model))
         if trained_with != self._trained_with:
             self._open_objective(model, trained_with)
+        if self.reward:
+            self.reward.begin_step(checkpoint.step, trained_with.training.max_iter)
         scores: Scores = {}
         for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
             of_corpus = self._score(corpus, evaluate) | self._rl_metrics(corpus, checkpoint.step)
@@ -114,11 +124,23 @@ class Validation:
                 scores |= of_corpus
             if len(self._corpora) > 1:
                 scores |= {prefix + name: value for name, value in of_corpus.items()}
+        if "kl" in scores and (target := self.config.objective.safety.kl_target):
+            scores[KL_EXCESS] = max(0.0, scores["kl"] - target)
         return scores
 
     def close(self) -> None:
         if self._critic:
             self._critic.close()
+
+    def _check_data(self) -> None:
+        for corpus in self._corpora:
+            if not corpus.rouge and not (self.reward and self.config.evaluation.reward_based_eval):
+                raise InputError(
+                    f"{corpus.path} has no reference summaries, so only a reward can score a"
+                    " checkpoint on it. Give --reward_function and --reward_based_eval."
+                )
+            if self.reward:
+                self.reward.check_data(corpus.examples, corpus.path)
 
     def _datasets(self, is_target_given: bool) -> list[Dataset]:
         """Returns each corpus. A path that is given for validation need not have a valid split."""
@@ -151,7 +173,8 @@ class Validation:
 
     def _score(self, corpus: _Corpus, evaluate: Callable[..., Any]) -> Scores:
         rng = np.random.default_rng(0)
-        losses, greedy, sampled, rewards = [], [], [], []
+        losses, greedy, sampled = [], [], []
+        rewards: dict[str, list[float]] = collections.defaultdict(list)
         for batch in corpus.loader.in_order():
             noise = rng.random(batch.tensors.target.shape, np.float32)
             batch_losses, greedy_ids, sampled_ids = evaluate(batch.tensors, noise)
@@ -159,16 +182,19 @@ class Validation:
             greedy += [summary.lines for summary in batch.detokenize(greedy_ids)]
             sampled += [summary.lines for summary in batch.detokenize(sampled_ids)]
             if self.reward:
-                rewards += total_rewards(self.reward, batch, greedy_ids)
-        loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
-        return {
-            "loss": loss,
-            "coverage_loss": coverage,
-            **corpus.rouge.score(greedy).f1(),
-            **{f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()},
-            "words": count_words(greedy),
-            **({"reward": float(np.mean(rewards))} if rewards else {}),
-        }
+                for name, values in rewards_by_metric(self.reward, batch, greedy_ids).items():
+                    rewards[name] += values
+        scores = {"words": count_words(greedy)}
+        if corpus.rouge:
+            loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
+            scores |= {"loss": loss, "coverage_loss": coverage, **corpus.rouge.score(greedy).f1()}
+            scores |= {f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()}
+        if rewards and math.isnan(mean_of_scored(rewards["reward"])):
+            raise InputError(
+                f"Every reward returned None for every validation row of {corpus.path}. Give data"
+                " to which one of them applies."
+            )
+        return scores | _finite({name: mean_of_scored(x) for name, x in rewards.items()})
 
     def _open_objective(self, model: Seq2Seq, config: RunConfig) -> None:
         """Builds the RL objective that a checkpoint was trained by, if its reward may be loaded."""
@@ -176,10 +202,15 @@ class Validation:
         self._trained_with, self._objective = config, None
         schema = critic_features.schema(model, config)
         self._critic = ReadOnlyCritic(self._run.path, schema, self._job.critic)
-        named = self.reward.name if self.reward else None
-        if config.objective.rl_method and (reward := load_reward(config.objective.reward, named)):
-            tokenizer = self._run.tokenizer
-            self._objective = make_objective(model, tokenizer, config, reward, self._critic)
+        reward = self.reward
+        if not reward or reward.name != config.objective.reward.name:
+            reward = load_reward(config.objective.reward)
+        if config.objective.rl_method and reward:
+            self._objective = make_objective(
+                *(model, self._run.tokenizer, config, reward, self._critic),
+                start=self._run.start().arrays if config.objective.has_kl_penalty else None,
+                has_references=all(corpus.rouge for corpus in self._corpora),
+            )
 
     def _rl_metrics(self, corpus: _Corpus, step: int) -> Scores:
         """Returns the checkpoint's RL losses and Q-values, or nothing if it has none."""
@@ -189,16 +220,34 @@ class Validation:
         # The critic takes only episodes of the lengths that the checkpoint was trained with.
         lengths = self._objective.config.decoding.lengths
         loader = DataLoader(self._run.tokenizer, corpus.loader.corpus, lengths)
-        count = 1 if self._run.pretrained else _RL_BATCHES  # Its batches cost 50 times as much.
+        count = max(_RL_BATCHES // self._objective.config.objective.k, 2)
+        if self._run.pretrained:  # Its batches cost 50 times as much.
+            count = 1
         batches = list(itertools.islice(loader.in_order(), count))
         try:
             rows = [self._objective.step([batch], step) for batch in batches]
-        except (NoCritic, NotFinite) as error:
+        except NoCritic as error:
+            _log.warning("Step %d gets no RL metrics. %s", step, error)
+            return self._divergence(batches, step)
+        except NotFinite as error:
             _log.warning("Step %d gets no RL metrics. %s", step, error)
             return {}
         sizes = [batch.size for batch in batches]
-        return {
+        means = {
             shown: float(np.average([row[name] for row in rows], weights=sizes))
             for name, shown in _RL_METRICS.items()
             if name in rows[0]
         }
+        return _finite(means)
+
+    def _divergence(self, batches: list[TextBatch], step: int) -> Scores:
+        """Returns the one RL metric that ranks checkpoints, for an actor that has no critic."""
+        objective = self._objective
+        if not (isinstance(objective, ActorCritic) and objective.start):
+            return {}
+        key = objective.sampling_key(0, step)
+        return {"kl": float(np.mean([objective.divergence(batch, key) for batch in batches]))}
+
+
+def _finite(scores: Scores) -> Scores:
+    return {name: value for name, value in scores.items() if math.isfinite(value)}

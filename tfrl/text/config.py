@@ -20,6 +20,13 @@ class CorpusOptions(Settings):
         " summaries. auto decides by the column's name.",
         choices=("auto", "sentences", "alternatives"),
     )
+    prompts_only: bool = setting(
+        False, "Read no reference summaries. Only RL with your own reward can train on such data."
+    )
+
+    def validate(self) -> None:
+        if self.prompts_only and self.abstract_field:
+            raise InputError("--prompts_only reads no --abstract_field. Give one of them.")
 
 
 class DataOptions(Settings):

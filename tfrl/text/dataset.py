@@ -33,6 +33,7 @@ from tfrl.text.examples import (
     Pairs,
     Required,
     from_rows,
+    pairs_or_prompts,
     rows_in_memory,
     usable_pairs,
 )
@@ -53,6 +54,7 @@ from tfrl.text.vocabulary import Vocabulary
 _log = logging.getLogger(__name__)
 
 _MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS = "dataset.json", "vocab", "orthography.json", "tokens"
+_WITH_COLUMNS = Required(other_columns=True)
 Splits = dict[str, list[Example]]
 
 
@@ -66,6 +68,7 @@ class _Manifest(msgspec.Struct):
     train_sha256: str = ""
     valid_sha256: str = ""
     test_sha256: str = ""
+    prompt_splits: tuple[str, ...] = ()  # The splits that have no references.
 
 
 _FORMAT = Format("tfrl dataset", 1, _Manifest)
@@ -89,6 +92,7 @@ class Dataset:
             if not self._manifest.complete:
                 raise InputError(f"{data_path}: half written. Run `tfrl prepare` again.")
             self._options = CorpusOptions(FileOptions(encoding="utf-8"))
+            self._options = self._options.overridden({"prompts_only": options.prompts_only})
             sources = (file_source(_split_file(self.path, split), split) for split in SPLITS)
             self._sources = [s for s in sources if s.path.exists() and s.path.stat().st_size]
             self.pretokenized = self._manifest.pretokenized
@@ -123,9 +127,12 @@ class Dataset:
                 f"{self.path}: no {split} split. Add a file with `{split}` in its name, or let"
                 " `tfrl prepare` make the splits."
             )
-        pairs = read_pairs(sources, self._options)
         if self._manifest:
-            return pairs.examples, []
+            options = self._options
+            if options.prompts_only or split in self._manifest.prompt_splits:
+                options = options.overridden({"prompts_only": True, "article_field": "article"})
+            return read_pairs(sources, options, _WITH_COLUMNS, options.prompts_only).examples, []
+        pairs = read_pairs(sources, self._options, _WITH_COLUMNS)
         is_first_read = split not in self._read_splits
         self._read_splits.add(split)
         if is_first_read and files_read(sources) != [self.path]:
@@ -147,7 +154,7 @@ class Dataset:
     @functools.cached_property
     def _tokens_with_dropped(self) -> tuple[TokenizedCorpus, int]:
         """The training split followed by the rows dropped from it, and the size of the split."""
-        if self._manifest and self.has("train"):
+        if self._manifest and self.has("train") and not self._options.prompts_only:
             cause = f"{self.path} has changed since `tfrl prepare`."
             try:
                 if _tokens_are_current(self.path, self._manifest):
@@ -207,7 +214,8 @@ class DatasetStats:
     articles_cut: float  # The share of articles that a model would truncate.
     abstracts_cut: float
     oov_rate: float
-    lead: dict[str, Any]  # The Lead baseline's ROUGE scores, and its `rule`.
+    lead: dict[str, Any]  # The Lead baseline's ROUGE scores, and its `rule`. Prompts have none.
+    other_columns: list[str]  # The columns that are kept for rewards.
 
 
 def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimits) -> DatasetStats:
@@ -219,7 +227,11 @@ def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimi
     sources = find_sources(pattern, config.abstract_file, config.url_lists, config.reading)
     _check_inputs_survive(folder, expand_glob(pattern), [f for s in sources for f in s.files])
     grouped = _group_by_split(sources, pattern)
-    pairs = {s: read_pairs(grouped[s], config.reading, config.group_field) for s in grouped}
+    required = _WITH_COLUMNS._replace(group_field=config.group_field)
+    pairs = {"train": read_pairs(grouped["train"], config.reading, required)}
+    is_prompts = pairs["train"].examples[0].is_prompt
+    for split in list(grouped)[1:]:
+        pairs[split] = read_pairs(grouped[split], config.reading, required, is_prompts)
     if held_out := [x for split in pairs if split != "train" for x in pairs[split].examples]:
         pairs["train"] = _drop_held_out(pairs["train"], held_out, pattern)
     skipped = sum((each.skipped for each in pairs.values()), collections.Counter[str]())
@@ -229,7 +241,10 @@ def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimi
     vocabulary = tokens.vocabulary()
     known_tokens = sum(vocabulary.truncate(limits.words).counts.values())
     _write_dataset(folder, splits, tokens, vocabulary)
-    lead, lead_scores = best_lead(splits["valid"] or splits["train"])
+    lead_scores: dict[str, Any] = {}
+    if not (scored := splits["valid"] or splits["train"])[0].is_prompt:
+        lead, scores = best_lead(scored)
+        lead_scores = scores | {"rule": str(lead)}
     return DatasetStats(
         examples=sum(map(len, splits.values())),
         skipped=skipped.total(),
@@ -242,7 +257,8 @@ def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimi
         articles_cut=float(np.mean(tokens.article_lengths > limits.article_tokens)),
         abstracts_cut=float(np.mean(tokens.abstract_lengths > limits.abstract_tokens)),
         oov_rate=1 - known_tokens / len(tokens.tokens),
-        lead=lead_scores | {"rule": str(lead)},
+        lead=lead_scores,
+        other_columns=sorted({name for x in splits["train"] for name in x.columns}),
     )
 
 
@@ -250,12 +266,13 @@ def prepare_rows(rows: Iterable[Any], folder: Path, options: CorpusOptions) -> N
     """Writes a dataset folder from rows in memory, as `prepare` does by default from one file.
 
     Args:
-        rows: A pandas DataFrame, or an iterable of dicts or of (article, summary) pairs. It is read
-            once. None and NaN are missing values.
+        rows: A pandas DataFrame, or an iterable of dicts, of prompts or of (article, summary)
+            pairs. It is read once. None and NaN are missing values.
         folder: The dataset folder, which must not hold other files of a dataset's names.
         options: The columns to read, where they cannot be detected.
     """
-    examples = from_rows(IN_MEMORY, rows_in_memory(rows), options, Required())
+    listed = list(rows_in_memory(rows))
+    examples = pairs_or_prompts(lambda x: from_rows(IN_MEMORY, listed, x, _WITH_COLUMNS), options)
     pairs = usable_pairs(examples, str(IN_MEMORY))
     splits = _with_missing_splits({"train": pairs.examples}, PrepareConfig())
     tokens = TokenizedCorpus.from_examples(splits["train"])
@@ -354,8 +371,11 @@ def _write_dataset(
         Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
         tokens.write(folder / _TOKENS)
         stamp = _stamp(_split_file(folder, "train"))
-        digests = {f"{split}_sha256": _sha256(_split_file(folder, split)) for split in SPLITS}
+        digests: dict[str, Any] = {
+            f"{split}_sha256": _sha256(_split_file(folder, split)) for split in SPLITS
+        }
         manifest = _Manifest(True, tokenizer.VERSION, tokens.pretokenized, stamp, **digests)
+        manifest.prompt_splits = tuple(s for s in SPLITS if splits[s] and splits[s][0].is_prompt)
         _FORMAT.write(folder / _MANIFEST, manifest)
 
 
@@ -377,8 +397,12 @@ def _split_file(folder: Path, split: str) -> Path:
 
 
 def _to_row(example: Example) -> Row:
-    row = {"id": example.id, "article": example.article, "abstract": example.abstract}
-    return {**row, "references": example.references} if example.references else row
+    row: Row = {"id": example.id, "article": example.article}
+    if not example.is_prompt:
+        row["abstract"] = example.abstract
+    if example.references:
+        row["references"] = example.references
+    return row | example.columns
 
 
 def _stamp(path: Path) -> tuple[int, int]:

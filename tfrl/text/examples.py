@@ -7,10 +7,11 @@ travels with its *place*, such as "line 7", which error messages name.
 
 import collections
 import itertools
+import json
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,9 @@ _AMBIGUOUS_NAMES = {"text", "description"}
 _METADATA_WORDS = {"id", "url", "link", "date", "len", "length", "labels", "type", "name"}
 _REFERENCE_NAMES = ("references", "annotations")
 _ALTERNATIVES_NAMES = ("target", "summaries", "tldr", *_REFERENCE_NAMES)
+PROMPT = "prompt"  # TRL's name for the articles' column.
+_COMPLETION_NAMES = ("completion", "response", "summary", "abstract", "highlights", "tldr")
+_OWN_NAMES = ("id", "article", "abstract", *_REFERENCE_NAMES)  # In a prepared dataset's rows.
 _CLEARLY_LONGER = 1.5  # The ratio of lengths at which one column is clearly longer than another.
 _MAX_NAME_WORDS = 3
 _MAX_SHOWN = 30  # The columns that an error lists, and the characters of each name.
@@ -40,6 +44,8 @@ _MAX_SHOWN = 30  # The columns that an error lists, and the characters of each n
 # this pattern too, so it must be valid in TensorFlow's RE2.
 LINE_TAGS = r"\B<[sStP]>|</[sStP]>|</?p>|(?i:</?br ?/?>)"
 _LINE_TAG = re.compile(LINE_TAGS, re.ASCII)
+# Two words, or some letters of a script that is written without spaces.
+_PHRASE = regex.compile(r"\p{L}\S* +\S*\p{L}|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}")
 _VISIBLE = regex.compile(r"[^\p{Cc}\p{Z}\u200b\ufeff]")
 
 
@@ -51,6 +57,20 @@ class Example(NamedTuple):
     abstract: str = ""
     references: tuple[str, ...] = ()  # Further reference summaries.
     group: str = ""  # Examples of one group stay in one split.
+    # The row's other cells, for rewards. As JSON text they take little memory, and cannot change.
+    other_cells: str = ""
+    is_prompt: bool = False  # Whether its corpus has no references at all.
+
+    @property
+    def columns(self) -> Row:
+        """The row's other cells, by their columns' names."""
+        return dict(json.loads(self.other_cells or "{}"))
+
+
+class NoSummaries(InputError):
+    """A table has articles, and no column that could hold their summaries."""
+
+    article_field: str
 
 
 class Required(NamedTuple):
@@ -58,6 +78,7 @@ class Required(NamedTuple):
 
     abstracts: bool = True
     group_field: str = ""
+    other_columns: bool = False
 
 
 class Columns(NamedTuple):
@@ -69,6 +90,7 @@ class Columns(NamedTuple):
     has_alternatives: bool  # Whether a list holds several summaries, not one summary's sentences.
     id: str
     group: str
+    others: dict[str, str]  # The further columns to keep, each with the name to keep it under.
 
     @property
     def required(self) -> list[str]:
@@ -83,9 +105,13 @@ def is_blank(text: str) -> bool:
 
 def clean_text(text: str) -> str:
     """Returns a stripped text with line feeds for `LINE_TAGS`, and U+FFFD for lone surrogates."""
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    text = _valid_unicode(text)
     parts = _LINE_TAG.split(text) if "<" in text else [text]
     return "\n".join(filter(None, map(str.strip, parts)))
+
+
+def _valid_unicode(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def normalize_name(name: str) -> str:
@@ -118,18 +144,58 @@ class ColumnDetector:
                 article = self._checked_name("article_field", first)
                 abstract = self._checked_name("abstract_field", second)
         article = article or self._find_article(abstract)
-        abstract = (abstract or self._find_abstract(article)) if required.abstracts else ""
-        missing = [] if article else ["--article_field"]
-        if required.abstracts and not abstract:
-            missing.append("--abstract_field")
-        if missing:
-            raise self._error(f"cannot tell which columns to read. Give {' and '.join(missing)}")
+        needs_abstract = required.abstracts and not options.prompts_only
+        abstract = (abstract or self._find_abstract(article)) if needs_abstract else ""
+        is_found = bool(article and (abstract or not required.abstracts))
+        if not is_found and not options.article_field and self._has_prompts():
+            article, completions = PROMPT, (x for x in _COMPLETION_NAMES if x in self._names)
+            if needs_abstract and not options.abstract_field:
+                abstract = next(completions, "")
+        if not article or (needs_abstract and not abstract):
+            raise self._unclear(article, lacks_abstract=needs_abstract and not abstract)
         listed = [name for name in _REFERENCE_NAMES if name in self._names and name != abstract]
         references = (*_numbered_after(abstract, self._names), *listed) if abstract else ()
         lists = options.abstract_lists
         alternatives = abstract in _ALTERNATIVES_NAMES if lists == "auto" else lists != "sentences"
         group = self._checked_name("group_field", required.group_field)
-        return Columns(article, abstract, references, alternatives, self._find_id(), group)
+        others = self._others(article, abstract, references) if required.other_columns else {}
+        return Columns(article, abstract, references, alternatives, self._find_id(), group, others)
+
+    def _has_prompts(self) -> bool:
+        """Tells whether `prompt` is clearly longer than any column that is named like articles."""
+        rivals = map(self._length, self._candidates(_ARTICLE_NAMES | _AMBIGUOUS_NAMES, [PROMPT]))
+        return self._length(PROMPT) > _CLEARLY_LONGER * max(rivals, default=0)
+
+    def _unclear(self, article: str, lacks_abstract: bool) -> InputError:
+        """Returns the error for columns that were not found."""
+        cause = "cannot tell which columns to read. Give"
+        if not article:
+            flags = "--article_field and --abstract_field" if lacks_abstract else "--article_field"
+            return self._error(f"{cause} {flags}")
+        error = self._error(f"{cause} --abstract_field, or --prompts_only if it has no summaries")
+        others = [name for name in self._names if name not in (article, "")]
+        if article == PROMPT or not any(map(self._may_be_summaries, others)):
+            error = NoSummaries(error)
+            error.article_field = article
+        return error
+
+    def _may_be_summaries(self, name: str) -> bool:
+        """Tells whether a column is named like summaries, or mostly has several words to a cell."""
+        if (_SUMMARY_NAMES | _AMBIGUOUS_NAMES).intersection(_words(name)):
+            return not _METADATA_WORDS.intersection(_words(name))
+        cells = [str(row[name]) for row in self._sample if row.get(name)]
+        return 2 * sum(bool(_PHRASE.search(cell)) for cell in cells) > len(cells)
+
+    def _others(self, article: str, abstract: str, references: Sequence[str]) -> dict[str, str]:
+        """Returns the columns that a reward may ask for, each with the name that it has there."""
+        unkept = {"", "id", article, article.partition(".")[0], *references}
+        if abstract in _OWN_NAMES:
+            unkept.add(abstract)
+        return {
+            name: f"original_{name}" if name in _OWN_NAMES else written
+            for name, written in zip(self._names, self._header, strict=True)
+            if name not in unkept
+        }
 
     def _checked_name(self, flag: str, name: str) -> str:
         """Returns a flag's value, normalized. Refuses it unless exactly one column is so named."""
@@ -241,7 +307,9 @@ def _log_columns(path: Path, columns: Columns, has_lists: bool) -> None:
 def _to_example(row: Row, columns: Columns, default_id: str) -> Example:
     def texts(name: str) -> list[str]:
         value = row.get(name) if name else None
-        items = value if isinstance(value, list) else [value]
+        items: list[Any] = value if isinstance(value, list) else [value]
+        if is_conversation(items):
+            items = ["\n\n".join(message["content"] for message in items)]
         return list(filter(None, (clean_text(_cell_text(name, item)) for item in items)))
 
     def joined(name: str) -> str:
@@ -256,7 +324,38 @@ def _to_example(row: Row, columns: Columns, default_id: str) -> Example:
     abstract, *references = summaries or [""]
     references += [text for name in columns.references for text in texts(name)]
     name, article = joined(columns.id) or default_id, joined(columns.article)
-    return Example(name, article, abstract, tuple(references), joined(columns.group))
+    cells = {kept: row[name] for name, kept in columns.others.items() if name in row}
+    if is_conversation(row[columns.article]):
+        cells[PROMPT] = row[columns.article]
+    group = joined(columns.group)
+    return Example(name, article, abstract, tuple(references), group, _as_json(cells))
+
+
+def is_conversation(value: object) -> bool:
+    """Tells whether a cell holds chat messages, each with a `role` and a text as its `content`."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(x, dict) and "role" in x and isinstance(x.get("content"), str) for x in value
+    )
+
+
+def _as_json(cells: Row) -> str:
+    """Returns cells as a JSON object. Dates and the like become text, and NaN and bytes null."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, dict):
+            return {plain(str(key)): plain(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
+            return None
+        return value if isinstance(value, int | float | None) else _valid_unicode(str(value))
+
+    try:
+        return json.dumps(plain(cells), ensure_ascii=False) if cells else ""
+    except RecursionError:
+        raise InputError("a cell is nested too deeply. Remove that column.") from None
 
 
 def _cell_text(name: str, value: object) -> str:
@@ -317,7 +416,7 @@ def _nested_fields(row: Row, names: list[str]) -> Row:
 
 
 def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
-    """Yields the rows of a DataFrame, or of an iterable of dicts or (article, summary) pairs.
+    """Yields the rows of a DataFrame, or of an iterable of dicts, prompts or (article, summary).
 
     The rows are numbered from 1, as a file's are, and the iterable is read once.
     """
@@ -336,6 +435,8 @@ def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
         # `keys` tells a pair of texts from the (index, row) pairs of `enumerate` and `iterrows`.
         if isinstance(row, list | tuple) and len(row) == 2 and not hasattr(row[1], "keys"):
             row = {"article": row[0], "abstract": row[1]}
+        if isinstance(row, str):
+            row = {PROMPT: row}
         if not isinstance(row, Mapping):
             cause = f"a {type(row).__name__} that is neither a dict nor a pair of texts"
             raise InputError(f"{IN_MEMORY}, row {number}: {cause}. {remedy}")
@@ -358,17 +459,36 @@ class Pairs(NamedTuple):
     skipped: collections.Counter[str]
 
 
+def pairs_or_prompts(
+    read: Callable[[CorpusOptions], Iterable[Example]], options: CorpusOptions
+) -> list[Example]:
+    """Reads a table's examples, as prompts if the user says so or it clearly has no summaries."""
+    if not options.prompts_only:
+        try:
+            return list(read(options))
+        except NoSummaries as error:
+            flags = {"prompts_only": True, "article_field": error.article_field}
+            options = options.overridden(flags)
+    return [x._replace(abstract="", references=(), is_prompt=True) for x in read(options)]
+
+
 def usable_pairs(examples: Iterable[Example], origin: str) -> Pairs:
-    """Drops the examples that lack either text, with a warning. Refuses a corpus with none left."""
+    """Drops the examples that lack a text, with a warning. Refuses a corpus with none left."""
     pairs = Pairs([], collections.Counter())
     for example in examples:
         if is_blank(example.article):
             pairs.skipped["no article"] += 1
-        elif is_blank(example.abstract):
+        elif is_blank(example.abstract) and not example.is_prompt:
             pairs.skipped["no reference summary"] += 1
         else:
             pairs.examples.append(example)
     causes = describe_skipped(pairs.skipped)
+    if len({example.is_prompt for example in pairs.examples}) > 1:
+        prompt = next(example for example in pairs.examples if example.is_prompt)
+        raise InputError(
+            f"{origin}: the file of the row {prompt.id} has no summaries, but others have. Give"
+            " each file the same columns, or give --prompts_only."
+        )
     if not pairs.examples:
         found = f"no usable rows ({causes})" if causes else "empty"
         raise InputError(f"{origin}: {found}. Each row needs an article and its summary.")

@@ -20,7 +20,15 @@ from tfrl.files.reading import format_paths, visible_entries, visible_files
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK
 from tfrl.text import formats
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, Pairs, Required, clean_text, from_rows, usable_pairs
+from tfrl.text.examples import (
+    Example,
+    Pairs,
+    Required,
+    clean_text,
+    from_rows,
+    pairs_or_prompts,
+    usable_pairs,
+)
 from tfrl.text.splits import SPLITS, assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)
@@ -266,11 +274,22 @@ def _story_sources(splits: Mapping[Path, str], lists: Path, needs_lists: bool) -
     ]
 
 
-def read_pairs(sources: Sequence[Source], options: CorpusOptions, group_field: str = "") -> Pairs:
-    """Returns the sources' examples that have an article and a summary. There is at least one."""
+def read_pairs(
+    sources: Sequence[Source],
+    options: CorpusOptions,
+    required: Required = Required(),  # noqa: B008
+    may_be_prompts: bool = True,
+) -> Pairs:
+    """Returns the sources' usable examples, all pairs or all prompts. There is at least one."""
+
+    def read(source: Source) -> list[Example]:
+        if may_be_prompts:
+            return pairs_or_prompts(lambda options: source.read(options, required), options)
+        return list(source.read(options, required))
+
     examples = []
     for source in sources:
-        found = list(source.read(options, Required(group_field=group_field)))
+        found = read(source)
         if not found and len(sources) > 1:
             _log.warning("%s is empty, and is skipped.", source.path)
         examples += found
@@ -288,14 +307,16 @@ def article_files(path: Path) -> list[Path]:
     return [file for file in files if file not in summaries]
 
 
-def read_articles(file: Path, options: CorpusOptions, lines: bool | None) -> list[Example]:
+def read_articles(
+    file: Path, options: CorpusOptions, lines: bool | None, other_columns: bool = False
+) -> list[Example]:
     """Returns a file's articles, the empty ones too. The file "-" is standard input.
 
     Plain text is one article, or one on each line if `lines` is true. If `lines` is None, a name
     like `test.src` means one on each line.
     """
     if format_of(file):
-        return list(_read(file, options, Required(abstracts=False)))
+        return list(_read(file, options, Required(abstracts=False, other_columns=other_columns)))
     if lines is None and formats.side_of(file) == "src":
         _log.info("%s: reading an article from each line. --nolines changes that.", file)
         lines = True

@@ -48,12 +48,14 @@ class TokenizedCorpus:
         tokens: The indices into `pieces` of all the texts, one text after another.
         offsets: Where each text starts in `tokens`, and where the last one ends, [2N + 1].
         pretokenized: Whether the texts came split into tokens, so that pieces have no spaces.
+        examples: The examples themselves, if they are at hand. They are not stored with the tokens.
     """
 
     pieces: list[str]
     tokens: Integers
     offsets: Integers
     pretokenized: bool
+    examples: Sequence[Example] = ()
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example], pretokenized: bool = False) -> Self:
@@ -117,7 +119,9 @@ class TokenizedCorpus:
         is_taken = np.repeat(np.isin(np.arange(len(self)), rows), 2)
         lengths = np.diff(self.offsets)
         tokens = self.tokens[np.repeat(is_taken, lengths)]
-        return dataclasses.replace(self, tokens=tokens, offsets=np.cumsum([0, *lengths[is_taken]]))
+        offsets = np.cumsum([0, *lengths[is_taken]])
+        examples = [self.examples[row] for row in rows] if self.examples else ()
+        return dataclasses.replace(self, tokens=tokens, offsets=offsets, examples=examples)
 
     @functools.cached_property
     def article_lengths(self) -> Integers:
@@ -137,9 +141,16 @@ class TokenizedCorpus:
         """Returns these examples' summaries as pieces [len(rows), width], truncated or padded."""
         return self._padded(2 * rows + 1, width)
 
+    def example(self, row: int) -> Example:
+        """Returns an example. Without `examples`, it has only the texts that its tokens spell."""
+        if self.examples:
+            return self.examples[row]
+        return Example("", self._text(2 * row), self._text(2 * row + 1))
+
     def pair(self, row: int) -> tuple[str, str]:
         """Returns an example's whole article and summary as text."""
-        return self._text(2 * row), self._text(2 * row + 1)
+        example = self.example(row)
+        return example.article, example.abstract
 
     def _text(self, index: int) -> str:
         tokens = self._gather(slice(self.offsets[index], self.offsets[index + 1])).tolist()

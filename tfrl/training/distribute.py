@@ -187,15 +187,22 @@ class DataParallel:
         self._strategy, self._accumulation_steps = cluster.strategy, accumulation_steps
         self.is_whole = cluster.replicas * accumulation_steps == 1
 
-    def joined(self, function: Function) -> Function:
-        """Compiles a function that returns a result for each row. Other workers take no part."""
-        if self.is_whole:
+    def joined(
+        self, function: Function, replaced: Mapping[str, tf.Tensor] | None = None
+    ) -> Function:
+        """Compiles a function that returns a result for each row. Other workers take no part.
+
+        The function sees the values in `replaced` in place of the variables of those paths.
+        """
+        if self.is_whole and not replaced:
             return compiled(function)
         on_device = self._with_lent_weights(function)
+        if self.is_whole:
+            return lambda *arguments: on_device(self._weights(replaced), arguments)
 
         @tf.function(autograph=False)
         def run_part(arguments: Any) -> Any:
-            results = self._strategy.run(on_device, (self._weights(), arguments))
+            results = self._strategy.run(on_device, (self._weights(replaced), arguments))
             return self._strategy.experimental_local_results(results)
 
         def join(*parts: tf.Tensor | None) -> tf.Tensor | None:
@@ -229,8 +236,8 @@ class DataParallel:
 
         return run
 
-    def _weights(self) -> list[tf.Tensor]:
-        return [tf.convert_to_tensor(variable) for variable in self.variables]
+    def _weights(self, replaced: Mapping[str, tf.Tensor] | None = None) -> list[tf.Tensor]:
+        return [tf.convert_to_tensor((replaced or {}).get(x.path, x)) for x in self.variables]
 
     def _with_lent_weights(self, function: Function) -> Function:
         def run(weights: list[tf.Tensor], arguments: Any) -> Any:

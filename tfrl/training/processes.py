@@ -82,6 +82,9 @@ def interruptible(name: str) -> Iterator[None]:
 
     The code stays on the main thread, since it may set alarms of its own.
     """
+    if threading.current_thread() is not threading.main_thread():  # It gets no signals.
+        yield
+        return
     try:
         _in_users_code.set()
         yield
