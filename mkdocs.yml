@@ -39,7 +39,7 @@ plugins:
             filters:
               - "!^_"
               - "!^(attention|auxiliary_losses|build|decode.*|embed|encode|initial_state)$"
-              - "!^(log_probs|match_ids|p_gen|present|probs|spell|without_copying)$"
+              - "!^(log_probs|match_ids|p_gen|present|probs|public_ids|spell|without_copying)$"
               - "!^(article_states|candidate_logits|checkpoint_names|encoder_variables|output_bias)$"
               - "!^(run_stack|stack_configs|.*hugging_face_weights|NAME|ARCHITECTURES)$"
 
@@ -52,6 +52,7 @@ nav:
       - how-to/pretrained.md
       - how-to/summarize.md
       - how-to/reinforcement_learning.md
+      - how-to/rewards.md
       - how-to/keras_models.md
       - how-to/critic_server.md
       - how-to/gpus.md

@@ -27,7 +27,6 @@ from tfrl.summarizer.config import (
     MEMORY_ADVICE,
     ModelChoice,
     OutputConfig,
-    RewardConfig,
     TrainingJob,
     TrainOptions,
 )
@@ -248,7 +247,7 @@ class Summarizer:
         """
         import_keras()
         from tfrl.summarizer import inference
-        from tfrl.summarizer.loading import load_model
+        from tfrl.summarizer.loading import load_model, reward_config
         from tfrl.summarizer.rewards import Reward
 
         options = {
@@ -266,7 +265,7 @@ class Summarizer:
         flags: dict[str, Any] = {"reward_weights": tuple(reward_weights)}
         functions, reward = _add_rewards(flags, reward_function), None
         if reward_function is not None:
-            reward = Reward(RewardConfig.from_flat(flags), functions)
+            reward = Reward(reward_config(os.fspath(run), flags), functions)
         outputs = OutputConfig(temperature, top_p, num_outputs, seed)
         self._summarizer = inference.Summarizer(model, outputs, reward, fixed_shapes=True)
 

@@ -20,6 +20,7 @@ from tfrl.summarizer.config import RewardConfig
 from tfrl.summarizer.reward_functions import Completion, Context, RewardFunction, TrainerState
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.examples import Example
+from tfrl.text.vocabulary import STOP
 
 MODULE = """
 import asyncio
@@ -93,6 +94,7 @@ def test_prompts_alone_train_evaluate_decode_and_report_by_two_rewards(tfrl, mod
     assert {"reward", "reward/brief", "kl", "kl_excess"} <= scored.keys()
     assert not {"loss", "rougeL"} & scored.keys()
     decoded = tfrl("decode", *BOTH[:2], model=run).json  # The weights are the run's.
+    assert {ids[-1] for ids in calls[-1]["completion_ids"] if len(ids) < 5} == {STOP}
     texts = [row["text"] for row in read_jsonl(Path(decoded["output_dir"], "decoded.jsonl"))]
     expected = np.mean([1000 - 100 * abs(len(text.split()) - 1) for text in texts])
     assert (decoded["reward/brief"], "rougeL" in decoded) == (pytest.approx(expected), False)
@@ -144,6 +146,16 @@ def test_there_is_no_penalty_for_random_weights_or_for_a_run_that_had_none(tfrl,
     assert "kl" not in logged(model)[-1]
 
 
+def test_the_critic_learns_advantages_of_any_scale(finished_run, data, tmp_path):
+    flags = {"init_from": finished_run[0], "eval": False, "batch_size": 4, "max_iter": 2}
+    flags |= {"ac_training": True, "group_baseline": "rloo", "k": 2, "critic_warmup_batches": 1}
+    huge = functools.partial(length, scale=1e9)  # The server refuses rewards beyond a million.
+    run = package.train(data, reward_function=huge, dqn_layers="4", **flags).run_dir
+    first, second = logged(run)
+    assert first["reward"] > 1e9 and abs(first["mean_q"]) < 1
+    assert abs(first["kl"]) < 1e-5 < second["kl"]
+
+
 def test_a_closure_is_also_the_eval_jobs_reward(finished_run):
     threads, lock = set(), threading.Lock()  # A lock cannot be pickled.
 
@@ -157,7 +169,7 @@ def test_a_closure_is_also_the_eval_jobs_reward(finished_run):
     run = package.train(articles, reward_function=[reward, length], reward_weights=[1, -2], **flags)
     (scores,) = logged(run.run_dir / "eval")
     assert scores["reward"] == pytest.approx(-scores["reward/length"])
-    assert len(threads) == 2
+    assert threads == {threading.current_thread()}
 
 
 def test_a_missing_column_is_named_before_training(tfrl, data, model):
@@ -179,6 +191,9 @@ def test_the_form_of_the_call_follows_the_signature():
         called(lambda completions, topic: [(completions, topic) == (["Text"], [2])], topic=2) == 1
     )
     assert called(lambda prompts, completions, x, **_: [prompts == ["Article"]], x=2) == 1
+    assert called(lambda completions, x, y: [completions == ["Text"]], x=1, y=2) == 1
+    assert called(lambda articles, summaries, references=None, **_: [summaries == ["Text"]]) == 1
+    assert called(lambda prompts, completions, references=0: [references == ["Reference"]]) == 1
     assert called(lambda **kwargs: [kwargs["abstract"] == ["Reference"]]) == 1
     chat = [{"role": "user", "content": "Article"}]
     reply = [{"role": "assistant", "content": "Text"}]

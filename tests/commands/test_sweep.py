@@ -26,6 +26,7 @@ FACTORS = [
     [{}, {"embedding": "vectors.txt"}],
     [{}, {"dropout": 0.2, "word_dropout": 0.1, "lr_decay": 0.5, "length_penalty": 2.0}],
     [{"k": 1}, {"k": 2}],
+    [{}, {"kl_weight": 0.1}],
     [{}, {"partial_data_path": "DATA"}],
     [{}, {"eta": 0.2}, {"eta": 0.5, "fixed_eta": True}],
     [{"greedy_scheduled_sampling": greedy} for greedy in (False, True)],
@@ -42,6 +43,7 @@ FACTORS = [
     [
         {},
         {"rl_training": True, "use_intermediate_rewards": True},
+        {"group_baseline": "grpo", "k": 3},
         {"rl_training": True, "use_discounted_rewards": True, "self_critic": False},
         CRITIC | {"dqn_priority_exponent": 0.6, "dqn_polyak_averaging": False},
         CRITIC | {"dqn_network": "vocabulary", "dueling_net": True},

@@ -186,6 +186,8 @@ def test_every_flag_refuses_two_values_unless_it_is_meant_to_repeat(name):
         twice = [f"--{flag.name}=1", f"--{flag.name}=0"]
         if flag.kind is tuple:
             assert parser_of(name).parse(twice).values[flag.name] == ("1", "0")
+        elif flag.repeats:
+            assert parser_of(name).parse(twice).values[flag.name] == "1,0"
         else:
             with pytest.raises(InputError, match=f"--{flag.name} is given twice"):
                 parser_of(name).parse(twice)

@@ -3,7 +3,8 @@
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
 applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
 `journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
-recipe, `pretrained-*` a tuned Llama and its export, and `formats-*` a rule run and the rest.
+recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL penalty,
+and `formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -25,6 +26,9 @@ from tfrl.critic.local_server import PairedClient
 from tfrl.files.writing import ResumableOutput
 
 ARTICLE = "Later again, we saw Zork buy eggs."
+REWARD = """def brief(completions, limit, **kwargs):
+    return [-abs(len(text.split()) - most) for text, most in zip(completions, limit)]
+"""
 SPLITTING_RUNS = {
     "language-model": {"data_path": "texts", "embed_size": 4, "hidden_size": 4, "num_iters": 2},
     "active-learning": FLAGS["active-learning"]
@@ -69,6 +73,21 @@ def store_pretrained_run(folder, logs):
     (folder / "article.txt").write_text(ARTICLE)
     written = run(logs, "summarize", "article.txt", **place).json
     (folder / "written.json").write_text(json.dumps(written))
+
+
+def store_rewards(folder, logs):
+    """A dataset of prompts with another column, and an RL run with a KL penalty."""
+    rows = [{"prompt": row["article"], "limit": 2} for row in toy_pairs(40)]
+    assert run(logs, "prepare", input=write_jsonl(logs / "raw.jsonl", rows), output_dir="prompts").json
+    pairs, sizes = write_jsonl(logs / "toy.jsonl", toy_pairs(40)), {"hidden_dim": 4, "emb_dim": 4}
+    assert run(logs, "train", data_path=pairs, log_root=logs, max_iter=5, **TINY | sizes).json
+    shutil.copytree(logs / "default", "base")
+    (folder / "stored_reward.py").write_text(REWARD)
+    flags = {"init_from": "base", "data_path": "prompts", "group_baseline": "rloo", "max_iter": 3}
+    flags |= {"reward_function": "stored_reward:brief", "batch_size": 2, "eval": False}
+    assert run(logs, "train", log_root=".", exp_name="tuned", **flags).json
+    for name in ("base", "__pycache__"):
+        shutil.rmtree(name, ignore_errors=True)
 
 
 def store_rules(folder, logs):
@@ -164,6 +183,7 @@ if __name__ == "__main__":
         kinds |= {
             "application-splits": store_application_splits,
             "pretrained": store_pretrained_run,
+            "rewards": store_rewards,
         }
         kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))

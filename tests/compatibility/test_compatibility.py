@@ -3,9 +3,11 @@
 import contextlib
 import json
 import signal
+import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -13,7 +15,7 @@ from tests.applications.tiny import LENGTH
 from tests.compatibility import surface
 from tests.compatibility.store import ARTICLE
 from tests.critic.serving import served
-from tests.support import serving
+from tests.support import logged, serving
 from tfrl.critic.local_server import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.writing import ResumableOutput
@@ -38,6 +40,7 @@ stored, agent_runs, applications = map(unpacked, ("formats", "solo", "applicatio
 journals = unpacked("journals")
 
 default_run, pretrained_run = unpacked("defaults"), unpacked("pretrained")
+rewards_run = unpacked("rewards")
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -74,6 +77,15 @@ def test_a_stored_pretrained_run_and_its_export_write_what_they_did(tfrl, pretra
         assert result["summaries"] == written["summaries"]
         assert result["scores"] == pytest.approx(written["scores"], abs=1e-4)
     assert "Resuming from step 20" in tfrl("train", log_root=".", exp_name="tuned", max_iter=21).err
+
+
+def test_stored_prompts_and_a_run_with_a_penalty_resume(tfrl, rewards_run, eager, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    flags = {"log_root": ".", "exp_name": "tuned", "reward_function": "stored_reward:brief"}
+    assert tfrl("train", max_iter=4, **flags).json["loss"] is None
+    *_, before, after = logged(Path("tuned"))
+    assert after["kl"] != 0
+    assert after["kl_weight"] == pytest.approx(before["kl_weight"] * np.exp(-0.02), rel=0.01)
 
 
 def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):

@@ -181,3 +181,20 @@ def test_a_small_corpus_gets_the_pretrained_command(tfrl, pairs, tmp_path, eager
     export = {"log_root": tmp_path, "output_dir": tmp_path / "out", "format": "huggingface"}
     tfrl("export", **export).refused("has no pointer-generator")
     tfrl("summarize", log_root=tmp_path, prompt="{article}", stdin="A.").refused("--prompt needs")
+
+
+def test_a_lora_run_keeps_only_adapters_as_its_start_and_rewards_get_its_ids(tmp_path, eager):
+    tokenizer, seen = models.load_tokenizer(MODELS / "qwen2").folder.read_tokenizer(), []
+
+    def reward(completions, completion_ids, **kwargs):
+        seen.extend(zip(completions, completion_ids, strict=True))
+        return [len(text) for text in completions]
+
+    flags = SMALL | {"init_from": MODELS / "qwen2", "log_root": tmp_path, "lora_rank": 2}
+    flags |= {"group_baseline": "grpo", "k": 2, "max_iter": 2, "max_dec_steps": 4, "lr": 0.1}
+    prompts = [row["article"] for row in toy_pairs(40)]
+    run_dir = package.train(prompts, reward_function=reward, accumulate_steps=2, **flags).run_dir
+    assert all(text == tokenizer.decode(ids).strip() for text, ids in seen)
+    assert all("lora_" in name for name in SummarizerRun(run_dir).start().arrays)
+    first, second = logged(run_dir)
+    assert abs(first["kl"]) < 1e-4 < abs(second["kl"])

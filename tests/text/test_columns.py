@@ -40,6 +40,7 @@ def test_cells_that_json_lacks_are_stored_as_text_or_null(tmp_path):
         "prompt,answer\nWhat is it called?,It has no name\n",
         "Questions\n\nsource;PROMPT\nweb;What is it called?\n",
         "id,text,keyword\n1,What is it called?,name\n",
+        ",prompt\n0,What is it called?\n",
         "article\nWhat is it called?\n",
     ],
 )

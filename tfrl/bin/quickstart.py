@@ -113,6 +113,8 @@ def _prepare(options: Options, given: Given, root: Path) -> None:
     result = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
     if not all(result["splits"].values()):
         raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")
+    if not result["lead"]:
+        raise InputError(f"{corpus}: no column of summaries is recognized. Give --abstract_field.")
     _FORMAT.write(record, _Prepared(asked))
 
 

@@ -20,7 +20,6 @@ from tfrl.summarizer.config import (
     DecodingConfig,
     ModelChoice,
     OutputConfig,
-    RewardConfig,
     prompt_setting,
     reward_weights_setting,
 )
@@ -66,10 +65,12 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         check_output(path, files)
     start_tensorflow(options.gpu_num)
     from tfrl.summarizer import inference
-    from tfrl.summarizer.loading import load_model
+    from tfrl.summarizer.loading import load_model, reward_config
     from tfrl.summarizer.rewards import Reward
 
-    reward = Reward(RewardConfig.from_flat(given.values)) if options.reward_function else None
+    reward = None
+    if options.reward_function:
+        reward = Reward(reward_config(options.choice.name, given.values))
     if path:
         inference.check_model_output(path, options.choice.name)
     output = ResumableOutput(path) if path else None

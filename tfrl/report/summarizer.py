@@ -115,13 +115,15 @@ def _results(
 
     shown, model = _evenly_spaced(examples, max_examples), run.load_model(chosen.checkpoint)
     content |= _explain(decoder, model, shown)
-    content["stages"] = {}
-    if run.config.objective.rl_method and run.has_start:
-        compared = shown + [x for x in _evenly_spaced(examples, _COMPARED) if x not in shown]
-        if reward and examples[0].is_prompt and reward.config.built_in:
-            reward = None
+    models, has_start = {}, run.config.objective.rl_method and run.has_start
+    if has_start:
         models = {"Before RL": run.load_model(run.start()), "After RL": model}
-        content["stages"] = {k: _stage(decoder, x, compared, reward) for k, x in models.items()}
+    elif reward and reward.config.is_users:
+        models = {"Model": model}
+    if reward and reward.config.built_in and not decoder.rouge:
+        reward = None
+    compared = shown + [x for x in _evenly_spaced(examples, _COMPARED) if x not in shown]
+    content["stages"] = {k: _stage(decoder, x, compared, reward) for k, x in models.items()}
     return content
 
 

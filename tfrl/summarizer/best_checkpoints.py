@@ -94,6 +94,7 @@ class BestCheckpoints:
         telling = "loss" if "loss" in scores else "reward"  # Prompts alone give no loss.
         is_kept = state.scores.get(step, {}).get(telling) == scores[telling]
         state.scores[step] = scores
+        self._forget_unscored_metrics()
         state.last_step, state.last_scores = step, scores
         state.since_best = 0 if self.ranking()[0] == step else state.since_best + 1
         if step in self._wanted() and not is_kept:
@@ -123,6 +124,12 @@ class BestCheckpoints:
             state.last_step, state.since_best = -1, 0
         state.objective = objective
         state.scores |= scores
+        self._forget_unscored_metrics()
+
+    def _forget_unscored_metrics(self) -> None:
+        """Stops ranking by a metric that the data cannot give, as prompts alone give no loss."""
+        state = self.state
+        state.metrics = [m for m in state.metrics if all(m in x for x in state.scores.values())]
 
     def go_back_to(self, step: int) -> None:
         """Records that training goes on from a kept step, so that later steps will come again."""

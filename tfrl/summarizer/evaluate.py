@@ -1,17 +1,21 @@
 """The eval job: it follows a run's checkpoints, scores each, and keeps the best.
 
-`run_eval_job` is the job itself. `EvalProcess` is how a trainer runs it beside itself.
+`run_eval_job` is the job itself. A trainer runs it as an `EvalProcess` or an `EvalThread`.
 """
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import logging
 import math
+import queue
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import tensorflow as tf
 
 from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.guards import check_links, is_locked, locked, wait_until_unlocked
@@ -24,7 +28,7 @@ from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.validation import Validation
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
 from tfrl.training.metrics import MetricsWriter
-from tfrl.training.processes import Process, child, failure, kept_alive
+from tfrl.training.processes import Process, child, failure, interruptible, kept_alive
 
 _log = logging.getLogger(__name__)
 
@@ -261,7 +265,7 @@ def _readable(
 
 
 class EvalProcess:
-    """The eval job that runs beside a trainer."""
+    """`tfrl eval` as a child process of the trainer. It is started again if it is killed."""
 
     def __init__(self, run: SummarizerRun, status: "concurrent.futures.Future[int]") -> None:
         self._run = run
@@ -270,8 +274,6 @@ class EvalProcess:
     @staticmethod
     @contextlib.contextmanager
     def started(run: SummarizerRun, flags: Mapping[str, Any]) -> Iterator["EvalProcess"]:
-        """Runs `tfrl eval` as a child process, which is started again if it is killed."""
-
         @contextlib.contextmanager
         def process() -> Iterator[Process]:
             # The job of a trainer that was killed may still be ending.
@@ -281,24 +283,6 @@ class EvalProcess:
 
         with kept_alive("The eval job", process) as status:
             yield EvalProcess(run, status)
-
-    @staticmethod
-    @contextlib.contextmanager
-    def in_thread(
-        run: SummarizerRun, flags: Mapping[str, Any], functions: Mapping[str, Function]
-    ) -> Iterator["EvalProcess"]:
-        """Runs the job in this process, for reward functions that no other could import."""
-        leaving = threading.Event()
-
-        def job() -> int:
-            run_eval_job(EvalJob.from_flat(flags), flags, leaving, functions)
-            return 0
-
-        with concurrent.futures.ThreadPoolExecutor(1, "eval") as thread:
-            try:
-                yield EvalProcess(run, thread.submit(job))
-            finally:
-                leaving.set()
 
     def check(self) -> None:
         """Raises if the job has failed."""
@@ -310,12 +294,85 @@ class EvalProcess:
         while saved_at := self._run.checkpoints.saved_at(step):
             if self._run.ranked().has_tried(step, saved_at) or self._status.done():
                 return
-            if stop.wait(_POLL_SECONDS):
+            if self._pause(stop):
                 raise Interrupted("Stopped.")
 
     def wait_for_end(self, stop: threading.Event) -> None:
         while not self._status.done():
-            if stop.wait(_POLL_SECONDS):
+            if self._pause(stop):
                 raise Interrupted("Stopped before the last checkpoint was evaluated.")
         if status := self._status.result():
             raise failure(status, "Training is done and saved, but the eval job failed")
+
+    def _pause(self, stop: threading.Event) -> bool:
+        """Waits a moment, and tells whether the trainer has been asked to stop."""
+        return stop.wait(_POLL_SECONDS)
+
+
+class EvalThread(EvalProcess):
+    """The eval job as a thread of the trainer, for reward functions that no child could import.
+
+    The trainer's own thread makes the calls, between its steps and while it waits. A function may
+    therefore set alarms, or hold a connection that belongs to that thread.
+    """
+
+    def __init__(
+        self, run: SummarizerRun, flags: Mapping[str, Any], functions: Mapping[str, Function]
+    ) -> None:
+        super().__init__(run, concurrent.futures.Future())
+        self._calls: queue.SimpleQueue[tuple[Function, concurrent.futures.Future[Any]]]
+        self._calls, self._leaving = queue.SimpleQueue(), threading.Event()
+        delegated = {name: self._delegated(function) for name, function in functions.items()}
+        arguments = flags, delegated, tf.zeros([]).device  # A new thread has no device scope.
+        self._thread = threading.Thread(target=self._evaluate, args=arguments, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Ends the job, which notices before its next batch is scored."""
+        self._leaving.set()
+        self._thread.join()
+
+    def check(self) -> None:
+        self._make_call(wait_seconds=0)
+        super().check()
+
+    def _pause(self, stop: threading.Event) -> bool:
+        self._make_call(_POLL_SECONDS)
+        return stop.is_set()
+
+    def _evaluate(
+        self, flags: Mapping[str, Any], functions: Mapping[str, Function], device: str
+    ) -> None:
+        try:
+            with tf.device(device):
+                run_eval_job(EvalJob.from_flat(flags), flags, self._leaving, functions)
+            self._status.set_result(0)
+        except Error as error:
+            self._status.set_exception(error)
+        except BaseException as error:  # After an `Error`, training saves.
+            failed = Error(f"The eval job failed: {error!r}.")
+            failed.__cause__ = error
+            self._status.set_exception(failed)
+
+    def _delegated(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+            self._calls.put((functools.partial(function, *arguments, **keywords), result))
+            while not self._leaving.is_set():
+                if concurrent.futures.wait([result], _POLL_SECONDS).done:
+                    return result.result()
+            raise Interrupted("Stopped.")
+
+        return call
+
+    def _make_call(self, wait_seconds: float) -> None:
+        try:
+            call, result = self._calls.get(timeout=wait_seconds)
+        except queue.Empty:
+            return
+        with interruptible("the eval job's reward"):
+            try:
+                result.set_result(call())
+            except Exception as error:
+                result.set_exception(error)

@@ -31,7 +31,7 @@ from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.decoding import BeamResult, beam_search, n_best, sample_outputs
 from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.loading import LoadedModel
-from tfrl.summarizer.rewards import Reward
+from tfrl.summarizer.rewards import Reward, with_stop
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq
 from tfrl.text.examples import Example
@@ -142,7 +142,7 @@ def decode_batch(search: Search, batch: TextBatch, reward: Reward | None = None)
     if ids.ndim == 2:
         ids, scores = ids[:, None], scores[:, None]
     summaries = batch.detokenize_all(ids)
-    rewards = reward.score(batch, ids).by_metric() if reward else {}
+    rewards = reward.score(batch, with_stop(ids)).by_metric() if reward else {}
     totals = rewards.get("reward", np.full(scores.shape, np.nan))
     decoded = DecodedBatch([], [], {name: [] for name in rewards})
     for row, has_text in enumerate(batch.has_text):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tfrl.errors import InputError
 from tfrl.interop import huggingface
 from tfrl.summarizer import networks
-from tfrl.summarizer.config import DecodingConfig, PretrainedConfig
+from tfrl.summarizer.config import DecodingConfig, PretrainedConfig, RewardConfig
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.seq2seq import Seq2Seq, Tokenizer
@@ -54,6 +54,14 @@ def load_model(name: str, given: Mapping[str, Any], prefer_best: bool = True) ->
     return LoadedModel(
         network, run.tokenizer, decoding, checkpoint.step, config.model.flat(), files
     )
+
+
+def reward_config(name: str, given: Mapping[str, Any]) -> RewardConfig:
+    """Returns the rewards that `given` names. A run's own rewards keep its weights."""
+    if huggingface.is_model(name):
+        return RewardConfig.from_flat(given)
+    flags = {key: given[key] for key in RewardConfig().flat() if given.get(key)}
+    return SummarizerRun(Path(name)).config_with(flags).objective.reward
 
 
 def _loaded(

@@ -70,11 +70,8 @@ class RewardFunction:
         self._names = {parameter.name for parameter in named}
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        is_named_as_in_trl = bool(self._names & {"prompts", "completions", "completion_ids"})
-        if len(self._required) == 3:
-            self._takes_keywords = is_named_as_in_trl and self._takes_any
-        else:
-            self._takes_keywords = is_named_as_in_trl or self._takes_any
+        self._takes_keywords = _takes_keywords(named, self._takes_any)
+        self._columns: list[str] = []  # Of all the data. A batch's rows may lack some of them.
 
     def __call__(self, completions: Sequence[Completion], context: Context) -> NDArray[np.float64]:
         """Returns each summary's reward, with NaN where the function has returned None."""
@@ -110,10 +107,9 @@ class RewardFunction:
     def _call(self, completions: Sequence[Completion], context: Context) -> NDArray[np.object_]:
         if self._takes_keywords:
             keywords = _keywords(completions, context)
+            keywords = {name: [None] * len(completions) for name in self._columns} | keywords
             asked = keywords if self._takes_any else self._names & keywords.keys()
-            # A column may be missing from all of these rows, and yet be in others.
-            absent = {name: [None] * len(completions) for name in self._required}
-            result = self._function(**absent | {name: keywords[name] for name in asked})
+            result = self._function(**{name: keywords[name] for name in asked})
         else:
             result = self._function(
                 [each.example.article for each in completions],
@@ -125,11 +121,12 @@ class RewardFunction:
         return np.asarray(result.tolist() if hasattr(result, "tolist") else result, object)
 
     def check_columns(self, examples: Sequence[Example]) -> None:
-        """Refuses a function that needs a column which none of the examples has."""
+        """Notes the examples' columns, and refuses a function that needs another."""
         if not self._takes_keywords:
             return
-        completions = [Completion(example, "", []) for example in examples]
-        known = _keywords(completions, Context(TrainerState())).keys()
+        self._columns = sorted({*self._columns, *(x for row in examples for x in row.columns)})
+        always = _keywords([Completion(examples[0], "", [])], Context(TrainerState()))
+        known = dict.fromkeys([*always, *self._columns])
         if missing := [name for name in self._required if name not in known]:
             raise InputError(
                 f"The reward {self.name} takes `{missing[0]}`, but the data has no such column. It"
@@ -146,6 +143,18 @@ class RewardFunction:
         return Error(f"The reward {self.name} {what} with{shown}\nFix it, and start again.")
 
 
+def _takes_keywords(parameters: Sequence[inspect.Parameter], takes_any: bool) -> bool:
+    """Tells whether a function has TRL's form, given its named parameters and any `**kwargs`."""
+    names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+    has_trl_name = bool({"prompts", "completions", "completion_ids"} & {x.name for x in parameters})
+    if len(names) < 3:
+        return takes_any or has_trl_name
+    if takes_any:
+        return has_trl_name
+    # `(prompts, completions, references)` names the three lists, in their order.
+    return names[0] in ("completions", "completion_ids") or "completion_ids" in names
+
+
 def _keywords(completions: Sequence[Completion], context: Context) -> dict[str, Any]:
     """Returns the arguments that TRL's `GRPOTrainer` would give, and the row's id and reference."""
     examples = [each.example for each in completions]
@@ -158,7 +167,7 @@ def _keywords(completions: Sequence[Completion], context: Context) -> dict[str, 
             texts[index] = [{"role": "assistant", "content": texts[index]}]
     names = dict.fromkeys(name for row in rows for name in row)
     keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
-    if not examples[0].is_prompt:
+    if any(example.abstract for example in examples):
         keywords["abstract"] = [example.abstract for example in examples]
     return keywords | {
         "id": [example.id for example in examples],

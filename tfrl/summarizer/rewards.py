@@ -11,7 +11,6 @@ T their steps, K the candidates of a step, and R the reference's padded length.
 
 import functools
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -38,8 +37,6 @@ from tfrl.training.processes import interruptible
 
 Floats = NDArray[np.float64]
 _BLEU_ORDER = 4
-# A trainer and its eval job may share a function, which need not be safe for two threads.
-_ONE_CALL_AT_A_TIME = threading.RLock()
 
 
 class Rewards(NamedTuple):
@@ -107,7 +104,7 @@ class Reward:
                 per_word = self._gains(name, batch, words)
             else:
                 totals = np.zeros(words.shape[:2])
-                with interruptible(f"the reward {name}"), _ONE_CALL_AT_A_TIME:
+                with interruptible(f"the reward {name}"):
                     values = self._users[name](completions, self.context)
                 totals[: batch.size] = values.reshape(batch.size, -1)
                 per_word = at_last_word(words, totals)
@@ -144,8 +141,13 @@ def total_rewards(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> list[floa
 
 def rewards_by_metric(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> dict[str, list[float]]:
     """Returns `total_rewards` as "reward", and each function's own as "reward/NAME"."""
-    rewards = reward.score(batch, ids.numpy()[:, None])
+    rewards = reward.score(batch, with_stop(ids.numpy()[:, None]))
     return {name: x[: batch.size, 0].tolist() for name, x in rewards.by_metric().items()}
+
+
+def with_stop(words: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Returns a search's summaries as samples are: with STOP, unless they were truncated."""
+    return np.where((words == PAD) & (np.cumsum(words == PAD, -1) == 1), STOP, words)
 
 
 def at_last_word(words: NDArray[np.int32], totals: Floats) -> Floats:

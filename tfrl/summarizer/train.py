@@ -30,7 +30,7 @@ from tfrl.summarizer.actor_critic import ActorCritic
 from tfrl.summarizer.config import Lengths
 from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.encoding import CachingEncoder
-from tfrl.summarizer.evaluate import EvalProcess
+from tfrl.summarizer.evaluate import EvalProcess, EvalThread
 from tfrl.summarizer.learner import SummarizerLearner, make_objective, make_optimizer
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.resolve import TrainingPlan
@@ -75,10 +75,10 @@ def train(
         # The eval job outlives the lock, whose release tells it that training has ended.
         with run.lock():
             model = None if plan.finished else _write_folder(plan)
-            eval_job = None
+            eval_job: EvalProcess | None = None
             if plan.starts_eval_job and plan.functions:
-                job = EvalProcess.in_thread(run, eval_flags, plan.functions)
-                eval_job = stack.enter_context(job)
+                thread = EvalThread(run, eval_flags, plan.functions)
+                eval_job = stack.enter_context(contextlib.closing(thread))
             elif plan.starts_eval_job:
                 eval_job = stack.enter_context(EvalProcess.started(run, eval_flags))
             cluster.barrier()

@@ -26,6 +26,7 @@ from tfrl.summarizer.decoding import beam_search, roll_out
 from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.learner import make_objective
 from tfrl.summarizer.objectives import Objective, reference_losses
+from tfrl.summarizer.policy_gradient import PolicyGradient
 from tfrl.summarizer.rewards import Reward, load_reward, mean_of_scored, rewards_by_metric
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.seq2seq import Seq2Seq
@@ -39,6 +40,7 @@ _log = logging.getLogger(__name__)
 
 _PREFIXES = ("full_", "partial_")  # TransferRL's names for the source and the target corpus.
 _RL_BATCHES = 8  # With one sample of each article. A few hundred samples will do.
+_UNMEASURABLE_KL = 1e9  # Of a model whose outputs are not finite.
 _RL_METRICS = {name: name for name in ("policy_loss", "total_loss", "mean_q", "td_error", "kl")}
 _RL_METRICS["reward"] = "sampled_reward"
 
@@ -124,8 +126,9 @@ class Validation:
                 scores |= of_corpus
             if len(self._corpora) > 1:
                 scores |= {prefix + name: value for name, value in of_corpus.items()}
-        if "kl" in scores and (target := self.config.objective.safety.kl_target):
-            scores[KL_EXCESS] = max(0.0, scores["kl"] - target)
+        has_start = isinstance(self._objective, PolicyGradient) and self._objective.start
+        if has_start and (target := self.config.objective.safety.kl_target):
+            scores[KL_EXCESS] = max(0.0, scores.get("kl", _UNMEASURABLE_KL) - target)
         return scores
 
     def close(self) -> None:
@@ -205,6 +208,8 @@ class Validation:
         reward = self.reward
         if not reward or reward.name != config.objective.reward.name:
             reward = load_reward(config.objective.reward)
+        if not self._run.has_start:
+            config = config.overridden({"kl_weight": 0.0})
         if config.objective.rl_method and reward:
             self._objective = make_objective(
                 *(model, self._run.tokenizer, config, reward, self._critic),
@@ -224,6 +229,8 @@ class Validation:
         if self._run.pretrained:  # Its batches cost 50 times as much.
             count = 1
         batches = list(itertools.islice(loader.in_order(), count))
+        # The repeats that fill a last batch would count in the means.
+        batches = [batch for batch in batches if batch.size == len(batch.rows)]
         try:
             rows = [self._objective.step([batch], step) for batch in batches]
         except NoCritic as error:
@@ -232,9 +239,8 @@ class Validation:
         except NotFinite as error:
             _log.warning("Step %d gets no RL metrics. %s", step, error)
             return {}
-        sizes = [batch.size for batch in batches]
         means = {
-            shown: float(np.average([row[name] for row in rows], weights=sizes))
+            shown: float(np.mean([row[name] for row in rows]))
             for name, shown in _RL_METRICS.items()
             if name in rows[0]
         }

@@ -146,8 +146,8 @@ class ColumnDetector:
         article = article or self._find_article(abstract)
         needs_abstract = required.abstracts and not options.prompts_only
         abstract = (abstract or self._find_abstract(article)) if needs_abstract else ""
-        is_found = bool(article and (abstract or not required.abstracts))
-        if not is_found and not options.article_field and self._has_prompts():
+        is_clear = article == "article" or bool(article and abstract)
+        if not is_clear and not options.article_field and self._has_prompts():
             article, completions = PROMPT, (x for x in _COMPLETION_NAMES if x in self._names)
             if needs_abstract and not options.abstract_field:
                 abstract = next(completions, "")
@@ -172,7 +172,7 @@ class ColumnDetector:
         if not article:
             flags = "--article_field and --abstract_field" if lacks_abstract else "--article_field"
             return self._error(f"{cause} {flags}")
-        error = self._error(f"{cause} --abstract_field, or --prompts_only if it has no summaries")
+        error = self._error(f"{cause} --abstract_field. If it has no summaries, give --prompts_only")
         others = [name for name in self._names if name not in (article, "")]
         if article == PROMPT or not any(map(self._may_be_summaries, others)):
             error = NoSummaries(error)
@@ -430,12 +430,14 @@ def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise InputError(f"{IN_MEMORY}: a {type(rows).__name__}, not a list of rows. {remedy}")
+    is_prompts = False
     for number, item in enumerate(rows, 1):
+        is_prompts = is_prompts if number > 1 else isinstance(item, str)
         row = item._asdict() if hasattr(item, "_asdict") else item
         # `keys` tells a pair of texts from the (index, row) pairs of `enumerate` and `iterrows`.
         if isinstance(row, list | tuple) and len(row) == 2 and not hasattr(row[1], "keys"):
             row = {"article": row[0], "abstract": row[1]}
-        if isinstance(row, str):
+        if is_prompts:
             row = {PROMPT: row}
         if not isinstance(row, Mapping):
             cause = f"a {type(row).__name__} that is neither a dict nor a pair of texts"

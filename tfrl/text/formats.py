@@ -25,6 +25,7 @@ from tfrl.text.examples import (
     ColumnDetector,
     Columns,
     Example,
+    NoSummaries,
     Required,
     clean_text,
     detect_columns,
@@ -128,7 +129,8 @@ def _below_header(
         try:
             columns = ColumnDetector(origin, header, sample).detect(options, required)
         except InputError as error:
-            errors.append((len(header), _mixed_delimiters(origin, header, body) or error))
+            width = len(cells) if isinstance(error, NoSummaries) else len(header)
+            errors.append((width, _mixed_delimiters(origin, header, body) or error))
             continue
         rows = (_to_row(path, names, line) for line in itertools.chain(body, lines))
         return to_examples(path, rows, columns)
