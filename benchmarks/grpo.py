@@ -100,7 +100,9 @@ def main() -> None:
             subprocess.run([sys.executable, *sys.argv, f"--tool={tool}"], check=True)
         return
     with gzip.open(options.pairs, "rt") as file:
-        texts = [json.loads(line)["article"].split() for line in itertools.islice(file, 0, None, 10)]
+        texts = [
+            json.loads(line)["article"].split() for line in itertools.islice(file, 0, None, 10)
+        ]
     articles = [" ".join(words[:ARTICLE_WORDS]) for words in texts[: options.steps * PROMPTS]]
     with tempfile.TemporaryDirectory() as folder:
         run = TOOLS[options.tool]

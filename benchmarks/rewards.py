@@ -43,7 +43,9 @@ def plot(curves: dict[str, dict[str, list[Rows]]], path: str) -> None:
         for axes, (name, label) in zip(row, costs.items(), strict=True):
             axes.set_xlabel(label)
             for method, runs in methods.items():
-                x, y = (np.mean([[r[key] for r in run] for run in runs], 0) for key in (name, "reward"))
+                x, y = (
+                    np.mean([[r[key] for r in run] for run in runs], 0) for key in (name, "reward")
+                )
                 parts = (np.array_split(v, POINTS) for v in (x if name == "kl" else x.cumsum(), y))
                 axes.plot(*([part.mean() for part in each] for each in parts), ".-", label=method)
     grid[0, 0].legend()

@@ -3,8 +3,8 @@
 A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
 applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
 `journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
-recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL penalty,
-and `formats-*` a rule run and the rest.
+recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL
+penalty, and `formats-*` a rule run and the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
@@ -78,7 +78,9 @@ def store_pretrained_run(folder, logs):
 def store_rewards(folder, logs):
     """A dataset of prompts with another column, and an RL run with a KL penalty."""
     rows = [{"prompt": row["article"], "limit": 2} for row in toy_pairs(40)]
-    assert run(logs, "prepare", input=write_jsonl(logs / "raw.jsonl", rows), output_dir="prompts").json
+    assert run(
+        logs, "prepare", input=write_jsonl(logs / "raw.jsonl", rows), output_dir="prompts"
+    ).json
     pairs, sizes = write_jsonl(logs / "toy.jsonl", toy_pairs(40)), {"hidden_dim": 4, "emb_dim": 4}
     assert run(logs, "train", data_path=pairs, log_root=logs, max_iter=5, **TINY | sizes).json
     shutil.copytree(logs / "default", "base")

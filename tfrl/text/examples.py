@@ -172,7 +172,9 @@ class ColumnDetector:
         if not article:
             flags = "--article_field and --abstract_field" if lacks_abstract else "--article_field"
             return self._error(f"{cause} {flags}")
-        error = self._error(f"{cause} --abstract_field. If it has no summaries, give --prompts_only")
+        error = self._error(
+            f"{cause} --abstract_field. If it has no summaries, give --prompts_only"
+        )
         others = [name for name in self._names if name not in (article, "")]
         if article == PROMPT or not any(map(self._may_be_summaries, others)):
             error = NoSummaries(error)
