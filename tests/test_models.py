@@ -50,7 +50,8 @@ def replacing(wanted, make):
 
 def test_the_guides_code_runs(finished_run, tmp_path, monkeypatch, inputs):
     guide = (Path(__file__).parents[1] / "docs/how-to/keras_models.md").read_text()
-    assert all(f"| `{name}` |" in guide for name in models.__all__)
+    listed = "".join(line.split("|")[1] for line in guide.splitlines() if line.startswith("| `"))
+    assert all(f"`{name}`" in listed for name in models.__all__)
     monkeypatch.chdir(tmp_path)
     Path("runs").symlink_to(finished_run[0].parent)
     keras.utils.set_random_seed(0)

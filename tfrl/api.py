@@ -32,7 +32,7 @@ from tfrl.summarizer.config import (
 )
 from tfrl.summarizer.reward_functions import Function, name_functions
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import Example, clean_text
+from tfrl.text.examples import PROMPT, Example, clean_text
 from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
 from tfrl.training.metrics import logging_to_stderr
 from tfrl.training.processes import child, stop_requests
@@ -66,9 +66,9 @@ def train(
     """Trains a summarizer in this process, as `tfrl train` does. The same call resumes a run.
 
     Args:
-        data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, prompts, or
-            (article, summary) pairs. Rows are stored in the run's folder, with some held out for
-            validation.
+        data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, (article,
+            summary) pairs, or with `reward_function` a list of prompts. Rows are stored in the
+            run's folder, with some held out for validation.
         callbacks: Keras callbacks. `on_train_batch_end` gets each step's metrics.
         reward_function: The reward of RL: a callable, a name that `--reward_function` takes, or a
             list of them. With a callable, the eval job is a thread of this process.
@@ -80,6 +80,9 @@ def train(
     """
     parser = FlagParser("train", TrainOptions, default_recipe="sized to the corpus")
     functions = _add_rewards(flags, reward_function)
+    # Without a reward, a list of strings is more likely to be a list of files, and is refused.
+    if reward_function is not None and isinstance(data_path, list | tuple):
+        data_path = [{PROMPT: row} if isinstance(row, str) else row for row in data_path]
     job = TrainOptions.from_flat(parser.parse_keywords(flags).values).job
     # TensorFlow can split its CPU, or join other workers, only before its first op.
     needs_new_tensorflow = job.placement.cpu_devices > 1 or job.placement.strategy == "multi_worker"
@@ -216,6 +219,7 @@ class Summarizer:
         length_penalty: float | None = None,
         avoid_trigrams: bool | None = None,
         avoid_repeats: bool | None = None,
+        patient_search: bool | None = None,
         prompt: str | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
@@ -237,6 +241,7 @@ class Summarizer:
             avoid_trigrams: Whether no three tokens in a row may occur twice in a summary.
             avoid_repeats: Whether a token or a pair of tokens may not follow itself, unless it
                 does so in the article.
+            patient_search: Whether the search goes on while an unfinished summary scores best.
             prompt: What a pretrained model reads, with `{article}` in the article's place.
             temperature: If it is above 0, summaries are sampled at this temperature.
             top_p: Below 1, they are sampled among the likeliest tokens that add up to this.
@@ -258,6 +263,7 @@ class Summarizer:
             "length_penalty": length_penalty,
             "avoid_trigrams": avoid_trigrams,
             "avoid_repeats": avoid_repeats,
+            "patient_search": patient_search,
             "prompt": prompt,
         }
         given = {name: value for name, value in options.items() if value is not None}

@@ -132,7 +132,8 @@ def summarize(
     """Returns a summary of each article, found by beam search. Every call compiles anew.
 
     `options` are the decoding flags, with the same defaults: `max_enc_steps`, `max_dec_steps`,
-    `min_dec_steps`, `beam_size`, `length_penalty`, `avoid_trigrams` and `avoid_repeats`.
+    `min_dec_steps`, `beam_size`, `length_penalty`, `avoid_trigrams`, `avoid_repeats` and
+    `patient_search`.
     """
     config = DecodingConfig.from_flat(options)
     if unknown := sorted(options.keys() - config.flat().keys()):

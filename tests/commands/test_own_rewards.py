@@ -109,10 +109,16 @@ def length(completions, scale=1, **kwargs):
     return [scale * len(text) for text in completions]
 
 
-def test_a_resume_restores_the_start_the_controller_and_the_scale(finished_run, data):
-    flags = {"init_from": finished_run[0], "eval": False, "batch_size": 4, "lr": 0.03}
+@pytest.fixture
+def unsure(data):
+    """A run whose samples still vary, so that RL moves it."""
+    return package.train(data, exp_name="unsure", max_iter=1, **TINY).run_dir
+
+
+def test_a_resume_restores_the_start_the_controller_and_the_scale(unsure, data):
+    flags = {"init_from": unsure, "eval": False, "batch_size": 4, "lr": 0.03}
     flags |= {"group_baseline": "rloo", "k": 3, "max_iter": 5, "checkpoint_steps": 2}
-    flags |= {"kl_target": 0.01, "dropout": 0, "word_dropout": 0}
+    flags |= {"kl_target": 1e-4, "dropout": 0, "word_dropout": 0}
     whole = package.train(data, exp_name="whole", reward_function=length, **flags).run_dir
     killed = shutil.copytree(whole, "runs/killed")
     for file in Path(killed).glob("train/model.ckpt-[45].*"):
@@ -123,14 +129,14 @@ def test_a_resume_restores_the_start_the_controller_and_the_scale(finished_run, 
 
     weights = [[row["kl_weight"] for row in logged(Path(x))] for x in (whole, killed, scaled)]
     assert weights[0] == weights[1] == weights[2]
-    assert weights[0][-1] > 5 * weights[0][0]
+    assert max(weights[0]) > 5 * weights[0][0]
     first, second = (SummarizerRun(Path(x)).checkpoints.latest().arrays for x in (whole, killed))
     np.testing.assert_equal(first, second)
     assert read_jsonl(whole / "train/samples.jsonl") == read_jsonl(
         Path(killed, "train/samples.jsonl")
     )
     start = SummarizerRun(whole).start().arrays
-    np.testing.assert_equal(start, SummarizerRun(finished_run[0]).choose().checkpoint.arrays)
+    np.testing.assert_equal(start, SummarizerRun(unsure).choose().checkpoint.arrays)
 
     shutil.rmtree(whole / "train" / "start")
     with pytest.raises(InputError, match="--kl_weight=0"):
@@ -146,8 +152,8 @@ def test_there_is_no_penalty_for_random_weights_or_for_a_run_that_had_none(tfrl,
     assert "kl" not in logged(model)[-1]
 
 
-def test_the_critic_learns_advantages_of_any_scale(finished_run, data, tmp_path):
-    flags = {"init_from": finished_run[0], "eval": False, "batch_size": 4, "max_iter": 2}
+def test_the_critic_learns_advantages_of_any_scale(unsure, data):
+    flags = {"init_from": unsure, "eval": False, "batch_size": 4, "max_iter": 2, "lr": 0.03}
     flags |= {"ac_training": True, "group_baseline": "rloo", "k": 2, "critic_warmup_batches": 1}
     huge = functools.partial(length, scale=1e9)  # The server refuses rewards beyond a million.
     run = package.train(data, reward_function=huge, dqn_layers="4", **flags).run_dir

@@ -145,7 +145,7 @@ def test_keras_with_another_backend_gets_the_remedy(data, model, monkeypatch):
 
 def test_an_objectives_own_state_survives_a_resume(data, flags, eager, monkeypatch):
     class Counting(Objective):
-        def __init__(self, model, tokenizer, config, reward, critic, optimizer, parallel):
+        def __init__(self, model, tokenizer, config, reward, critic, optimizer, parallel, **_):
             super().__init__(model, config, optimizer=optimizer, parallel=parallel)
             self.count = keras.Variable(0.0, trainable=False, name="count")
             self.variables.append(self.count)

@@ -60,7 +60,7 @@ def test_pointing_at_a_word_shows_its_source_and_the_critics_values(tfrl, model,
     )
     assert f"{decoded['lead']['rougeL']:.2f}" in page.locator("#rouge tr").nth(1).inner_text()
     assert page.locator("#ngram-stats tr").count() == 4
-    assert page.locator("figure").count() == 3
+    assert page.locator("figure").count() == 5
 
     example, (name, _, thing) = page.locator(".example").first, rows[0]["abstract"].split()
     assert example.locator(".summary").inner_text() == rows[0]["abstract"]

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import Process, read_jsonl, toy_pairs, write_jsonl
 from tfrl import InputError, Summarizer
-from tfrl.summarizer.config import DecodingConfig
+from tfrl.summarizer.config import DecodingConfig, OutputConfig, RewardConfig
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.run import SummarizerRun
 
@@ -167,8 +167,9 @@ def test_finished_summaries_are_printed_before_an_interruption(tmp_path, model, 
 
 def test_python_takes_every_decoding_option(model):
     parameters = inspect.signature(Summarizer).parameters
-    assert parameters.keys() == {"run", "decode_from", *DecodingConfig().flat()}
-    for name in parameters.keys() - {"run"}:  # One that was dropped would not be checked.
+    checked = {"decode_from", *DecodingConfig().flat(), *OutputConfig().flat()}
+    assert parameters.keys() == checked | {"run", "prompt", *RewardConfig().flat()}
+    for name in checked:  # One that was dropped would not be checked.
         with pytest.raises(InputError, match=f"--{name} must be"):
             Summarizer(model, **{name: "wrong"})
 

@@ -191,7 +191,7 @@ def test_rewards_match_tokens_across_case_and_spaces():
 def test_decoding_defaults_follow_the_models_own_config(tmp_path):
     """The values are those of facebook/bart-large-cnn, whose lengths count three more tokens."""
     chosen = {"max_length": 42, "min_length": 16, "num_beams": 4, "length_penalty": 2.0}
-    chosen |= {"no_repeat_ngram_size": 3, "forced_eos_token_id": 2}
+    chosen |= {"no_repeat_ngram_size": 3, "forced_eos_token_id": 2, "early_stopping": True}
     folder = edited("bart", tmp_path / "model", "generation_config.json", **chosen)
     assert Pretrained(open_model(str(folder))).default_decoding({"beam_size": 2}).flat() == {
         "max_enc_steps": 254,
@@ -201,6 +201,7 @@ def test_decoding_defaults_follow_the_models_own_config(tmp_path):
         "length_penalty": 2.0,
         "avoid_trigrams": True,
         "avoid_repeats": False,
+        "patient_search": False,
     }
 
 

@@ -1,5 +1,6 @@
 import collections
 import itertools
+import types
 
 import numpy as np
 import pytest
@@ -248,3 +249,29 @@ def test_samples_follow_the_tempered_distribution_and_carry_their_scores(tempera
             assert abs(counts[first, second] - expected) <= 4 * expected**0.5
     for summary, score in score_of.items():
         assert score == pytest.approx(sum(oracle.log_probabilities(source, summary)) / 3, rel=1e-4)
+
+
+def test_a_patient_search_finishes_its_best_hypothesis_after_poor_ones_have_ended():
+    config, source = {"beam_size": 2, "min_dec_steps": 0, "max_dec_steps": 6}, tf.constant([[4]])
+
+    class Confident:
+        """It writes four words and stops. At each step, the second choice is to stop at once."""
+
+        vocab_size = 6
+
+        def initial_state(self, memory, hypotheses, steps):
+            return tf.zeros([1, hypotheses], tf.int32)
+
+        def decode_step(self, memory, state, previous):
+            return state + 1, state
+
+        def probs(self, memory, steps):
+            writing, ending = [0, 0, 0, 0.09, 0.9, 0.01], [0, 0, 0, 0.98, 0.01, 0.01]
+            return tf.where(steps[..., None] < 4, writing, ending)
+
+    def found(**flags):
+        flags = DecodingConfig.from_flat(config | flags | {"avoid_trigrams": False})
+        words, _ = beam_search(Confident(), types.SimpleNamespace(source=source), flags)
+        return without_padding(words[0].numpy().tolist())
+
+    assert (found(), found(patient_search=True)) == ([4], [4, 4, 4, 4])

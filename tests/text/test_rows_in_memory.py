@@ -58,7 +58,11 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_give_the_dataset_that_their_file_gives(tfrl, tmp_path, kind):
-    assert_same_as_from_a_file(tfrl, tmp_path, KINDS[kind](), ROWS)
+    column = {"pairs": "abstract", "lists": "abstract", "named_tuples": "summary"}.get(
+        kind, "Title"
+    )
+    saved = [{"Body": article, column: summary} for article, summary in PAIRS]
+    assert_same_as_from_a_file(tfrl, tmp_path, KINDS[kind](), saved)
 
 
 def test_flags_name_the_columns_and_arrays_are_lists(tfrl, tmp_path):

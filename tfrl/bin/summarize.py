@@ -33,6 +33,11 @@ _log = logging.getLogger(__name__)
 EXAMPLE = """tfrl summarize --model=runs/mine --output=summaries.csv articles.csv
 tfrl summarize --model=hf://facebook/bart-large-cnn article.txt"""
 ARGUMENTS = "[FILE or FOLDER ...]"
+COMMON_FLAGS = """
+    model decode_from output lines article_field encoding prompt max_enc_steps max_dec_steps
+    min_dec_steps beam_size length_penalty temperature top_p num_outputs reward_function gpu_num
+    json
+"""
 FROM_RUN = tuple(DecodingConfig().flat())
 _OUTPUT_EXTENSIONS = (*JSON_LINES, *TABLES, ".txt")
 

@@ -24,9 +24,8 @@ tfrl train --data_path=data/mine --exp_name=t5 --init_from=hf://google-t5/t5-sma
 tfrl train --data_path=data/mine --exp_name=rl --init_from=runs/mle --ac_training"""
 COMMON_FLAGS = """
     config log_root exp_name init_from data_path article_field abstract_field max_iter batch_size lr
-    early_stopping_patience seed vocab_size hidden_dim emb_dim max_enc_steps max_dec_steps beam_size
-    prompt lora_rank rl_training ac_training group_baseline reward_function reward_weights kl_target
-    critic_address eval gpu_num json
+    seed hidden_dim max_enc_steps max_dec_steps prompt lora_rank rl_training ac_training
+    group_baseline reward_function kl_target critic_address eval gpu_num json
 """
 DEFAULT_RECIPE = "sized to the corpus"
 Options = TrainOptions

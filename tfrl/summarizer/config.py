@@ -148,14 +148,20 @@ class DecodingConfig(Settings):
     avoid_repeats: bool = setting(
         False, "Never write a token or a pair of tokens twice in a row, unless the article does."
     )
+    patient_search: bool = setting(
+        False,
+        "Go on searching while an unfinished summary scores better than every finished one."
+        " Otherwise the search ends once --beam_size summaries have finished.",
+    )
 
     def in_use(self) -> dict[str, Any]:
         """Returns the settings that go into stored digests.
 
-        The first release had no `avoid_repeats`. It is left out when it is off, so that the
-        digests of that release still match.
+        The first release had neither of the last two. They are left out when they are off, so that
+        the digests of that release still match.
         """
-        return {k: v for k, v in self.flat().items() if k != "avoid_repeats" or v}
+        newer = "avoid_repeats", "patient_search"
+        return {name: value for name, value in self.flat().items() if name not in newer or value}
 
 
 class OutputConfig(Settings):

@@ -208,7 +208,7 @@ def n_best(model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: int)
         # At most N extensions are STOP, so the best 2N hold all that `extend` can reach.
         count = min(2 * config.beam_size, probs.shape[-1] or model.vocab_size + 1)
         best, ids = top_k(mask_forbidden(probs, beam, memory.source, config), count)
-        return (extend(beam, state, ids, masked_log(best), config.length_penalty),)
+        return (extend(beam, state, ids, masked_log(best), config),)
 
     start = initial_beam(model, memory, config, outputs)
     (beam,) = tf.while_loop(lambda beam: should_continue(beam, config), step, (start,))
@@ -253,7 +253,7 @@ def masked_log(probs: tf.Tensor) -> tf.Tensor:
 
 
 def extend(
-    beam: Beam, state: State, ids: tf.Tensor, gains: tf.Tensor, length_penalty: float
+    beam: Beam, state: State, ids: tf.Tensor, gains: tf.Tensor, config: DecodingConfig
 ) -> Beam:
     """Returns the next beam. It takes extensions best first, until N are live or N have finished.
 
@@ -270,7 +270,7 @@ def extend(
     lives = (ids != STOP) & (totals > _DEAD)
     reached = (_count_before(lives) < size) & (beam.finished[:, None] + _count_before(stops) < size)
     stops, lives = stops & reached, lives & reached
-    normalizer = tf.cast(beam.length + 2, tf.float32) ** length_penalty
+    normalizer = tf.cast(beam.length + 2, tf.float32) ** config.length_penalty
 
     ended = BeamResult(_gather(beam.words, parents), tf.where(stops, totals / normalizer, _DEAD))
     outputs = beam.best_finished.score.shape[1]
@@ -281,13 +281,19 @@ def extend(
     at_end = tf.range(beam.words.shape[2]) == beam.length
     extended = tf.where(at_end, _gather(ids, kept)[..., None], _gather(beam.words, parents))
     leaders = BeamResult(extended[:, :outputs], totals[:, :outputs] / normalizer)
+    best_finished = _top(all_finished, all_finished.score, outputs)
+    finished = beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1)
+    if config.patient_search:
+        # A confident model's other hypotheses are poor ones, which often end before its best does.
+        is_promising = leaders.score[:, 0] > best_finished.score[:, 0]
+        finished = tf.where(is_promising, tf.minimum(finished, size - 1), finished)
     return Beam(
         length=beam.length + 1,
         state=_reorder(state, parents),
         words=extended,
         log_probs=totals,
-        finished=beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1),
-        best_finished=_top(all_finished, all_finished.score, outputs),
+        finished=finished,
+        best_finished=best_finished,
         best_live=_where(leaders.score[:, :1] > _DEAD, leaders, beam.best_live),
     )
 

@@ -41,7 +41,7 @@ _FINE_TUNING_LR, _NEW_CORPUS_LR = 0.0007, 0.002
 _MIN_WORD_COUNT = 40  # A rarer word is copied from the article, and not learned.
 _MIN_WORDS, _MAX_WORDS = 200, 20_000
 _SMALL_CORPUS, _SMALL_CORPUS_EPOCHS = 2000, 10
-_MIN_STEPS = 200
+_MIN_STEPS, _GROUPS_PER_STEP = 200, 8
 _CHECKPOINTS, _MIN_CHECKPOINT_STEPS, _MAX_CHECKPOINT_STEPS = 10, 20, 500
 _PATIENCE = 0.4  # Training stops after this fraction of its steps without a new best.
 _EVAL_EXAMPLES = 1000
@@ -63,7 +63,7 @@ def fine_tuning_defaults(
 
 
 def training_defaults(
-    examples: int, given: Mapping[str, Any], is_continuation: bool
+    examples: int, given: Mapping[str, Any], is_continuation: bool, has_groups: bool = False
 ) -> dict[str, Any]:
     """Returns the regularization, the batch size, the number of steps and the checkpoint interval.
 
@@ -72,6 +72,7 @@ def training_defaults(
         given: The user's flags, to which the other choices adapt.
         is_continuation: Whether a trained model goes on, on its own corpus or by RL. It then
             gets a third of the steps.
+        has_groups: Whether RL samples a group of each article. A step then takes fewer articles.
     """
     parts = given.get("accumulate_steps", 1)
     batch_size = parts * math.ceil((16 if examples < 5 * _SMALL_CORPUS else 32) / parts)
@@ -81,6 +82,8 @@ def training_defaults(
     steps = round(epochs * examples / batch_size / (3 if is_continuation else 1))
     steps = given.get("max_iter", max(steps, _MIN_STEPS))
     interval = max(math.ceil(steps / _CHECKPOINTS), _MIN_CHECKPOINT_STEPS)
+    if has_groups:
+        batch_size = parts * math.ceil(_GROUPS_PER_STEP / parts)
     flags = {"batch_size": batch_size, "max_iter": steps}
     return _REGULARIZATION | flags | {"checkpoint_steps": min(interval, _MAX_CHECKPOINT_STEPS)}
 
@@ -106,10 +109,16 @@ def eval_defaults(config: RunConfig, examples: int, given: Mapping[str, Any]) ->
 _PRETRAINED_LR = {"t5": (5e-4, 1e-3), "bart": (3e-5, 2e-4), "llama": (5e-5, 3e-4)}
 _CONTINUATION_LR_SHARE = 0.3
 _PRETRAINED = {"optimizer": "adam", "lr_decay": 1.0, "max_grad_norm": 1.0}
-_PRETRAINED_DECODING = {"beam_size": 4, "length_penalty": 1.0, "avoid_trigrams": True}
+_PRETRAINED_DECODING: dict[str, Any] = {
+    "beam_size": 4,
+    "length_penalty": 1.0,
+    "avoid_trigrams": True,
+}
+_PRETRAINED_DECODING |= {"patient_search": True}
 _PRETRAINED_MAX_LENGTHS = Lengths(512, 128)
 _PRETRAINED_BATCH_SIZE, _PRETRAINED_MIN_STEPS, _PRETRAINED_CHECKPOINTS = 8, 60, 2
 _PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_WARMUP_BATCHES, _PRETRAINED_SAMPLES = 200, 15, 4
+_PRETRAINED_REPLAY_RATIO = 16.0  # The critic gets few episodes, and costs little beside the actor.
 
 
 def pretrained_defaults(
@@ -153,6 +162,7 @@ def pretrained_defaults(
     flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
     if config.objective.actor.ac_training:
         flags["critic_warmup_batches"] = _PRETRAINED_WARMUP_BATCHES
+        flags["dqn_replay_ratio"] = _PRETRAINED_REPLAY_RATIO
     if config.objective.rl_method and not config.objective.has_groups:
         flags["k"] = _PRETRAINED_SAMPLES  # They share the encoder's pass, which is most of a step.
     return flags

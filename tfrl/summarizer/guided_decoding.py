@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class GuidedSearch:
         self._candidates = decoding.candidate_count(model, wanted)
         self._compiled_start = encoding_ahead(model, compiled(self._start))
         self._compiled_propose = compiled(self._propose)
-        self._compiled_extend = compiled(decoding.extend)
+        self._compiled_extend = compiled(functools.partial(decoding.extend, config=config))
 
     def __call__(self, batch: Batch) -> decoding.BeamResult:
         memory, beam = self._compiled_start(batch)
@@ -65,7 +66,7 @@ class GuidedSearch:
             q = self._estimate(query).q
             advantages = q - np.sum(np.exp(query.log_probabilities) * q, -1, keepdims=True)
             gains = log_probs + self._weight * advantages.reshape(ids.shape)
-            beam = self._compiled_extend(beam, state, ids, gains, self._config.length_penalty)
+            beam = self._compiled_extend(beam, state, ids, gains)
         return decoding.first_output(decoding.best_hypotheses(beam))
 
     def _start(self, batch: Batch) -> tuple[Memory, decoding.Beam]:

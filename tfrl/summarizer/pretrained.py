@@ -135,6 +135,7 @@ class Pretrained:
                 ),
                 "length_penalty": max(chosen.get("length_penalty", 1.0), 0.0),
                 "avoid_trigrams": bool(chosen.get("no_repeat_ngram_size")),
+                "patient_search": chosen.get("early_stopping") is not True,
             }
         return DecodingConfig.from_flat({**flags, **self._exported_flags, **given})
 
@@ -195,7 +196,8 @@ def write_for_transformers(
         "no_repeat_ngram_size": 3 if decoding.avoid_trigrams else 0,
     }
     if decoding.beam_size > 1:
-        generation |= {"length_penalty": decoding.length_penalty, "early_stopping": True}
+        generation["length_penalty"] = decoding.length_penalty
+        generation["early_stopping"] = not decoding.patient_search
     config = {name: x for name, x in model.config.items() if name not in _GENERATION_OPTIONS}
     tokenizer.save(folder)
     write_model(folder, config, generation, model.hugging_face_weights())

@@ -355,7 +355,8 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
             chosen = defaults.fine_tuning_defaults(corpus, is_same_corpus, is_rl)
         else:
             chosen = defaults.model_defaults(corpus, plan.offered_vocabulary())
-        chosen |= defaults.training_defaults(len(corpus), given, is_continuation)
+        has_groups = plan.config.objective.has_groups
+        chosen |= defaults.training_defaults(len(corpus), given, is_continuation, has_groups)
     if origin and not plan.has_references:  # The prompts say nothing about the summaries' lengths.
         chosen = {k: v for k, v in chosen.items() if k not in ("max_dec_steps", "min_dec_steps")}
     if not _has_validation(plan):

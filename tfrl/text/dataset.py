@@ -266,8 +266,8 @@ def prepare_rows(rows: Iterable[Any], folder: Path, options: CorpusOptions) -> N
     """Writes a dataset folder from rows in memory, as `prepare` does by default from one file.
 
     Args:
-        rows: A pandas DataFrame, or an iterable of dicts, of prompts or of (article, summary)
-            pairs. It is read once. None and NaN are missing values.
+        rows: A pandas DataFrame, or an iterable of dicts or of (article, summary) pairs. It is read
+            once. None and NaN are missing values.
         folder: The dataset folder, which must not hold other files of a dataset's names.
         options: The columns to read, where they cannot be detected.
     """

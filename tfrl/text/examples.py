@@ -418,7 +418,7 @@ def _nested_fields(row: Row, names: list[str]) -> Row:
 
 
 def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
-    """Yields the rows of a DataFrame, or of an iterable of dicts, prompts or (article, summary).
+    """Yields the rows of a DataFrame, or of an iterable of dicts or (article, summary) pairs.
 
     The rows are numbered from 1, as a file's are, and the iterable is read once.
     """
@@ -432,15 +432,11 @@ def rows_in_memory(rows: Any) -> Iterator[PlacedRow]:
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise InputError(f"{IN_MEMORY}: a {type(rows).__name__}, not a list of rows. {remedy}")
-    is_prompts = False
     for number, item in enumerate(rows, 1):
-        is_prompts = is_prompts if number > 1 else isinstance(item, str)
         row = item._asdict() if hasattr(item, "_asdict") else item
         # `keys` tells a pair of texts from the (index, row) pairs of `enumerate` and `iterrows`.
         if isinstance(row, list | tuple) and len(row) == 2 and not hasattr(row[1], "keys"):
             row = {"article": row[0], "abstract": row[1]}
-        if is_prompts:
-            row = {PROMPT: row}
         if not isinstance(row, Mapping):
             cause = f"a {type(row).__name__} that is neither a dict nor a pair of texts"
             raise InputError(f"{IN_MEMORY}, row {number}: {cause}. {remedy}")
