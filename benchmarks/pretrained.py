@@ -20,7 +20,7 @@ def print_reward_agreement(run: str, folders: list[str]) -> None:
     from tfrl.summarizer.compare import read_texts
     from tfrl.summarizer.config import Lengths, RewardConfig
     from tfrl.summarizer.data import DataLoader
-    from tfrl.summarizer.rewards import load_reward, total_rewards
+    from tfrl.summarizer.rewards import load_reward, rewards_by_metric
     from tfrl.summarizer.run import SummarizerRun
     from tfrl.text.examples import Example
     from tfrl.text.metrics import Rouge
@@ -34,7 +34,8 @@ def print_reward_agreement(run: str, folders: list[str]) -> None:
         # Each summary stands in an article's place, so that a batch has the ids of both texts.
         pairs = [Example("", *pair) for pair in zip(summaries, references, strict=True)]
         batches = DataLoader(tokenizer, tokenizer.tokenize(pairs), Lengths(steps, steps)).in_order()
-        rewards.append([x for b in batches for x in total_rewards(reward, b, b.tensors.source)])
+        scored = (rewards_by_metric(reward, batch, batch.tensors.source) for batch in batches)
+        rewards.append([x for by_metric in scored for x in by_metric["reward"]])
         rouges.append(Rouge([[text] for text in references]).score(summaries).values[:, -1, -1])
     both = np.array([rewards, rouges])
     for name, values in (("summaries", both), ("changes", both[:, 1:] - both[:, :1])):

@@ -134,13 +134,8 @@ def load_reward(
     return Reward(config, functions)
 
 
-def total_rewards(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> list[float]:
-    """Returns the reward of each example's one summary, given their ids [B, T]."""
-    return list(reward.score(batch, ids.numpy()[:, None]).totals[: batch.size, 0].tolist())
-
-
 def rewards_by_metric(reward: Reward, batch: TextBatch, ids: tf.Tensor) -> dict[str, list[float]]:
-    """Returns `total_rewards` as "reward", and each function's own as "reward/NAME"."""
+    """Scores each example's one summary `ids` [B, T], under the names of `Rewards.by_metric`."""
     rewards = reward.score(batch, with_stop(ids.numpy()[:, None]))
     return {name: x[: batch.size, 0].tolist() for name, x in rewards.by_metric().items()}
 
