@@ -2,7 +2,7 @@
 
 It needs the `peers` extra. Both tools train all the weights in float32 by Adam, with no KL penalty
 and no dropout. It prints each tool's median time per step, without the first, and the mean rewards
-of its first and last five steps.
+of its first and last five steps. Five steps are one epoch, so all four means have the same prompts.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from commands import measured
 
 INSTRUCTION = "Summarize this text.\n\n"
 PROMPTS, GROUP, ARTICLE_WORDS, SUMMARY_TOKENS, LEARNING_RATE = 2, 8, 40, 32, 2e-5
+EPOCH_STEPS = 5
 Steps = list[tuple[float, float]]  # Each one's seconds and mean reward.
 
 
@@ -37,7 +38,7 @@ def run_tfrl(model: str, articles: list[str], steps: int, folder: Path, seed: in
         *("--group_baseline=grpo", f"--k={GROUP}", f"--batch_size={PROMPTS}", "--kl_weight=0"),
         *(f"--max_dec_steps={SUMMARY_TOKENS}", "--max_enc_steps=96", "--length_buckets=1"),
         *(f"--lr={LEARNING_RATE}", f"--max_iter={steps}", f"--checkpoint_steps={steps}"),
-        f"--seed={seed}",
+        *(f"--seed={seed}", "--noeval"),
     )
     return [(row["seconds"], row["reward"]) for row in read_metrics(folder / "default")]
 
@@ -103,15 +104,15 @@ def main() -> None:
         texts = [
             json.loads(line)["article"].split() for line in itertools.islice(file, 0, None, 10)
         ]
-    articles = [" ".join(words[:ARTICLE_WORDS]) for words in texts[: options.steps * PROMPTS]]
+    articles = [" ".join(words[:ARTICLE_WORDS]) for words in texts[: EPOCH_STEPS * PROMPTS]]
     with tempfile.TemporaryDirectory() as folder:
         run = TOOLS[options.tool]
         steps = run(options.model, articles, options.steps, Path(folder), options.seed)
     seconds, rewards = zip(*steps, strict=True)
     print(
         f"{options.tool}: {statistics.median(seconds[1:]):.2f} s per step, {sum(seconds):.0f} s in"
-        f" all. The reward went from {statistics.fmean(rewards[:5]):.3f} to"
-        f" {statistics.fmean(rewards[-5:]):.3f}."
+        f" all. The reward went from {statistics.fmean(rewards[:EPOCH_STEPS]):.3f} to"
+        f" {statistics.fmean(rewards[-EPOCH_STEPS:]):.3f}."
     )
 
 

@@ -22,17 +22,12 @@ from numpy.typing import ArrayLike
 from tfrl.errors import Error, InputError, explained
 from tfrl.files.writing import scratch_beside
 from tfrl.flags import FlagParser
-from tfrl.rules.config import AnswerConfig, TripleOptions
-from tfrl.summarizer.config import (
-    MEMORY_ADVICE,
-    ModelChoice,
-    OutputConfig,
-    TrainingJob,
-    TrainOptions,
-)
+from tfrl.summarizer.config import OutputConfig
+from tfrl.summarizer.jobs import MEMORY_ADVICE, ModelChoice, TrainingJob, TrainOptions
 from tfrl.summarizer.reward_functions import Function, name_functions
+from tfrl.text.columns import PROMPT
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import PROMPT, Example, clean_text
+from tfrl.text.examples import Example, clean_text
 from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
 from tfrl.training.metrics import logging_to_stderr
 from tfrl.training.processes import child, stop_requests
@@ -40,7 +35,6 @@ from tfrl.training.processes import child, stop_requests
 if TYPE_CHECKING:
     import keras
 
-    from tfrl.rules.ask import Answer
     from tfrl.summarizer.inference import Output, SummaryResult
 
 Rewards = str | Function | Sequence[str | Function]
@@ -363,32 +357,6 @@ def _texts(name: str, texts: Sequence[str]) -> list[str]:
                 f"{name}[{number}] is of type {type(text).__name__}. Make it a string."
             )
     return listed
-
-
-class Rules:
-    """A trained rule model, which answers questions and gives proofs. It needs no TensorFlow."""
-
-    def __init__(
-        self, run: str | os.PathLike[str], *, graph: str | os.PathLike[str] | None = None
-    ) -> None:
-        """Loads a `neural-lp` run. With `graph`, its rules apply to those triples instead."""
-        from tfrl.rules.reasoner import Reasoner
-
-        self._model = Reasoner.read(Path(run))
-        if graph is not None:
-            self._model = self._model.on_graph(Path(graph), TripleOptions())
-
-    def ask(
-        self, relation: str, *, head: str = "", tail: str = "", top_k: int = 10
-    ) -> "list[Answer]":
-        """Returns the best entities for the end that is left out. Given both, it scores them."""
-        from tfrl.rules.ask import Answerer, question
-
-        if not (head or tail):
-            raise InputError("Give a head, a tail, or both.")
-        asked = question(self._model, head, relation, tail, "Rules.ask")
-        [(_, answers)] = Answerer(self._model, AnswerConfig(top_k)).answer(asked)
-        return answers
 
 
 class Policy:

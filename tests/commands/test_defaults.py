@@ -103,9 +103,8 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
         assert config.model == SummarizerRun(model).config.model
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long
 def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(
     tfrl, tmp_path, eager, number
 ):

@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import shutil
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import tfrl as package
+from tests import support
 from tests.support import TINY, logged, read_jsonl, toy_pairs, write_jsonl
 from tfrl.errors import Error, InputError
 from tfrl.summarizer.config import RewardConfig
@@ -21,6 +23,7 @@ from tfrl.summarizer.reward_functions import Completion, Context, RewardFunction
 from tfrl.summarizer.run import SummarizerRun
 from tfrl.text.examples import Example
 from tfrl.text.vocabulary import STOP
+from tfrl.training.checkpoints import Checkpoint
 
 MODULE = """
 import asyncio
@@ -118,7 +121,7 @@ def unsure(data):
 def test_a_resume_restores_the_start_the_controller_and_the_scale(unsure, data):
     flags = {"init_from": unsure, "eval": False, "batch_size": 4, "lr": 0.03}
     flags |= {"group_baseline": "rloo", "k": 3, "max_iter": 5, "checkpoint_steps": 2}
-    flags |= {"kl_target": 1e-4, "dropout": 0, "word_dropout": 0}
+    flags |= {"kl_target": 1e-4, "kl_ramp": True, "dropout": 0, "word_dropout": 0}
     whole = package.train(data, exp_name="whole", reward_function=length, **flags).run_dir
     killed = shutil.copytree(whole, "runs/killed")
     for file in Path(killed).glob("train/model.ckpt-[45].*"):
@@ -141,6 +144,57 @@ def test_a_resume_restores_the_start_the_controller_and_the_scale(unsure, data):
     shutil.rmtree(whole / "train" / "start")
     with pytest.raises(InputError, match="--kl_weight=0"):
         package.train(data, exp_name="whole", reward_function=length, max_iter=6)
+
+
+KILLER = """
+import os
+
+def length(completions, trainer_state, **kwargs):
+    if trainer_state.global_step == 5 and os.path.exists("kill"):
+        os.remove("kill")
+        os.kill(os.getpid(), 9)
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.mark.long
+def test_a_killed_run_ends_as_an_undisturbed_one_does(unsure, data, tmp_path):
+    Path("killer.py").write_text(KILLER)
+    flags = {"data_path": data, "init_from": unsure, "eval": False, "batch_size": 4, "lr": 0.03}
+    flags |= {"group_baseline": "grpo", "k": 3, "max_iter": 8, "checkpoint_steps": 4}
+    flags |= {"reward_function": "killer:length", "kl_target": 0.01, "kl_ramp": True}
+    assert support.run(tmp_path, "train", exp_name="whole", **flags).json
+    Path("kill").touch()
+    assert support.run(tmp_path, "train", exp_name="killed", **flags).status == -signal.SIGKILL
+    assert support.run(tmp_path, "train", exp_name="killed", **flags).json
+
+    runs = Path("runs/whole"), Path("runs/killed")
+    whole, killed = ([row["kl_weight"] for row in logged(x)] for x in runs)
+    assert whole == killed and len(set(whole)) > 2
+    np.testing.assert_equal(*(SummarizerRun(x).checkpoints.latest().arrays for x in runs))
+
+
+def test_the_best_checkpoint_keeps_its_rouge_while_the_last_has_more_reward(tfrl, data, model):
+    """The last checkpoint is an untrained model's, which the reward prefers."""
+    Path("wrong.py").write_text("def f(a, s, r): return [x != y for x, y in zip(s, r)]")
+    flags = {"reward_function": "wrong:f", "exp_name": "rl"}
+    tuning = {"init_from": model, "rl_training": True, "eval": False, "checkpoint_steps": 1}
+    tuning |= {"lr": 1e-6, "max_rouge_drop": 1.5, "kl_target": 0}
+    assert tfrl("train", data_path=data, max_iter=2, **tuning, **flags).json
+    checkpoints = SummarizerRun(Path("runs/rl")).checkpoints
+    last = checkpoints.latest()
+    checkpoints.write(Checkpoint(2, {k: 0 * x for k, x in last.arrays.items()}, last.metadata))
+
+    outcome = tfrl("eval", "--once", "--reward_based_eval", **flags)
+    first, second = logged(Path("runs/rl/eval"))
+    assert second["reward"] > first["reward"] and outcome.json["best_step"] == 1
+    assert (first["rouge_drop"], first["rouge_drop_excess"]) == (0, 0)
+    assert second["rouge_drop_excess"] == pytest.approx(first["rougeL"] - second["rougeL"] - 1.5)
+    assert "Step 2 is beyond --max_rouge_drop" in outcome.err
+    assert tfrl("train", max_iter=3, eval=False, **flags).json
+    assert SummarizerRun(Path("runs/rl")).choose().checkpoint.step == 1
+    unlimited = tfrl("eval", "--once", "--rerank", "--reward_based_eval", max_rouge_drop=0, **flags)
+    assert unlimited.json["best_step"] > 1
 
 
 def test_there_is_no_penalty_for_random_weights_or_for_a_run_that_had_none(tfrl, data, model):

@@ -15,7 +15,7 @@ from tfrl.errors import InputError
 from tfrl.flags import Given
 from tfrl.interop.decode_outputs import RESULTS, find_folders
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodeJob, ModelChoice
+from tfrl.summarizer.jobs import DecodeJob, ModelChoice
 from tfrl.training.devices import gpu_setting, start_tensorflow
 from tfrl.training.run_dir import run_flags
 

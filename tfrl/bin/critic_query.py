@@ -9,7 +9,7 @@ from tfrl.critic.config import CriticAddress
 from tfrl.critic.local_server import find_server
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import ModelChoice
+from tfrl.summarizer.jobs import ModelChoice
 from tfrl.training.devices import start_tensorflow
 
 COMMON_FLAGS = "article prefix reference top_k by_q json model critic_address"

@@ -8,7 +8,8 @@ from tfrl.errors import InputError
 from tfrl.flags import Given
 from tfrl.interop.decode_outputs import ATTENTION_FILE
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodeJob, DecodingConfig, RewardConfig
+from tfrl.summarizer.config import DecodingConfig, RewardConfig
+from tfrl.summarizer.jobs import DecodeJob
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 

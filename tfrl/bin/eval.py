@@ -7,7 +7,8 @@ from typing import Any
 
 from tfrl.flags import Given
 from tfrl.settings import Settings
-from tfrl.summarizer.config import EvalConfig, EvalJob, Lengths, RewardConfig, TargetCorpus
+from tfrl.summarizer.config import EvalConfig, Lengths, RewardConfig, TargetCorpus
+from tfrl.summarizer.jobs import EvalJob
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodingConfig, ModelChoice, prompt_setting
+from tfrl.summarizer.config import DecodingConfig, prompt_setting
+from tfrl.summarizer.jobs import ModelChoice
 from tfrl.training.devices import start_tensorflow
 
 EXAMPLE = """tfrl export --model=runs/mine --output_dir=serving/mine

@@ -10,7 +10,8 @@ from tfrl.errors import InputError
 from tfrl.files.writing import write_text
 from tfrl.flags import Given
 from tfrl.settings import Settings, setting
-from tfrl.summarizer.config import DecodeJob, ModelChoice, RewardConfig
+from tfrl.summarizer.config import RewardConfig
+from tfrl.summarizer.jobs import DecodeJob, ModelChoice
 from tfrl.text.config import DataOptions
 from tfrl.training.devices import gpu_setting, start_tensorflow
 
@@ -21,6 +22,7 @@ class Options(Settings):
     choice: ModelChoice = ModelChoice()
     output: str = setting("", "The page to write; by default report.html in the run's folder.")
     examples: int = setting(10, "How many summaries or proofs to show.", at_least=1, at_most=200)
+    labels: str = setting("", "For a rule model, a table of ids and the labels to show for them.")
     data: DataOptions = DataOptions()
     split: str = setting(
         "test", "The split that a summarizer is scored on.", choices=("train", "valid", "test")
@@ -35,10 +37,13 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     output = Path(options.output) if options.output else folder / "report.html"
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError("--output must end in .html.")
-    if (folder / "option.txt").exists():  # Only the rule learner has this file.
+    has_rules = (folder / "option.txt").exists()  # Only the rule learner has this file.
+    if options.labels and not has_rules:
+        raise InputError(f"--labels is for runs of `tfrl neural-lp`, and {folder} is none.")
+    if has_rules:
         from tfrl.report.rules import rules_page
 
-        page = rules_page(folder, options.examples)
+        page = rules_page(folder, options.examples, options.labels)
     elif (folder / "best").is_dir():  # Only agents and applications have this folder.
         from tfrl.report.page import training_page
 

@@ -17,8 +17,9 @@ from tfrl.files.reading import FileOptions, read_lines, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_rows
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
+from tfrl.text.columns import normalize_name
 from tfrl.text.config import RougeConfig
-from tfrl.text.examples import clean_text, normalize_name
+from tfrl.text.examples import clean_text
 
 # The markers of BertSum, Pegasus and ProphetNet. `clean_text` handles the common tags.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")

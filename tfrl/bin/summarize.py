@@ -18,11 +18,11 @@ from tfrl.flags import Given
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import (
     DecodingConfig,
-    ModelChoice,
     OutputConfig,
     prompt_setting,
     reward_weights_setting,
 )
+from tfrl.summarizer.jobs import ModelChoice
 from tfrl.text.config import CorpusOptions
 from tfrl.text.examples import Example, is_blank
 from tfrl.text.sources import article_files, file_source, read_articles

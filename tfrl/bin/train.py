@@ -15,7 +15,7 @@ existing server instead if you give --critic_address, or if one is running in th
 from typing import Any
 
 from tfrl.flags import Given
-from tfrl.summarizer.config import MEMORY_ADVICE, TrainOptions
+from tfrl.summarizer.jobs import MEMORY_ADVICE, TrainOptions
 from tfrl.training.devices import memory_advice, start_tensorflow
 from tfrl.training.processes import stop_requests
 

@@ -15,11 +15,12 @@ from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.report.page import Chart, Content, make_charts, render, series
 from tfrl.summarizer import critic_features
 from tfrl.summarizer.compare import compare_summaries, read_texts
-from tfrl.summarizer.config import LCS, DecodeJob
+from tfrl.summarizer.config import LCS
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decode import SplitDecoder
 from tfrl.summarizer.decoding import Rollout, beam_search, roll_out
 from tfrl.summarizer.inference import decode_batch
+from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.rewards import Reward, load_reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen

@@ -15,7 +15,9 @@ _log = logging.getLogger(__name__)
 
 Scores = dict[str, float]
 
-KL_EXCESS = "kl_excess"  # The score that says by how much a checkpoint is beyond --kl_target.
+KL_EXCESS, ROUGE_EXCESS = "kl_excess", "rouge_drop_excess"
+# The scores that say by how much a checkpoint is beyond a limit, with the flags that set those.
+LIMITS = {KL_EXCESS: "kl_target", ROUGE_EXCESS: "max_rouge_drop"}
 _KEPT = 3
 _PRECEDENCE: tuple[Metric, ...] = ("reward", "rougeL", "loss")
 
@@ -66,15 +68,25 @@ class BestCheckpoints:
     def ranking(self, metric: Metric | None = None) -> list[int]:
         """Returns the best three steps, best first. Of two equal ones, the earlier is better.
 
-        Those beyond the KL target come last, with the nearest first.
+        Those beyond one of the `LIMITS` come last, with the nearest first.
         """
         metric = metric or self.deciding_metric
         sign, scores = 1 if metric == "loss" else -1, self.state.scores
 
-        def badness(step: int) -> tuple[float, float]:
-            return scores[step].get(KL_EXCESS, 0.0), sign * scores[step][metric]
+        def badness(step: int) -> tuple[float, ...]:
+            return *(scores[step].get(name, 0.0) for name in LIMITS), sign * scores[step][metric]
 
         return sorted(self.steps, key=badness)[:_KEPT]
+
+    def warn_if_beyond_limits(self, step: int) -> None:
+        """Warns that a checkpoint which is to be used has moved too far from the starting model."""
+        for name, flag in LIMITS.items():
+            if excess := self.state.scores[step].get(name):
+                _log.warning(
+                    "Even the best checkpoint, of step %d, is beyond --%s by %.2f. Read its"
+                    " summaries, and if they are poor, train again with a lower --kl_target.",
+                    *(step, flag, excess),
+                )
 
     def rank_by(self, metric: Metric) -> None:
         """Keeps the best checkpoints by this metric too, from now on."""

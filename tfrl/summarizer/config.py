@@ -2,32 +2,26 @@
 
 `RunConfig` holds all that a run folder stores: the model, decoding, training, the objective and
 evaluation. Its defaults are those of `--config=small`, and its flags have the names that
-pointer-generator, RLSeq2Seq and TransferRL gave them. The `*Job` classes at the end hold what only
-one start of a command is told, such as paths and devices.
+pointer-generator, RLSeq2Seq and TransferRL gave them. `jobs.py` has what only one start of a
+command is told, such as paths and devices.
 """
 
 import math
 import re
-from pathlib import Path
 from typing import Any, Literal
 
 from tfrl.critic.config import (
-    CriticAddress,
     CriticConfig,
-    critic_gpu_setting,
     sampling_probability_setting,
 )
 from tfrl.errors import InputError
 from tfrl.settings import Settings, seed_setting, setting
-from tfrl.text.config import DataOptions
-from tfrl.training.devices import Placement
-from tfrl.training.run_dir import RunLocation
 
 Metric = Literal["reward", "rougeL", "loss"]  # What the best checkpoint is chosen by.
 LCS = "rouge_l/f_score"  # The default reward: F1 of the longest common subsequence.
 ARTICLE = "{article}"  # The article's place in a prompt.
 BUILT_IN_REWARDS = (LCS, "rouge_1/f_score", "rouge_2/f_score", "bleu")
-KL_WEIGHT, GROUP_SIZE = 0.1, 8  # Defaults that depend on other flags.
+KL_WEIGHT, ROUGE_DROP, GROUP_SIZE = 0.1, 1.5, 8  # Defaults that depend on other flags.
 
 
 # The model, and how it decodes.
@@ -352,9 +346,15 @@ class SafetyConfig(Settings):
     kl_target: float = setting(
         1.0,
         "The penalty's weight adapts to keep the divergence below this many nats per summary. 0"
-        " keeps the weight fixed.",
+        " keeps the weight fixed. The default settings may choose a higher target, together with"
+        " --max_rouge_drop. They choose neither if you give this flag.",
         at_least=0,
         at_most=1e6,
+    )
+    kl_ramp: bool = setting(
+        False,
+        "Raise the target linearly during the run, from a tenth of --kl_target, so that the"
+        " checkpoints range from a small change to a large one.",
     )
     normalize_rewards: bool = setting(
         False,
@@ -419,7 +419,10 @@ class ActorConfig(Settings):
     ac_training: bool = setting(False, "Train by actor-critic, with a Double DQN critic.")
     candidates: int = setting(12, "The actor samples among this many likeliest words.", at_least=2)
     critic_warmup_batches: int = setting(
-        150, "Batches that a new critic learns from before the actor is updated.", at_least=0
+        150,
+        "Batches that a new critic learns from before the actor is updated. With your own reward or"
+        " a pretrained model, a new run takes fewer.",
+        at_least=0,
     )
 
 
@@ -517,10 +520,18 @@ class EvalConfig(Settings):
     eval_examples: int = setting(
         2000, "Score checkpoints on at most this many validation examples; 0 uses all.", at_least=0
     )
+    max_rouge_drop: float = setting(
+        0.0,
+        "In RL, rank a checkpoint last if its ROUGE-L is more than this many points below the"
+        f" starting model's. 0 sets no limit. With your own reward, the default settings"
+        f" choose {ROUGE_DROP}; raise it to accept more change.",
+        at_least=0,
+        at_most=100,
+    )
 
     @property
     def metric(self) -> Metric:
-        """The metric that ranks checkpoints. Reward and ROUGE-L are those of greedy summaries."""
+        """The metric that ranks checkpoints. Reward and ROUGE-L are those of decoded summaries."""
         if self.reward_based_eval:
             return "reward"
         return "rougeL" if self.rouge_based_eval else "loss"
@@ -548,152 +559,3 @@ class RunConfig(Settings):
         """The step at which TransferRL's unclipped ζ would be 1: where η is, or else the last."""
         mix = self.objective.mix
         return 1 / mix.eta if mix.eta > 0 and not mix.fixed_eta else self.training.max_iter
-
-
-# What one start of a command is told.
-
-
-class TrainingJob(Settings):
-    """Where `tfrl train` reads and writes, what it starts from, and what runs beside it."""
-
-    TITLE = RunLocation.TITLE
-
-    location: RunLocation = RunLocation()
-    data: DataOptions = DataOptions()
-    vocab_path: str = setting(
-        "", "A `vocab` file to use instead of the dataset's.", group=DataOptions.TITLE
-    )
-    init_from: str = setting(
-        "",
-        "What to fine-tune: a pretrained model, as hf://OWNER/NAME or as a folder, or a trained"
-        " run's folder, whose best checkpoint is taken.",
-    )
-    keep_vocabulary: bool = setting(
-        False,
-        "On other data, keep the vocabulary of the --init_from run or the resumed run.",
-        group=DataOptions.TITLE,
-    )
-    auto_size: bool = setting(
-        False, "Size a new run's vocabulary, lengths and steps for a few minutes of training."
-    )
-    embedding: str = setting(
-        "", "Initial embeddings: a GloVe, word2vec or fastText text file.", group=DataOptions.TITLE
-    )
-    critic: CriticAddress = CriticAddress()
-    dqn_pretrain: bool = setting(
-        False, "Train only the critic, on the frozen actor's samples.", group=CriticConfig.TITLE
-    )
-    dqn_pretrain_steps: int = setting(
-        10_000,
-        "The number of critic updates after which --dqn_pretrain ends.",
-        at_least=1,
-        group=CriticConfig.TITLE,
-    )
-    eval: bool = setting(
-        False,
-        "Evaluate checkpoints while training. This is on if there is no --config.",
-        group=EvalConfig.TITLE,
-    )
-    eval_data_path: str = setting(
-        "", "The data to evaluate on, if it is not --data_path.", group=EvalConfig.TITLE
-    )
-    placement: Placement = Placement()
-    dqn_gpu_num: int = critic_gpu_setting()
-
-
-class EvalJob(Settings):
-    """The run that `tfrl eval` follows, its data, and when it ends."""
-
-    TITLE = EvalConfig.TITLE
-
-    location: RunLocation = RunLocation()
-    data: DataOptions = DataOptions()
-    critic: CriticAddress = CriticAddress()
-    once: bool = setting(False, "Score the checkpoints that exist now, and exit.")
-    rerank: bool = setting(
-        False,
-        "Choose the best checkpoints again, even if the data or lengths differ from those of"
-        " the current ranking.",
-    )
-    wait_seconds: float = setting(
-        60.0, "Seconds to wait for a trainer that has not started or was killed.", at_least=0
-    )
-
-
-class ModelChoice(Settings):
-    """The trained run that a command uses, and which of its checkpoints."""
-
-    TITLE = "Run"
-
-    model: str = setting(
-        "",
-        "The run's folder; by default LOG_ROOT/EXP_NAME. `summarize` and `export` also take a"
-        " pretrained model, as hf://OWNER/NAME or as a folder.",
-    )
-    location: RunLocation = RunLocation()
-    decode_from: str = setting(
-        "eval",
-        "Which checkpoint to load. The value `eval` means the best one, and `train` the latest.",
-        choices=("eval", "train"),
-    )
-
-    def validate(self) -> None:
-        is_named = self.location.exp_name not in ("", RunLocation().exp_name)
-        if self.model and is_named and Path(self.model).resolve() != self.location.path.resolve():
-            raise InputError(
-                f"--model={self.model} and --exp_name={self.location.exp_name} name different runs."
-                " Give one of them."
-            )
-
-    @property
-    def path(self) -> Path:
-        return Path(self.model) if self.model else self.location.path
-
-    @property
-    def name(self) -> str:
-        """The model as it was given, which may be no path."""
-        return self.model or str(self.location.path)
-
-    @property
-    def prefers_best(self) -> bool:
-        return self.decode_from == "eval"
-
-
-class DecodeJob(Settings):
-    """What `tfrl decode` summarizes, and whether a critic guides its search."""
-
-    choice: ModelChoice = ModelChoice()
-    data: DataOptions = DataOptions()
-    split: str = setting("test", "The split to summarize.", choices=("train", "valid", "test"))
-    all_references: bool = setting(
-        False, "If a row has several references, score against the one that matches best."
-    )
-    decode_after: int = setting(0, "Skip this many examples at the start.", at_least=0)
-    decode_name: str = setting("", "A label to put in the output folder's name.")
-    guided: bool = setting(False, "Let the run's critic, or --critic_address, guide the search.")
-    critic_weight: float = setting(
-        1.0, "The weight of the critic's Q-values in guided search.", at_least=0, at_most=1e6
-    )
-    critic: CriticAddress = CriticAddress()
-    outputs: OutputConfig = OutputConfig()
-
-    def validate(self) -> None:
-        if self.guided and self.outputs.in_use():
-            raise InputError(
-                "--guided finds one summary by beam search. Leave out --temperature, --top_p and"
-                " --num_outputs."
-            )
-        if "/" in self.decode_name:
-            raise InputError("--decode_name is part of a folder's name, so it cannot hold a slash.")
-
-
-class TrainOptions(Settings):
-    """All the flags of `tfrl train`, and so the keywords of `tfrl.train`."""
-
-    job: TrainingJob = TrainingJob()
-    config: RunConfig = RunConfig()
-
-
-MEMORY_ADVICE = (
-    "Raise --accumulate_steps, or lower --batch_size, --max_enc_steps or --max_dec_steps."
-)

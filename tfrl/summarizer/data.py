@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from tfrl.summarizer.config import Architecture, Lengths, TrainingConfig
 from tfrl.summarizer.seq2seq import Tokenizer
 from tfrl.text.batching import BatchIndices, BucketSampler, in_order
+from tfrl.text.columns import Required
 from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Detokenizer, Orthography, Summaries
-from tfrl.text.examples import IN_MEMORY, Example, Required, from_rows, rows_in_memory, usable_pairs
+from tfrl.text.examples import IN_MEMORY, Example, from_rows, rows_in_memory, usable_pairs
 from tfrl.text.tokenized import Integers, TokenizedCorpus
 from tfrl.text.tokenizer import Batch, Encoder, words
 from tfrl.text.vocabulary import PAD, STOP, Vocabulary

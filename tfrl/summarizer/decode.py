@@ -33,7 +33,7 @@ from tfrl.files.writing import append_row, complete_rows, write_rows, write_text
 from tfrl.interop import decode_outputs
 from tfrl.interop.decode_outputs import RESULTS
 from tfrl.summarizer import critic_features
-from tfrl.summarizer.config import DecodeJob, DecodingConfig
+from tfrl.summarizer.config import DecodingConfig
 from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.guided_decoding import GuidedSearch
 from tfrl.summarizer.inference import (
@@ -46,6 +46,7 @@ from tfrl.summarizer.inference import (
     decode_batches,
     explaining_progress,
 )
+from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.rewards import Reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen

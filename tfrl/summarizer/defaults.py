@@ -21,6 +21,7 @@ from tfrl.summarizer.config import (
     BUILT_IN_REWARDS,
     GROUP_SIZE,
     KL_WEIGHT,
+    ROUGE_DROP,
     Lengths,
     ObjectiveConfig,
     RunConfig,
@@ -117,7 +118,7 @@ _PRETRAINED_DECODING: dict[str, Any] = {
 _PRETRAINED_DECODING |= {"patient_search": True}
 _PRETRAINED_MAX_LENGTHS = Lengths(512, 128)
 _PRETRAINED_BATCH_SIZE, _PRETRAINED_MIN_STEPS, _PRETRAINED_CHECKPOINTS = 8, 60, 2
-_PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_WARMUP_BATCHES, _PRETRAINED_SAMPLES = 200, 15, 4
+_PRETRAINED_EVAL_EXAMPLES, _PRETRAINED_SAMPLES = 200, 4
 _PRETRAINED_REPLAY_RATIO = 16.0  # The critic gets few episodes, and costs little beside the actor.
 
 
@@ -161,7 +162,7 @@ def pretrained_defaults(
     # The learning rate falls from the first step, so the last checkpoints are usually the best.
     flags |= {"eval_examples": _PRETRAINED_EVAL_EXAMPLES, "early_stopping_patience": 0}
     if config.objective.actor.ac_training:
-        flags["critic_warmup_batches"] = _PRETRAINED_WARMUP_BATCHES
+        flags["critic_warmup_batches"] = _SHORT_WARMUP_BATCHES
         flags["dqn_replay_ratio"] = _PRETRAINED_REPLAY_RATIO
     if config.objective.rl_method and not config.objective.has_groups:
         flags["k"] = _PRETRAINED_SAMPLES  # They share the encoder's pass, which is most of a step.
@@ -221,6 +222,8 @@ def _cost(lengths: Lengths) -> float:
 # What the sets of rules share.
 
 _PROMPTS_SUMMARY_TOKENS = 64
+_SHORT_WARMUP_BATCHES = 15  # For a critic whose episodes may be costly.
+_GUARDED_KL_TARGET, _GUARDED_CHECKPOINTS = 3.0, 5
 
 
 def rl_defaults(objective: ObjectiveConfig, begins_rl: bool, is_trained: bool) -> dict[str, Any]:
@@ -236,6 +239,30 @@ def rl_defaults(objective: ObjectiveConfig, begins_rl: bool, is_trained: bool) -
         flags["normalize_rewards"] = True
     if begins_rl and objective.reward.is_users and is_trained:
         flags["kl_weight"] = KL_WEIGHT
+        flags["patient_search"] = True  # A confident model's other hypotheses end too early.
+    if begins_rl and objective.reward.is_users and objective.actor.ac_training:
+        flags["critic_warmup_batches"] = _SHORT_WARMUP_BATCHES
+    return flags
+
+
+def guard_defaults(config: RunConfig, pairs: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets ROUGE-L on validation `pairs` decide how far a model may move for the user's reward.
+
+    No one KL target suits every reward: the divergence that a reward for copying needs is ruinous
+    with a reward for brevity. So the target rises, and the eval job keeps the last checkpoints that
+    are unharmed. A user who sets the penalty has chosen another limit, and gets no second one.
+    """
+    objective, training = config.objective, config.training
+    if not (objective.has_kl_penalty and objective.reward.is_users) or objective.transfers:
+        return {}
+    has_own_limit = given.keys() & {"kl_weight", "kl_target"} or given.get("max_rouge_drop") == 0
+    if has_own_limit or min(pairs, given.get("eval_examples") or pairs) < _MIN_EXAMPLES_FOR_ROUGE:
+        return {}
+    interval = min(training.checkpoint_steps, math.ceil(training.max_iter / _GUARDED_CHECKPOINTS))
+    flags = {"max_rouge_drop": ROUGE_DROP, "checkpoint_steps": interval}
+    has_enough = 0 < given.get("checkpoint_steps", interval) <= interval
+    if has_enough and given.get("kl_ramp", True):  # Otherwise none may be early enough.
+        flags |= {"kl_target": _GUARDED_KL_TARGET, "kl_ramp": True}
     return flags
 
 

@@ -20,8 +20,8 @@ import tensorflow as tf
 from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.guards import check_links, is_locked, locked, wait_until_unlocked
 from tfrl.summarizer import networks
-from tfrl.summarizer.best_checkpoints import KL_EXCESS, Scores
-from tfrl.summarizer.config import EvalJob
+from tfrl.summarizer.best_checkpoints import LIMITS, Scores
+from tfrl.summarizer.jobs import EvalJob
 from tfrl.summarizer.reward_functions import Function
 from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.run import SummarizerRun, config_of
@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _SHOWN = (
     "loss",
     "rougeL",
+    "rouge_drop",
     "reward",
     "kl",
     "policy_loss",
@@ -187,8 +188,8 @@ def _keep_best(
             writer.write(step, scores)
             best.offer(latest, config_of(latest).objective_name, scores)
             best_step = best.ranking(metric)[0]
-            if scores.get(KL_EXCESS):
-                _log.info("Step %d is beyond --kl_target, so any within it ranks higher.", step)
+            for flag in (flag for name, flag in LIMITS.items() if scores.get(name)):
+                _log.info("Step %d is beyond --%s, so it ranks low.", step, flag)
             _log.info(
                 "Step %d: %s. Best by %s: step %d.", step, describe(scores), metric, best_step
             )
@@ -197,6 +198,7 @@ def _keep_best(
     if best.state.last_step < 0:  # There may still be one that is off the schedule.
         return _only_score(run, validation, trainer)
     state = best.state
+    best.warn_if_beyond_limits(best.ranking(metric)[0])
     return {"step": state.last_step, **state.last_scores, "best_step": best.ranking(metric)[0]}
 
 

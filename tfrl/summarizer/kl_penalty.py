@@ -20,8 +20,10 @@ from tfrl.training.distribute import DataParallel
 
 # The controller aims at this share of --kl_target, so that most checkpoints are within the target.
 _SET_POINT = 0.8
+_RAMP_START = 0.1  # The share of --kl_target below which a step's divergence is mostly noise.
 _SMOOTHING = 0.2  # The weight of a step's divergence in the running mean.
 _INTEGRAL_GAIN, _MAX_ERROR, _INTEGRAL_RANGE = 0.02, 2.0, (-2.0, 5.0)
+_WEIGHT_FOR_FULL_RATE, _MIN_RATE_SHARE = 0.25, 0.1
 
 # It is given the decoder's outputs along the samples, and `ids` [B, N × T, K].
 LogPolicy = Callable[[Memory, DecoderOutput, tf.Tensor, tf.Tensor], tf.Tensor]
@@ -63,16 +65,32 @@ class KlController:
     """
 
     def __init__(self, config: SafetyConfig) -> None:
-        self._config = config
+        self._config, self._target = config, config.kl_target
         self._mean = keras.Variable(0.0, dtype="float64", trainable=False, name="kl_mean")
         self._integral = keras.Variable(0.0, dtype="float64", trainable=False, name="kl_integral")
         self.variables = [self._mean, self._integral]
+
+    def begin_step(self, progress: float) -> None:
+        """Sets the target of a step that completes this fraction of the run."""
+        if self._config.kl_ramp:
+            self._target = self._config.kl_target * max(progress, _RAMP_START)
 
     @property
     def weight(self) -> float:
         if not self._config.kl_target:
             return self._config.kl_weight
         return self._config.kl_weight * math.exp(self._integral.numpy() + self._error)
+
+    @property
+    def learning_rate_share(self) -> float:
+        """The factor on the learning rate, which falls once the weight exceeds a reward's scale.
+
+        Adam's steps are as long with any weight, so its noise alone causes some divergence. If that
+        is above the target, a higher weight only drowns out the reward. Shorter steps do help.
+        """
+        if not self._config.kl_target or self.weight <= _WEIGHT_FOR_FULL_RATE:
+            return 1.0
+        return max(_WEIGHT_FOR_FULL_RATE / self.weight, _MIN_RATE_SHARE)
 
     def update(self, divergence: float) -> None:
         """Takes in a step's mean divergence, in nats per summary."""
@@ -84,5 +102,5 @@ class KlController:
 
     @property
     def _error(self) -> float:
-        error = self._mean.numpy() / (_SET_POINT * self._config.kl_target) - 1
+        error = self._mean.numpy() / (_SET_POINT * self._target) - 1
         return float(np.clip(error, -1.0, _MAX_ERROR))

@@ -121,7 +121,8 @@ class SummarizerLearner(Learner):
 
     def step(self, step: int) -> StepResult:
         has_stalled = self._consult_eval_job(step + 1)
-        self._optimizer.learning_rate = learning_rate(self._config, step)
+        share = self._objective.begin_step(step)
+        self._optimizer.learning_rate = share * learning_rate(self._config, step)
         try:
             with trimmed_if_grown():
                 metrics = self._objective.step(self._batches(step), step)

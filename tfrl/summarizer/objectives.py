@@ -120,6 +120,10 @@ class Objective:
         else:
             self.compiled_step = compiled(self._score)
 
+    def begin_step(self, step: int) -> float:
+        """Prepares a training step, and returns a factor for its learning rate."""
+        return 1.0
+
     def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
         """Trains on a batch of each corpus, and returns the metrics to log.
 

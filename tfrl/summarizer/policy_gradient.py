@@ -78,6 +78,10 @@ class PolicyGradient(Objective):
         """Samples --k summaries of each article. Returns what the loss needs, and the metrics."""
         raise NotImplementedError
 
+    def begin_step(self, step: int) -> float:
+        self.controller.begin_step((step + 1) / self.config.training.max_iter)
+        return self.controller.learning_rate_share
+
     def step(self, batches: Sequence[TextBatch], step: int) -> Metrics:
         """Samples and scores summaries, updates the model, and then adapts the scale and weight."""
         self.reward.begin_step(step, self.config.training.max_iter)

@@ -1,6 +1,6 @@
 """Resolves the settings of `tfrl train`, and refuses those that the run cannot take.
 
-This is the only part of training that knows which flags were given. It merges them with a resumed
+Only this module and `flag_checks.py` know which flags were given. It merges them with a resumed
 run's own settings, those of --init_from's model, and the defaults that follow the corpus. It writes
 nothing.
 """
@@ -11,25 +11,22 @@ import logging
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from tfrl.critic.config import CriticConfig
-from tfrl.critic.local_server import critic_folder
 from tfrl.errors import InputError
-from tfrl.files.guards import is_locked
 from tfrl.interop import huggingface
 from tfrl.settings import differences
 from tfrl.summarizer import defaults
-from tfrl.summarizer.config import (
-    GROUP_SIZE,
-    LCS,
-    ModelConfig,
-    PretrainedConfig,
-    RunConfig,
-    TrainingJob,
+from tfrl.summarizer.config import PretrainedConfig, RunConfig
+from tfrl.summarizer.flag_checks import (
+    Flags,
+    check_config,
+    check_flags_suit_model,
+    check_job,
+    warn_of_unused_critic_flags,
 )
+from tfrl.summarizer.jobs import TrainingJob
 from tfrl.summarizer.pretrained import Pretrained
 from tfrl.summarizer.reward_functions import Function
 from tfrl.summarizer.rewards import Reward, load_reward
@@ -37,23 +34,11 @@ from tfrl.summarizer.run import Provenance, SummarizerRun, TrainResult, config_o
 from tfrl.text.dataset import Dataset
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
-from tfrl.training.devices import CPU
 from tfrl.training.distribute import Cluster
 
 _log = logging.getLogger(__name__)
 
-Flags = Mapping[str, Any]
 _AUTO_MODEL = {"hidden_dim": 96}
-# Each of these asks for a method, so it is an error if that cannot run. Other flags get a warning.
-_METHOD_FLAGS = {
-    *("E2EBackProp", "use_intermediate_rewards", "use_discounted_rewards"),
-    *("calculate_true_q", "dqn_scheduled_sampling", "fixed_zeta"),
-}
-_POINTER_GENERATOR_FLAGS = (
-    *ModelConfig().flat(),
-    *("cov_loss_wt", "word_dropout", "scheduled_sampling", "E2EBackProp"),
-    *("embedding", "vocab_path", "keep_vocabulary", "auto_size"),
-)
 
 
 @dataclasses.dataclass
@@ -66,13 +51,13 @@ class TrainingPlan:
     pretrained: Pretrained | None  # The files of that run's or of --init_from's pretrained model.
     config: RunConfig
     provenance: Provenance
-    reward: Reward | None  # None for a function of the user's that the command line does not name.
-    finished: TrainResult | None  # The run's result, if no step is left to take.
+    # The rewards that a Python call has given as callables, by their names in `config`.
+    functions: Mapping[str, Function]
+    reward: Reward | None = None  # None for a user's function that the command line does not name.
+    finished: TrainResult | None = None  # The run's result, if no step is left to take.
     # The run's data, then TransferRL's target corpus if there is one. A finished run may need none.
     datasets: list[Dataset] = dataclasses.field(default_factory=list)
     starts_eval_job: bool = False
-    # The rewards that a Python call has given as callables, by their names in `config`.
-    functions: Mapping[str, Function] = dataclasses.field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
@@ -86,7 +71,9 @@ class TrainingPlan:
     @property
     def begins_rl(self) -> bool:
         """Whether the next step is the run's first by RL."""
-        return _begins_rl(self.run, self.origin, self.config)
+        latest = self.run.latest() if self.is_resumed else None
+        was_rl = latest is not None and bool(config_of(latest).objective.rl_method)
+        return bool(self.config.objective.rl_method) and not was_rl
 
     @property
     def has_references(self) -> bool:
@@ -155,25 +142,26 @@ def resolve_training(
     origin = _origin(run, job)
     provenance = _provenance(run.provenance if origin is run else None, job, given)
     pretrained, provenance = _pretrained(origin, job, provenance)
-    _check_flags_suit_model(pretrained, given)
+    check_flags_suit_model(pretrained, given)
     config = _config(run, origin, provenance, given)
     if pretrained:
         prompt = config.pretrained.prompt or pretrained.default_prompt
         config = config.overridden({"prompt": prompt, "coverage": False})
-    begins_rl, is_trained = _begins_rl(run, origin, config), bool(origin or pretrained)
-    config = _with_rl_defaults(config, given, begins_rl, is_trained)
-    check_config(config, given)
-    _check_job(job, config, origin, is_resumed=origin is run)
-    _warn_of_unused_critic_flags(job, given)
-    finished = _finished(run, job, config) if origin is run else None
-    reward = _reward(config, given, functions)
-    plan = TrainingPlan(job, run, origin, pretrained, config, provenance, reward, finished)
-    plan.functions = functions or {}
+    plan = TrainingPlan(job, run, origin, pretrained, config, provenance, functions or {})
+    for_rl = defaults.rl_defaults(config.objective, plan.begins_rl, plan.is_trained)
+    _choose(plan, for_rl, given, "Chosen for RL")
+    check_config(plan.config, given)
+    check_job(job, plan.config, bool(origin), plan.is_resumed)
+    warn_of_unused_critic_flags(job, given)
+    plan.finished = _finished(run, job, plan.config) if plan.is_resumed else None
+    plan.reward = _reward(plan.config, given, functions)
 
-    if job.data.data_path or job.eval or not finished or _owes_evaluation(plan):
+    if job.data.data_path or job.eval or not plan.finished or _owes_evaluation(plan):
         plan.datasets = _datasets(plan)
-    if not finished:
-        _check_data(plan, given)
+    if not plan.finished:
+        _check_data(plan)
+        if not plan.has_references:
+            _choose(plan, {"reward_based_eval": True}, given, "Chosen for prompts alone")
     if plan.is_resumed:
         _check_resume(plan)
     elif job.auto_size:
@@ -262,20 +250,6 @@ def _config(
         config = RunConfig.from_flat(given)
     target = config.objective.transfer.target.partial_data_path
     return config.overridden({"partial_data_path": target and str(Path(target).absolute())})
-
-
-def _begins_rl(run: SummarizerRun, origin: SummarizerRun | None, config: RunConfig) -> bool:
-    latest = run.latest() if origin is run else None
-    was_rl = latest is not None and bool(config_of(latest).objective.rl_method)
-    return bool(config.objective.rl_method) and not was_rl
-
-
-def _with_rl_defaults(config: RunConfig, given: Flags, begins: bool, is_trained: bool) -> RunConfig:
-    """Sets and prints the flags that follow from the reward and the baseline, with any recipe."""
-    chosen = defaults.rl_defaults(config.objective, begins, is_trained)
-    if chosen := {name: value for name, value in chosen.items() if name not in given}:
-        _log.info("Chosen for RL: %s", " ".join(f"--{k}={v}" for k, v in chosen.items()))
-    return config.overridden(chosen)
 
 
 def _reward(
@@ -369,6 +343,8 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
             dataset = Dataset(eval_data_path, plan.job.data.reading)
         config, examples = plan.config.overridden({**chosen, **given}), dataset.examples("valid")
         chosen = {"eval": True} | defaults.eval_defaults(config, len(examples), given) | chosen
+        pairs = sum(not example.is_prompt for example in examples)
+        chosen |= defaults.guard_defaults(config, pairs, given)
     automatic = _choose(plan, chosen, given)
     check_config(plan.config, {})
     if given.get("eval"):
@@ -391,10 +367,12 @@ def _advise_if_small(plan: TrainingPlan, given: Flags) -> None:
         )
 
 
-def _choose(plan: TrainingPlan, chosen: Flags, given: Flags) -> list[str]:
+def _choose(
+    plan: TrainingPlan, chosen: Flags, given: Flags, label: str = "Sized to the corpus"
+) -> list[str]:
     """Sets and prints the chosen flags that are not given, and returns their names."""
-    chosen = {name: value for name, value in chosen.items() if name not in given}
-    _log.info("Sized to the corpus: %s", " ".join(f"--{k}={v}" for k, v in chosen.items()))
+    if chosen := {name: value for name, value in chosen.items() if name not in given}:
+        _log.info("%s: %s", label, " ".join(f"--{k}={v}" for k, v in chosen.items()))
     plan.config = plan.config.overridden(chosen)
     return list(chosen)
 
@@ -402,8 +380,8 @@ def _choose(plan: TrainingPlan, chosen: Flags, given: Flags) -> list[str]:
 # Checks.
 
 
-def _check_data(plan: TrainingPlan, given: Flags) -> None:
-    """Refuses data that the objective cannot use. On prompts, the reward ranks checkpoints."""
+def _check_data(plan: TrainingPlan) -> None:
+    """Refuses data that the objective cannot use."""
     objective = plan.config.objective
     for dataset, corpus in zip(plan.training_datasets, plan.corpora, strict=True):
         is_prompts = not corpus.abstract_lengths.any()
@@ -416,122 +394,6 @@ def _check_data(plan: TrainingPlan, given: Flags) -> None:
         if objective.rl_method and (is_prompts or objective.reward.is_users):
             assert plan.reward
             plan.reward.check_data(corpus.examples or dataset.examples("train"), dataset.path)
-    if not plan.has_references and "reward_based_eval" not in given:
-        plan.config = plan.config.overridden({"reward_based_eval": True})
-
-
-def check_config(config: RunConfig, given: Mapping[str, Any]) -> None:
-    """Refuses a config that contradicts itself, and reports given flags that it would not use.
-
-    A flag in `given` that has its default value is not reported.
-    """
-    defaults = RunConfig().flat()
-    changed = {name for name, value in defaults.items() if given.get(name, value) != value}
-    for prerequisite, names in _unused_flags(config).items():
-        if methods := sorted(changed & names & _METHOD_FLAGS):
-            raise InputError(f"--{methods[0]} needs {prerequisite}. Add that, or leave this out.")
-        if unused := sorted(changed & names):
-            _log.warning(
-                "Without %s, these have no effect: --%s.", prerequisite, ", --".join(unused)
-            )
-        changed -= names
-    _refuse_contradictions(config)
-
-
-def _check_flags_suit_model(pretrained: Pretrained | None, given: Flags) -> None:
-    """Refuses a flag that only the other kind of model has, unless it is off or empty."""
-    if not pretrained:
-        if names := [name for name in PretrainedConfig().flat() if given.get(name)]:
-            raise InputError(
-                f"--{names[0]} needs a pretrained model. Add one, such as"
-                f" --init_from={defaults.SMALL_PRETRAINED_MODEL}, or leave this out."
-            )
-        return
-    if names := [name for name in _POINTER_GENERATOR_FLAGS if given.get(name)]:
-        raise InputError(
-            f"Only the pointer-generator can take --{', --'.join(names)}, and this model is"
-            " pretrained. Use `tfrl train` without that, and without any --config that sets it."
-        )
-    if given.get("freeze_encoder") and not pretrained.has_encoder:
-        raise InputError(
-            "--freeze_encoder needs a model with an encoder, such as T5 or BART. To train fewer"
-            " weights of this one, give --lora_rank instead."
-        )
-
-
-def _unused_flags(config: RunConfig) -> dict[str, set[str]]:
-    """Returns the flags that this config does not use, by the prerequisite that they lack."""
-    objective, critic, sampling = config.objective, config.critic, config.objective.sampling
-    is_rl, is_actor_critic = bool(objective.rl_method), objective.actor.ac_training
-    is_self_critic = objective.rl_method == "self-critic"
-    is_discounted = is_self_critic and objective.self_critical.use_discounted_rewards
-    is_sampled = sampling.scheduled_sampling or critic.dqn_scheduled_sampling
-    shared = {"gamma", "sampling_probability"}  # Two methods use each of these.
-    critic_flags = {*critic.flat(), "critic_warmup_batches"} - shared
-    transfer_flags = {*objective.transfer.flat()} - {"partial_data_path"}
-    is_lcs_critic = is_actor_critic and objective.reward.name == LCS
-    # For each prerequisite: whether it is met, and the flags that need it.
-    prerequisites = {
-        "--scheduled_sampling": (sampling.scheduled_sampling, {*sampling.flat()} - shared),
-        "--scheduled_sampling or --dqn_scheduled_sampling": (is_sampled, {"sampling_probability"}),
-        "--nohard_argmax": (not sampling.hard_argmax, {"alpha"}),
-        "--rl_training": (is_rl, {*objective.mix.flat(), *objective.safety.flat()}),
-        "a --kl_weight": (objective.safety.kl_weight > 0, {"kl_target"}),
-        "--noac_training or another reward": (
-            not is_lcs_critic,
-            {"group_baseline", "normalize_rewards"},
-        ),
-        "--rl_training or --E2EBackProp": (is_rl or sampling.E2EBackProp, {"k"}),
-        "--rl_training and --noac_training": (
-            is_rl and not is_actor_critic,
-            {*objective.self_critical.flat()},
-        ),
-        "--group_baseline=none": (not objective.has_groups, {*objective.self_critical.flat()}),
-        "--ac_training": (is_actor_critic, critic_flags),
-        "--ac_training or --use_discounted_rewards": (is_actor_critic or is_discounted, {"gamma"}),
-        "--rl_training and --partial_data_path": (objective.transfers, transfer_flags),
-        "--fixed_zeta": (objective.transfer.fixed_zeta, {"zeta"}),
-        "--nofixed_zeta": (not objective.transfer.fixed_zeta, {"zeta_clipping", "rl_start_step"}),
-        "an unset --eta": (objective.mix.eta < 0, {"mle_weight"}),
-        "--nodqn_polyak_averaging": (not critic.dqn_polyak_averaging, {"dqn_target_update"}),
-    }
-    return {text: names for text, (is_met, names) in prerequisites.items() if not is_met}
-
-
-def _refuse_contradictions(config: RunConfig) -> None:
-    objective, mix, transfer = config.objective, config.objective.mix, config.objective.transfer
-    if objective.rl_method and mix.eta == 0:
-        raise InputError("--eta=0 would switch RL off. Give a positive one, or leave it out.")
-    if objective.rl_method and mix.fixed_eta and mix.eta < 0:
-        raise InputError("--fixed_eta needs an --eta.")
-    if objective.sampling.scheduled_sampling and not objective.sampling.sampling_probability:
-        raise InputError(
-            "--scheduled_sampling would never sample. Give a positive --sampling_probability."
-        )
-    if objective.has_groups and objective.k == 1:
-        raise InputError(
-            "--group_baseline compares the samples of an article, so --k must be 2 or more. Leave"
-            f" --k out for {GROUP_SIZE}."
-        )
-    credit = objective.self_critical
-    is_per_word = credit.use_intermediate_rewards and not credit.use_discounted_rewards
-    if objective.rl_method == "self-critic" and is_per_word and objective.reward.is_users:
-        raise InputError(
-            "--use_intermediate_rewards needs a built-in reward: yours scores whole summaries."
-        )
-    if objective.rl_method == "self-critic" and is_per_word and objective.safety.normalize_rewards:
-        raise InputError("--use_intermediate_rewards needs --nonormalize_rewards. Add that.")
-    uses_true_q = objective.actor.ac_training and config.critic.uses_true_q
-    if uses_true_q and objective.reward.name != LCS:
-        raise InputError(
-            f"True Q-values need every candidate's reward, so --reward_function={LCS}."
-        )
-    zeta_rises = objective.transfers and not transfer.fixed_zeta
-    if zeta_rises and transfer.rl_start_step >= config.zeta_horizon:
-        raise InputError(
-            f"ζ rises from --rl_start_step to step {config.zeta_horizon:.0f} (1 / --eta, or else"
-            " --max_iter), so --rl_start_step must be before that step. Lower it."
-        )
 
 
 def _check_resume(plan: TrainingPlan) -> None:
@@ -583,40 +445,6 @@ def _check_vocabulary(plan: TrainingPlan) -> None:
             f"{plan.datasets[0].path} has another vocabulary than {run.path}, whose {clash}. Add"
             f" --keep_vocabulary, or change --exp_name and give --init_from={run.path}."
         )
-
-
-def _check_job(
-    job: TrainingJob, config: RunConfig, origin: SummarizerRun | None, is_resumed: bool
-) -> None:
-    needs_critic = {
-        "critic_address": job.critic.critic_address,
-        "critic_id": job.critic.critic_id,
-        "dqn_pretrain": job.dqn_pretrain,
-    }
-    for name, is_given in needs_critic.items():
-        if is_given and not config.objective.actor.ac_training:
-            raise InputError(f"--{name} is given without --ac_training. Add it, or drop both.")
-    if job.keep_vocabulary and (job.vocab_path or not origin):
-        raise InputError(
-            "--keep_vocabulary needs --init_from or a run to resume, and no --vocab_path."
-        )
-    if job.dqn_gpu_num != CPU and not config.objective.actor.ac_training:
-        _log.warning("Without --ac_training, --dqn_gpu_num has no effect.")
-    if job.dqn_pretrain_steps != TrainingJob().dqn_pretrain_steps and not job.dqn_pretrain:
-        _log.warning("Without --dqn_pretrain, --dqn_pretrain_steps has no effect.")
-    if job.embedding and is_resumed:
-        _log.info("The run has its embeddings already, so --embedding is not read again.")
-    elif job.embedding and origin:
-        raise InputError("--embedding would replace what --init_from has learnt. Give one of them.")
-
-
-def _warn_of_unused_critic_flags(job: TrainingJob, given: Flags) -> None:
-    changed = CriticConfig.from_flat(given).flat().items() - CriticConfig().flat().items()
-    unused = sorted({name for name, _ in changed} - {"sampling_probability"})
-    unused += given.keys() & {"dqn_gpu_num"}
-    if unused and (job.critic.critic_address or is_locked(critic_folder(job.location.path))):
-        flags = ", --".join(unused)
-        _log.warning("A running server keeps its own settings. Give it --%s instead.", flags)
 
 
 def _check_cluster(cluster: Cluster, config: RunConfig, run: SummarizerRun) -> None:

@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfrl.errors import Error, InputError
-from tfrl.text.examples import PROMPT, Example, is_conversation
+from tfrl.text.columns import PROMPT
+from tfrl.text.examples import Example, is_conversation
 from tfrl.training.imports import users_module
 
 Function = Callable[..., Any]
@@ -120,12 +121,12 @@ class RewardFunction:
             result = _awaited(result)
         return np.asarray(result.tolist() if hasattr(result, "tolist") else result, object)
 
-    def check_columns(self, examples: Sequence[Example]) -> None:
-        """Notes the examples' columns, and refuses a function that needs another."""
+    def check_columns(self, columns: set[str], example: Example) -> None:
+        """Notes the data's other columns, and refuses a function that needs one that it lacks."""
         if not self._takes_keywords:
             return
-        self._columns = sorted({*self._columns, *(x for row in examples for x in row.columns)})
-        always = _keywords([Completion(examples[0], "", [])], Context(TrainerState()))
+        self._columns = sorted({*self._columns, *columns})
+        always = _keywords([Completion(example, "", [])], Context(TrainerState()))
         known = dict.fromkeys([*always, *self._columns])
         if missing := [name for name in self._required if name not in known]:
             raise InputError(

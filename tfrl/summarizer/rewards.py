@@ -87,8 +87,9 @@ class Reward:
                 f"{origin} has no reference summaries, and the reward {self.config.built_in[0]}"
                 " needs them. Give only rewards of your own as --reward_function."
             )
+        columns = {name for row in examples for name in row.columns} if self._users else set()
         for function in self._users.values():
-            function.check_columns(examples)
+            function.check_columns(columns, examples[0])
 
     def begin_step(self, step: int, max_steps: int) -> None:
         self.context = Context(TrainerState(step, max_steps))

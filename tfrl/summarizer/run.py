@@ -341,8 +341,10 @@ class SummarizerRun(RunDir):
         best = self.ranked()
         newest = max(self.checkpoints.steps(), default=0)
         is_behind = newest > best.state.last_step
+        # Such a run counts on the eval job to leave out the checkpoints that have moved too far.
+        is_guarded = self.config.objective.has_kl_penalty and self.config.evaluation.max_rouge_drop
         is_outdated = best.state.objective != self.config.objective_name or (
-            is_behind and self.provenance.skips_eval
+            is_behind and self.provenance.skips_eval and not is_guarded
         )
         if prefer_best and not is_outdated:
             for step in best.ranking():
@@ -353,6 +355,7 @@ class SummarizerRun(RunDir):
                     continue
                 path = best.checkpoints.path(step)
                 _log.info("Using %s, the best by %s.", path, best.deciding_metric)
+                best.warn_if_beyond_limits(step)
                 if is_behind and self._awaits_score(best.state.last_step):
                     command = f"tfrl eval --once {run_flags(self.path)}"
                     _log.warning("Step %d has not been evaluated. Run `%s`.", newest, command)
@@ -360,6 +363,12 @@ class SummarizerRun(RunDir):
         if (latest := self.checkpoints.latest(networks.WEIGHTS)) is None:
             raise self.no_checkpoint()
         _log.info("Using %s, the latest.", self.checkpoints.path(latest.step))
+        if prefer_best and is_guarded:
+            _log.warning(
+                "It may be beyond --max_rouge_drop. To choose a checkpoint that is not, run `tfrl"
+                " eval --once %s` with your --reward_function.",
+                run_flags(self.path),
+            )
         return Chosen(latest, "train")
 
     def _awaits_score(self, last_scored: int) -> bool:

@@ -19,11 +19,12 @@ from tfrl.critic.local_server import NoCritic, ReadOnlyCritic
 from tfrl.errors import InputError, NotFinite
 from tfrl.summarizer import critic_features, networks
 from tfrl.summarizer.actor_critic import ActorCritic
-from tfrl.summarizer.best_checkpoints import KL_EXCESS, Scores
-from tfrl.summarizer.config import EvalJob, ModelConfig, RewardConfig, RunConfig
+from tfrl.summarizer.best_checkpoints import KL_EXCESS, ROUGE_EXCESS, Scores
+from tfrl.summarizer.config import ModelConfig, RewardConfig, RunConfig
 from tfrl.summarizer.data import DataLoader, TextBatch
 from tfrl.summarizer.decoding import beam_search, roll_out
 from tfrl.summarizer.encoding import encoding_ahead
+from tfrl.summarizer.jobs import EvalJob
 from tfrl.summarizer.learner import make_objective
 from tfrl.summarizer.objectives import Objective, reference_losses
 from tfrl.summarizer.policy_gradient import PolicyGradient
@@ -84,10 +85,13 @@ class Validation:
         if not reward:
             name = config.objective.reward.reward_function
             _log.warning("The run's reward, %s, is scored only with --reward_function.", name)
-        self._greedy = dataclasses.replace(config.decoding, beam_size=1)
         self._corpora = [_Corpus(run, config, data) for data in self._datasets(is_target_given)]
         self._main = self._corpora[1 if config.objective.transfers else 0]
         self._check_data()
+        self._limits_rouge = self._can_limit_rouge()
+        # Greedy decoding is quicker, but can hide damage that shows in the run's own beam search.
+        beam_size = config.decoding.beam_size if self._limits_rouge else 1
+        self._decoding = dataclasses.replace(config.decoding, beam_size=beam_size)
         self._compiled = functools.lru_cache(1)(self._compile)
         # For the RL metrics: the settings of the last checkpoint, its objective and its critic.
         self._trained_with: RunConfig | None = None
@@ -95,9 +99,11 @@ class Validation:
         self._critic: ReadOnlyCritic | None = None
         # Scores are comparable only if this is the same. Run folders store it.
         pairs = [(example.article, example.abstract) for example in self._main.examples]
-        scored: list[object] = [pairs, self._greedy.in_use(), reward.name if reward else None]
+        scored: list[object] = [pairs, self._decoding.in_use(), reward.name if reward else None]
         if config.objective.has_kl_penalty:
             scored.append(config.objective.safety.kl_target)
+        if self._limits_rouge:
+            scored.append({"max_rouge_drop": config.evaluation.max_rouge_drop})
         self.fingerprint = hashlib.sha256(json.dumps(scored).encode()).hexdigest()
 
     @property
@@ -107,11 +113,17 @@ class Validation:
         own_data = run.provenance.eval_data_path or run.data_path
         if given and Path(given).resolve() != Path(own_data).resolve():
             return False
-        names = [*self.config.decoding.flat(), "eval_examples", "partial_data_path"]
+        names = [
+            *self.config.decoding.flat(),
+            "eval_examples",
+            "max_rouge_drop",
+            "partial_data_path",
+        ]
         own, asked = run.config.flat(), self.config.flat()
         return all(own[name] == asked[name] for name in [*names, *RewardConfig().flat()])
 
     def score(self, checkpoint: Checkpoint) -> Scores:
+        rouge_at_start = self._rouge_at_start if self._limits_rouge else None
         trained_with = config_of(checkpoint)
         model, evaluate = self._compiled(trained_with.model)
         checkpoint.restore(networks.checkpointed(model))
@@ -121,7 +133,8 @@ class Validation:
             self.reward.begin_step(checkpoint.step, trained_with.training.max_iter)
         scores: Scores = {}
         for corpus, prefix in zip(self._corpora, _PREFIXES, strict=False):
-            of_corpus = self._score(corpus, evaluate) | self._rl_metrics(corpus, checkpoint.step)
+            of_corpus = self._score(corpus, evaluate, self.reward)
+            of_corpus |= self._rl_metrics(corpus, checkpoint.step)
             if corpus is self._main:
                 scores |= of_corpus
             if len(self._corpora) > 1:
@@ -129,7 +142,17 @@ class Validation:
         has_start = isinstance(self._objective, PolicyGradient) and self._objective.start
         if has_start and (target := self.config.objective.safety.kl_target):
             scores[KL_EXCESS] = max(0.0, scores.get("kl", _UNMEASURABLE_KL) - target)
+        if rouge_at_start is not None:
+            drop = scores["rouge_drop"] = rouge_at_start - scores["rougeL"]
+            scores[ROUGE_EXCESS] = max(0.0, drop - self.config.evaluation.max_rouge_drop)
         return scores
+
+    @functools.cached_property
+    def _rouge_at_start(self) -> float:
+        start = self._run.start()
+        model, evaluate = self._compiled(config_of(start).model)
+        start.restore(networks.checkpointed(model))
+        return self._score(self._main, evaluate, reward=None)["rougeL"]
 
     def close(self) -> None:
         if self._critic:
@@ -144,6 +167,16 @@ class Validation:
                 )
             if self.reward:
                 self.reward.check_data(corpus.examples, corpus.path)
+
+    def _can_limit_rouge(self) -> bool:
+        """Tells whether --max_rouge_drop applies, and warns if it is set in vain."""
+        if not (self.config.objective.rl_method and self.config.evaluation.max_rouge_drop):
+            return False
+        if self._main.rouge and self._run.has_start:
+            return True
+        lack = "the run has no starting model" if self._main.rouge else "the data has no references"
+        _log.warning("--max_rouge_drop cannot protect the best checkpoint, because %s.", lack)
+        return False
 
     def _datasets(self, is_target_given: bool) -> list[Dataset]:
         """Returns each corpus. A path that is given for validation need not have a valid split."""
@@ -168,29 +201,31 @@ class Validation:
             (output,) = model.decode(memory, [batch.target])
             return (
                 reference_losses(model, memory, batch.target, output),
-                beam_search(model, memory, self._greedy).words,
+                beam_search(model, memory, self._decoding).words,
                 roll_out(model, memory, self.config.objective.actor.candidates, noise).words,
             )
 
         return model, encoding_ahead(model, evaluate)
 
-    def _score(self, corpus: _Corpus, evaluate: Callable[..., Any]) -> Scores:
+    def _score(
+        self, corpus: _Corpus, evaluate: Callable[..., Any], reward: Reward | None
+    ) -> Scores:
         rng = np.random.default_rng(0)
-        losses, greedy, sampled = [], [], []
+        losses, searched, sampled = [], [], []
         rewards: dict[str, list[float]] = collections.defaultdict(list)
         for batch in corpus.loader.in_order():
             noise = rng.random(batch.tensors.target.shape, np.float32)
-            batch_losses, greedy_ids, sampled_ids = evaluate(batch.tensors, noise)
+            batch_losses, searched_ids, sampled_ids = evaluate(batch.tensors, noise)
             losses.append(np.stack(batch_losses, 1)[: batch.size])
-            greedy += [summary.lines for summary in batch.detokenize(greedy_ids)]
+            searched += [summary.lines for summary in batch.detokenize(searched_ids)]
             sampled += [summary.lines for summary in batch.detokenize(sampled_ids)]
-            if self.reward:
-                for name, values in rewards_by_metric(self.reward, batch, greedy_ids).items():
+            if reward:
+                for name, values in rewards_by_metric(reward, batch, searched_ids).items():
                     rewards[name] += values
-        scores = {"words": count_words(greedy)}
+        scores = {"words": count_words(searched)}
         if corpus.rouge:
             loss, coverage = np.concatenate(losses).mean(0, np.float64).tolist()
-            scores |= {"loss": loss, "coverage_loss": coverage, **corpus.rouge.score(greedy).f1()}
+            scores |= {"loss": loss, "coverage_loss": coverage, **corpus.rouge.score(searched).f1()}
             scores |= {f"sampled_{name}": x for name, x in corpus.rouge.score(sampled).f1().items()}
         if rewards and math.isnan(mean_of_scored(rewards["reward"])):
             raise InputError(

@@ -25,13 +25,13 @@ from tfrl.files.reading import FileOptions, expand_glob, format_paths
 from tfrl.files.tables import Row, to_json_lines
 from tfrl.files.writing import remove_leftovers, write_text
 from tfrl.text import tokenizer
+from tfrl.text.columns import Required
 from tfrl.text.config import CorpusOptions, PrepareConfig
 from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import (
     IN_MEMORY,
     Example,
     Pairs,
-    Required,
     from_rows,
     pairs_or_prompts,
     rows_in_memory,

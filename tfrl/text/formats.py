@@ -19,20 +19,16 @@ from tfrl.errors import InputError
 from tfrl.files import tables
 from tfrl.files.reading import check_record, read_bytes, read_lines, read_text, suffix
 from tfrl.files.tables import Line, PlacedRow, Row
-from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import (
+from tfrl.text.columns import (
     SAMPLE_ROWS,
     ColumnDetector,
     Columns,
-    Example,
     NoSummaries,
     Required,
-    clean_text,
-    detect_columns,
-    from_rows,
     normalize_name,
-    to_examples,
 )
+from tfrl.text.config import CorpusOptions
+from tfrl.text.examples import Example, clean_text, detect_columns, from_rows, to_examples
 
 _log = logging.getLogger(__name__)
 

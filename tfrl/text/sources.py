@@ -19,16 +19,9 @@ from tfrl.files import reading, tables
 from tfrl.files.reading import format_paths, visible_entries, visible_files
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK
 from tfrl.text import formats
+from tfrl.text.columns import Required
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import (
-    Example,
-    Pairs,
-    Required,
-    clean_text,
-    from_rows,
-    pairs_or_prompts,
-    usable_pairs,
-)
+from tfrl.text.examples import Example, Pairs, clean_text, from_rows, pairs_or_prompts, usable_pairs
 from tfrl.text.splits import SPLITS, assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)

@@ -102,9 +102,12 @@ def logging_to_stderr(command: str) -> Iterator[None]:
 
 
 def progress_bar(
-    label: str, total: int, unit: str, initial: int = 0, is_hidden: bool = False
+    label: str, total: int, unit: str, initial: int = 0, is_hidden: bool = False, delay: float = 0
 ) -> "tqdm[NoReturn]":
-    """Returns a progress bar on stderr. In a log file it is redrawn only now and then."""
+    """Returns a progress bar on stderr. In a log file it is redrawn only now and then.
+
+    It appears once `delay` seconds have passed.
+    """
     pause = 0.2 if sys.stderr.isatty() else 20
     return tqdm(
         desc=label,
@@ -115,6 +118,7 @@ def progress_bar(
         maxinterval=3 * pause,
         dynamic_ncols=True,
         disable=is_hidden,
+        delay=delay,
     )
 
 

@@ -133,10 +133,12 @@ class RunDir:
         `defaults` replace the class's own defaults in a new run.
         """
         flags = {**(self.resumed_flags() or defaults or {}), **given}
-        for name in self.kind.path_flags:
-            if flags.get(name):
-                flags[name] = str(Path(flags[name]).absolute())
-        return cls.from_flat(flags)
+        return cls.from_flat(self.with_absolute_paths(flags))
+
+    def with_absolute_paths(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the flags as a run stores them, so that it resumes from any folder."""
+        paths = [name for name in self.kind.path_flags if flags.get(name)]
+        return {**flags, **{name: str(Path(flags[name]).absolute()) for name in paths}}
 
     def load_config(self, cls: type[Config], given: Mapping[str, Any] | None = None) -> Config:
         """Returns the settings to use a trained run with: its own, except for the given flags."""
