@@ -47,6 +47,8 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/first_summarizer.md
+      - tutorials/own_reward.md
+      - tutorials/explained_links.md
   - How-to guides:
       - how-to/train.md
       - how-to/pretrained.md

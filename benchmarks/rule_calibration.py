@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from tfrl.rules import dataset
-from tfrl.rules.ask import OPEN, Answerer, every_question
+from tfrl.rules.ask import Answerer
 from tfrl.rules.config import AnswerConfig, DataConfig
 from tfrl.rules.graph import Questions
+from tfrl.rules.questions import OPEN, every_question
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.run import RuleRun, load_dataset
 

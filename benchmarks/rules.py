@@ -90,8 +90,10 @@ def main() -> None:
         learn(root, "fb15k-237", graphs["fb15k-237"], 1, "--max_epoch=1")
     if "hub" in options.parts:
         graph = hub_graph(root / "hub.tsv")
-        learn(root, "hub", graph, 1, "--max_epoch=1")
-        learn(root, "hub_sampled", graph, 1, "--max_epoch=1", "--max_degree=1000")
+        learn(root, "hub", graph, 1, "--config=original", "--max_epoch=1")
+        learn(
+            root, "hub_sampled", graph, 1, "--config=original", "--max_epoch=1", "--max_degree=1000"
+        )
 
 
 if __name__ == "__main__":

@@ -19,11 +19,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 SHORT_TRAINING = {"max_iter": 4, "hidden_dim": 8, "beam_size": 1, "eval_examples": 8}
 
 
-def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
+def test_the_tutorials_run(tfrl, tmp_path, monkeypatch, capsys, eager):
     """It skips the installation, reads only one package, and trains tiny models briefly."""
     monkeypatch.chdir(tmp_path)
-    page = (DOCS / "tutorials" / "first_summarizer.md").read_text()
-    for name, code in re.findall(r"(?s)Save this[^`]* as `(.*?)`.*?```python\n(.*?)```", page):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    names = "first_summarizer.md", "own_reward.md"
+    page = "".join((DOCS / "tutorials" / name).read_text() for name in names)
+    for name, code in re.findall(r"(?s)Save this[^`]* as\s`(.*?)`.*?```python\n(.*?)```", page):
         Path(name).write_text(re.sub(r'\["keras", .*\]', '["nltk"]', code))
     _, *commands = re.findall(r"(?s)```sh\n(.*?)```", page)
 
@@ -42,6 +45,9 @@ def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
             if (download := "--init_from=hf://google-t5/t5-small") in flags:
                 flags = [flag for flag in flags if flag not in (download, "--max_iter=100")]
                 shortening = {"init_from": MODELS / "t5", "max_iter": 1, "eval": False}
+            if "--ac_training" in flags:
+                flags.remove("--max_iter=300")
+                shortening = {"max_iter": 1, "critic_warmup_batches": 0, "eval": False}
             outcome = tfrl(name, *flags, stdin=echo[0][1] if echo else "", **shortening)
             assert outcome.status == 0, outcome.err
             outputs[name] = outcome.out
@@ -53,8 +59,28 @@ def test_the_tutorial_runs(tfrl, tmp_path, monkeypatch, capsys, eager):
     ]:
         assert shown in page and shown in outputs[name]
     assert Path("runs/first/report.html").exists()
+    assert "five_words" in Path("runs/short/report.html").read_text()
+    del sys.modules["my_rewards"]
     first, _ = outputs["call_model.py"].splitlines()
     assert first and outputs["summarize"].splitlines()[0] == first
+
+
+def test_the_rule_tutorial_runs(tfrl, tmp_path, monkeypatch):
+    """It tries only the first settings, and trains briefly."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tfrl.rules.auto._SEARCH_SHARE", 0)
+    monkeypatch.setattr("tfrl.rules.auto._TRIAL_STEPS", 2)
+    page = (DOCS / "tutorials" / "explained_links.md").read_text()
+    for name, text in re.findall(r"(?s)Save this[^`]* as\s`(.*?)`.*?```\w+\n(.*?)```", page):
+        Path(name).write_text(text)
+    subprocess.run([sys.executable, "make_graph.py"], check=True)
+    _, (_, *training), *questions = map(shlex.split, re.findall(r"(?s)```sh\n(.*?)```", page))
+    assert tfrl(*training, max_epoch=5).status == 0
+    printed = [tfrl(*flags).out for _, *flags in questions]
+    answer = re.search(r"1\. town\d+: ", page)[0]
+    assert printed[0].startswith(answer) and printed[-1].startswith(answer)
+    assert "person50,speaks,town2" in Path("doubtful.csv").read_text()
+    assert Path("new_links.csv").exists()
 
 
 def lcs_score(summary):

@@ -124,7 +124,10 @@ def test_a_file_that_lists_no_ties_is_labelled_optimistic(tfrl, tmp_path):
         ({"preds": "p.txt", "raw": True, "max_epoch": 3}, "would ignore --max_epoch"),
         ({"preds": "p.txt", "raw": True, "config": "small"}, "would ignore --config"),
         ({"datadir": "a.tsv", "truths": "b.tsv"}, "give --datadir"),
-        ({"datadir": "a.tsv", "rank": 8}, "--rank needs --architecture=drum"),
+        (
+            {"datadir": "a.tsv", "architecture": "neural_lp", "rank": 8},
+            "--rank needs --architecture=drum",
+        ),
         ({"datadir": "a.tsv", "get_phead": True, "no_preds": True}, "exclude each other"),
     ],
 )

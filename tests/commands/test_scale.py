@@ -152,6 +152,7 @@ def test_a_worker_opens_its_port_only_with_insecure(tfrl, monkeypatch, tmp_path,
     assert not (tmp_path / "default").exists()
 
 
+@pytest.mark.long
 def test_running_out_of_memory_names_the_flags(tmp_path, flags):
     limited = ["prlimit", f"--data={4 << 30}"]
     flags |= {"batch_size": 4096, "hidden_dim": 512, "max_dec_steps": 400}

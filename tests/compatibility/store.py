@@ -4,11 +4,13 @@ A file named `solo-*` gets the agents' and the language model's runs, `applicati
 applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
 `journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
 recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL
-penalty, and `formats-*` a rule run and the rest.
+penalty, `constant-rules-*` a rule run with constants and a prior, and `formats-*` a rule run and
+the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
 
 import contextlib
+import functools
 import json
 import shutil
 import signal
@@ -92,7 +94,7 @@ def store_rewards(folder, logs):
         shutil.rmtree(name, ignore_errors=True)
 
 
-def store_rules(folder, logs):
+def store_rules(folder, logs, config="small"):
     def tfrl(command, **flags):
         return run(logs, command, **flags).json
 
@@ -100,7 +102,7 @@ def store_rules(folder, logs):
     rows += [(f"p{n}", "lives in", f"town{n % 4}") for n in range(1, 64)]
     rows += [(f"town{n % 4}", "hosts", f"firm{n}") for n in range(8)]
     (folder / "graph.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
-    sizes = {"config": "small", "rnn_state_size": 8, "query_embed_size": 8, "max_epoch": 2}
+    sizes = {"config": config, "rnn_state_size": 8, "query_embed_size": 8, "max_epoch": 2}
     tfrl("neural-lp", datadir="graph.tsv", log_root=".", exp_name="rules", **sizes)
 
     answers = tfrl("ask", model="rules", relation="lives in", head="p0")["answers"]
@@ -183,6 +185,7 @@ if __name__ == "__main__":
         }
         kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
         kinds |= {
+            "constant-rules": functools.partial(store_rules, config="auto"),
             "application-splits": store_application_splits,
             "pretrained": store_pretrained_run,
             "rewards": store_rewards,

@@ -15,7 +15,7 @@ FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
 RESULTS = (
     *(f"tfrl.critic.types.{name}" for name in ("Estimates", "BestActions", "Status")),
-    *("tfrl.rules.ask.Answer", "tfrl.rules.ask.Proof"),
+    *("tfrl.rules.proofs.Answer", "tfrl.rules.proofs.Proof", "tfrl.rules.proofs.RuleProof"),
 )
 
 

@@ -1,8 +1,9 @@
 """Stored rule runs keep their splits, and are never tested on their training triples.
 
 `formats-1.tar.xz` has a run that was split by a shuffle. `rules-1.tar.xz` has one that was split by
-a hash, with checkpoints that list their training triples and predictions that list ties. Both were
-trained on the same `graph.tsv`, with the flags in `store.py`.
+a hash, with checkpoints that list their training triples and predictions that list ties.
+`constant-rules-2.tar.xz` has version 2 of `model.npz`. All were trained on the same `graph.tsv`,
+with the flags in `store.py`.
 """
 
 import json
@@ -26,10 +27,19 @@ def stored(request, tmp_path, monkeypatch):
     return json.loads(Path("rules/results.json").read_text())["figures"]
 
 
+@pytest.mark.parametrize("stored", ["rules-1", "constant-rules-2"], indirect=True)
+def test_a_stored_model_gives_the_same_answers_and_proofs(tfrl, stored):
+    answers = tfrl("ask", model="rules", relation="lives in", head="p0").json["answers"]
+    for now, then in zip(answers, json.loads(Path("answers.json").read_text()), strict=True):
+        for name in ("entity", "score", "confidence", "paths"):
+            assert now[name] == pytest.approx(then[name])
+        assert [x["path"] for x in now["proofs"]] == [x["path"] for x in then["proofs"]]
+
+
 both = pytest.mark.parametrize("stored", ["formats-1", "rules-1"], indirect=True)
 
 
-@both
+@pytest.mark.parametrize("stored", ["formats-1", "rules-1", "constant-rules-2"], indirect=True)
 def test_a_stored_run_keeps_its_split_in_any_folder(tfrl, stored):
     then = scored_triples(Path("rules"))
     elsewhere = {"exp_name": "other", "from_model_ckpt": "rules", "datadir": "graph.tsv"}

@@ -45,8 +45,9 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
 from tfrl.report.rules import rules_page
-from tfrl.rules import ask, dataset, ranking
-from tfrl.rules.config import DataConfig, RankingConfig
+from tfrl.rules import dataset, questions, ranking, rule_sets
+from tfrl.rules.config import AnswerConfig, DataConfig, RankingConfig
+from tfrl.rules.readers import read_labels
 from tfrl.rules.reasoner import Reasoner
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.inference import SummaryResult
@@ -147,8 +148,20 @@ def rule_model(path):
 
 def asked(path):
     model = Reasoner.read(path.parent / "rules")
-    found = ask.read_questions(path, model, "", FileOptions())
+    found = questions.read_questions(path, model, "", FileOptions())
     assert found.questions.starts.max() < len(model.entities)
+
+
+def rule_file(path):
+    model = Reasoner.read(path.parent / "rules")
+    rules = rule_sets.read_rules(path, model.notation, FileOptions())
+    assert all(0 < each.confidence <= 1 for each in rules)
+    rule_sets.RuleSetAnswerer(model, rules, AnswerConfig()).judge(model.triples[:2])
+
+
+def labels(path):
+    model = Reasoner.read(path.parent / "rules")
+    assert len(model.labelled(read_labels(path, FileOptions())).entities) == len(model.entities)
 
 
 def eval_state(path):
@@ -340,6 +353,12 @@ TARGETS = {
     "questions": Target(
         "asked.csv", asked, lambda: [b"head,relation,tail\np1,lives in,?\n,hosts,firm1\n"]
     ),
+    "rule_file": Target(
+        "mine.anyburl",
+        rule_file,
+        lambda: [b'9\t3\t0.3\thosts(X,firm1) <= hosts(X,A)\n"lives in"(X, Y) <- hosts(Y, X)\n'],
+    ),
+    "labels": Target("labels.csv", labels, lambda: [b'id,label\np1,"Ann, B"\nhosts,has\n']),
     "predictions": Target(
         "rules/test_predictions.txt",
         lambda p: ranking.score_predictions(p, None, RankingConfig(), 0),

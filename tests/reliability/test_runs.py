@@ -11,7 +11,7 @@ import tensorflow as tf
 from tests.rules.graphs import QUICK, planted, write
 from tests.support import Process, children, logged, toy_pairs, wait_until, write_jsonl
 from tfrl.files.guards import is_locked, locked
-from tfrl.rules import train
+from tfrl.rules import propagation
 from tfrl.summarizer import objectives
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
 from tfrl.summarizer.validation import Validation
@@ -23,6 +23,7 @@ def graph(tmp_path):
     return {"datadir": write(tmp_path / "graph.tsv", planted()), "log_root": tmp_path, **QUICK}
 
 
+@pytest.mark.long
 def test_a_second_trainer_is_refused_and_a_killed_eval_job_is_replaced(tfrl, tmp_path, model):
     flags = {"log_root": tmp_path, "max_iter": 10**6, "checkpoint_steps": 500}
     with Process(tmp_path, "train", "--eval", **flags) as process:
@@ -94,13 +95,13 @@ def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(tfrl, model, m
 
 
 def test_the_rule_learner_skips_such_steps_and_ends_on_a_streak(tfrl, tmp_path, graph, monkeypatch):
-    plain, calls, spoiled = train.likelihood_loss, tf.Variable(0), tf.Variable([2, 4])
+    plain, calls, spoiled = propagation.likelihood_loss, tf.Variable(0), tf.Variable([2, 4])
 
     def loss(*arguments):
         call = calls.assign_add(1)
         return plain(*arguments) * tf.where((spoiled[0] <= call) & (call <= spoiled[1]), np.nan, 1)
 
-    monkeypatch.setattr(train, "likelihood_loss", loss)
+    monkeypatch.setattr(propagation, "likelihood_loss", loss)
     flags = graph | {"exp_name": "run", "batch_size": 4, "max_epoch": 1}
     assert tfrl("neural-lp", **flags).json["skipped_steps"] == 3
     last = logged(tmp_path / "run")[-1]

@@ -5,6 +5,7 @@ import csv
 import numpy as np
 
 QUICK = {"rnn_state_size": 16, "query_embed_size": 16, "learning_rate": 0.05, "batch_size": 16}
+QUICK |= {"config": "original"}
 
 
 def planted(prefix="", people=120, seed=0):

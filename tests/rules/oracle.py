@@ -1,5 +1,7 @@
 """Neural-LP and DRUM as their papers state them: dense, in float64, one question at a time."""
 
+import itertools
+
 import numpy as np
 from scipy.special import expit, softmax
 
@@ -26,10 +28,51 @@ def scores(stack, operators, memories, start, config):
     for steps in operators:
         held = [np.eye(stack.shape[1])[start]]
         for step, weights in enumerate(steps):
-            reached = np.einsum("k,kij,j->i", weights, stack, memories[step, : step + 1] @ held)
+            before = memories[step, : step + 1] @ held
+            reached = np.einsum("k,kij,j->i", weights[:-1], stack[:-1], before)
+            reached[start] *= not config.avoid_start
+            reached += weights[-1] * before
             held.append(reached if config.no_norm else reached / max(reached.sum(), config.thr))
         total = total + memories[-1] @ held
     return total
+
+
+def constant_scores(stack, weights, query, start):
+    """Tries every rule with constants for every answer. weights: [2, 4 + 2R + 1] -> [E]."""
+    operators, entities = len(stack) - 1, stack.shape[1]
+    inverse, total = (query + operators // 2) % operators, np.zeros(entities)
+
+    def weight(way, operator, support, pairs, head):
+        precision = support / (pairs + 5)
+        features = [*np.log([precision, support, head.sum()]), 4 * precision]
+        return np.exp(weights[way, :4] @ features + weights[way, 4 + operator])
+
+    for answer in range(entities):
+        if (askers := stack[inverse, :, answer]).any():
+            total[answer] += weight(0, operators, askers.sum(), stack[query].any(0).sum(), askers)
+        for way, (head, holder) in enumerate(
+            [((inverse, answer), start), ((query, start), answer)]
+        ):
+            concluded = stack[head[0], :, head[1]]
+            for operator, constant in itertools.product(range(operators), range(entities)):
+                body = stack[operator, :, constant]
+                if (operator, constant) != head and body[holder] and body @ concluded >= 2:
+                    total[answer] += weight(way, operator, body @ concluded, body.sum(), concluded)
+    return total
+
+
+def priors(stack, weights, start):
+    """weights: [4R + 1] -> [E]."""
+    degrees = stack[:-1].sum(1)
+    features = np.vstack([degrees > 0, np.log(np.maximum(degrees, 1)), stack[-1, start]])
+    return np.exp(weights @ features)
+
+
+def rule_counts(pairs, confirmed, facts):
+    """AMIE's counts, from matrices [heads, tails]: pairs, support, judged pairs and facts."""
+    axis = int(facts.any(1).sum() >= facts.any(0).sum())
+    judged = pairs & facts.any(axis, keepdims=True)
+    return pairs.sum(), confirmed.sum(), judged.sum(), facts.sum()
 
 
 def random_attention(rng, relations, hops, is_drum):

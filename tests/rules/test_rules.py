@@ -6,10 +6,11 @@ import pytest
 
 from tests.rules import oracle
 from tfrl.interop import neural_lp
-from tfrl.rules import rules
+from tfrl.rules import rule_stats, rule_weights
 from tfrl.rules.config import ScoreConfig
 from tfrl.rules.graph import Graph, Questions
-from tfrl.rules.rules import Notation, Rule, RuleStats, rule_stats
+from tfrl.rules.notation import Notation, Rule, inverted
+from tfrl.rules.rule_stats import RuleCounter
 from tfrl.rules.scores import Scorer
 
 
@@ -26,6 +27,9 @@ def score_by_body(stack, operators, memories, start, config):
                 after = [
                     ((*b, k), a * stack[k] @ u) for b, u in read for k, a in enumerate(steps[step])
                 ]
+                if config.avoid_start:
+                    for body, u in after:
+                        u[start] *= body[-1] == identity
                 mass = 1 if config.no_norm else max(sum(u.sum() for _, u in after), config.thr)
                 reached.append([(body, u / mass) for body, u in after])
         for body, u in read:
@@ -36,9 +40,11 @@ def score_by_body(stack, operators, memories, start, config):
 
 
 @pytest.mark.parametrize("is_drum", [False, True])
-@pytest.mark.parametrize("flags", [{}, {"no_norm": True}, {"irreflexive": True}], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, {"no_norm": True}, {"irreflexive": True}, {"avoid_start": True}], ids=str
+)
 def test_a_weight_is_the_bodys_share_of_the_scores(is_drum, flags, monkeypatch):
-    monkeypatch.setattr(rules, "_PARTICLES", 20_000)
+    monkeypatch.setattr(rule_weights, "_PARTICLES", 20_000)
     rng, config = np.random.default_rng(0), ScoreConfig(**flags)
     triples = oracle.random_triples(rng, 8, 2, 16)
     attention = oracle.random_attention(rng, 2, 3, is_drum)
@@ -50,7 +56,7 @@ def test_a_weight_is_the_bodys_share_of_the_scores(is_drum, flags, monkeypatch):
             outputs = attention.operators[query], attention.memories[query]
             expected.update(score_by_body(stack, *outputs, questions.starts[row], config))
         scorer = Scorer(Graph(triples, 8, 2), attention, config)
-        found = rules.rule_weights(scorer, questions.take(asked), hide=True)
+        found = rule_weights.chain_weights(scorer, questions.take(asked), hide=True)
         assert list(found.values()) == sorted(found.values(), reverse=True)
         assert all(expected[body] > 0 for body in found)
         for body, score in expected.items():
@@ -61,19 +67,10 @@ def test_a_query_that_reaches_nothing_has_no_rule():
     triples = np.array([[0, 0, 1]])
     attention = oracle.random_attention(np.random.default_rng(0), 1, 2, is_drum=True)
     scorer = Scorer(Graph(triples, 2, 1), attention, ScoreConfig(irreflexive=True))
-    assert rules.rule_weights(scorer, Questions.of(triples), hide=True) == {}
-    assert rules.rule_weights(scorer, Questions.of(triples), hide=False) == {(0,): pytest.approx(1)}
-
-
-@pytest.mark.parametrize("irreflexive", [False, True])
-def test_support_and_precision_count_distinct_pairs(irreflexive):
-    triples = oracle.random_triples(np.random.default_rng(0), 9, 2, 50)
-    graph, stack = Graph(triples, 9, 2), oracle.matrices(triples, 9, 2)
-    for body in itertools.chain(*(itertools.product(range(4), repeat=n) for n in range(4))):
-        joined = np.linalg.multi_dot([np.eye(9), *stack[list(body[::-1])], np.eye(9)]) > 0
-        joined &= ~(np.eye(9, dtype=bool) & irreflexive)
-        expected = joined.sum(), (joined * stack[1]).sum(), False
-        assert rule_stats(graph, graph, 1, body, None, irreflexive) == expected
+    assert rule_weights.chain_weights(scorer, Questions.of(triples), hide=True) == {}
+    assert rule_weights.chain_weights(scorer, Questions.of(triples), hide=False) == {
+        (0,): pytest.approx(1)
+    }
 
 
 @pytest.mark.parametrize("irreflexive", [False, True])
@@ -83,42 +80,49 @@ def test_a_fact_supports_a_rule_only_by_a_path_that_does_without_it(irreflexive)
 
     def joins(kept, body):
         stack = oracle.matrices(kept, 9, 2)
-        joined = np.linalg.multi_dot([np.eye(9), *stack[list(body[::-1])]]) > 0
+        joined = np.linalg.multi_dot([np.eye(9), *stack[list(body[::-1])], np.eye(9)]) > 0
         return joined & ~(np.eye(9, dtype=bool) & irreflexive)
 
-    facts = [(row, h, t) for row, (h, relation, t) in enumerate(triples) if relation == 1]
-    for body in itertools.chain(*(itertools.product(range(4), repeat=n) for n in (1, 2, 3))):
-        support = sum(joins(np.delete(triples, row, 0), body)[h, t] for row, h, t in facts)
-        wrong = (joins(triples, body) > oracle.matrices(triples, 9, 2)[1]).sum()
-        counted = rule_stats(graph, graph, 1, body, None, irreflexive)
-        found = rules.without_circular(graph, 1, body, counted, not irreflexive)
-        assert found == (wrong + support, support, False)
+    facts = oracle.matrices(triples, 9, 2)[1] > 0
+    for body in itertools.chain(*(itertools.product(range(4), repeat=n) for n in range(4))):
+        proved = np.zeros((9, 9), bool)
+        for row, (head, relation, tail) in enumerate(triples):
+            proved[head, tail] |= (
+                relation == 1 and joins(np.delete(triples, row, 0), body)[head, tail]
+            )
+        expected = oracle.rule_counts(proved | (joins(triples, body) > facts), proved, facts)
+        found = RuleCounter(graph, graph, irreflexive).chain(Rule(1, inverted(body, 2)))
+        assert found == (*expected, False)
 
 
 def test_a_body_that_joins_too_many_pairs_is_estimated(monkeypatch):
     graph = Graph(oracle.random_triples(np.random.default_rng(0), 200, 1, 4000), 200, 1)
-    exact = rule_stats(graph, graph, 0, (0, 0), None, False)
-    monkeypatch.setattr(rules, "_MAX_PAIRS", 20_000)
-    sampled = rule_stats(graph, graph, 0, (0, 0), None, False)
+    exact = RuleCounter(graph, graph, False).chain(Rule(0, (1, 1)))
+    monkeypatch.setattr(rule_stats, "_MAX_PAIRS", 20_000)
+    sampled = RuleCounter(graph, graph, False).chain(Rule(0, (1, 1)))
     assert (exact.estimated, sampled.estimated) == (False, True)
     assert sampled[:2] == pytest.approx(exact[:2], rel=0.1)
 
 
 def test_each_notation_keeps_direction_and_awkward_names(tmp_path):
     names = ["it's", "part of, mostly", "inv_x"]
-    notation = Notation(names, names)
-    rule = Rule(0, (4, 2), (0.5,), RuleStats(8, 6, False))
-    assert notation.readable(0, rule.body) == (
-        'it\'s(X, Y) <- "part of, mostly"(X, A), inv_x(Y, A)'
-    )
+    notation = Notation(names, names, ["o'clock", "B"])
+    rule = Rule(0, (4, 2))
+    assert notation.readable(rule) == ('it\'s(X, Y) <- "part of, mostly"(X, A), inv_x(Y, A)')
     neural_lp.write_rules(tmp_path, {3: {rule.body: 0.5}}, *notation.original_names())
     assert (tmp_path / "rules.txt").read_text() == (
         '0.500 (1.000)\tinv__it\'s(C, A) <-- "inv__part of, mostly"(B, A), inv_x(C, B)\n'
     )
-    assert notation.prolog(rule, irreflexive=True) == (
+    assert notation.prolog(rule, 0.75, irreflexive=True) == (
         r"inferred(X, 'it\'s', Y, 0.7500) :- "
         r"fact(X, 'part of, mostly', A), fact(Y, 'inv_x', A), X \== Y."
     )
-    assert notation.anyburl(rule) == (
+    assert notation.anyburl(rule, 8, 6) == (
         "8\t6\t0.750000\tit's(X,Y) <= part%20of%2C%20mostly(X,A), inv_x(Y,A)"
+    )
+    rule = Rule(2, (0,), head=0, end=1)
+    assert notation.readable(rule) == "inv_x(o'clock, Y) <- it's(\"B\", Y)"
+    assert notation.anyburl(rule, 2, 2).endswith("inv_x(o'clock,Y) <= it's(%42,Y)")
+    assert notation.prolog(rule, 1, irreflexive=False) == (
+        r"inferred('o\'clock', 'inv_x', Y, 1.0000) :- fact('B', 'it\'s', Y)."
     )

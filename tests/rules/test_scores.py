@@ -7,12 +7,13 @@ import pytest
 from scipy import sparse
 
 from tests.rules import oracle
-from tfrl.rules import ask
-from tfrl.rules.config import RankingConfig, ScoreConfig
+from tests.rules.graphs import write
+from tfrl.rules import dataset, proofs
+from tfrl.rules.calibration import Calibration, CalibrationExamples
+from tfrl.rules.config import DataConfig, ModelConfig, RankingConfig, ScoreConfig
 from tfrl.rules.graph import Graph, Questions
 from tfrl.rules.propagation import SubgraphBuilder
-from tfrl.rules.ranking import Ranks, rank, rank_answers
-from tfrl.rules.reasoner import Calibration, CalibrationExamples
+from tfrl.rules.ranking import Ranks, area_under_roc, frequency_baseline, rank, rank_answers
 from tfrl.rules.scores import Attention, Scorer, edges_followed
 
 ENTITIES, RELATIONS = 10, 3
@@ -36,25 +37,27 @@ def test_scores_match_the_dense_model(is_drum, hops, flags):
     stack = oracle.matrices(triples, ENTITIES, RELATIONS)
     found = scorer.score(QUERIES, STARTS).values.toarray()
     for row, query, start in zip(found, QUERIES, STARTS, strict=True):
-        expected = oracle.scores(stack, *(a[query] for a in scorer.attention), start, scorer.config)
+        expected = oracle.scores(
+            stack, *(a[query] for a in scorer.attention[:2]), start, scorer.config
+        )
         expected[start] *= not scorer.config.irreflexive
         np.testing.assert_allclose(row, expected, rtol=1e-10)
 
 
 @models
 def test_the_paths_are_all_there_and_add_up_to_the_score(is_drum, hops, monkeypatch):
-    monkeypatch.setattr(ask, "_WALKS_AT_ONCE", 100)
+    monkeypatch.setattr(proofs, "_WALKS_AT_ONCE", 100)
     triples, scorer = random_scorer(is_drum, hops)
     scores = scorer.score(QUERIES, STARTS)
     rows, answers = np.divmod(np.arange(len(STARTS) * ENTITIES), ENTITIES)
     links = Questions(QUERIES[rows], STARTS[rows], answers)
-    paths, counts = ask.find_paths(scorer, links, scores.normalisers[rows], limit=0)
+    paths, _, counts = proofs.find_paths(scorer, links, scores.normalisers[rows], limit=0)
     totals = np.bincount(paths.links, paths.contributions, len(rows))
     np.testing.assert_allclose(totals, scores.values.toarray().ravel(), rtol=1e-10)
     adjacent = oracle.matrices(triples, ENTITIES, RELATIONS)[:-1].sum(0)
     walks = sum(np.linalg.matrix_power(adjacent, length) for length in range(hops + 1))
     np.testing.assert_array_equal(counts, walks[links.starts, answers])
-    best, _ = ask.find_paths(scorer, links, scores.normalisers[rows], limit=1)
+    best, _, _ = proofs.find_paths(scorer, links, scores.normalisers[rows], limit=1)
     peaks = [paths.contributions[paths.links == link].max() for link in best.links]
     np.testing.assert_array_equal(best.contributions, peaks)
 
@@ -67,11 +70,11 @@ def test_a_stated_link_is_scored_and_proved_as_on_a_graph_without_it(is_drum, ho
     expected = []
     for row, (query, start, answer) in enumerate(zip(*links, strict=True)):
         stack = oracle.matrices(np.delete(triples, row // 2, 0), ENTITIES, RELATIONS)
-        outputs = (a[query] for a in scorer.attention)
+        outputs = (a[query] for a in scorer.attention[:2])
         expected.append(oracle.scores(stack, *outputs, start, scorer.config)[answer])
     scores, normalisers = scorer.score_links(links)
     np.testing.assert_allclose(scores, expected, rtol=1e-10)
-    paths, _ = ask.find_paths(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
+    paths, _, _ = proofs.find_paths(scorer, links, normalisers, 0, scorer.graph.own_edges(links))
     totals = np.bincount(paths.links, paths.contributions, len(expected))
     np.testing.assert_allclose(totals, expected, rtol=1e-10)
 
@@ -92,7 +95,7 @@ def test_no_subgraph_follows_more_edges_than_its_bound(hops):
     graph = random_scorer(False, hops)[1].graph
     bounds = edges_followed(graph, hops)
     for start in range(ENTITIES):
-        subgraph = SubgraphBuilder(graph, hops, graph).build(
+        subgraph = SubgraphBuilder(graph, ModelConfig(num_step=hops + 1), graph).build(
             Questions(*np.array([[0], [start], [0]])), False
         )
         assert sum(len(hop.sources) for hop in subgraph.hops) <= bounds[start]
@@ -126,6 +129,27 @@ def test_a_model_that_reaches_nothing_scores_at_chance():
     assert metrics["mrr"] == pytest.approx(np.mean(1 / np.arange(1, 101)))
     assert metrics["hits@10"] == pytest.approx(0.1)
     assert metrics["tied_share"] == 1
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_the_baseline_ranks_by_counts_in_the_training_triples(tmp_path, raw):
+    rows = oracle.random_triples(np.random.default_rng(0), 15, 2, 150)
+    rows = [(f"e{head}", f"r{relation}", f"e{tail}") for head, relation, tail in rows]
+    data = dataset.load(DataConfig(str(write(tmp_path / "graph.tsv", rows))))
+    questions = data.questions(data.splits["test"])
+    counts, known = oracle.matrices(data.edges, 15, 2).sum(2), oracle.matrices(data.answers, 15, 2)
+    found = frequency_baseline(data, questions, raw)
+    for row, (query, start, answer) in enumerate(zip(*questions, strict=True)):
+        rivals = counts[query, np.arange(15) != answer if raw else known[query, :, start] == 0]
+        assert found.above[row] == np.sum(rivals > counts[query, answer])
+        assert found.tied[row] == np.sum(rivals == counts[query, answer])
+
+
+def test_the_area_under_the_curve_counts_ordered_pairs():
+    true, false = np.split(np.random.default_rng(0).integers(5, size=50), [20])
+    assert area_under_roc(true, false) == pytest.approx(
+        np.sign(true[:, None] - false).mean() / 2 + 0.5
+    )
 
 
 def test_random_ties_give_uniform_ranks():

@@ -6,11 +6,10 @@ import tensorflow as tf
 
 from tests.rules import oracle
 from tfrl.rules import propagation
-from tfrl.rules.config import RuleConfig
+from tfrl.rules.config import CONTRASTIVE_FLAGS, RuleConfig
 from tfrl.rules.graph import Graph, Questions
 from tfrl.rules.model import NeuralLP
-from tfrl.rules.propagation import contrastive_loss, likelihood_loss, propagate
-from tfrl.rules.train import Trainer
+from tfrl.rules.trainer import Trainer, question_losses
 
 ENTITIES, RELATIONS = 12, 3
 DRUM = {"architecture": "drum", "rank": 2}
@@ -36,15 +35,16 @@ class Case:
             query_words=words,
             vocab_size=2 * RELATIONS if words else None,
             domains=domains,
+            constants=settings.constants,
+            answer_prior=settings.answer_prior,
+            learn_sharpness=settings.learn_sharpness,
             seed=seed,
         )
         for variable in self.model.variables:  # No bias stays zero.
             variable.assign_add(0.3 * self.rng.normal(size=variable.shape))
         graph = Graph(self.triples, ENTITIES, RELATIONS)
         known = graph if self.config.training.loss == "contrastive" else None
-        self.builder = propagation.SubgraphBuilder(
-            graph, settings.hops, known, settings.scores.irreflexive
-        )
+        self.builder = propagation.SubgraphBuilder(graph, settings, known)
 
     def weights(self):
         return {v.name: v.numpy().astype(float) for v in self.model.variables}
@@ -54,11 +54,7 @@ class Case:
             lambda x: x if x is None else tf.constant(x), self.builder.build(self.batch, hide=True)
         )
         with tf.GradientTape() as tape:
-            scores = propagate(*self.model(subgraph.queries), subgraph, self.config.model)
-            if self.config.training.loss == "contrastive":
-                losses = contrastive_loss(scores, subgraph, 1e-20, 2.0)
-            else:
-                losses = likelihood_loss(scores, subgraph, 1e-20)
+            losses = question_losses(self.model, subgraph, self.config)
             loss = tf.reduce_mean(losses)
         found = tape.gradient(loss, self.model.variables, unconnected_gradients="zero")
         gradients = [tf.convert_to_tensor(gradient).numpy() for gradient in found]
@@ -68,15 +64,24 @@ class Case:
         settings, losses = self.config.model, []
         visible = oracle.matrices(self.triples[7:], ENTITIES, RELATIONS)
         known = oracle.matrices(self.triples, ENTITIES, RELATIONS)
-        for query, start, answer in zip(*self.batch, strict=True):
+        for row, (query, start, answer) in enumerate(zip(*self.batch, strict=True)):
             domain = self.domains[query % RELATIONS]
             attention = oracle.control(weights, settings, self.words[query], domain, RELATIONS)
             scores = oracle.scores(visible, *attention, start, settings.scores)
+            if settings.constants:  # These rules do without their own triple only.
+                others = oracle.matrices(np.delete(self.triples, row // 2, 0), ENTITIES, RELATIONS)
+                slopes = weights["shared_slopes"] + 0.3 * weights["slopes"][query]
+                biases = weights["way_bias"][query] + weights["body_bias"][query]
+                table = 3 * np.hstack([slopes, biases])
+                scores = scores + oracle.constant_scores(others, table, query, start)
+            if settings.answer_prior:
+                scores = scores * oracle.priors(visible, weights["prior"][query], start)
+            power = 2 * np.exp(weights["log_sharpness"][query]) if settings.learn_sharpness else 2
             share = scores[answer]
             if self.config.training.loss == "contrastive" and share:
                 wrong = known[query, :, start] == 0
                 wrong[start] &= not settings.scores.irreflexive
-                share = share**2 / (share**2 + np.sum(scores[wrong] ** 2))
+                share = share**power / (share**power + np.sum(scores[wrong] ** power))
             losses.append(-np.log(share or 1e-20))
         return np.array(losses)
 
@@ -97,6 +102,8 @@ class Case:
                 DRUM | {"num_step": 4, "num_layer": 2, "domains": [[0, 1], [0, 2], [1, 2]]},
                 DRUM | {"no_norm": True},
                 DRUM | {"loss": "contrastive", "irreflexive": True},
+                DRUM | {"loss": "contrastive", "num_step": 4, "avoid_start": True},
+                DRUM | {"loss": "contrastive"} | dict.fromkeys(CONTRASTIVE_FLAGS, True),
             ]
         )
     ),
@@ -116,7 +123,7 @@ def test_losses_and_gradients_match_the_dense_model(seed, flags, waste, monkeypa
 
 
 def test_the_compiled_step_is_adam_with_each_element_clipped(monkeypatch):
-    monkeypatch.setattr("tfrl.rules.train._CLIP_VALUE", 0.01)
+    monkeypatch.setattr("tfrl.rules.trainer._CLIP_VALUE", 0.01)
     case = Case(0, learning_rate=0.01)
     trainer = Trainer(case.model, case.config, case.builder, hide=True)
     first, second = dict.fromkeys(case.weights(), 0), dict.fromkeys(case.weights(), 0)

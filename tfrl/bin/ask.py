@@ -3,9 +3,11 @@
   One question:   --relation=uncle --head=alice     (or --tail; with both, that link is judged)
   A file of them: --queries=questions.csv           (rows like alice,uncle,? and ?,uncle,bob)
   All new links:  --relation=uncle --all --min_confidence=0.9
+  Doubtful facts: --audit                           (the stated triples with the least support)
 
-The last two write CSV, to --output or to standard output."""
+The last three write CSV, to --output or to standard output."""
 
+import collections
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
@@ -17,20 +19,25 @@ from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.tables import TABLES, to_csv
 from tfrl.files.writing import write_text
 from tfrl.flags import Given, require
-from tfrl.rules.config import AnswerConfig, TripleOptions, read_flags
+from tfrl.rules.config import PATH_FLAGS, AnswerConfig, TripleOptions, read_flags
 from tfrl.settings import Settings, setting
 from tfrl.training.metrics import progress_bar
 
 if TYPE_CHECKING:
-    from tfrl.rules.ask import Answer, Answerer, Proof, QuestionFile
+    from tfrl.rules import ask, rule_sets
     from tfrl.rules.graph import Questions
+    from tfrl.rules.proofs import Answer, Proof, RuleProof
+    from tfrl.rules.questions import QuestionFile
+
+    Answerer = ask.Answerer | rule_sets.RuleSetAnswerer
 
 _log = logging.getLogger(__name__)
 
+Row = dict[str, str]  # A row of the output, by its columns' names.
+
 _FOR_ALL = {"top_k": 0, "min_confidence": 0.5, "known": False}
+_AUDITED = 100
 _COLUMNS = ("head", "relation", "tail", "score", "confidence", "known", "rule", "proofs")
-_QUESTION_COLUMNS = (*_COLUMNS, "question", "rank")
-_NO_ANSWER = ("",) * (len(_COLUMNS) - 3)
 _ERRORS_LOGGED = 5
 
 
@@ -41,45 +48,81 @@ class Options(Settings):
     tail: str = setting("", "Ask for the heads of this entity.")
     queries: str = setting("", "A table of questions: head, relation, tail, with one end empty.")
     all: bool = setting(False, "List every new link of --relation, or of every relation.")
+    audit: bool = setting(False, "List the stated facts that the other facts support least.")
     output: str = setting("", "A .csv or .tsv file for the answers.")
     answers: AnswerConfig = AnswerConfig()
     graph: str = setting("", "Apply the rules to this graph instead of the run's own.")
+    rules: str = setting(
+        "", "Answer by the rules of this file: an edited rules.csv, or a rule file of AnyBURL's."
+    )
+    labels: str = setting("", "A table of ids and their labels, which are shown in their place.")
     triples: TripleOptions = TripleOptions()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     _check(options, given)
-    from tfrl.rules.ask import Answerer, every_question, question, read_questions
-    from tfrl.rules.reasoner import Reasoner
+    from tfrl.rules.questions import every_question, question, read_questions
 
-    model = Reasoner.read(Path(options.model))
-    _log.info("Using epoch %d of %s.", model.epoch, options.model)
-    if options.graph:
-        model = model.on_graph(Path(options.graph), options.triples)
+    answerer = _answerer(options, given)
+    model = answerer.model
     if options.all:
-        answerer = Answerer(model.sweeping(), AnswerConfig.from_flat(_FOR_ALL | given.values))
         return _sweep(answerer, every_question(model, options.relation), options)
-    answerer = Answerer(model, options.answers)
+    if options.audit:
+        return _audit(answerer, given.values.get("top_k", _AUDITED), options)
     if options.queries:
         file = read_questions(Path(options.queries), model, options.relation, options.triples.files)
         return _answer_file(answerer, file, options)
     questions = question(model, options.head, options.relation, options.tail)
     [(_, answers)] = answerer.answer(questions)
     if options.output:
-        _write(options, [_QUESTION_COLUMNS, *_ranked(_rows(answerer, questions, 0, answers), 1)])
-    print("\n".join(_lines(answers)) or "No rule reaches an answer.")
-    listed = [a._asdict() | {"proofs": [proof._asdict() for proof in a.proofs]} for a in answers]
-    return {"answers": listed}
+        rows = _ranked(_rows(answerer, questions, 0, answers), 1)
+        _write(options, rows, "question", "rank")
+    shows_every_path = not options.answers.max_proofs
+    print("\n".join(_lines(answers, shows_every_path)) or "No rule reaches an answer.")
+    return {"answers": [_as_json(answer) for answer in answers]}
+
+
+def _answerer(options: Options, given: Given) -> "Answerer":
+    from tfrl.rules.ask import Answerer
+    from tfrl.rules.readers import read_labels
+    from tfrl.rules.reasoner import Reasoner
+    from tfrl.rules.rule_sets import RuleSetAnswerer, read_rules
+
+    model, files = Reasoner.read(Path(options.model)), options.triples.files
+    _log.info("Using epoch %d of %s.", model.epoch, options.model)
+    if options.graph:
+        model = model.on_graph(Path(options.graph), options.triples)
+    if options.labels:
+        model = model.labelled(read_labels(Path(options.labels), files))
+    config = AnswerConfig.from_flat(_FOR_ALL | given.values) if options.all else options.answers
+    if options.rules:
+        rules = read_rules(Path(options.rules), model.notation, files)
+        if options.all:  # A rule without a condition presumes that its question has an answer.
+            rules = [each for each in rules if each.rule.body or each.rule.constant < 0]
+        if not rules:
+            raise InputError(f"{options.rules}: --all needs a rule with a condition. Add one.")
+        return RuleSetAnswerer(model, rules, config)
+    return Answerer(model.sweeping() if options.all else model, config)
+
+
+def _as_json(answer: "Answer") -> dict[str, Any]:
+    proofs, rules = ([each._asdict() for each in some] for some in (answer.proofs, answer.rules))
+    return answer._asdict() | {"proofs": proofs, "rules": rules}
 
 
 def _check(options: Options, given: Given) -> None:
     require(model=options.model)
-    if options.all + bool(options.queries) + bool(options.head or options.tail) != 1:
-        raise InputError("Give one of --head or --tail, --queries and --all.")
+    if (
+        options.all + options.audit + bool(options.queries) + bool(options.head or options.tail)
+        != 1
+    ):
+        raise InputError("Give one of --head or --tail, --queries, --all and --audit.")
+    if options.audit and (idle := given.values.keys() & {"known", "min_confidence"}):
+        raise InputError(f"--audit would ignore --{min(idle)}. Give --top_k to limit its list.")
     if options.head or options.tail:
         require(relation=options.relation)
     unused = TripleOptions().flat().keys() & given.values.keys()
-    if options.queries:
+    if options.queries or options.rules or options.labels:
         unused -= options.triples.files.flat().keys()
     if unused and not options.graph:
         raise InputError(
@@ -100,10 +143,12 @@ def _check_output(output: Path, options: Options) -> None:
         raise InputError(f"--output={output} is a folder. Give a file's name.")
     model = Path(options.model)
     run = model.parent if model.is_file() else model
-    stored = ""
+    flags = {}
     with contextlib.suppress(InputError):  # A model that was copied has no settings beside it.
-        stored = str(read_flags(run).get("datadir", ""))
-    inputs = [Path(name) for name in (options.queries, options.graph, stored) if name]
+        flags = read_flags(run)
+    stored, *negatives = (str(flags.get(name, "")) for name in PATH_FLAGS)
+    names = options.queries, options.graph, options.rules, options.labels, stored, *negatives
+    inputs = [Path(name) for name in names if name]
     is_moved = bool(stored) and not Path(stored).exists()
     if is_moved:
         inputs += filter(Path.is_dir, namesakes(stored, output))
@@ -141,10 +186,24 @@ def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> di
         if answers
     }
     rows = [row for index in sorted(found) for row in found[index]]
-    rows.sort(key=lambda row: -float(row[_COLUMNS.index("confidence")]))
-    _write(options, [_COLUMNS, *rows])
+    rows.sort(key=lambda row: -float(row["confidence"]))
+    _write(options, rows)
     _log.info("%d answers to %d questions.", len(rows), len(questions.starts))
     return {"questions": len(questions.starts), "links": len(rows), "output": options.output}
+
+
+def _audit(answerer: "Answerer", limit: int, options: Options) -> dict[str, Any]:
+    """Writes the `limit` stated facts with the lowest confidence (0 for all), the lowest first."""
+    from tfrl.rules.graph import Questions
+    from tfrl.rules.questions import stated_facts
+
+    facts = stated_facts(answerer.model, options.relation)
+    lowest = answerer.judge(facts).argsort(kind="stable")[: limit or None]
+    links = Questions.for_tails(facts[lowest], len(answerer.model.topics))
+    found = {n: _rows(answerer, links, n, answers) for n, answers in _answered(answerer, links)}
+    _write(options, [found[index][0] for index in sorted(found)])
+    _log.info("These %d of %d facts have the least support.", len(found), len(facts))
+    return {"facts": len(facts), "links": len(found), "output": options.output}
 
 
 def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -> dict[str, Any]:
@@ -152,12 +211,12 @@ def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -
     links, found = 0, {}
     for index, answers in _answered(answerer, file.questions):
         rows = _ranked(_rows(answerer, file.questions, index, answers), file.numbers[index])
-        found[file.numbers[index]] = [[*row, ""] for row in rows]
+        found[file.numbers[index]] = rows
         links += len(answers)
     for number, (names, error) in file.bad_rows.items():
-        found[number] = [[*names, *_NO_ANSWER, str(number), "", error]]
+        found[number] = _ranked([dict(zip(_COLUMNS, names, strict=False), error=error)], number)
     rows = [row for number in sorted(found) for row in found[number]]
-    _write(options, [[*_QUESTION_COLUMNS, "error"], *rows])
+    _write(options, rows, "question", "rank", "error")
     _log.info("%d answers to %d questions.", links, len(found))
     if errors := [row.error for row in file.bad_rows.values()]:
         shown = "\n".join(errors[:_ERRORS_LOGGED])
@@ -166,8 +225,10 @@ def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -
     return counts | {"output": options.output}
 
 
-def _write(options: Options, rows: Sequence[Sequence[str]]) -> None:
-    text = to_csv(rows, "\t" if options.output.lower().endswith(".tsv") else ",")
+def _write(options: Options, rows: Sequence[Row], *more_columns: str) -> None:
+    header = [*_COLUMNS, *more_columns, "rules"]
+    table = [header, *([row.get(column, "") for column in header] for row in rows)]
+    text = to_csv(table, "\t" if options.output.lower().endswith(".tsv") else ",")
     if options.output:
         write_text(Path(options.output), text)
     else:
@@ -176,42 +237,62 @@ def _write(options: Options, rows: Sequence[Sequence[str]]) -> None:
 
 def _rows(
     answerer: "Answerer", questions: "Questions", index: int, answers: list["Answer"]
-) -> list[list[str]]:
+) -> list[Row]:
     """Returns a row for each answer. A question without answers keeps a row, with empty cells."""
     model, (query, start, wanted) = answerer.model, (column[index] for column in questions)
     asks_tail, topic = divmod(query, len(model.topics))
 
-    def link(answer: str) -> list[str]:
-        return [answer, model.topics[topic], model.entities[start]][:: -1 if asks_tail else 1]
+    def link(answer: str) -> Row:
+        names = [answer, model.topics[topic], model.entities[start]][:: -1 if asks_tail else 1]
+        return dict(zip(_COLUMNS, names, strict=False))
 
-    rows = []
-    for answer in answers:
-        numbers = f"{answer.score:.6g}", f"{answer.confidence:.4f}", str(answer.known).lower()
-        rule = answer.proofs[0].rule if answer.proofs else ""
-        proofs = " | ".join(f"{p.contribution:.4g}: {_path(p)}" for p in answer.proofs)
-        rows.append([*link(answer.entity), *numbers, rule, proofs])
-    return rows or [[*link(model.entities[wanted] if wanted >= 0 else ""), *_NO_ANSWER]]
+    rows = [
+        link(answer.entity)
+        | {
+            "score": f"{answer.score:.6g}",
+            "confidence": f"{answer.confidence:.4f}",
+            "known": str(answer.known).lower(),
+            "rule": answer.proofs[0].rule if answer.proofs else "",
+            "proofs": " | ".join(f"{p.contribution:.4g}: {_path(p)}" for p in answer.proofs),
+            "rules": " | ".join(f"{r.contribution:.4g}: {_rule(r)}" for r in answer.rules),
+        }
+        for answer in answers
+    ]
+    return rows or [link(model.entities[wanted] if wanted >= 0 else "")]
 
 
-def _ranked(rows: list[list[str]], question: int) -> list[list[str]]:
+def _ranked(rows: list[Row], question: int) -> list[Row]:
     """Adds the question's number to its rows, and their rank to those that hold an answer."""
-    score = _COLUMNS.index("score")
-    return [[*row, str(question), str(n) if row[score] else ""] for n, row in enumerate(rows, 1)]
+    return [
+        row | {"question": str(question), "rank": str(rank) if "score" in row else ""}
+        for rank, row in enumerate(rows, 1)
+    ]
 
 
-def _lines(answers: list["Answer"]) -> Iterator[str]:
+def _lines(answers: list["Answer"], shows_every_path: bool) -> Iterator[str]:
     for rank, answer in enumerate(answers, 1):
         numbers = f"score {answer.score:.3g}, confidence {answer.confidence:.2f}"
         yield f"{rank}. {answer.entity}: {numbers}{' (known)' * answer.known}"
+        proofs = collections.defaultdict[str, list["Proof"]](list)
         for proof in answer.proofs:
-            yield f"  {proof.contribution:8.3g}  {proof.rule}\n{'':12}{_path(proof)}"
+            proofs[proof.rule].append(proof)
+        for rule in answer.rules:
+            yield f"  {rule.contribution:8.3g}  {_rule(rule)}"
+            shown = proofs[rule.rule] if shows_every_path else [rule]
+            yield from (f"{'':12}{_path(each)}" for each in shown if each.path)
         if not answer.paths:
             yield f"{'':12}No rule derives it from the other facts."
-        if unlisted := answer.paths - len(answer.proofs):
-            yield f"  {answer.rest:8.3g}  from {unlisted:,} more"
+        if unlisted := answer.paths - sum(rule.paths for rule in answer.rules):
+            rest = max(answer.score - sum(rule.contribution for rule in answer.rules), 0)
+            yield f"  {rest:8.3g}  from other rules, by {unlisted:,} path{'s' * (unlisted > 1)}"
 
 
-def _path(proof: "Proof") -> str:
-    return (
-        ", ".join(f"{relation}({head}, {tail})" for head, relation, tail in proof.path) or "itself"
-    )
+def _rule(found: "RuleProof") -> str:
+    notes = [] if found.precision is None else [f"precision {found.precision:.2f}"]
+    notes += [f"{found.paths:,} paths"] * (found.paths > 1)
+    return f"{found.rule}  [{', '.join(notes)}]" if notes else found.rule
+
+
+def _path(proof: "Proof | RuleProof") -> str:
+    triples = ", ".join(f"{relation}({head}, {tail})" for head, relation, tail in proof.path)
+    return triples or ("itself" if proof.rule.endswith("X = Y") else "no condition")

@@ -1,18 +1,20 @@
-"""Learn chain rules from a knowledge graph, and rank its test triples with them.
+"""Learn rules from a knowledge graph, and rank its test triples with them.
 
-Flags and defaults are the original Neural-LP's. With the same --exp_name, a run resumes where it
-was saved and keeps its settings. With --preds, it only scores a file of predictions."""
+For one file of triples, it chooses its own settings (--config=auto). For a folder or an archive,
+the defaults are the original Neural-LP's. With the same --exp_name, a run resumes where it was
+saved and keeps its settings. With --preds, it only scores a file of predictions."""
 
-import datetime
 import os
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfrl.bin.tables import rank_table
 from tfrl.errors import InputError
 from tfrl.flags import Given, require
-from tfrl.rules.config import JobConfig, RankingConfig, RuleConfig, TripleOptions
-from tfrl.settings import Settings, setting
+from tfrl.rules.config import RankingConfig, TripleOptions
+from tfrl.rules.job import MEMORY_ADVICE, TrainingOptions, run_folder, run_training
+from tfrl.settings import setting
 from tfrl.training.devices import memory_advice, start_tensorflow
 
 if TYPE_CHECKING:
@@ -20,24 +22,14 @@ if TYPE_CHECKING:
 
 COMMON_FLAGS = """
     config exps_dir exp_name gpu v json datadir test_fraction max_degree seed architecture rank
-    num_step batch_size max_epoch learning_rate top_k rule_thr
+    num_step batch_size max_epoch learning_rate top_k rule_thr time_budget
 """
-DEFAULT_RECIPE = "original"  # The settings' own defaults.
+DEFAULT_RECIPE = "auto for one file, original for a folder"
 _FOR_PREDS = {"preds", "truths", "datadir", "query_is_language", "raw", "v", "seed"}
 _FOR_PREDS |= TripleOptions().flat().keys() | RankingConfig().flat().keys() - {"accuracy"}
 
 
-class Options(Settings):
-    exps_dir: str = setting("runs", "The folder that holds runs.")
-    log_root: str = setting("", "Another name for --exps_dir.")
-    exp_name: str = setting(
-        "", "The name of this run's folder, inside --exps_dir. The default is the date and time."
-    )
-    gpu: str = setting(
-        "", "The GPU's number, or -1 for the CPU. The default is the first GPU, if there is one."
-    )
-    config: RuleConfig = RuleConfig()
-    job: JobConfig = JobConfig()
+class Options(TrainingOptions):
     v: bool = setting(False, "Also report each relation.")
     preds: str = setting("", "A test_predictions.txt to score, instead of training.")
     truths: str = setting(
@@ -45,17 +37,21 @@ class Options(Settings):
     )
 
 
-@memory_advice("Lower --batch_size or --num_step, or set --max_degree.")
+@memory_advice(MEMORY_ADVICE)
 def run(options: Options, given: Given) -> dict[str, Any]:
     _refuse_ignored_flags(options, given)
     results = _score(options) if options.preds else _train(options, given)
     metrics, per_relation = results.metrics, results.per_relation
     total = {"optimistic" if metrics.get("optimistic") else "": metrics}
+    if "frequency_mrr" in metrics:
+        total["frequency baseline"] = results.baseline
     print(rank_table((per_relation if options.v else {}) | total, options.config.ranking.top_k))
     if metrics.get("optimistic"):
         print(f"{options.preds} lists no ties, so each answer counts as the first of any it has.")
     if "accuracy" in metrics:
         print(f"Accuracy: {metrics['accuracy']:.4f}")
+    if "auc" in metrics:
+        print(f"AUC of the confidences, for true against false test triples: {metrics['auc']:.4f}")
     if "run_dir" in metrics:
         print(
             f"{metrics['run_dir']}: epoch {metrics['best_epoch']} of {metrics['epochs']},"
@@ -79,45 +75,15 @@ def _refuse_ignored_flags(options: Options, given: Given) -> None:
         raise InputError(
             "--truths is for scoring a file with --preds. To train on that graph, give --datadir."
         )
-    if options.job.outputs.get_phead and options.job.outputs.no_preds:
-        raise InputError("--get_phead and --no_preds exclude each other. Give one.")
 
 
 def _train(options: Options, given: Given) -> "RuleResults":
-    if "exps_dir" in given.values and options.log_root not in ("", options.exps_dir):
-        raise InputError("--exps_dir and --log_root are one flag. Give one of them.")
-    name = options.exp_name or datetime.datetime.now().strftime("%y-%m-%d-%H-%M-%S")
-    folder = Path(options.log_root or options.exps_dir, name)
+    began, folder = time.monotonic(), run_folder(given)
     if "gpu" in given.values:  # Empty means the CPU, as in the original.
         os.environ["CUDA_VISIBLE_DEVICES"] = options.gpu or "-1"
     # A step's kernels are too small or serial to share; another core builds the next subgraph.
     start_tensorflow(gpu=0, threads=1)
-    from tfrl.rules.run import RuleRun
-    from tfrl.rules.train import train
-
-    run_dir, job = RuleRun(folder), options.job
-    run_dir.check_writable()
-    start = run_dir.find_start(job)
-    config = run_dir.resolve(RuleConfig, given.values, defaults=start.model_flags)
-    require(datadir=config.data.datadir)
-    if job.outputs.get_vocab_embed and not config.data.query_is_language:
-        raise InputError("--get_vocab_embed needs --query_is_language.")
-    if not given.recipe:  # One flag may override a recipe's choice, and leave others of it unused.
-        _refuse_idle_flags(config, given, RuleConfig.from_flat(run_dir.resumed_flags()))
-    results = train(run_dir, config, job, start)
-    results.metrics["run_dir"] = str(folder)
-    return results
-
-
-def _refuse_idle_flags(config: RuleConfig, given: Given, stored: RuleConfig) -> None:
-    """Refuses a new value for a flag that only another architecture or loss would read."""
-    for name, switch, value in (
-        ("rank", "architecture", "drum"),
-        ("sharpness", "loss", "contrastive"),
-    ):
-        is_new = name in given.values and given.values[name] != stored.flat()[name]
-        if is_new and config.flat()[switch] != value:
-            raise InputError(f"--{name} needs --{switch}={value}. Give both, or neither.")
+    return run_training(folder, given, began, prefers_auto=False)
 
 
 def _score(options: Options) -> "RuleResults":

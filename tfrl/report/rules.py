@@ -8,12 +8,15 @@ import numpy as np
 
 from tfrl.errors import InputError
 from tfrl.files.reading import FileOptions
-from tfrl.files.tables import table_rows
 from tfrl.report.page import Content, make_charts, render, series
-from tfrl.rules.ask import Answerer, every_question
+from tfrl.rules.ask import Answerer
 from tfrl.rules.config import AnswerConfig
+from tfrl.rules.notation import Notation
+from tfrl.rules.questions import every_question
 from tfrl.rules.ranking import RuleResults
+from tfrl.rules.readers import read_labels
 from tfrl.rules.reasoner import Reasoner
+from tfrl.rules.rule_sets import RuleRow, labelled_rows, rule_rows
 from tfrl.training.metrics import read_metrics
 from tfrl.training.run_dir import run_flags
 
@@ -22,9 +25,13 @@ _RULE_COLUMNS = ("relation", "rule", "weight", "precision", "support")
 _SPLITS = {"train": "training", "valid": "validation"}
 
 
-def rules_page(run: Path, max_links: int) -> str:
+def rules_page(run: Path, max_links: int, labels_file: str = "") -> str:
     """Returns the page, with the proofs of at most `max_links` predicted links."""
-    model, rows = Reasoner.read(run), read_metrics(run)
+    labels = read_labels(Path(labels_file), FileOptions()) if labels_file else {}
+    model, rows = Reasoner.read(run).labelled(labels), read_metrics(run)
+    result = RuleResults.read(run)
+    shown = {name: model.topics[number] for name, number in model.topics.ids.items()}
+    result.per_relation = {shown.get(name, name): x for name, x in result.per_relation.items()}
     curves = {
         title: {label: series(rows, f"{split}/{name}") for split, label in _SPLITS.items()}
         for name, title in (("loss", "Loss"), ("mrr", "Mean reciprocal rank"))
@@ -33,29 +40,31 @@ def rules_page(run: Path, max_links: int) -> str:
         "rules.html",
         run,
         model=model,
-        result=RuleResults.read(run),
+        result=result,
         charts=make_charts(curves),
-        rules=_rules(run / "rules.csv"),
+        rules=_rules(run / "rules.csv", model.notation if labels else None),
         links=list(itertools.islice(_links(model.sweeping()), max_links)),
     )
 
 
-def _rules(path: Path) -> dict[str, list[dict[str, str]]]:
-    """Returns each relation's rules with the highest weights. A --no_rules run has none."""
-    if not path.exists():
-        return {}
-    lines = table_rows(path, FileOptions())  # People open this file in a spreadsheet, and save it.
-    _, header = next(lines, (1, []))
-    groups: dict[str, list[dict[str, str]]] = {}
-    for number, cells in lines:
-        row = dict(zip(header, cells, strict=False))
+def _rules(path: Path, notation: Notation | None) -> dict[str, list[dict[str, str]]]:
+    """Returns each relation's rules with the highest weights. A --no_rules run has none.
+
+    With a `notation`, they are written in that.
+    """
+    groups: dict[str, list[RuleRow]] = {}
+    for place, row in rule_rows(path, FileOptions()) if path.exists() else []:
         if missing := [name for name in _RULE_COLUMNS if name not in row]:
             raise InputError(
-                f"{path}, line {number}: no {missing[0]!r}. Write the file again with"
+                f"{place}: no {missing[0]!r}. Write the file again with"
                 f" `tfrl neural-lp {run_flags(path.parent)} --no_train`."
             )
-        groups.setdefault(row["relation"], []).append(row)
-    return {relation: rules[:_RULES_PER_RELATION] for relation, rules in groups.items()}
+        if len(group := groups.setdefault(row["relation"], [])) < _RULES_PER_RELATION:
+            group.append((place, row))
+    return {
+        relation: [row for _, row in (labelled_rows(rows, notation) if notation else rows)]
+        for relation, rows in groups.items()
+    }
 
 
 def _links(model: Reasoner) -> Iterator[Content]:

@@ -1,8 +1,10 @@
-"""Neural-LP and DRUM: chain rules learnt from a knowledge graph, and answers with proofs.
+"""Neural-LP and DRUM: rules learnt from a knowledge graph, and answers with proofs.
 
-`readers` and `dataset` load a graph. `model` maps queries to attention, which `train` fits
-through `propagation`. `scores` turns attention into scores without TensorFlow, for `ranking`,
-`rules` and the `reasoner` that `ask` uses. `run` describes the folder that holds all of it.
+`readers` and `dataset` load a graph. `model` maps queries to attention over chain rules, and to
+weights for the rules with constants that `constants` finds. `train` fits it through `propagation`,
+with settings that `auto` may choose. `scores` turns the model's outputs into scores without
+TensorFlow, for `ranking`, `export` and the `reasoner` that `ask` uses. `rule_sets` answers by a
+file of rules instead. `run` describes the folder that holds all of it.
 
 As in the original, *operator* r leads from a triple's tail to its head, and R + r leads back.
 *Query* r asks for the head of relation r, and R + r for its tail. A *question* is a query and a

@@ -14,6 +14,10 @@ from tfrl.files.reading import FileOptions
 from tfrl.interop.neural_lp import OutputFlags
 from tfrl.settings import Settings, setting
 
+PATH_FLAGS = ("datadir", "valid_negatives", "test_negatives")
+# The likelihood loss sees only the right answer's score, so it cannot train these.
+CONTRASTIVE_FLAGS = ("constants", "answer_prior", "learn_sharpness", "avoid_start")
+
 
 class TripleOptions(Settings):
     """How to read a table of triples."""
@@ -55,6 +59,18 @@ class DataConfig(Settings):
         above=0,
         at_most=0.4,
     )
+    valid_negatives: str = setting(
+        "",
+        "A file of false triples. Confidences are then fitted to tell the validation triples from"
+        " these.",
+        on_resume="free",
+    )
+    test_negatives: str = setting(
+        "",
+        "Another file of false triples. The run reports how well its confidences tell the test"
+        " triples from these.",
+        on_resume="free",
+    )
     query_is_language: bool = setting(False, "Queries are lists of words, as in WikiMovies.")
     no_extra_facts: bool = setting(
         False, "Let rules follow only the facts, and never the training triples."
@@ -78,6 +94,9 @@ class ScoreConfig(Settings):
         at_most=1,
     )
     irreflexive: bool = setting(False, "An entity is never the answer to its own question.")
+    avoid_start: bool = setting(
+        False, "A path never returns to the entity that its question is about."
+    )
 
 
 class ModelConfig(Settings):
@@ -101,6 +120,13 @@ class ModelConfig(Settings):
         " come from stats/domains.txt, or else are those that share the most entities.",
         at_least=1,
     )
+    constants: bool = setting(
+        False, "Also use rules that name entities, like `citizen_of(X, usa) <- born_in(X, boston)`."
+    )
+    answer_prior: bool = setting(
+        False, "Multiply an answer's score by a learned factor that depends on its relations."
+    )
+    learn_sharpness: bool = setting(False, "Learn a factor on --sharpness for each query.")
     scores: ScoreConfig = ScoreConfig()
 
     @property
@@ -148,6 +174,15 @@ class TrainingConfig(Settings):
     resplit: bool = setting(
         False, "Divide the triples into facts and training questions again for each epoch."
     )
+    epoch_triples: int = setting(
+        0, "Train on a sample of this many triples in each epoch; 0 takes all.", at_least=0
+    )
+    eval_triples: int = setting(
+        0,
+        "After each epoch, rank a fixed sample of this many triples of each split; 0 takes all."
+        " The final results always use the whole test set.",
+        at_least=0,
+    )
     no_link_percent: float = setting(
         0.0,
         "With --resplit, this applies to triples whose two entities are also linked by another"
@@ -193,14 +228,22 @@ class RuleConfig(Settings):
     ranking: RankingConfig = RankingConfig()
 
     def validate(self) -> None:
+        flags = self.flat()
         for first, second in (
             ("resplit", "no_extra_facts"),
             ("query_is_language", "resplit"),
             ("query_is_language", "type_check"),
             ("query_is_language", "relations"),
+            ("query_is_language", "constants"),
+            ("query_is_language", "answer_prior"),
+            ("query_is_language", "valid_negatives"),
+            ("query_is_language", "test_negatives"),
         ):
-            if self.flat()[first] and self.flat()[second]:
+            if flags[first] and flags[second]:
                 raise InputError(f"--{first} and --{second} exclude each other. Give one.")
+        for name in CONTRASTIVE_FLAGS:
+            if flags[name] and self.training.loss != "contrastive":
+                raise InputError(f"--{name} needs --loss=contrastive. Give both, or neither.")
 
 
 class JobConfig(Settings):
@@ -208,6 +251,9 @@ class JobConfig(Settings):
 
     TITLE = "Stages and outputs"
 
+    time_budget: float = setting(
+        300.0, "With --config=auto, the seconds that the whole command should take.", above=0
+    )
     from_model_ckpt: str = setting(
         "",
         "Start from a checkpoint, like RUN/ckpt/model-7. Give a run's folder to start from"
@@ -215,7 +261,9 @@ class JobConfig(Settings):
     )
     no_train: bool = setting(False, "Only evaluate, and write the outputs.")
     no_rules: bool = setting(False, "Write no rules.")
-    rule_thr: float = setting(0.01, "List only rules with at least this weight.", above=0)
+    rule_thr: float = setting(
+        0.01, "List only chain rules with at least this share of all chain rules' weight.", above=0
+    )
     outputs: OutputFlags = OutputFlags()
     raw: bool = setting(False, "Report ranks without filtering other known answers.")
 
@@ -227,7 +275,8 @@ class AnswerConfig(Settings):
 
     top_k: int = setting(
         10,
-        "The number of answers per question. 0 lists every answer, and is the default with --all.",
+        "The number of answers per question. 0 lists every answer, and is the default with --all."
+        " With --audit, it is the number of facts, by default 100.",
         at_least=0,
     )
     min_confidence: float = setting(
@@ -239,7 +288,7 @@ class AnswerConfig(Settings):
     known: bool = setting(
         True, "Also list answers that are already in the graph. With --all, this is off by default."
     )
-    max_proofs: int = setting(3, "Paths shown per answer; 0 shows all.", at_least=0)
+    max_proofs: int = setting(3, "Rules and paths shown per answer; 0 shows all.", at_least=0)
 
 
 class StoredSettings(msgspec.Struct):

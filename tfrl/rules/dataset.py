@@ -7,13 +7,14 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tfrl.errors import InputError
-from tfrl.rules.config import DataConfig, RuleConfig
+from tfrl.files.reading import is_collection
+from tfrl.rules.config import DataConfig, RuleConfig, TripleOptions
 from tfrl.rules.graph import NO_TRIPLES, Graph, Ints, Names, Questions, normalize_name
 from tfrl.rules.readers import SPLITS, GraphFiles, Triples, read_source
 from tfrl.rules.scores import indicator
@@ -55,6 +56,11 @@ class GraphDataset:
     def graph(self, triples: Ints, max_degree: int = 0) -> Graph:
         """Indexes triples that use this dataset's ids."""
         return Graph(triples, len(self.entities), len(self.relations), max_degree)
+
+    @functools.cached_property
+    def training_graph(self) -> Callable[[int], Graph]:
+        """A cached function from a `max_degree` to the graph of `edges`."""
+        return functools.cache(functools.partial(self.graph, self.edges))
 
     @functools.cached_property
     def known(self) -> Graph:
@@ -173,6 +179,29 @@ def encode_triples(triples: Triples, entities: Names, relations: Names) -> Ints:
     """Returns the distinct triples of a file as ids, [n, 3]."""
     columns = zip((entities, relations, entities), triples, strict=True)
     return unique_triples(np.stack([names.encode(column) for names, column in columns], 1))
+
+
+def read_negatives(path: Path, data: GraphDataset, options: TripleOptions) -> Ints:
+    """Reads false triples, and leaves out those that the model could not be asked about."""
+    if is_collection(path):
+        raise InputError(f"{path}: false triples must be one file, not a folder or an archive.")
+    options = dataclasses.replace(options, header="auto")  # It need not be as the graph's.
+    rows = list(zip(*read_source(path, options).triples["train"], strict=True))
+    entities = data.entities.ids
+    learnt = {data.topics[topic]: topic for topic in np.unique(data.splits["train"][:, 1])}
+    usable = [
+        (entities[head], learnt[relation], entities[tail])
+        for head, relation, tail in rows
+        if head in entities and relation in learnt and tail in entities
+    ]
+    triples = np.array(usable, np.int64).reshape(-1, 3)
+    triples = triples[~data.known.contains(Questions.of(triples))]
+    cause = "are stated as true, or name an unknown entity or a relation that is not learned"
+    if not len(triples):
+        raise InputError(f"{path}: all its triples {cause}. Give a file of false triples.")
+    if len(triples) < len(rows):
+        _log.warning("%s: %d triples %s, and are left out.", path, len(rows) - len(triples), cause)
+    return unique_triples(triples)
 
 
 def triple_hashes(triples: Ints, entities: Names, relations: Names) -> Ints:

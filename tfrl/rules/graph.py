@@ -4,17 +4,19 @@ A set of triples is an array [n, 3] of head, relation and tail ids. The edges ar
 lookup costs only as much as it finds.
 """
 
+import collections
 import difflib
 import functools
 import hashlib
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfrl.errors import InputError
+from tfrl.training.metrics import progress_bar
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -22,6 +24,7 @@ Bools = NDArray[np.bool_]
 
 NO_TRIPLES: Ints = np.zeros((0, 3), np.int64)
 _SUGGESTIONS = 5
+_QUIET_SECONDS = 5
 _TABLE_PER_KEY = 8  # A table of all possible keys beats sorting until it is this much larger.
 
 
@@ -44,6 +47,12 @@ class Questions(NamedTuple):
             return Questions(relations, tails, heads)
         pairs = (relations, relations + inverse_offset), (tails, heads), (heads, tails)
         return Questions(*(np.stack(pair, 1).ravel() for pair in pairs))
+
+    @staticmethod
+    def for_tails(triples: Ints, inverse_offset: int) -> "Questions":
+        """Returns a question for the tail of each triple, which starts from its head."""
+        heads, relations, tails = triples.T
+        return Questions(relations + inverse_offset, heads, tails)
 
     def take(self, index: Ints) -> "Questions":
         return Questions(*(column[index] for column in self))
@@ -91,8 +100,30 @@ def index_in_group(groups: Ints) -> Ints:
     return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
-class _EdgeIndex:
-    """Groups edges by an integer key."""
+def split_by_cost(
+    items: Ints, costs: Floats, budget: float, limit: int | None = None
+) -> Iterator[Ints]:
+    """Yields consecutive batches whose costs fit the budget, each of 1 to `limit` items."""
+    totals, begin = np.cumsum(costs), 0
+    while begin < len(items):
+        end = int(np.searchsorted(totals, totals[begin] - costs[begin] + budget, "right"))
+        end = min(max(end, begin + 1), begin + (limit or len(items)))
+        yield items[begin:end]
+        begin = end
+
+
+def with_progress(
+    label: str, chunks: Iterable[Ints], total: int, unit: str = "question"
+) -> Iterator[Ints]:
+    """Yields chunks of `total` items, and shows a progress bar if they take long."""
+    with progress_bar(label, total, unit, delay=_QUIET_SECONDS) as bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))
+
+
+class KeyIndex:
+    """Groups items, such as edges, by an integer key."""
 
     def __init__(self, keys: Ints) -> None:
         self._order = np.argsort(keys, kind="stable")
@@ -106,6 +137,7 @@ class _EdgeIndex:
         return counts
 
     def lookup(self, keys: Ints) -> tuple[Ints, Ints]:
+        """Returns, for each item that has one of the keys, that key's index and the item's."""
         found, groups = locate(self.keys, keys)
         owners, positions = spans(self.offsets, groups)
         return found[owners], self._order[positions]
@@ -132,7 +164,7 @@ class Graph:
 
     def __init__(self, triples: Ints, entities: int, relations: int, max_degree: int = 0) -> None:
         self.entity_count, self.relation_count = entities, relations
-        self.operator_count = 2 * relations
+        self.operator_count, self.max_degree = 2 * relations, max_degree
         edges = Questions.of(triples, relations)
         if max_degree:
             order = np.random.default_rng(0).permutation(len(edges.starts))
@@ -141,6 +173,10 @@ class Graph:
         order = np.argsort(edges.starts * entities + edges.answers, kind="stable")
         self.operators, self.sources, self.targets = edges.take(order)
         self.offsets = np.searchsorted(self.sources, np.arange(entities + 1))
+
+    def inverse(self, operators: Ints) -> Ints:
+        """Returns the operators that lead back."""
+        return (operators + self.relation_count) % self.operator_count
 
     def out_edges(self, sources: Ints) -> tuple[Ints, Ints]:
         """Looks up all edges that leave the sources."""
@@ -158,14 +194,19 @@ class Graph:
         """Returns, for each source, its operator's edge of the given number, which must exist."""
         return self._by_operator.nth(sources * self.operator_count + operators, numbers)
 
-    def count_edges(self, sources: Ints, operator: int) -> Ints:
-        """Returns how many edges leave each source by the operator."""
+    def count_edges(self, sources: Ints, operator: Ints | int) -> Ints:
+        """Returns how many edges leave each source by its operator."""
         return self._by_operator.count(sources * self.operator_count + operator)
 
     def sources_of(self, operator: int) -> Ints:
         """Returns the entities that the operator leaves."""
         edges = self._by_operator_alone.lookup(np.array([operator]))[1]
         return sorted_unique(self.sources[edges])
+
+    def count_sources(self) -> Ints:
+        """Returns how many distinct entities each operator leaves, as [K]."""
+        operators = self._by_operator.keys % self.operator_count
+        return np.bincount(operators, minlength=self.operator_count)
 
     def matching_edges(self, questions: Questions) -> tuple[Ints, Ints]:
         """Looks up the edges that state these questions' answers outright."""
@@ -181,7 +222,7 @@ class Graph:
 
     def own_edges(self, links: Questions) -> Ints:
         """Returns the edge that states each link and that edge's inverse: [B, 2], -1 if absent."""
-        opposite = (links.queries + self.relation_count) % self.operator_count
+        opposite = self.inverse(links.queries)
         own = np.full((len(opposite), 2), -1)
         inverses = Questions(opposite, links.answers, links.starts)
         for column, direction in enumerate((links, inverses)):
@@ -189,15 +230,16 @@ class Graph:
             own[rows, column] = edges
         return own
 
-    def degrees(self, sources: Ints, hidden: Ints) -> Degrees:
+    def degrees(self, sources: Ints, hidden: Ints | None = None) -> Degrees:
         """Returns the out-degrees of `sources` per operator, not counting the `hidden` edges."""
         index = self._by_operator
         rows, groups = spans(self.operator_offsets, sources)
-        keys = self.sources[hidden] * self.operator_count + self.operators[hidden]
-        hidden_groups, hidden_counts = np.unique(index.keys.searchsorted(keys), return_counts=True)
         counts = index.offsets[groups + 1] - index.offsets[groups]
-        affected, which = locate(hidden_groups, groups)
-        counts[affected] -= hidden_counts[which]
+        if hidden is not None:
+            keys = self.sources[hidden] * self.operator_count + self.operators[hidden]
+            lost_groups, lost = np.unique(index.keys.searchsorted(keys), return_counts=True)
+            affected, which = locate(lost_groups, groups)
+            counts[affected] -= lost[which]
         return Degrees(rows, index.keys[groups] % self.operator_count, counts)
 
     @functools.cached_property
@@ -207,16 +249,16 @@ class Graph:
         return np.searchsorted(self._by_operator.keys, firsts)
 
     @functools.cached_property
-    def _by_target(self) -> _EdgeIndex:
-        return _EdgeIndex(self.sources * self.entity_count + self.targets)
+    def _by_target(self) -> KeyIndex:
+        return KeyIndex(self.sources * self.entity_count + self.targets)
 
     @functools.cached_property
-    def _by_operator(self) -> _EdgeIndex:
-        return _EdgeIndex(self.sources * self.operator_count + self.operators)
+    def _by_operator(self) -> KeyIndex:
+        return KeyIndex(self.sources * self.operator_count + self.operators)
 
     @functools.cached_property
-    def _by_operator_alone(self) -> _EdgeIndex:
-        return _EdgeIndex(self.operators)
+    def _by_operator_alone(self) -> KeyIndex:
+        return KeyIndex(self.operators)
 
 
 def normalize_name(name: str) -> str:
@@ -237,6 +279,24 @@ class Names(list[str]):
         self._kind = kind
         self.ids = {name: number for number, name in enumerate(self)}
 
+    def labelled(self, labels: Mapping[str, str]) -> "Names":
+        """Returns names that show their labels, and can be looked up by label or as before.
+
+        A label that would not tell one name from all the others is followed by the name.
+        """
+        wanted = [labels.get(name, name) for name in self]
+        counts = collections.Counter(wanted)
+        shown = [
+            label
+            if label == name or (counts[label] == 1 and label not in self.ids)
+            else f"{label} [{name}]"
+            for name, label in zip(self, wanted, strict=True)
+        ]
+        names = Names(self._kind, ())
+        names.extend(shown)
+        names.ids = {label: number for number, label in enumerate(shown)} | self.ids
+        return names
+
     def encode(self, names: Sequence[str]) -> Ints:
         """Returns the ids of known names."""
         return np.fromiter(map(self.ids.__getitem__, names), np.int64, len(names))
@@ -256,7 +316,7 @@ class Names(list[str]):
             return self.ids[name]
         if not suggest:
             raise InputError(f"{place}: no {self._kind} is named {name!r}.")
-        folded, wanted = {known.casefold(): known for known in self}, name.casefold()
+        folded, wanted = {known.casefold(): known for known in self.ids}, name.casefold()
         endings = [known for known in folded if known.endswith(wanted)]  # Of an IRI, say.
         near = difflib.get_close_matches(wanted, folded, _SUGGESTIONS) + sorted(endings, key=len)
         shown = [folded[known] for known in dict.fromkeys(near)] or self

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfrl.nn.rnn import LSTMState, lstm_step
 from tfrl.rules.config import ModelConfig
+from tfrl.rules.constants import FEATURES
 from tfrl.rules.dataset import query_words
 from tfrl.rules.graph import Floats, Ints
 from tfrl.rules.reasoner import Reasoner
@@ -18,6 +19,9 @@ from tfrl.rules.scores import Attention
 from tfrl.training.checkpoints import by_path
 
 _QUERIES_AT_ONCE = 1024
+# At first a rule with constants weighs its precision ** 1.5 / e, whatever its other features are.
+_FIRST_SLOPES, _FIRST_BIAS = (1.5, 0.0, 0.0, 0.0), -1.0
+_RULE_RATE, _OWN_SLOPE_RATE = 3.0, 0.3  # Under Adam, such a factor scales a weight's learning rate.
 
 
 @keras.saving.register_keras_serializable("tfrl")
@@ -42,6 +46,9 @@ class NeuralLP(keras.Model):
             then embedded as the mean of its words.
         vocab_size: The number of words, if there are `query_words`.
         domains: [R, D], the relations that each relation's rules may use. By default all may be.
+        constants: Whether to have weights for rules with constants. See `constant_weights`.
+        answer_prior: Whether to have a prior over answers. See `prior_weights`.
+        learn_sharpness: Whether to have a factor on the loss's sharpness for each query.
         seed: The seed of the initial weights.
     """
 
@@ -58,6 +65,9 @@ class NeuralLP(keras.Model):
         query_words: Sequence[Sequence[int]] | Ints | None = None,
         vocab_size: int | None = None,
         domains: Sequence[Sequence[int]] | Ints | None = None,
+        constants: bool = False,
+        answer_prior: bool = False,
+        learn_sharpness: bool = False,
         seed: int = 0,
         name: str = "controller",
         **kwargs: Any,
@@ -70,6 +80,8 @@ class NeuralLP(keras.Model):
         self.num_relations, self.hops, self.architecture = num_relations, hops, architecture
         self.rank, self.units, self.num_layers = rank, units, num_layers
         self.embedding_dim, self.vocab_size, self.seed = embedding_dim, vocab_size, seed
+        self.constants, self.answer_prior = constants, answer_prior
+        self.learn_sharpness = learn_sharpness
         self.domains = None if domains is None else np.array(domains)
         if query_words is None:  # Each query is a word of its own.
             query_words = np.arange(2 * num_relations)[:, None]
@@ -103,6 +115,16 @@ class NeuralLP(keras.Model):
         shape = (2 * units, operators + 1) if self._is_drum else (units, operators)
         self.kernel = add("kernel", rng.normal(size=shape))
         self.bias = add("bias", np.zeros(shape[1]))
+        queries, operators = len(self.query_words), 2 * self.num_relations
+        if self.constants:
+            self.shared_slopes = add("shared_slopes", np.array(_FIRST_SLOPES) / _RULE_RATE)
+            self.slopes = add("slopes", np.zeros((queries, 2, FEATURES)))
+            self.way_bias = add("way_bias", np.full((queries, 2, 1), _FIRST_BIAS / _RULE_RATE))
+            self.body_bias = add("body_bias", np.zeros((queries, 2, operators + 1)))
+        if self.answer_prior:
+            self.prior = add("prior", np.zeros((queries, 2 * operators + 1)))
+        if self.learn_sharpness:
+            self.log_sharpness = add("log_sharpness", np.zeros(queries))
 
     def call(self, queries: tf.Tensor, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the attention over operators and over memories, as `Attention` describes them.
@@ -138,15 +160,38 @@ class NeuralLP(keras.Model):
         slots = tf.gather(_domain_slots(self.domains), queries)
         return tf.gather(operators, slots, axis=3, batch_dims=1), memories
 
+    def constant_weights(self, queries: tf.Tensor) -> tf.Tensor:
+        """Returns the queries' rows of `Attention.constants`.
+
+        Each coefficient is a sum of a shared part and a query's own, so rare queries learn too.
+        """
+        slopes = self.shared_slopes + _OWN_SLOPE_RATE * _rows(self.slopes, queries)
+        biases = _rows(self.way_bias, queries) + _rows(self.body_bias, queries)
+        return _RULE_RATE * tf.concat([slopes, biases], -1)
+
+    def prior_weights(self, queries: tf.Tensor) -> tf.Tensor:
+        """Returns the queries' rows of `Attention.prior`."""
+        return _rows(self.prior, queries)
+
+    def sharpness_factors(self, queries: tf.Tensor) -> tf.Tensor:
+        """Returns the factors [Q] on the contrastive loss's sharpness. They change no ranking."""
+        return tf.exp(_rows(self.log_sharpness, queries))
+
     def attention(self) -> Attention:
         """Returns the outputs for every query, as NumPy arrays."""
         queries = np.arange(len(self.query_words))
         chunks = np.split(queries, queries[_QUERIES_AT_ONCE::_QUERIES_AT_ONCE])
         operators, memories = zip(*(self.call(tf.constant(chunk)) for chunk in chunks), strict=True)
-        return Attention(np.concatenate(operators), np.concatenate(memories))
+        return Attention(
+            np.concatenate(operators),
+            np.concatenate(memories),
+            self.prior_weights(queries).numpy() if self.answer_prior else None,
+            self.constant_weights(queries).numpy() if self.constants else None,
+        )
 
     def get_config(self) -> dict[str, Any]:
         names = ["num_relations", "hops", "architecture", "rank", "units", "num_layers"]
+        names += ["constants", "answer_prior", "learn_sharpness"]
         names += ["embedding_dim", "vocab_size", "seed", "name", "trainable"]
         return {name: getattr(self, name) for name in names} | {
             "query_words": self.query_words.tolist() if self.vocab_size else None,
@@ -166,6 +211,10 @@ class NeuralLP(keras.Model):
                 outputs.append(state.hidden)
             inputs = outputs
         return inputs
+
+
+def _rows(variable: keras.Variable, rows: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.convert_to_tensor(variable), rows)
 
 
 def _domain_slots(domains: Ints) -> Ints:
@@ -198,6 +247,9 @@ def build_model(metadata: dict[str, Any], topics: Sequence[str], seed: int = 0) 
         query_words=query_words(topics, words) if words else None,
         vocab_size=len(words) or None,
         domains=metadata["domains"],
+        constants=config.constants,
+        answer_prior=config.answer_prior,
+        learn_sharpness=config.learn_sharpness,
         seed=seed,
     )
 

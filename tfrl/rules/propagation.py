@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.rules.config import ModelConfig
-from tfrl.rules.graph import Bools, Graph, Ints, Questions, locate, renumber
+from tfrl.rules.constants import FEATURES, constant_rules
+from tfrl.rules.graph import Bools, Floats, Graph, Ints, Questions, locate, renumber
+from tfrl.rules.scores import MAX_LOG_WEIGHT, profiles
 
 _SHARED_ROW_WASTE = 16  # A sparse product's entry costs about this many of a dense one's.
 
@@ -42,6 +44,26 @@ class Outflow(NamedTuple):
     indices: Ints  # [N] each node's row in the product, as [-1, L]
 
 
+class FiredRules(NamedTuple):
+    """The firings of rules with constants, and the nodes of the last hop that they reach."""
+
+    rows: Ints  # [F] query * 2 + way
+    operators: Ints  # [F]
+    features: Floats  # [F, FEATURES]
+    owners: Ints  # [A] firings
+    nodes: Ints  # [A]
+
+
+class Profiles(NamedTuple):
+    """What the prior reads of the last hop's nodes: a sparse matrix with a row for each entity."""
+
+    cells: Ints  # [entries, 2]
+    values: Floats  # [entries]
+    height: Ints  # []
+    indices: Ints  # [N] row * Q + query
+    starts: Ints  # [B] the nodes that are their question's start
+
+
 class Subgraph(NamedTuple):
     """The nodes and edges that a batch of questions reaches, as arrays of indices."""
 
@@ -51,11 +73,13 @@ class Subgraph(NamedTuple):
     answers: Ints  # [B] nodes of the last hop
     outflow: Outflow | None  # It is set if the last hop goes to the answers alone.
     contrast_mask: Bools | None  # [N] Otherwise, this marks the answers and the wrong nodes.
+    fired: FiredRules | None = None
+    profiles: Profiles | None = None
 
     def pack(self) -> tf.Tensor:
         """Returns the sizes and then the values of the arrays, to copy to a device at once.
 
-        They are integers, held as float64 because a GPU has no kernel that splits int64.
+        Most are integers, held as float64 because a GPU has no kernel that splits int64.
         """
         arrays = [array.ravel() for array in tf.nest.flatten(self) if array is not None]
         sizes = [array.size for array in arrays]
@@ -79,13 +103,12 @@ class SubgraphBuilder:
     """Finds the subgraphs of batches in one graph."""
 
     graph: Graph
-    hops: int
+    config: ModelConfig
     known: Graph | None = None  # If the known answers are given, the last hop goes everywhere.
-    irreflexive: bool = False
 
     def build(self, questions: Questions, hide: bool) -> Subgraph:
         """Returns a batch's subgraph. With `hide`, it lacks the edges that state the answers."""
-        graph, count = self.graph, len(questions.starts)
+        graph, config, count = self.graph, self.config, len(questions.starts)
         size = graph.entity_count
         queries, rows = np.unique(questions.queries, return_inverse=True)
         hidden = graph.matching_edges(questions)[1] if hide else np.zeros(0, np.int64)
@@ -96,27 +119,43 @@ class SubgraphBuilder:
 
         def visible_edges(sources: Ints, edges: Ints) -> tuple[Ints, Ints, Ints]:
             seen = visible[edges]
+            if config.scores.avoid_start:
+                seen &= graph.targets[edges] != questions.starts[owners][sources]
             sources, edges = sources[seen], edges[seen]
             return sources, edges, graph.operators[edges] * len(queries) + rows[owners][sources]
 
+        last_keys = [answer_keys]  # The last hop has these nodes, even if no chain reaches them.
+        if config.constants:
+            own = questions.answers if hide else None
+            firings = constant_rules(graph).fire(questions.queries, questions.starts, own)
+            last_keys.append((firings.rows * size)[firings.owners] + firings.answers)
+
         hops = []
-        for hop in range(self.hops - 1 if self.known is None else self.hops):
+        for hop in range(config.hops - 1 if self.known is None else config.hops):
             sources, edges, weights = visible_edges(*graph.out_edges(entities))
             keys = [(owners * size)[sources] + graph.targets[edges], owners * size + entities]
-            if hop == self.hops - 1:
-                keys.append(answer_keys)
+            if hop == config.hops - 1:
+                keys += last_keys
             nodes, indices = renumber(np.concatenate(keys), count * size)
-            targets, kept, _ = np.split(indices, [len(edges), len(edges) + len(owners)])
+            targets, kept, last = np.split(indices, [len(edges), len(edges) + len(owners)])
             owners, entities = np.divmod(nodes, size)
             hops.append(Hop(owners, sources, weights, targets, np.arange(len(kept)), kept))
 
         if self.known is not None:
-            answers = np.searchsorted(nodes, answer_keys)
-            contrast_mask = ~((entities == questions.starts[owners]) & self.irreflexive)
+            answers, is_start = last[:count], entities == questions.starts[owners]
+            contrast_mask = ~(is_start & config.scores.irreflexive)
             asked, edges = self.known.follow(questions.starts, questions.queries)
             contrast_mask[locate(nodes, asked * size + self.known.targets[edges])[1]] = False
             contrast_mask[answers] = True
-            return Subgraph(queries, rows, tuple(hops), answers, None, contrast_mask)
+            subgraph = Subgraph(queries, rows, tuple(hops), answers, None, contrast_mask)
+            if config.constants:
+                ways, features = rows[firings.rows] * 2 + firings.ways, firings.features()
+                columns = firings.operators, features.astype(np.float32), firings.owners
+                subgraph = subgraph._replace(fired=FiredRules(ways, *columns, last[count:]))
+            if config.answer_prior:
+                found = self._profiles(entities, rows[owners], len(queries), hidden, is_start)
+                subgraph = subgraph._replace(profiles=found)
+            return subgraph
 
         answers = np.arange(count)
         last_edges = graph.edges_between(entities, questions.answers[owners])
@@ -125,6 +164,15 @@ class SubgraphBuilder:
         hops.append(Hop(answers, sources, weights, owners[sources], at_answer, owners[at_answer]))
         outflow = self._outflow(entities, rows[owners], len(queries), hidden)
         return Subgraph(queries, rows, tuple(hops), answers, outflow, None)
+
+    def _profiles(
+        self, entities: Ints, rows: Ints, queries: int, hidden: Ints, is_start: Bools
+    ) -> Profiles:
+        unique_entities, indices = renumber(entities, self.graph.entity_count)
+        degrees = self.graph.degrees(unique_entities, hidden)
+        *cells, values = profiles(degrees, self.graph.operator_count)
+        matrix = np.stack(cells, 1), values.astype(np.float32), np.array(len(unique_entities))
+        return Profiles(*matrix, indices * queries + rows, np.flatnonzero(is_start))
 
     def _outflow(self, entities: Ints, rows: Ints, queries: int, hidden: Ints) -> Outflow:
         unique_entities, indices = renumber(entities, self.graph.entity_count)
@@ -148,7 +196,7 @@ def propagate(
     dropout: float = 0.0,
     seed: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Returns the scores [N] of the last hop's nodes.
+    """Returns the scores [N] that chain rules give the last hop's nodes.
 
     Args:
         operators: [Q, L, H, K + 1], the model's attention for `subgraph.queries`.
@@ -193,6 +241,32 @@ def propagate(
     return tf.reduce_sum(before, 1)
 
 
+def constant_scores(weights: tf.Tensor, subgraph: Subgraph) -> tf.Tensor:
+    """Returns what rules with constants add to the scores [N], given the model's `weights`."""
+    assert subgraph.fired is not None
+    rows, operators, features, owners, nodes = subgraph.fired
+    slopes, biases = weights[..., :FEATURES], weights[..., FEATURES:]
+    logs = tf.reduce_sum(features * _gather(tf.reshape(slopes, [-1, FEATURES]), rows), 1)
+    logs += _gather(tf.reshape(biases, [-1]), rows * biases.shape[-1] + operators)
+    reached = _gather(_bounded_exp(logs), owners)
+    return _segment_sum(reached, nodes, tf.size(subgraph.hops[-1].questions))
+
+
+def prior_factors(weights: tf.Tensor, subgraph: Subgraph) -> tf.Tensor:
+    """Returns the factors [N] on the scores, given the model's `weights` [Q, 2K + 1]."""
+    assert subgraph.profiles is not None
+    cells, values, height, indices, starts = subgraph.profiles
+    matrix = tf.SparseTensor(cells, values, [height, weights.shape[1] - 1])
+    product = tf.sparse.sparse_dense_matmul(matrix, tf.transpose(weights[:, :-1]))
+    logs = _gather(tf.reshape(product, [-1]), indices)
+    logs += _segment_sum(_gather(weights[:, -1], subgraph.rows), starts, tf.size(indices))
+    return _bounded_exp(logs)
+
+
+def _bounded_exp(logs: tf.Tensor) -> tf.Tensor:
+    return tf.exp(tf.clip_by_value(logs, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT))
+
+
 def likelihood_loss(scores: tf.Tensor, subgraph: Subgraph, min_score: float) -> tf.Tensor:
     """Returns the original's loss [B], -log of each answer's score, from the nodes' scores [N].
 
@@ -202,14 +276,14 @@ def likelihood_loss(scores: tf.Tensor, subgraph: Subgraph, min_score: float) -> 
 
 
 def contrastive_loss(
-    scores: tf.Tensor, subgraph: Subgraph, min_score: float, sharpness: float
+    scores: tf.Tensor, subgraph: Subgraph, min_score: float, sharpness: tf.Tensor
 ) -> tf.Tensor:
     """Returns -log of the answer's share of score ** sharpness, among it and the wrong entities.
 
-    scores: [N] -> [B]. An answer that is not reached costs what it does in `likelihood_loss`.
+    scores: [N]; sharpness: [B] -> [B]. An unreached answer costs as much as in `likelihood_loss`.
     """
     owners, count = subgraph.hops[-1].questions, tf.size(subgraph.rows)
-    logits = sharpness * tf.math.log(tf.maximum(scores, min_score))
+    logits = _gather(sharpness, owners) * tf.math.log(tf.maximum(scores, min_score))
     logits = tf.where(subgraph.contrast_mask, logits, -1e9)
     max_logits = tf.stop_gradient(tf.math.unsorted_segment_max(logits, owners, count))
     logits -= tf.gather(max_logits, owners)

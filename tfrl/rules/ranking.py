@@ -7,7 +7,7 @@ a file again.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -19,9 +19,9 @@ from tfrl.files.reading import suffix
 from tfrl.interop.neural_lp import Prediction, read_predictions, with_inverses
 from tfrl.rules.config import DataConfig, JobConfig, RankingConfig
 from tfrl.rules.dataset import GraphDataset, collect_names, encode_triples, unique_triples
-from tfrl.rules.graph import Floats, Graph, Ints, Names, Questions
+from tfrl.rules.graph import Floats, Graph, Ints, Names, Questions, with_progress
 from tfrl.rules.readers import read_source
-from tfrl.rules.scores import Scorer, entry_rows, indicator
+from tfrl.rules.scores import Scorer, Scores, entry_rows, indicator
 
 _TIE = 1e-9  # Scores this close, relatively, differ only by the order of their sums.
 _LINES_AT_ONCE = 2048
@@ -86,6 +86,12 @@ class RuleResults(msgspec.Struct):
     metrics: dict[str, Any] = msgspec.field(name="figures")
     per_relation: dict[str, dict[str, float]]
 
+    @property
+    def baseline(self) -> dict[str, float]:
+        """The metrics of `frequency_baseline`. Runs of tfrl 0.1 have none."""
+        names = [name for name in self.metrics if name.startswith("frequency_")]
+        return {name.removeprefix("frequency_"): self.metrics[name] for name in names}
+
     def write(self, run: Path) -> None:
         _RESULTS.write(run / _RESULTS_FILE, self)
 
@@ -107,6 +113,7 @@ class RankResult(NamedTuple):
     scores: Floats  # [B]
     raw: Ranks
     filtered: Ranks  # Here, other known answers are no rivals.
+    totals: Floats  # [B] the sum of each question's scores
 
 
 def _known_answers(known: Graph, queries: Ints, starts: Ints) -> sparse.csr_array:
@@ -131,18 +138,59 @@ def rank_answers(values: sparse.csr_array, answers: Ints, right: sparse.csr_arra
         return Ranks(above, np.where(scores > 0, level, candidates) - above - 1)
 
     raw, known = count(values, values.shape[1]), count(values * right, np.diff(right.indptr))
-    return RankResult(scores, raw, Ranks(raw.above - known.above, raw.tied - known.tied))
+    filtered = Ranks(raw.above - known.above, raw.tied - known.tied)
+    return RankResult(scores, raw, filtered, values.sum(1))
 
 
-def rank(scorer: Scorer, questions: Questions, known: Graph) -> RankResult:
+class ScoresEntities(Protocol):
+    """A `Scorer`, or a set of rules from a file."""
+
+    def chunks(self, queries: Ints, starts: Ints) -> Iterator[Ints]: ...
+
+    def score(self, queries: Ints, starts: Ints) -> Scores: ...
+
+
+def rank(scorer: ScoresEntities, questions: Questions, known: Graph) -> RankResult:
     """Scores the questions and ranks their answers. `known` holds every true answer."""
-    scores, counts = np.zeros(len(questions.starts)), np.zeros((4, len(questions.starts)), np.int64)
-    for chunk in scorer.chunks(questions.queries, questions.starts):
+    scores, totals = np.zeros((2, len(questions.starts)))
+    counts = np.zeros((4, len(scores)), np.int64)
+    for chunk in with_progress("ranking", scorer.chunks(*questions[:2]), len(scores)):
         queries, starts, answers = questions.take(chunk)
         right = _known_answers(known, queries, starts)
         part = rank_answers(scorer.score(queries, starts).values, answers, right)
-        scores[chunk], counts[:, chunk] = part.scores, [*part.raw, *part.filtered]
-    return RankResult(scores, Ranks(*counts[:2]), Ranks(*counts[2:]))
+        scores[chunk], totals[chunk] = part.scores, part.totals
+        counts[:, chunk] = [*part.raw, *part.filtered]
+    return RankResult(scores, Ranks(*counts[:2]), Ranks(*counts[2:]), totals)
+
+
+def frequency_baseline(data: GraphDataset, questions: Questions, raw: bool = False) -> Ranks:
+    """Ranks each entity by how often it answers the query in the training triples."""
+    triples = data.splits["train"]
+    seen = data.questions(triples if data.vocabulary else unique_triples(data.test_edges, triples))
+    counts = indicator(seen.queries, seen.answers, (data.query_count, len(data.entities)))
+    above, tied = np.zeros((2, len(questions.starts)), np.int64)
+    for query in np.unique(questions.queries):
+        scores, asked = counts[[query]].toarray()[0], np.flatnonzero(questions.queries == query)
+        own, ordered = scores[questions.answers[asked]], np.sort(scores)
+        lower, upper = (np.searchsorted(ordered, own, side) for side in ("left", "right"))
+        above[asked], tied[asked] = len(scores) - upper, upper - lower - 1
+        if raw:
+            continue
+        # Questions with one start share their known answers, of which a hub has very many.
+        starts, which = np.unique(questions.starts[asked], return_inverse=True)
+        rows, edges = data.known.follow(starts, query)
+        span = ordered[-1] + 1
+        keys = np.sort(rows * span + scores[data.known.targets[edges]])
+        lower, upper = (np.searchsorted(keys, which * span + own, x) for x in ("left", "right"))
+        above[asked] -= np.searchsorted(keys, (which + 1) * span) - upper
+        tied[asked] -= upper - lower - 1
+    return Ranks(above, tied)
+
+
+def area_under_roc(true: Floats, false: Floats) -> float:
+    """Returns the probability that a value of `true` exceeds one of `false`. Ties count half."""
+    places = [np.searchsorted(np.sort(false), true, side) for side in ("left", "right")]
+    return float(np.mean(places) / len(false))
 
 
 def list_predictions(
@@ -177,8 +225,9 @@ def list_predictions(
         rest = (more_ahead, more_tied + unreached), lists_ties, score
         return Prediction(*question, names[ahead].tolist(), names[tied].tolist(), *rest)
 
-    for begin in range(0, len(questions.starts), _LINES_AT_ONCE):
-        block = np.arange(begin, min(begin + _LINES_AT_ONCE, len(questions.starts)))
+    numbers = np.arange(len(questions.starts))
+    blocks = np.split(numbers, numbers[_LINES_AT_ONCE::_LINES_AT_ONCE])
+    for block in with_progress("writing predictions", blocks, len(numbers)):
         lines = {}
         for chunk in scorer.chunks(questions.queries[block], questions.starts[block]):
             queries, starts, _ = questions.take(block[chunk])

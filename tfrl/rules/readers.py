@@ -19,6 +19,7 @@ import pyoxigraph
 from tfrl.errors import InputError
 from tfrl.files.reading import (
     MAX_NESTING,
+    FileOptions,
     decode,
     is_collection,
     read_bytes,
@@ -127,6 +128,24 @@ def read_source(
         {role: triples[file] for role, file in tables.items()},
         {role: [normalize_name(line) for line in text.split("\n")] for role, text in texts.items()},
     )
+
+
+def read_labels(path: Path, options: FileOptions) -> dict[str, str]:
+    """Reads a table whose first column holds ids, and whose second holds their labels.
+
+    A header needs no handling, since it labels an id that no graph has.
+    """
+    if suffix(path) in (*_OTHER_FORMATS, *_RDF_FORMATS):
+        raise InputError(f"{path}: labels must be a table. Save ids and labels as TSV or CSV.")
+    labels: dict[str, str] = {}
+    for number, cells in columns.read_rows(
+        path, read_bytes(path, columns.record_unit(path)), options
+    ):
+        if len(cells) > 1 and cells[1] and labels.setdefault(cells[0], cells[1]) != cells[1]:
+            raise InputError(f"{path}, line {number}: {cells[0]!r} has a second label. Keep one.")
+    if not labels:
+        raise InputError(f"{path}: no labels. Write an id and its label in each row.")
+    return labels
 
 
 def would_be_read(graph: Path, file: Path) -> bool:

@@ -21,9 +21,12 @@ from tfrl.files.documents import Format
 from tfrl.interop import neural_lp
 from tfrl.rules import dataset
 from tfrl.rules.config import (
+    CONTRASTIVE_FLAGS,
+    PATH_FLAGS,
     SETTINGS_FORMAT,
     DataConfig,
     JobConfig,
+    ModelConfig,
     RuleConfig,
     ScoreConfig,
     StoredSettings,
@@ -89,7 +92,9 @@ class Start(NamedTuple):
     @property
     def model_flags(self) -> dict[str, Any]:
         """The settings that the weights were built with."""
-        return dict(self.origin.metadata["model"]) if self.origin else {}
+        # Older checkpoints lack the newer settings, and were built with their defaults.
+        flags = ModelConfig().flat() | self.origin.metadata["model"] if self.origin else {}
+        return flags | ({"loss": "contrastive"} if any(map(flags.get, CONTRASTIVE_FLAGS)) else {})
 
     def trained_triples(self, data: GraphDataset) -> Ints:
         """Returns the hashes of the training triples, and of those that the weights have seen."""
@@ -111,7 +116,7 @@ class RuleRun(RunDir):
     SETTINGS_FILES = ("settings.json", "option.txt")
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, RunKind("neural-lp", "max_epoch", path_flags=("datadir",)))
+        super().__init__(path, RunKind("neural-lp", "max_epoch", path_flags=PATH_FLAGS))
         self.checkpoints = CheckpointManager(path / "ckpt", "model")
         self.unfinished = CheckpointManager(path / "ckpt" / "unfinished", "step")
         self.lock_folder = path

@@ -9,6 +9,9 @@ M_k is operator k's adjacency matrix, and u_0 is the start entity. Each componen
 and the score is the components' sum of z_H. Operator K is the identity. Neural-LP has one component
 and never uses the identity; DRUM always reads the newest memory.
 
+A model may add the weights of `tfrl.rules.constants`' rules to that, and multiply the sum by a
+*prior*, which depends on the query and on the answer's `profiles`.
+
 The module also bounds how many edges a question follows, to size batches before any is allocated.
 """
 
@@ -21,8 +24,21 @@ import numpy as np
 from scipy import sparse
 
 from tfrl.rules.config import ScoreConfig
-from tfrl.rules.graph import Bools, Floats, Graph, Ints, Questions, index_in_group, locate, renumber
+from tfrl.rules.constants import FEATURES, Firings, constant_rules
+from tfrl.rules.graph import (
+    Bools,
+    Degrees,
+    Floats,
+    Graph,
+    Ints,
+    Questions,
+    index_in_group,
+    locate,
+    renumber,
+    split_by_cost,
+)
 
+MAX_LOG_WEIGHT = 20.0  # It bounds a prior and a rule with constants, so that nothing overflows.
 _EDGES_AT_ONCE = 4e6
 _SIGNIFICANT_BITS = 30  # Scores that agree this far are ties, and go by their entities' order.
 
@@ -32,6 +48,10 @@ class Attention(NamedTuple):
 
     operators: Floats  # [Q, L, H, K + 1]
     memories: Floats  # [Q, H + 1, H + 1]
+    # [Q, 2K + 1]: the log prior's coefficients on a profile, and on the answer being the start.
+    prior: Floats | None = None
+    # [Q, ways, FEATURES + K + 1]: those of a firing's log weight, on its features and its operator.
+    constants: Floats | None = None
 
     @property
     def components(self) -> int:
@@ -72,8 +92,12 @@ class Attention(NamedTuple):
             memories.append(after / normalisers[..., hop, None])
         return np.asarray(read(self.hops)[..., -1].sum(1))
 
+    def chains(self) -> "Attention":
+        """Returns the part for chain rules alone."""
+        return Attention(self.operators, self.memories)
+
     def mirrored(self) -> "Attention":
-        """Returns attention that weighs each query's paths as its inverse query does, backwards.
+        """Returns attention that weighs each query's chains as its inverse query does, backwards.
 
         Without normalising, the recurrence is linear, and this is its transpose.
         """
@@ -111,18 +135,6 @@ def edges_followed(graph: Graph, hops: int, answers_only: bool = False) -> Float
     return np.asarray(per_hop.sum(0) + 1)
 
 
-def split_by_cost(
-    items: Ints, costs: Floats, budget: float, limit: int | None = None
-) -> Iterator[Ints]:
-    """Yields consecutive batches whose costs fit the budget, each of 1 to `limit` items."""
-    totals, begin = np.cumsum(costs), 0
-    while begin < len(items):
-        end = int(np.searchsorted(totals, totals[begin] - costs[begin] + budget, "right"))
-        end = min(max(end, begin + 1), begin + (limit or len(items)))
-        yield items[begin:end]
-        begin = end
-
-
 class Scores(NamedTuple):
     """The scores of a batch of questions, and what each hop's result was divided by."""
 
@@ -138,6 +150,24 @@ def entry_rows(matrix: sparse.csr_array) -> Ints:
 def indicator(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:
     """Returns a sparse matrix that counts how often each cell is given."""
     return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
+
+
+def profiles(degrees: Degrees, operators: int) -> tuple[Ints, Ints, Floats]:
+    """Returns the rows, columns and values of the sparse matrix [entities, 2K] that a prior reads.
+
+    A row tells whether each operator leaves the entity, and the logarithm of how often.
+    """
+    columns = np.append(degrees.operators, degrees.operators + operators)
+    values = np.append(degrees.counts > 0, np.log(np.maximum(degrees.counts, 1)))
+    return np.tile(degrees.rows, 2), columns, values.astype(float)
+
+
+def firing_weights(table: Floats, queries: Ints, firings: Firings) -> Floats:
+    """Returns the weights [F] that `Attention.constants` gives the firings of these queries."""
+    asked, ways = queries[firings.rows], firings.ways
+    logs = np.einsum("nf,nf->n", table[asked, ways, :FEATURES], firings.features())
+    logs += table[asked, ways, FEATURES + firings.operators]
+    return np.asarray(np.exp(np.clip(logs, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +186,55 @@ class Scorer:
     def score(self, queries: Ints, starts: Ints, hidden: Ints | None = None) -> Scores:
         """Scores every entity as the answer to each question.
 
-        hidden: [B, n], the edges that each question must do without, padded with -1.
+        hidden: [B, 2], from `Graph.own_edges`: the triple that each question must do without.
         """
+        values, normalisers = self._score_chains(queries, starts, hidden)
+        if self.attention.constants is not None:
+            firings = self.fire(queries, starts, hidden)
+            weights = firing_weights(self.attention.constants, queries, firings)[firings.owners]
+            cells = firings.rows[firings.owners], firings.answers
+            values += sparse.csr_array((weights, cells), values.shape)
+        if self.config.irreflexive:
+            values.data[values.indices == starts[entry_rows(values)]] = 0
+        values.eliminate_zeros()
+        if self.attention.prior is not None:
+            rows, links, _ = Candidates.of(values, queries, starts)
+            values.data *= self.priors(links, None if hidden is None else hidden[rows])
+        return Scores(values, normalisers)
+
+    def fire(self, queries: Ints, starts: Ints, hidden: Ints | None = None) -> Firings:
+        """Applies the graph's rules with constants. The arguments are those of `score`."""
+        answers = None
+        if hidden is not None:  # --max_degree may have dropped either edge.
+            ends = self.graph.targets[hidden[:, 0]], self.graph.sources[hidden[:, 1]]
+            answers = np.select(list(hidden.T >= 0), ends, -1)
+        return constant_rules(self.graph).fire(queries, starts, answers)
+
+    def priors(self, links: Questions, hidden: Ints | None = None) -> Floats:
+        """Returns the factor on each link's score, without that link's row of `hidden` edges."""
+        graph, table, (queries, starts, answers) = self.graph, self.attention.prior, links
+        if table is None:
+            return np.ones(len(answers))
+
+        def logs_of(queries: Ints, degrees: Degrees) -> Floats:
+            rows, columns, values = profiles(degrees, graph.operator_count)
+            sums = np.bincount(rows, values * table[queries[rows], columns], len(queries))
+            return sums.astype(float)
+
+        size = graph.entity_count
+        keys, indices = renumber(queries * size + answers, len(table) * size)
+        logs = logs_of(keys // size, graph.degrees(keys % size))[indices]
+        if hidden is not None:
+            is_own = (hidden >= 0) & (graph.sources[hidden] == answers[:, None])
+            affected = np.flatnonzero(is_own.any(1))
+            degrees = graph.degrees(answers[affected])
+            lost = np.where(is_own[affected], graph.operators[hidden[affected]], -1)[degrees.rows]
+            counts = degrees.counts - (lost == degrees.operators[:, None]).sum(1)
+            logs[affected] = logs_of(queries[affected], degrees._replace(counts=counts))
+        logs += table[queries, -1] * (answers == starts)
+        return np.asarray(np.exp(np.clip(logs, -MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)))
+
+    def _score_chains(self, queries: Ints, starts: Ints, hidden: Ints | None) -> Scores:
         count, components, hops = len(starts), self.attention.components, self.attention.hops
         questions = np.repeat(np.arange(count), components)  # A row per question and component.
         unique_queries, groups = np.unique(queries, return_inverse=True)
@@ -180,6 +257,8 @@ class Scorer:
                 after = self._hop(before, groups, tables[:, hop])
             else:
                 after = self._hop_without(hidden[questions], before, groups, tables[:, hop])
+            if self.config.avoid_start:
+                after.data[after.indices == starts[questions][entry_rows(after)]] = 0
             if tables[:, hop, -1].any():
                 after += _scale_rows(before, tables[groups, hop, -1])
             if not self.config.no_norm:
@@ -188,9 +267,6 @@ class Scorer:
         values = read(hops)
         if components > 1:
             values = indicator(questions, np.arange(len(questions)), (count, shape[0])) @ values
-        if self.config.irreflexive:
-            values.data[values.indices == starts[entry_rows(values)]] = 0
-        values.eliminate_zeros()
         return Scores(values, normalisers.reshape(count, components, hops))
 
     def score_links(self, links: Questions) -> tuple[Floats, Floats]:
@@ -247,8 +323,11 @@ class Scorer:
 
     @functools.cached_property
     def costs(self) -> Floats:
-        """The most edges that a question from each entity follows, over all components."""
-        return edges_followed(self.graph, self.attention.hops) * self.attention.components
+        """The most edges that a question from each entity follows, over all kinds of rules."""
+        costs = edges_followed(self.graph, self.attention.hops) * self.attention.components
+        if self.attention.constants is not None:
+            costs += constant_rules(self.graph).costs
+        return costs
 
 
 def _scale_rows(matrix: sparse.csr_array, factors: Floats) -> sparse.csr_array:
@@ -269,6 +348,11 @@ class Candidates(NamedTuple):
         rows = entry_rows(values)
         links = Questions(queries[rows], starts[rows], values.indices.astype(np.int64))
         return Candidates(rows, links, values.data)
+
+    @staticmethod
+    def one_each(links: Questions) -> "Candidates":
+        """Returns each link as the only candidate of its own question."""
+        return Candidates(np.arange(len(links.starts)), links, np.zeros(len(links.starts)))
 
     def where(self, selected: Bools) -> "Candidates":
         return self.take(np.flatnonzero(selected))
