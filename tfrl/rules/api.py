@@ -28,7 +28,7 @@ from tfrl.rules.job import AUTO, MEMORY_ADVICE, TrainingOptions, run_folder, run
 from tfrl.rules.notation import Notation
 from tfrl.rules.proofs import Answer
 from tfrl.rules.questions import question
-from tfrl.rules.ranking import RuleResults, frequency_baseline, rank
+from tfrl.rules.ranking import RuleResults, baseline_metrics, frequency_baseline, rank
 from tfrl.rules.readers import Triples, read_labels
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.rule_sets import (
@@ -243,9 +243,8 @@ class Rules:
         model = dataclasses.replace(own, entities=data.entities, triples=facts)
         rules, questions = self._read_rules(model), data.questions(test)
         ranks = rank(RuleSet(model, rules) if rules else model.scorer, questions, data.known)
-        baseline = frequency_baseline(data, questions).metrics(RankingConfig(), 0)
-        metrics = ranks.filtered.metrics(RankingConfig(), 0)
-        return metrics | {f"frequency_{name}": value for name, value in baseline.items()}
+        baseline = baseline_metrics(frequency_baseline(data, questions), RankingConfig(), 0)
+        return ranks.filtered.metrics(RankingConfig(), 0) | baseline
 
     def _prepare(self) -> None:
         self._shown = self._model.labelled(self._labels) if self._labels else self._model

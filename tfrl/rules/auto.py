@@ -39,6 +39,8 @@ _FIRST: Flags = {
     "resplit": True,
     **dict.fromkeys(CONTRASTIVE_FLAGS, True),
 }
+_WIDER: Flags = {"rank": 8, "sharpness": 3.0}
+_SLOWER: Flags = {"learning_rate": 0.005}
 _MAX_NUM_STEP, _SAMPLED_DEGREE = 6, 1000
 _MAX_WALKS = 100_000  # `ask` extends each of these by one more edge, for every answer.
 # Shares of the budget: for one trial's steps, for the search, and for testing and writing a model.
@@ -84,12 +86,18 @@ class Search:
         """Runs the search, and returns the settings to train with."""
         _log.info("Choosing settings, to finish in about %.0f s.", self.budget)
         best = self._first_trial(data)
+        # A wider, slower model is behind at first, and ahead after a long training. So it need
+        # only keep up in its trial, if there is time for many passes over the graph.
+        is_small = _EPOCHS * len(data.splits["train"]) * best.triple_seconds < self.budget
+        if is_small:
+            best = self._better(data, best, _WIDER | _SLOWER, wins_tie=True)
         if (longer := self._lengthen(data, best)) is best:
             best = self._better(data, best, {"num_step": 2})
         else:
             best = longer
         best = self._better(data, best, {"no_norm": True})
-        best = self._better(data, best, {"rank": 8, "sharpness": 3.0})
+        if not is_small:
+            best = self._better(data, best, _WIDER)
         best = self._better(data, best, {"constants": False})
         if "rank" not in self.given:
             best = self._better(data, best, {"architecture": "neural_lp"})
@@ -134,7 +142,9 @@ class Search:
             best = longer
         return best
 
-    def _better(self, data: GraphDataset, best: _Trial, change: Flags) -> _Trial:
+    def _better(
+        self, data: GraphDataset, best: _Trial, change: Flags, wins_tie: bool = False
+    ) -> _Trial:
         """Tries a change if there is time for it, and returns the better of the two trials."""
         change = {name: value for name, value in change.items() if name not in self.given}
         is_late = self._elapsed > _SEARCH_SHARE * self.budget
@@ -149,7 +159,8 @@ class Search:
             _log.info("%s is not tried. %s", label, error)
             return best
         is_affordable = trial.finishing_seconds < self._finishing_limit(best)
-        return trial if is_affordable and trial.beats(best) else best
+        wins = not best.beats(trial) if wins_tie else trial.beats(best)
+        return trial if is_affordable and wins else best
 
     def _finishing_limit(self, best: _Trial) -> float:
         return max(_FINISHING_SHARE * self.budget, _TIMING_NOISE * best.finishing_seconds)

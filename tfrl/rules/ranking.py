@@ -26,6 +26,7 @@ from tfrl.rules.scores import Scorer, Scores, entry_rows, indicator
 _TIE = 1e-9  # Scores this close, relatively, differ only by the order of their sums.
 _LINES_AT_ONCE = 2048
 _RESULTS_FILE = "results.json"
+_BASELINE = "frequency_"  # The start of the names of the baseline's metrics.
 _REQUIRED_METRICS = ("mrr", "hits@1", "hits@3", "hits@10")
 
 
@@ -89,8 +90,8 @@ class RuleResults(msgspec.Struct):
     @property
     def baseline(self) -> dict[str, float]:
         """The metrics of `frequency_baseline`. Runs of tfrl 0.1 have none."""
-        names = [name for name in self.metrics if name.startswith("frequency_")]
-        return {name.removeprefix("frequency_"): self.metrics[name] for name in names}
+        names = [name for name in self.metrics if name.startswith(_BASELINE)]
+        return {name.removeprefix(_BASELINE): self.metrics[name] for name in names}
 
     def write(self, run: Path) -> None:
         _RESULTS.write(run / _RESULTS_FILE, self)
@@ -185,6 +186,11 @@ def frequency_baseline(data: GraphDataset, questions: Questions, raw: bool = Fal
         above[asked] -= np.searchsorted(keys, (which + 1) * span) - upper
         tied[asked] -= upper - lower - 1
     return Ranks(above, tied)
+
+
+def baseline_metrics(ranks: Ranks, config: RankingConfig, seed: int) -> dict[str, float]:
+    """Returns the metrics of `frequency_baseline`'s ranks, named to stand beside a model's."""
+    return {_BASELINE + name: value for name, value in ranks.metrics(config, seed).items()}
 
 
 def area_under_roc(true: Floats, false: Floats) -> float:

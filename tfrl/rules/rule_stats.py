@@ -58,8 +58,8 @@ class RuleCounter:
     def _count_chain(self, rule: Rule) -> RuleStats:
         """Counts a chain rule's pairs, by walking from Y to X."""
         graph, known, topic = self._graph, self._known, rule.topic
-        body = inverted(rule.body, graph.relation_count)
-        if known is not graph:
+        body, in_words = inverted(rule.body, graph.relation_count), known is not graph
+        if in_words:
             starts = known.sources_of(topic)
         else:
             starts = graph.sources_of(body[0]) if body else np.arange(graph.entity_count)
@@ -67,18 +67,21 @@ class RuleCounter:
         indices, ends, sampled = _walk(graph, starts, body)
         pairs = Questions(np.full(len(ends), topic), starts[indices], ends)
         pairs = pairs.take(np.flatnonzero((pairs.starts != ends) | (not self._irreflexive)))
-        if self._judges_tails[topic] and known is graph:
+        if self._judges_tails[topic] and not in_words:
             answers = known.count_edges(pairs.answers, topic + known.relation_count)
         else:
             answers = known.count_edges(pairs.starts, topic)
         scale = len(starts) / max(sampled, 1)
         counts = len(answers), known.contains(pairs).sum(), np.count_nonzero(answers)
         joined, support, judged = (round(count * scale) for count in counts)
-        if known is graph and {topic, topic + graph.relation_count} & set(body):
-            proved, is_estimated = self._count_proved(topic, body)
-            circular, scale = max(support - proved, 0), scale + is_estimated
+        is_estimated = scale > 1
+        is_recursive = not in_words and (topic in body or topic + graph.relation_count in body)
+        if is_recursive:
+            proved, is_sample = self._count_proved(topic, body)
+            circular = max(support - proved, 0)
             joined, support, judged = joined - circular, support - circular, judged - circular
-        return RuleStats(joined, support, judged, int(self._facts[topic]), scale > 1)
+            is_estimated |= is_sample
+        return RuleStats(joined, support, judged, int(self._facts[topic]), is_estimated)
 
     def _count_proved(self, query: int, body: Body) -> tuple[int, bool]:
         """Counts the facts that the body joins without using them, and tells if that is a sample.

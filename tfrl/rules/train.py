@@ -23,7 +23,13 @@ from tfrl.rules.dataset import GraphDataset, read_negatives
 from tfrl.rules.export import RULE_FILES, write_rules
 from tfrl.rules.graph import Floats, Ints
 from tfrl.rules.model import NeuralLP, build_model
-from tfrl.rules.ranking import RuleResults, area_under_roc, frequency_baseline, list_predictions
+from tfrl.rules.ranking import (
+    RuleResults,
+    area_under_roc,
+    baseline_metrics,
+    frequency_baseline,
+    list_predictions,
+)
 from tfrl.rules.readers import SPLITS
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.run import TRAINED, History, RuleRun, Start, without_trained
@@ -141,8 +147,8 @@ def _test_and_export(
     if config.accuracy or dataset.vocabulary:
         judged = filtered if dataset.vocabulary else raw
         results.metrics["accuracy"] = judged.metrics(config, seed)["hits@1"]
-    baseline = frequency_baseline(dataset, task.questions("test"), job.raw).metrics(config, seed)
-    results.metrics |= {f"frequency_{name}": value for name, value in baseline.items()}
+    baseline = frequency_baseline(dataset, task.questions("test"), job.raw)
+    results.metrics |= baseline_metrics(baseline, config, seed)
 
     scorer, max_degree = task.scorer("valid", attention), task.config.data.max_degree
     reasoner = Reasoner.calibrated(dataset, scorer, max_degree, epoch, negatives.get("valid"))
