@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: quickstart test test-long lint protos check-protos docs check-docs site
+.PHONY: quickstart test test-long test-gpu lint protos check-protos docs check-docs site
 
 quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
@@ -12,7 +12,11 @@ quickstart: $(READY)
 test: $(READY)
 	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
 	XLA_FLAGS=--xla_backend_optimization_level=0 \
-	TF_XLA_FLAGS=--tf_xla_persistent_cache_directory=$$cache $(BIN)/pytest $(ARGS)
+	TFRL_CACHE=$$cache $(BIN)/pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,gpu]'
+	$(BIN)/pytest -m gpu --numprocesses=0 --exitfirst tests/test_gpu.py $(ARGS)
 
 test-long: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,peers]'

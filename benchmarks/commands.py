@@ -11,9 +11,11 @@ from typing import Any
 from tfrl.bin.tables import comparison_table
 
 
-def measured(*arguments: str, may_refuse: bool = False) -> dict[str, Any]:
+def measured(
+    *arguments: str, may_refuse: bool = False, python: str = sys.executable
+) -> dict[str, Any]:
     """A command's result, or its refusal, with its seconds and peak GiB."""
-    command, start = [sys.executable, "-m", "tfrl", *arguments, "--json"], time.monotonic()
+    command, start = [python, "-P", "-m", "tfrl", *arguments, "--json"], time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             assert process.stdout

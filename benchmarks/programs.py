@@ -24,7 +24,7 @@ def programs(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     from tfrl.summarizer.objectives import Inputs, LossWeights, Objective
     from tfrl.summarizer.seq2seq import Seq2Seq
     from tfrl.text.tokenizer import NUM_SPELLING_FEATURES, Batch
-    from tfrl.training.distribute import compiled
+    from tfrl.training.compiling import compiled
 
     config = RunConfig.from_flat(flags)
     unused: Any = None
@@ -72,6 +72,7 @@ def main() -> None:
                 tensors = tf.nest.map_structure(
                     lambda x: x if x is None else tf.constant(x), arguments
                 )
+                function = tf.function(function, jit_compile=True, autograph=False)
                 program = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
                 (options.output_dir / f"{size.lower()}_{kind}.mlir").write_text(program)
 

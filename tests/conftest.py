@@ -33,10 +33,10 @@ def eager(monkeypatch):
         return tf.constant(value) if isinstance(value, np.ndarray) else value
 
     def function(body=None, jit_compile=False, **options):
-        if not jit_compile:
-            return traced(body, **options)
         if body is None:
-            return functools.partial(function, jit_compile=True)
+            return functools.partial(function, jit_compile=jit_compile, **options)
+        if not jit_compile and getattr(body, "__module__", "") != "tfrl.training.compiling":
+            return traced(body, **options)
         return lambda *arguments: body(*tf.nest.map_structure(tensor, arguments))
 
     monkeypatch.setattr(tf, "function", function)

@@ -88,6 +88,9 @@ class Process:
 
         return wait_until(holds)
 
+    def log(self):
+        return self._err.read_text()
+
     def finish(self, signal=None):
         if signal:
             self.popen.send_signal(signal)

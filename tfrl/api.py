@@ -28,7 +28,12 @@ from tfrl.summarizer.reward_functions import Function, name_functions
 from tfrl.text.columns import PROMPT
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import Example, clean_text
-from tfrl.training.devices import borrowed_tensorflow, import_keras, memory_advice
+from tfrl.training.devices import (
+    borrowed_tensorflow,
+    import_keras,
+    memory_advice,
+    take_gpu_memory_on_demand,
+)
 from tfrl.training.metrics import logging_to_stderr
 from tfrl.training.processes import child, stop_requests
 
@@ -245,6 +250,7 @@ class Summarizer:
             reward_weights: The weight of each of those rewards.
         """
         import_keras()
+        take_gpu_memory_on_demand()
         from tfrl.summarizer import inference
         from tfrl.summarizer.loading import load_model, reward_config
         from tfrl.summarizer.rewards import Reward

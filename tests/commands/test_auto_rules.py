@@ -1,8 +1,10 @@
 """`--config=auto`, and what an analyst does with its model, by commands and from Python."""
 
+import contextlib
 import json
 import shutil
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from tests.rules.graphs import QUICK, planted, write, write_folder
 from tfrl.errors import InputError
 from tfrl.rules import auto, dataset
 from tfrl.rules.config import DataConfig
+from tfrl.rules.train import RuleLearner
 
 # A language follows from a town, and no path leads from a town to a language.
 LANGUAGES = {person: f"language{int(town[4:]) % 3}" for person, town in HOMES.items()}
@@ -59,6 +62,25 @@ def test_a_resume_does_not_search_again(tfrl, rules, tmp_path):
     assert outcome.json["epochs"] == 21
     assert "Choosing" not in outcome.err and "\nfrequency baseline" in outcome.out
     assert stored(folder) == stored(rules.run_dir) | {"max_epoch": 21, "min_epoch": 21}
+
+
+def test_a_run_that_stops_in_its_first_epoch_keeps_its_choices(tfrl, tmp_path, monkeypatch):
+    original, stop = RuleLearner.step, threading.Event()
+
+    def step(learner, number):
+        if number == 1:
+            stop.set()
+        return original(learner, number)
+
+    given = {"datadir": write(tmp_path / "g.tsv", GRAPH), "log_root": tmp_path, "exp_name": "run"}
+    given |= {"max_epoch": 1, "epoch_triples": 0, "no_rules": True, "time_budget": 0.001}
+    with monkeypatch.context() as patch:
+        patch.setattr(RuleLearner, "step", step)
+        patch.setattr("tfrl.rules.train.stop_requests", lambda: contextlib.nullcontext(stop))
+        tfrl("neural-lp", **given).refused("Stopped", status=1)
+    chosen, outcome = stored(tmp_path / "run"), tfrl("neural-lp", **given)
+    assert "within an epoch, after its batch 2" in outcome.err and "Choosing" not in outcome.err
+    assert outcome.json["epochs"] == 1 and stored(tmp_path / "run") == chosen
 
 
 def test_the_search_lengthens_the_rules_when_the_graph_needs_it(tmp_path, monkeypatch):

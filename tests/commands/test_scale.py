@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -49,7 +51,7 @@ def workers(network, folder, flags, second=()):
         started = []
         for index, own in enumerate((flags, flags | dict(second))):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            prefix = [*network, "env", f"TF_CONFIG={config}"]
+            prefix = [*network, "env", f"TF_CONFIG={config}", "https_proxy=http://localhost:9"]
             own = own | {"strategy": "multi_worker", "insecure": True}
             process = Process(folder, "train", prefix=prefix, **own)
             started.append(stack.enter_context(process))
@@ -141,7 +143,7 @@ def test_a_wrong_cluster_is_refused(tfrl, monkeypatch, flags, config):
 
 
 def test_a_worker_opens_its_port_only_with_insecure(tfrl, monkeypatch, tmp_path, flags):
-    def opens_the_port():
+    def opens_the_port(**options):
         raise Error("The port would be open now.")
 
     monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", opens_the_port)
@@ -150,6 +152,75 @@ def test_a_worker_opens_its_port_only_with_insecure(tfrl, monkeypatch, tmp_path,
     tfrl("train", strategy="multi_worker", **flags).refused("can run code", "--insecure")
     tfrl("train", "--insecure", strategy="multi_worker", **flags).refused("be open", status=1)
     assert not (tmp_path / "default").exists()
+
+
+@pytest.fixture
+def joining(tfrl, monkeypatch, flags):
+    """Runs a worker as far as it would open its port, and returns its options and environment."""
+    seen = {}
+
+    def record(communication_options):
+        seen.update(os.environ, implementation=communication_options.implementation.name)
+        raise Error("The port would be open now.")
+
+    def join(**variables):
+        monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"], **variables})
+        tfrl("train", "--insecure", strategy="multi_worker", **flags).refused("be open", status=1)
+        return seen
+
+    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", record)
+    monkeypatch.setattr("tfrl.training.distribute.wait_for_workers", lambda roster: None)
+    return join
+
+
+SRUN = {
+    "SLURM_JOB_ID": "4207",
+    "SLURM_STEP_NODELIST": "node[9-10]",
+    "SLURM_STEP_NUM_TASKS": "3",
+    "SLURM_STEP_TASKS_PER_NODE": "2,1",
+    "SLURM_PROCID": "1",
+    "SLURM_LOCALID": "1",
+    "SLURMD_NODENAME": "node9",
+}
+
+
+def test_a_task_of_srun_finds_its_peers_and_itself_and_uses_no_proxy_for_them(joining):
+    seen = joining(**SRUN, no_proxy="intranet")
+    config = json.loads(seen["TF_CONFIG"])
+    addresses = config["cluster"]["worker"]
+    assert set(addresses) == {"node9:20700", "node9:20701", "node10:20700"}
+    assert addresses[config["task"]["index"]] == "node9:20701"
+    assert set(seen["no_grpc_proxy"].split(",")) == {"intranet", "node9", "node10"}
+
+
+@pytest.mark.parametrize(("gpus", "implementation"), [([], "AUTO"), (["a card"], "NCCL")])
+def test_workers_with_gpus_ask_for_nccl(joining, monkeypatch, gpus, implementation):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)
+    assert joining(**SRUN)["implementation"] == implementation
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_worker_obeys_sigterm_while_it_waits_for_the_others(tmp_path, flags, network, index):
+    cluster = {"worker": ["localhost:23451", "localhost:23452"]}
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+    prefix, flags = [*network, "env", f"TF_CONFIG={config}"], flags | {"strategy": "multi_worker"}
+    with Process(tmp_path, "train", "--insecure", prefix=prefix, **flags) as worker:
+        worker.until(lambda: "Waiting for all" in worker.log())
+        time.sleep(1)  # By now, TensorFlow would have replaced the signal's handler.
+        worker.finish(signal.SIGTERM).refused("Stopped while waiting", status=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, 0), ({"gpu_num": -1}, -1), ({"gpu_num": 1, "eval_gpu_num": 0}, 0)]
+)
+def test_the_eval_job_takes_the_trainers_device_or_its_own(
+    tfrl, monkeypatch, flags, given, expected
+):
+    def started(run, eval_flags):
+        raise Error(f"It would take device {eval_flags['gpu_num']}.")
+
+    monkeypatch.setattr("tfrl.summarizer.train.EvalProcess.started", started)
+    tfrl("train", eval=True, **flags, **given).refused(f"device {expected}.", status=1)
 
 
 @pytest.mark.long

@@ -13,14 +13,17 @@ from tests.summarizer.test_model import BATCH, TEXT_BATCH
 from tfrl.critic.config import CriticConfig
 from tfrl.critic.learner import CriticLearner
 from tfrl.critic.types import Estimates
-from tfrl.summarizer.actor_critic import ActorCritic
+from tfrl.summarizer import critic_features
+from tfrl.summarizer.actor_critic import ActorCritic, act
 from tfrl.summarizer.config import RunConfig
 from tfrl.summarizer.inference import compile_beam_search
 from tfrl.summarizer.learner import make_optimizer
+from tfrl.summarizer.objectives import Objective
 from tfrl.summarizer.rewards import Reward, Rewards
 from tfrl.summarizer.scheduled_sampling import ScheduledSampling
 from tfrl.summarizer.self_critic import SelfCritic
-from tfrl.training.distribute import Cluster, DataParallel, compiled
+from tfrl.training.compiling import compiled
+from tfrl.training.distribute import Cluster, DataParallel
 from tfrl_server.validation import validate_episodes
 
 CONFIG = RunConfig.from_flat(
@@ -28,11 +31,24 @@ CONFIG = RunConfig.from_flat(
 )
 
 
+def lowered(function, *arguments, stage="hlo"):
+    arguments = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+    function = tf.function(function, jit_compile=True, autograph=False)
+    program = function.experimental_get_compiler_ir(*arguments)(stage=stage)
+    assert "ENTRY" in program
+    return program
+
+
+def trip_counts(function, *arguments):
+    """The number of steps of each loop of the optimized program, or None where it is unknown."""
+    loops = re.findall(r" while\(.*", lowered(function, *arguments, stage="optimized_hlo"))
+    counts = (re.search(r'"known_trip_count":\{"n":"(\d+)"', loop) for loop in loops)
+    return [count and int(count[1]) for count in counts]
+
+
 def foreign_operations(function, *arguments):
     """An op without an XLA form raises. Those that leave the program are returned."""
-    arguments = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-    program = function.experimental_get_compiler_ir(*arguments)(stage="hlo")
-    assert "ENTRY" in program
+    program = lowered(function, *arguments)
     calls = re.findall(r'custom_call_target="(\w+)"', program)
     return calls + re.findall(r" (send|recv|infeed|outfeed)\(", program)
 
@@ -72,6 +88,21 @@ def test_sampling_and_the_update(kind):
         objective = SelfCritic(model, CONFIG, reward, teacher=teacher, **training)
     found.append(foreign_operations(objective.compiled_step, inputs_of(objective, [TEXT_BATCH], 1)))
     assert found == [[], []]
+
+
+def test_only_the_loops_that_end_with_the_longest_summary_lack_a_trip_count():
+    model = random_model()
+    objective = Objective(model, CONFIG, optimizer=make_optimizer(CONFIG.optimization, model))
+    counts = trip_counts(objective.compiled_step, inputs_of(objective, [TEXT_BATCH], 1))
+    # Each loop runs forward and backward. The decoder's and the softmax's end early.
+    assert counts.count(BATCH.source.shape[1]) == 4 and counts.count(None) == 4
+
+
+def test_every_loop_of_sampling_has_a_trip_count():
+    model, noise = random_model(), tf.zeros(BATCH.target.shape)
+    schema = critic_features.schema(model, CONFIG)
+    counts = trip_counts(lambda batch, noise: act(model, schema, 1, batch, noise), BATCH, noise)
+    assert len(counts) >= 3 and None not in counts
 
 
 def test_beam_search():

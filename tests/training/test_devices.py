@@ -6,8 +6,15 @@ import os
 import pytest
 import tensorflow as tf
 
-from tfrl.errors import InputError
+import tfrl
+from tfrl.errors import Error, InputError
 from tfrl.training.devices import Placement, start_tensorflow
+
+
+def nvidia_smi_prints(text, folder, monkeypatch):
+    (tool := folder / "nvidia-smi").write_text(f"#!/bin/sh\necho '{text}'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -52,10 +59,34 @@ def test_a_gpu_that_is_not_there_is_refused(cards):
 def test_a_card_that_tensorflow_cannot_use_gets_a_warning(
     tmp_path, monkeypatch, caplog, hidden, warns
 ):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Card (UUID: GPU-0)'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    nvidia_smi_prints("GPU 0: Card (UUID: GPU-0)", tmp_path, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
     start_tensorflow(0)
     assert ("cannot use" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("card", "causes"),
+    [
+        ("535.104.05, Default", ["555 or later"]),
+        ("570.86.15, Exclusive_Process", ["exclusive mode"]),
+        ("570.86.15, Default", []),
+    ],
+)
+def test_a_failure_at_the_first_op_is_explained(cards, tmp_path, monkeypatch, card, causes):
+    def fail(_):
+        raise tf.errors.InternalError(None, None, "CUDA_ERROR_INVALID_HANDLE\nA stack trace")
+
+    nvidia_smi_prints(card, tmp_path, monkeypatch)
+    monkeypatch.setattr(tf, "tanh", fail)
+    with pytest.raises(Error, match=r"first operation: CUDA_ERROR_INVALID_HANDLE\. ") as raised:
+        start_tensorflow(0)
+    assert [x for x in ("555 or later", "exclusive mode") if x in str(raised.value)] == causes
+
+
+def test_a_summarizer_in_python_takes_gpu_memory_on_demand(cards, monkeypatch, finished_run):
+    present = tf.config.list_physical_devices("GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: present)
+    tfrl.Summarizer(finished_run[0])
+    assert cards[1] == [0, 1, 2]

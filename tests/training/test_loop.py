@@ -6,10 +6,12 @@ import threading
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.support import logged
-from tfrl.errors import Error, InputError, Interrupted
+from tfrl.errors import Error, InputError, Interrupted, OutOfMemory
 from tfrl.settings import Settings, setting
+from tfrl.training.devices import memory_advice
 from tfrl.training.loop import Learner, LoopConfig, StepResult, train_loop
 from tfrl.training.run_dir import RunDir, RunKind
 
@@ -62,6 +64,38 @@ def test_means_are_logged_and_the_last_three_checkpoints_kept(run):
     rows = [(row["step"], row["loss"]) for row in logged(run.path)]
     assert rows == [(4, 1.5), (8, 5.5), (10, 8.5)]
     assert (run.checkpoints.steps(), total(run)) == ([6, 9, 10], 45)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor"),
+        tf.errors.InternalError(None, None, "Failed copying input: Dst tensor is not initialized."),
+        MemoryError(),
+    ],
+)
+def test_running_out_of_memory_saves_and_gives_the_remedy(run, error):
+    def fail(step):
+        if step == 4:
+            raise error
+
+    with (
+        pytest.raises(OutOfMemory, match=r"Use less\. Step 4 is saved"),
+        memory_advice("Use less."),
+    ):
+        train(run, Summer(fail), schedule={"save_on_error": True})
+    assert total(run) == 6
+
+
+def test_another_internal_error_is_not_taken_for_a_lack_of_memory():
+    with pytest.raises(tf.errors.InternalError), memory_advice("Use less."):
+        raise tf.errors.InternalError(None, None, "Blas launch failed")
+
+
+def test_the_bar_says_compiling_until_the_first_step_ends(run, capsys):
+    seen = []
+    train(run, Summer(lambda step: seen.append(capsys.readouterr().err.rpartition("\r")[2])))
+    assert "Compiling" in seen[0] and "1/10" in seen[1] and "Compiling" not in seen[1]
 
 
 def test_a_stopped_run_saves_and_resumes_without_repeating_a_step(run):

@@ -13,7 +13,7 @@ from tfrl.errors import InputError
 from tfrl.rl.replay import ReplayBuffer
 from tfrl.rl.returns import one_step_returns
 from tfrl.training.checkpoints import Arrays, Checkpoint
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import StepResult
 from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
 

@@ -14,7 +14,7 @@ from tfrl.agents.envs import EnvFactory, Unrolls
 from tfrl.agents.impala_rpc import LearnerService, host_actors
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import ListenConfig
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import StepResult
 from tfrl.training.optimize import Scalars, adam, apply_gradients
 from tfrl.training.processes import failure

@@ -11,7 +11,7 @@ from tfrl.agents.config import PPOConfig
 from tfrl.agents.envs import EnvFactory, Unrolls
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import StepResult
 from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
 

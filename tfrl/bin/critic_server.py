@@ -10,7 +10,7 @@ from tfrl.critic.config import CriticConfig, ServerConfig
 from tfrl.flags import Given
 from tfrl.settings import Settings
 from tfrl.training.devices import start_tensorflow
-from tfrl.training.processes import stop_requests
+from tfrl.training.processes import core_count, stop_requests
 from tfrl.training.run_dir import RunLocation
 
 COMMON_FLAGS = """
@@ -27,8 +27,9 @@ class Options(Settings):
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     with stop_requests() as stop:
-        # Two graphs, so that a query need not wait behind an update.
-        start_tensorflow(options.server.dqn_gpu_num, threads=1, graphs=2)
+        threads = options.server.dqn_threads or max(core_count() // 2, 1)
+        # One graph more, so that a query need not wait behind an update.
+        start_tensorflow(options.server.dqn_gpu_num, threads=threads, graphs=threads + 1)
         from tfrl_server.serving import open_server
 
         with open_server(options.location.path, options.server) as server:

@@ -28,6 +28,12 @@ def critic_gpu_setting() -> Any:
     return setting(CPU, description, at_least=CPU, on_resume="free", group="Devices")
 
 
+def critic_threads_setting() -> Any:
+    """Declares `--dqn_threads`, which a trainer passes on likewise."""
+    description = "The CPU threads of one of the critic's operations; 0 takes half of the cores."
+    return setting(0, description, at_least=0, on_resume="free", group="Devices")
+
+
 class NetworkConfig(Settings):
     """The settings that fix the weights' shapes, and so cannot change once a critic is saved."""
 
@@ -134,4 +140,5 @@ class ServerConfig(Settings):
         "", "Serve the saved critic of the run in this folder, without training it."
     )
     dqn_gpu_num: int = critic_gpu_setting()
+    dqn_threads: int = critic_threads_setting()
     seed: int = seed_setting()

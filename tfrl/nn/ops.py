@@ -66,9 +66,12 @@ def scan(
         pairs = zip(sinks, tf.nest.flatten(outputs), strict=True)
         return count + 1, state, [sink.write(time, output) for sink, output in pairs]
 
-    _, state, sinks = tf.while_loop(
-        lambda count, *_: count < end, body, (0, state, sinks), maximum_iterations=length
-    )
+    def goes_on(count: tf.Tensor, *_: Any) -> Any:
+        # XLA knows the trip count of a loop with one bound, and not of a loop with two. Without
+        # it, a GPU waits for the host at every step.
+        return True if limit is None else count < limit
+
+    _, state, sinks = tf.while_loop(goes_on, body, (0, state, sinks), maximum_iterations=length)
     return state, tf.nest.pack_sequence_as(sample, [sink.stack() for sink in sinks])
 
 

@@ -30,7 +30,7 @@ from tfrl.summarizer.rewards import Reward, Rewards, at_last_word
 from tfrl.summarizer.seq2seq import DecoderOutput, Memory, Seq2Seq, candidate_logits
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.distribute import Compiler, compiled
+from tfrl.training.compiling import Compiler, compiled
 from tfrl.training.metrics import progress_bar
 
 

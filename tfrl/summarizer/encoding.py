@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from tfrl.summarizer.seq2seq import EncodedBatch, EncodesAhead, Seq2Seq
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.distribute import Function
+from tfrl.training.compiling import Function
 
 _log = logging.getLogger(__name__)
 

@@ -27,6 +27,7 @@ from tfrl.summarizer.rewards import load_reward
 from tfrl.summarizer.run import SummarizerRun, config_of
 from tfrl.summarizer.validation import Validation
 from tfrl.training.checkpoints import Checkpoint, CheckpointManager, Unreadable
+from tfrl.training.devices import CPU
 from tfrl.training.metrics import MetricsWriter
 from tfrl.training.processes import Process, child, failure, interruptible, kept_alive
 
@@ -325,7 +326,8 @@ class EvalThread(EvalProcess):
         self._calls: queue.SimpleQueue[tuple[Function, concurrent.futures.Future[Any]]]
         self._calls, self._leaving = queue.SimpleQueue(), threading.Event()
         delegated = {name: self._delegated(function) for name, function in functions.items()}
-        arguments = flags, delegated, tf.zeros([]).device  # A new thread has no device scope.
+        has_gpu = flags["gpu_num"] != CPU and tf.config.get_visible_devices("GPU")
+        arguments = flags, delegated, f"GPU:{flags['gpu_num']}" if has_gpu else "CPU:0"
         self._thread = threading.Thread(target=self._evaluate, args=arguments, daemon=True)
         self._thread.start()
 

@@ -26,7 +26,7 @@ from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD, STOP
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 
 class GuidedSearch:

@@ -40,7 +40,7 @@ from tfrl.text.splits import SPLITS
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import by_path
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import stop_requests
 
@@ -131,8 +131,10 @@ def decode_batches(
     The batches and their padding do not depend on `start`, so neither do the summaries.
     """
     with progress_bar("decode", len(loader), "article", start) as bar:
+        bar.set_postfix_str("Compiling")
         for batch in loader.in_order(start):
             yield decode_batch(search, batch, reward)
+            bar.set_postfix_str("", refresh=False)
             bar.update(batch.size)
 
 

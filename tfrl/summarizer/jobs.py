@@ -9,12 +9,13 @@ from tfrl.critic.config import (
     CriticAddress,
     CriticConfig,
     critic_gpu_setting,
+    critic_threads_setting,
 )
 from tfrl.errors import InputError
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import EvalConfig, OutputConfig, RunConfig
 from tfrl.text.config import DataOptions
-from tfrl.training.devices import Placement
+from tfrl.training.devices import CPU, Placement
 from tfrl.training.run_dir import RunLocation
 
 
@@ -63,7 +64,14 @@ class TrainingJob(Settings):
         "", "The data to evaluate on, if it is not --data_path.", group=EvalConfig.TITLE
     )
     placement: Placement = Placement()
+    eval_gpu_num: int = setting(
+        0,
+        "The GPU of the eval job; -1 means the CPU. If this is not given, --gpu_num applies.",
+        at_least=CPU,
+        group=Placement.TITLE,
+    )
     dqn_gpu_num: int = critic_gpu_setting()
+    dqn_threads: int = critic_threads_setting()
 
 
 class EvalJob(Settings):
@@ -160,5 +168,7 @@ class TrainOptions(Settings):
 
 
 MEMORY_ADVICE = (
-    "Raise --accumulate_steps, or lower --batch_size, --max_enc_steps or --max_dec_steps."
+    "Raise --accumulate_steps, or lower --batch_size, --max_enc_steps, --max_dec_steps or, in RL,"
+    " --k. If the weights themselves are too large, lower --vocab_size or --hidden_dim, or give a"
+    " pretrained model --lora_rank."
 )

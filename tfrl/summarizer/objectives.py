@@ -28,7 +28,8 @@ from tfrl.summarizer.seq2seq import (
 )
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.distribute import SINGLE, DataParallel, compiled
+from tfrl.training.compiling import compiled
+from tfrl.training.distribute import SINGLE, DataParallel
 from tfrl.training.optimize import Scalars, make_train_step
 
 Metrics = dict[str, Any]  # Scalars to log.

@@ -133,7 +133,7 @@ def resolve_training(
     the chief first waits here until the chief has written the run's folder. `functions` are any
     rewards that the flags name and that need no importing.
     """
-    job = TrainingJob.from_flat(given)
+    job = TrainingJob.from_flat({"eval_gpu_num": given.get("gpu_num", 0), **given})
     run = SummarizerRun(job.location.path)
     if cluster.is_chief:
         run.check_writable()

@@ -32,7 +32,7 @@ from tfrl.summarizer.reward_functions import (
 )
 from tfrl.text.examples import Example
 from tfrl.text.vocabulary import PAD, STOP, UNK
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.processes import interruptible
 
 Floats = NDArray[np.float64]

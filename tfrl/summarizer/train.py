@@ -1,5 +1,6 @@
 """Training a summarizer: its folder, model, data, critic and eval job, put together and run."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -12,6 +13,7 @@ from typing import Any, cast
 
 import keras
 import numpy as np
+import tensorflow as tf
 from msgspec.structs import replace
 
 from tfrl.critic.client import CriticClient
@@ -48,6 +50,8 @@ from tfrl.training.optimize import seeded_initializers
 from tfrl.training.run_dir import run_flags
 
 _log = logging.getLogger(__name__)
+
+Batches = Callable[[int], list[TextBatch]]  # From a step to its batch of each corpus.
 
 
 def train(
@@ -296,7 +300,7 @@ def _check_agreement(model: Seq2Seq, corpora: list[TokenizedCorpus], cluster: Cl
 @contextlib.contextmanager
 def _batches(
     plan: TrainingPlan, model: Seq2Seq, corpora: list[TokenizedCorpus], cluster: Cluster
-) -> Iterator[Callable[[int], list[TextBatch]]]:
+) -> Iterator[Batches]:
     """Provides a function from a step to this worker's batch of each corpus."""
     config, worker = plan.config, cluster.roster.worker
     loaders = [DataLoader(plan.run.tokenizer, x, config.decoding.lengths) for x in corpora]
@@ -306,16 +310,36 @@ def _batches(
         loader.shuffled(training, worker, cluster.workers)
         for loader, training in zip(loaders, settings, strict=False)
     ]
-    if not config.pretrained.freeze_encoder:
-        yield lambda step: [stream(step) for stream in streams]
-        return
-    assert isinstance(model, EncodesAhead)
-    with contextlib.closing(CachingEncoder(model, plan.run.path)) as encoder:
+    with _one_step_ahead(lambda step: [stream(step) for stream in streams]) as batches:
+        if not config.pretrained.freeze_encoder:
+            yield batches
+            return
+        assert isinstance(model, EncodesAhead)
+        with contextlib.closing(CachingEncoder(model, plan.run.path)) as encoder:
 
-        def encoded(batch: TextBatch) -> TextBatch:
-            return dataclasses.replace(batch, tensors=cast(Batch, encoder(batch.tensors)))
+            def encoded(batch: TextBatch) -> TextBatch:
+                return dataclasses.replace(batch, tensors=cast(Batch, encoder(batch.tensors)))
 
-        yield lambda step: [encoded(stream(step)) for stream in streams]
+            yield lambda step: [encoded(batch) for batch in batches(step)]
+
+
+@contextlib.contextmanager
+def _one_step_ahead(batches: Batches) -> Iterator[Batches]:
+    """Provides `batches` with a thread that makes the next step's while this step trains."""
+    coming: dict[int, concurrent.futures.Future[list[TextBatch]]] = {}
+
+    def on_host(step: int) -> list[TextBatch]:
+        with tf.device("CPU:0"):
+            return batches(step)
+
+    def batches_at(step: int) -> list[TextBatch]:
+        current = coming.pop(step, None) or thread.submit(on_host, step)
+        coming.clear()
+        coming[step + 1] = thread.submit(on_host, step + 1)
+        return current.result()
+
+    with concurrent.futures.ThreadPoolExecutor(1, "batches") as thread:
+        yield batches_at
 
 
 def _count_truncated(corpora: list[TokenizedCorpus], lengths: Lengths) -> tuple[int, int]:
@@ -362,6 +386,7 @@ def _critic(
             flags = config.critic.flat() | {
                 "seed": config.training.seed,
                 "dqn_gpu_num": plan.job.dqn_gpu_num,
+                "dqn_threads": plan.job.dqn_threads,
                 "token_file": server.credentials.token_file,
             }
             stack.enter_context(local_server(folder, flags))
@@ -389,5 +414,5 @@ def _eval_flags(plan: TrainingPlan) -> dict[str, Any]:
     flags |= config.objective.transfer.target.flat()
     if plan.reward:
         flags |= config.objective.reward.flat()
-    flags |= {"gpu_num": job.placement.gpu_num, "rerank": not plan.finished}
+    flags |= {"gpu_num": job.eval_gpu_num, "rerank": not plan.finished}
     return flags | {"data_path": eval_data_path or str(datasets[0].path)}

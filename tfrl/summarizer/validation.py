@@ -35,7 +35,7 @@ from tfrl.text.dataset import Dataset
 from tfrl.text.metrics import Rouge, count_words
 from tfrl.text.tokenizer import Batch
 from tfrl.training.checkpoints import Checkpoint
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 _log = logging.getLogger(__name__)
 

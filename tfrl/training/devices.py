@@ -5,6 +5,7 @@ This module imports neither of them until it is asked to, since they must be con
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -14,12 +15,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tfrl.errors import InputError, OutOfMemory
+from tfrl.errors import Error, InputError, OutOfMemory
 from tfrl.settings import Settings, setting
+from tfrl.training import program_cache
 
 _log = logging.getLogger(__name__)
 
 CPU = -1  # As a GPU's number.
+_OLDEST_DRIVER = 555  # That can compile the kernels which TensorFlow has no binary of for an H100.
 
 
 def gpu_setting() -> Any:
@@ -35,7 +38,7 @@ class Placement(Settings):
     strategy: str = setting(
         "none",
         "How to divide each batch. mirrored uses this machine's GPUs, and multi_worker uses the"
-        " workers in TF_CONFIG.",
+        " workers in TF_CONFIG or the tasks of Slurm's srun.",
         choices=("none", "mirrored", "multi_worker"),
     )
     insecure: bool = setting(
@@ -88,18 +91,25 @@ def trimmed_if_grown() -> Iterator[None]:
         _GLIBC.malloc_trim(ctypes.c_size_t(2**31 - 1))  # The heap's end stays where it is.
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tells whether an error is a failed allocation, on any device."""
+    if not (tf := sys.modules.get("tensorflow")):
+        return isinstance(error, MemoryError)
+    if isinstance(error, tf.errors.InternalError):  # There was no room to copy an input to a GPU.
+        return "Dst tensor is not initialized" in error.message
+    return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+
+
 @contextlib.contextmanager
 def memory_advice(remedy: str) -> Iterator[None]:
-    """Turns running out of memory, on any device, into an `OutOfMemory` that gives the remedy."""
+    """Turns running out of memory into an `OutOfMemory` that gives the remedy, and any notes."""
     try:
         yield
     except Exception as error:
-        tf = sys.modules.get("tensorflow")
-        if isinstance(
-            error, (MemoryError, tf.errors.ResourceExhaustedError) if tf else MemoryError
-        ):
-            raise OutOfMemory(f"Out of memory. {remedy}") from None
-        raise
+        if not is_out_of_memory(error):
+            raise
+        notes = getattr(error, "__notes__", [])
+        raise OutOfMemory(" ".join(["Out of memory.", remedy, *notes])) from None
 
 
 def start_tensorflow(
@@ -117,13 +127,14 @@ def start_tensorflow(
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    program_cache.turn_on()
     _keep_freed_memory()
     if _GLIBC:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever they are told.
     with (
         _silenced_stderr() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3" else contextlib.ExitStack()
     ):
-        tf = importlib.import_module("tensorflow")
+        tf = sys.modules.get("tensorflow") or _import_tensorflow()
         present = [] if gpu == CPU else tf.config.list_physical_devices("GPU")
     tf.get_logger().setLevel(logging.ERROR)
     gpus = present if split and split.strategy != "none" else present[gpu : gpu + 1]
@@ -139,6 +150,58 @@ def start_tensorflow(
         tf.config.threading.set_inter_op_parallelism_threads(graphs or threads)
     if gpu != CPU:
         _announce(tf, gpus)
+    if gpus and not (split and split.strategy != "none"):  # A strategy must precede the first op.
+        check_gpu("GPU:0")
+
+
+def _import_tensorflow() -> Any:
+    """Imports TensorFlow and Keras, without the work that no command needs."""
+    # Keras imports these for audio files and plots if it can. They stay available to other code.
+    unused = [name for name in ("scipy.signal", "matplotlib") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]
+    gc.disable()  # It would scan the modules' objects again and again, and they all stay alive.
+    try:
+        return importlib.import_module("tensorflow")
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in unused:
+            del sys.modules[name]
+
+
+def check_gpu(device: str) -> None:
+    """Runs a first op on a GPU, and explains a failure, whose cause TensorFlow only warns of."""
+    tf = importlib.import_module("tensorflow")
+    try:
+        with tf.device(device):
+            tf.tanh(tf.ones(2)).numpy()
+    except (RuntimeError, tf.errors.OpError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise Error(f"The GPU failed at its first operation: {cause}. {_gpu_remedy()}") from None
+
+
+def _gpu_remedy() -> str:
+    cards = _nvidia_smi("--query-gpu=driver_version,compute_mode", "--format=csv,noheader")
+    remedies = []
+    if "Exclusive" in cards:
+        remedies.append(
+            "A card in exclusive mode admits one process. End any other, and give the eval job"
+            " another device with --eval_gpu_num."
+        )
+    if (driver := cards.partition(".")[0]).isdecimal() and int(driver) < _OLDEST_DRIVER:
+        remedies.append(
+            f"The NVIDIA driver's version is {driver}. On an H100 or a newer card, TensorFlow needs"
+            f" {_OLDEST_DRIVER} or later."
+        )
+    return " ".join([*remedies, "With TF_CPP_MIN_LOG_LEVEL=0, TensorFlow says more."])
+
+
+def take_gpu_memory_on_demand() -> None:
+    """Keeps TensorFlow from taking whole cards, unless the user's program has set them up."""
+    tf = importlib.import_module("tensorflow")
+    with contextlib.suppress(RuntimeError, ValueError):
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def import_keras() -> None:
@@ -174,11 +237,11 @@ def borrowed_tensorflow(placement: Placement) -> Iterator[None]:
     gpus = tf.config.get_visible_devices("GPU")
     if placement.gpu_num >= len(gpus) > 0:
         raise _no_such_gpu(placement.gpu_num, len(gpus))
-    with contextlib.suppress(RuntimeError, ValueError):  # The program has set up its GPUs already.
-        for gpu in gpus:  # So that the eval job and the critic can share the card.
-            tf.config.experimental.set_memory_growth(gpu, True)
+    take_gpu_memory_on_demand()
     _split_cpu(tf, placement.cpu_devices)
     device = f"GPU:{placement.gpu_num}" if gpus and placement.gpu_num != CPU else "CPU:0"
+    if device != "CPU:0" and placement.strategy == "none":
+        check_gpu(device)
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
     _keep_freed_memory()
@@ -227,19 +290,22 @@ def _announce(tf: Any, gpus: list[Any]) -> None:
         for gpu in gpus
     ]
     _log.info("Running on %s.", ", ".join(names) or "the CPU")
-    if not gpus and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_card():
+    wants_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    if wants_gpu and not gpus and _nvidia_smi("-L").startswith("GPU"):
         _log.warning(
             "This machine has a GPU that TensorFlow cannot use. Install tfrl's `gpu` extra, and"
             " check CUDA_VISIBLE_DEVICES; with TF_CPP_MIN_LOG_LEVEL=0, TensorFlow gives its reason."
         )
 
 
-def _has_nvidia_card() -> bool:
+def _nvidia_smi(*arguments: str) -> str:
+    """Returns what NVIDIA's tool prints, or nothing if it is missing or hangs."""
+    command = ["nvidia-smi", *arguments]
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10, check=False)
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False)
     except (OSError, subprocess.TimeoutExpired):
-        return False
-    return listing.stdout.startswith(b"GPU")
+        return ""
+    return listing.stdout
 
 
 @contextlib.contextmanager

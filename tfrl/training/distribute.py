@@ -5,10 +5,9 @@ them, and into accumulation steps.
 """
 
 import contextlib
-import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,11 +15,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.errors import Error, InputError, Interrupted, NotFinite
-from tfrl.training.devices import Placement, already_started
+from tfrl.training.compiling import Function, compiled
+from tfrl.training.devices import Placement, already_started, check_gpu
+from tfrl.training.roster import Roster, read_roster, wait_for_workers
 
 _log = logging.getLogger(__name__)
 
-_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 _ANOTHER_STOPPED = "Another worker has stopped, and its message says why."
 _BROKEN_LINK = (
     tf.errors.UnavailableError,
@@ -32,14 +32,6 @@ _BROKEN_LINK = (
 
 class WorkerLost(Error):
     """Another worker has gone, so no more steps can be taken."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Roster:
-    """The workers of a cluster."""
-
-    hosts: tuple[str, ...] = ("localhost",)  # Of each worker. The first is the chief.
-    worker: int = 0  # This process's place among them.
 
 
 class Cluster:
@@ -122,23 +114,10 @@ def join(placement: Placement) -> Cluster:
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         cluster = Cluster(tf.distribute.MirroredStrategy([device.name for device in devices]))
     else:
-        roster = _roster()
-        if not placement.insecure:
-            raise InputError(
-                "--strategy=multi_worker opens a port on every network interface, without"
-                " authentication, and anyone who reaches it can run code in this process. Add"
-                " --insecure if you trust the network, or use --strategy=mirrored on one machine."
-            )
-        _log.info("Waiting for all %d workers.", len(roster.hosts))
-        try:
-            cluster = Cluster(tf.distribute.MultiWorkerMirroredStrategy(), roster)
-        except RuntimeError:
-            raise already_started("--strategy=multi_worker") from None
-        except tf.errors.OpError as error:
-            cause = error.message.partition("\n")[0]
-            raise Error(
-                f"The workers could not connect to each other: {cause}. Check TF_CONFIG."
-            ) from None
+        cluster = _join_workers(placement.insecure)
+    for device in cluster.strategy.extended.worker_devices:
+        if "GPU" in device:
+            check_gpu(device)
     if cluster.replicas > 1:
         _log.info("Each batch is shared among %d devices.", cluster.replicas)
     else:
@@ -146,28 +125,32 @@ def join(placement: Placement) -> Cluster:
     return cluster
 
 
-def _roster() -> Roster:
-    try:
-        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        jobs = resolver.cluster_spec().as_dict()
-        tasks = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
-        hosts = tuple(jobs[job][number].rsplit(":", 1)[0] for job, number in tasks)
-        return Roster(hosts, tasks.index((resolver.task_type, resolver.task_id)))
-    except (ValueError, TypeError, AttributeError):
+def _join_workers(insecure: bool) -> Cluster:
+    roster = read_roster()
+    if not insecure:
         raise InputError(
-            "--strategy=multi_worker needs TF_CONFIG to list the workers and name this one, like"
-            f" {_EXAMPLE}. It is {os.environ.get('TF_CONFIG') or 'not set'}."
+            "--strategy=multi_worker opens a port on every network interface, without"
+            " authentication, and anyone who reaches it can run code in this process. Add"
+            " --insecure if you trust the network, or use --strategy=mirrored on one machine."
+        )
+    # gRPC would send the workers' calls through any `https_proxy`, and wait there for ever.
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *roster.hosts]))  # noqa: SIM112
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    kind = kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.AUTO
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
+    _log.info("Waiting for all %d workers.", len(roster.hosts))
+    wait_for_workers(roster)
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    except RuntimeError:
+        raise already_started("--strategy=multi_worker") from None
+    except tf.errors.OpError as error:
+        cause = error.message.partition("\n")[0]
+        raise Error(
+            f"The workers could not connect to each other: {cause}. Check TF_CONFIG."
         ) from None
-
-
-Function = Callable[..., Any]
-Compiler = Callable[[Function], Function]
-
-
-def compiled(function: Function) -> Function:
-    """Returns the function as a `tf.function` that XLA compiles."""
-    result: Function = tf.function(function, jit_compile=True, autograph=False)
-    return result
+    return Cluster(strategy, roster)
 
 
 class DataParallel:

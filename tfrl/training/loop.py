@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, Protocol
 
 from tfrl.errors import Error, Interrupted, explained
 from tfrl.training.checkpoints import Arrays, Checkpoint, values
+from tfrl.training.devices import is_out_of_memory
 from tfrl.training.distribute import SINGLE, Cluster
-from tfrl.training.metrics import SAVE_SECONDS, SaveSchedule, progress_bar
+from tfrl.training.metrics import SAVE_SECONDS, SaveSchedule, forget_pace, progress_bar
 from tfrl.training.run_dir import RunDir
 
 _log = logging.getLogger(__name__)
@@ -200,6 +201,7 @@ class _Loop:
         self._notify("on_epoch_begin", epoch, {})
         is_hidden = not self._cluster.is_chief
         with progress_bar(config.label, total, config.unit, progress.step, is_hidden) as bar:
+            bar.set_postfix_str("Compiling")
             while not progress.is_last:
                 with self._cluster.all_or_none():
                     if stop.is_set():
@@ -211,6 +213,8 @@ class _Loop:
                 logs = dict(result.metrics)
                 bar.set_postfix({name: logs[name] for name in _SHOWN if name in logs}, False)
                 bar.update(min(progress.step, total) - min(before, total))
+                if before == self._first_step:
+                    forget_pace(bar)
 
                 if self._is_final() or self._has_passed(config.log_steps, before):
                     self._log_means()
@@ -247,8 +251,11 @@ class _Loop:
                 raise
             hint = self._rescue(self._is_between_steps or self._config.save_on_error)
             raise explained(error, hint) from error
-        except BaseException:  # A callback's own exception, or a second Ctrl-C.
-            self._rescue(self._is_between_steps)
+        except BaseException as error:
+            if is_out_of_memory(error):  # A step allocates its memory before it changes a weight.
+                error.add_note(self._rescue(self._is_between_steps or self._config.save_on_error))
+            else:  # A callback's own exception, or a second Ctrl-C.
+                self._rescue(self._is_between_steps)
             raise
 
     def _rescue(self, is_whole: bool) -> str:

@@ -122,6 +122,14 @@ def progress_bar(
     )
 
 
+def forget_pace(bar: "tqdm[NoReturn]") -> None:
+    """Keeps the time so far, which went into compiling, out of a bar's estimate of the rest."""
+    done = bar.n
+    bar.reset()
+    bar.n = bar.initial = bar.last_print_n = done
+    bar.refresh()
+
+
 class StepTimer:
     """Measures the time between calls of `lap`."""
 

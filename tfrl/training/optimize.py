@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrl.training.distribute import DataParallel, compiled
+from tfrl.training.compiling import compiled
+from tfrl.training.distribute import DataParallel
 
 Scalars = dict[str, tf.Tensor]
 _LARGE = 2**18  # The elements of a gradient that is not worth copying.

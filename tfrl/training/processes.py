@@ -187,6 +187,11 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # Like the
 _STOPS = signal.SIGINT, signal.SIGHUP
 
 
+def core_count() -> int:
+    """Returns the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0))
+
+
 def processes_setting() -> Any:
     return setting(
         0,
@@ -202,7 +207,7 @@ def workers(count: int) -> Iterator[Map]:
 
     The modules of the functions that it is given should not import TensorFlow.
     """
-    if (count := count or len(os.sched_getaffinity(0))) == 1:
+    if (count := count or core_count()) == 1:
         yield map
         return
     context = multiprocessing.get_context("spawn")  # Forking is unsafe once threads run.

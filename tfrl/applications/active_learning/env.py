@@ -11,7 +11,6 @@ import concurrent.futures
 import dataclasses
 import enum
 import functools
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +25,7 @@ from tfrl.applications.active_learning.config import EpisodeConfig
 from tfrl.applications.active_learning.data import EncodedCorpus, Floats, Indices, Ints, pad_rows
 from tfrl.errors import InputError
 from tfrl.files.writing import replacing
-from tfrl.training.processes import Map
+from tfrl.training.processes import Map, core_count
 
 _CRF_OPTIONS = {"c1": 0.1, "c2": 0.1, "max_iterations": 100, "feature.possible_transitions": True}
 _REWARD_SET_DIVISOR = 4  # An episode's reward set is a quarter of its share.
@@ -289,5 +288,5 @@ def run_episode(
 
 def in_threads(episode: Callable[[int], Result], count: int, threads: int = 0) -> list[Result]:
     """Runs episodes 0 to `count` − 1 in threads, which mostly wait for workers or TensorFlow."""
-    with concurrent.futures.ThreadPoolExecutor(threads or 1 + len(os.sched_getaffinity(0))) as pool:
+    with concurrent.futures.ThreadPoolExecutor(threads or 1 + core_count()) as pool:
         return list(pool.map(episode, range(count)))

@@ -23,7 +23,7 @@ from tfrl.nn.rnn import LSTM
 from tfrl.rl.returns import one_step_returns
 from tfrl.text.vocabulary import PAD, UNK, Vocabulary
 from tfrl.training.checkpoints import Checkpoint
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 _NUM_COUNTS = 3
 _MAX_CRF_WEIGHTS = 4096  # The largest are kept. The L1 penalty leaves fewer from 100 sentences.

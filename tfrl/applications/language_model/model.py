@@ -14,7 +14,7 @@ from tfrl.nn.ops import log_softmax_at, matmul
 from tfrl.nn.rnn import GRU
 from tfrl.text.batching import bucket_widths
 from tfrl.text.vocabulary import PAD, START, STOP, UNK
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 _SCORING_BUCKETS = 2  # Each padded width is compiled once.
 

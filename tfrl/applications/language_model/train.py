@@ -23,7 +23,7 @@ from tfrl.nn.dropout import Dropout, Seeds, seeds_of
 from tfrl.text.batching import BucketSampler
 from tfrl.text.vocabulary import UNK, Vocabulary
 from tfrl.training.checkpoints import by_path
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import apply_gradients
 from tfrl.training.run_dir import RunDir

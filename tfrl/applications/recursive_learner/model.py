@@ -23,7 +23,7 @@ from tfrl.errors import InputError
 from tfrl.nn.dropout import Seeds, gumbel
 from tfrl.nn.ops import dense, scan
 from tfrl.nn.rnn import BidirectionalGRU
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 STOP, IDENTITY, FIRST_TRANSLATOR = 0, 1, 2
 _STOP_KIND, _TRANSLATE_KIND, _REDUCE_KIND = range(3)

@@ -24,7 +24,7 @@ from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import Transitions, generalized_advantages
 from tfrl.training.checkpoints import by_path
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
 from tfrl.training.run_dir import RunDir

@@ -22,7 +22,7 @@ from tfrl.applications.text_games.env import Candidate, GameEpisode, GameResult,
 from tfrl.nn.ops import dense, scan
 from tfrl.nn.rnn import GRU, BidirectionalGRU
 from tfrl.text.vocabulary import PAD, UNK, Vocabulary
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 
 # Each text is truncated or padded to this many words.
 FIELD_LENGTHS = dict(zip(TextFields._fields, (24, 32, 12, 2, 128, 32, 8, 12), strict=True))

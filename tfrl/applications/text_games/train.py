@@ -26,7 +26,7 @@ from tfrl.rl.returns import Transitions, generalized_advantages
 from tfrl.text.splits import SPLITS
 from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.checkpoints import by_path
-from tfrl.training.distribute import compiled
+from tfrl.training.compiling import compiled
 from tfrl.training.loop import LoopConfig, StepResult, VariableLearner, train_loop
 from tfrl.training.optimize import Scalars, adam, apply_gradients, moments
 from tfrl.training.processes import workers
