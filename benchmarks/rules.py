@@ -94,6 +94,7 @@ def main() -> None:
         learn(
             root, "hub_sampled", graph, 1, "--config=original", "--max_epoch=1", "--max_degree=1000"
         )
+        learn(root, "hub_auto", graph, 1)
 
 
 if __name__ == "__main__":

@@ -223,7 +223,6 @@ def test_the_eval_job_takes_the_trainers_device_or_its_own(
     tfrl("train", eval=True, **flags, **given).refused(f"device {expected}.", status=1)
 
 
-@pytest.mark.long
 def test_running_out_of_memory_names_the_flags(tmp_path, flags):
     limited = ["prlimit", f"--data={4 << 30}"]
     flags |= {"batch_size": 4096, "hidden_dim": 512, "max_dec_steps": 400}

@@ -221,3 +221,13 @@ def test_python_gives_the_remedy_if_keras_has_another_backend(model, monkeypatch
     monkeypatch.setattr("keras.backend.backend", lambda: "torch")
     with pytest.raises(InputError, match=r"its torch backend.*KERAS_BACKEND=tensorflow"):
         Summarizer(model)
+
+
+def test_a_few_articles_need_no_compiling_and_get_the_same_summaries(
+    tfrl, tmp_path, model, monkeypatch
+):
+    many = tfrl("summarize", write_jsonl(tmp_path / "many.jsonl", ROWS[:5]), model=model).json
+    monkeypatch.setattr("tfrl.training.program_cache.offer", lambda _: pytest.fail("It compiled."))
+    few = tfrl("summarize", write_jsonl(tmp_path / "few.jsonl", ROWS[:4]), model=model).json
+    assert few["summaries"] == many["summaries"][:4]
+    assert few["scores"] == pytest.approx(many["scores"][:4], abs=1e-5)

@@ -40,7 +40,7 @@ from tfrl.text.splits import SPLITS
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import by_path
-from tfrl.training.compiling import compiled
+from tfrl.training.compiling import Compiler, compiled
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import stop_requests
 
@@ -61,6 +61,7 @@ _RUN_ENTRIES = (
     "decode",
     "decode_*",
 )
+_FEW_ARTICLES = 4  # Compiling takes longer than searching this many without XLA.
 _PRETRAINED_ROWS, _PRETRAINED_WIDTHS = (1, 4, 8, 16), (128, 256, 512)
 
 
@@ -94,9 +95,11 @@ class DecodedBatch(NamedTuple):
     rewards: dict[str, list[float]]  # By the metric's name. Empty unless a reward was given.
 
 
-def compile_beam_search(model: Seq2Seq, config: DecodingConfig) -> Search:
+def compile_beam_search(
+    model: Seq2Seq, config: DecodingConfig, compiler: Compiler = compiled
+) -> Search:
     """Returns encoding and beam search as one function, which compiles once per batch shape."""
-    search = compiled(lambda batch: beam_search(model, model.encode(batch), config))
+    search = compiler(lambda batch: beam_search(model, model.encode(batch), config))
     return encoding_ahead(model, search)
 
 
@@ -193,6 +196,7 @@ class Summarizer:
         if reward:
             check_can_rank(reward.config)
         self._search = compile_search(model.network, self.config, outputs)
+        self._search_few: Search | None = None
         if fixed_shapes:
             longest = self.config.lengths.max_enc_steps
             shapes = [1, EVAL_BATCH_SIZE], [longest]
@@ -200,6 +204,9 @@ class Summarizer:
                 widths = [width for width in _PRETRAINED_WIDTHS if width < longest]
                 shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
             self._search = _with_fixed_shapes(self._search, *shapes)
+        elif not outputs.in_use():  # Without XLA, a seed would give other samples.
+            without_xla = functools.partial(tf.function, autograph=False)
+            self._search_few = compile_beam_search(model.network, self.config, without_xla)
 
     @property
     def columns(self) -> list[str]:
@@ -215,7 +222,10 @@ class Summarizer:
             self._reward.check_data(examples, "The input")
         corpus = self._model.tokenizer.tokenize(examples, pretokenized)
         loader = DataLoader(self._model.tokenizer, corpus, self.config.lengths)
-        for batch in decode_batches(self._search, loader, self._reward, start):
+        search = self._search
+        if self._search_few and len(examples) <= _FEW_ARTICLES:
+            search = self._search_few
+        for batch in decode_batches(search, loader, self._reward, start):
             yield batch.results
 
     def fingerprint(self, examples: Sequence[Example], pretokenized: bool) -> str:
