@@ -40,6 +40,7 @@ def eager(monkeypatch):
         return lambda *arguments: body(*tf.nest.map_structure(tensor, arguments))
 
     monkeypatch.setattr(tf, "function", function)
+    monkeypatch.setattr(tf.config, "functions_run_eagerly", lambda: True)
 
 
 @pytest.fixture(scope="session")

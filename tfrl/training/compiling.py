@@ -30,7 +30,7 @@ def compiled(function: Function) -> Function:
 
     @tf.function(autograph=False)
     def graph(*arguments: Any) -> Any:
-        if tf.executing_eagerly():  # After `tf.config.run_functions_eagerly(True)`.
+        if tf.config.functions_run_eagerly():  # For debugging.
             return function(*arguments)
         name, results = _call_by_content(function, arguments)
         program_cache.offer(name)

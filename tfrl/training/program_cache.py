@@ -109,7 +109,8 @@ def _target() -> str:
     """Returns a digest of all else that a program depends on. Machines may share a home folder."""
     tf = importlib.import_module("tensorflow")
     processor = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    facts = [line for line in processor if line.startswith(("model", "flags", "Features", "CPU"))]
+    kinds = "model", "flags", "Features", "CPU"
+    facts: list[object] = [line for line in processor if line.startswith(kinds)]
     facts += [tf.__version__, tf.version.GIT_VERSION, platform.machine(), core_count()]
     facts += [tf.config.threading.get_intra_op_parallelism_threads()]
     facts += [os.environ.get(flags) for flags in ("XLA_FLAGS", "TF_XLA_FLAGS")]
