@@ -9,13 +9,9 @@ quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
 
 # Compiling is most of a tiny run's time, so here XLA optimizes little and processes share its work.
-QUICK_XLA := --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
-	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters \
-	--xla_cpu_parallel_codegen_split_count=1
-
 test: $(READY)
 	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
-	XLA_FLAGS="$(QUICK_XLA)" TFRL_CACHE=$$cache $(BIN)/pytest $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 TFRL_CACHE=$$cache $(BIN)/pytest $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,gpu]'
