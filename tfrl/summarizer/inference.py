@@ -204,7 +204,7 @@ class Summarizer:
                 widths = [width for width in _PRETRAINED_WIDTHS if width < longest]
                 shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
             self._search = _with_fixed_shapes(self._search, *shapes)
-        elif not outputs.in_use():  # Without XLA, a seed would give other samples.
+        elif not outputs.in_use():  # Sampling keeps XLA, so that a seed gives the same samples.
             without_xla = functools.partial(tf.function, autograph=False)
             self._search_few = compile_beam_search(model.network, self.config, without_xla)
 

@@ -58,14 +58,14 @@ def _call_by_content(function: Function, arguments: tuple[Any, ...]) -> tuple[st
     name = _register(traced.function_def, callees, program_cache.PREFIX)
 
     graph, attribute = tf.compat.v1.get_default_graph(), tf.compat.v1.AttrValue
+    inputs += traced.captured_inputs  # Such as the handles of variables.
     dtypes = [x.dtype for x in traced.outputs]
     attributes = {
         "f": attribute(func={"name": name}),
+        "Tin": attribute(list={"type": [x.dtype.as_datatype_enum for x in inputs]}),
         "Tout": attribute(list={"type": [dtype.as_datatype_enum for dtype in dtypes]}),
         "_XlaMustCompile": attribute(b=True),
     }
-    inputs += traced.captured_inputs
-    attributes["Tin"] = attribute(list={"type": [x.dtype.as_datatype_enum for x in inputs]})
     call = graph.create_op("StatefulPartitionedCall", inputs, dtypes, attrs=attributes)
     for output, original in zip(call.outputs, traced.outputs, strict=True):
         output.set_shape(original.shape)

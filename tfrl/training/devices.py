@@ -22,7 +22,8 @@ from tfrl.training import program_cache
 _log = logging.getLogger(__name__)
 
 CPU = -1  # As a GPU's number.
-_OLDEST_DRIVER = 555  # That can compile the kernels which TensorFlow has no binary of for an H100.
+# On an H100, the driver must compile some of TensorFlow's kernels, and older drivers cannot.
+_OLDEST_DRIVER = 555
 
 
 def gpu_setting() -> Any:

@@ -82,6 +82,7 @@ def wait_for_workers(roster: Roster) -> None:
 
 
 def _accept_all(roster: Roster, stop: threading.Event) -> None:
+    """Holds a connection from each other worker. It frees the port before it hangs up."""
     address, missing = ("", roster.chief_port), len(roster.hosts) - 1
     has_ipv6 = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
@@ -97,6 +98,7 @@ def _accept_all(roster: Roster, stop: threading.Event) -> None:
 
 
 def _wait_for_chief(roster: Roster, stop: threading.Event) -> None:
+    """Tries to connect until the chief listens, and then waits until it hangs up."""
     address = roster.hosts[0].strip("[]"), roster.chief_port
     while not stop.is_set():
         with (
