@@ -124,7 +124,7 @@ GRAPHS = [
 
 
 def prepare_corpus(path: Path) -> None:
-    from tfrl.text.dataset import ModelLimits, prepare
+    from tfrl.text.preparation import ModelLimits, prepare
 
     with tempfile.TemporaryDirectory() as output:
         prepare(str(path), Path(output), PrepareConfig(), ModelLimits(400, 100, 50_000))

@@ -171,7 +171,7 @@ def _corpus_path(corpus: Any, job: TrainingJob) -> Iterator[str | os.PathLike[st
         yield corpus
         return
     from tfrl.summarizer.run import SummarizerRun
-    from tfrl.text.dataset import prepare_rows
+    from tfrl.text.preparation import prepare_rows
 
     run = SummarizerRun(job.location.path)
     if job.placement.strategy != "multi_worker":  # There, the chief may own the folder by now.

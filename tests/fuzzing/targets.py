@@ -107,7 +107,7 @@ def accepts(target, folder, data):
 
 
 def corpus(path):
-    for example in read_pairs(find_sources(str(path)), CorpusOptions()).examples:
+    for example in list(read_pairs(find_sources(str(path)), CorpusOptions())):
         assert not is_blank(example.article)
         assert example.is_prompt or not is_blank(example.abstract)
         "".join((example.id, example.article, example.abstract, *example.references)).encode()

@@ -95,7 +95,7 @@ def test_what_another_program_writes_is_read_back(tmp_path, ending):
     for _ in range(40):
         pairs = [(text(), text()) for _ in range(rng.randint(1, 6))]
         (path := tmp_path / f"a.{ending}").write_bytes(written(ending, pairs))
-        read = read_pairs(find_sources(str(path)), CorpusOptions()).examples
+        read = list(read_pairs(find_sources(str(path)), CorpusOptions()))
         assert [(example.article, example.abstract) for example in read] == pairs
 
 

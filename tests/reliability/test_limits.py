@@ -34,7 +34,7 @@ from tfrl.text.config import CorpusOptions
 from tfrl.text.sources import find_sources, read_articles, read_pairs
 import pyarrow.parquet
 read = {
-    "corpus": lambda path: read_pairs(find_sources(str(path)), CorpusOptions()),
+    "corpus": lambda path: list(read_pairs(find_sources(str(path)), CorpusOptions())),
     "article": lambda path: read_articles(path, CorpusOptions(), None),
     "graph": lambda path: readers.read_source(path, config.TripleOptions()),
     "rules": reasoner.Reasoner.read,
@@ -176,8 +176,7 @@ def test_input_at_the_limits_is_read(tmp_path):
     rows = [{"article": "a " * (3 * MIB), "abstract": "b", "more": nested}] * 3
     (tmp_path / "one_line.json").write_text(json.dumps(rows))
     assert (
-        len(read_pairs(find_sources(str(tmp_path / "one_line.json")), CorpusOptions()).examples)
-        == 3
+        len(list(read_pairs(find_sources(str(tmp_path / "one_line.json")), CorpusOptions()))) == 3
     )
 
 

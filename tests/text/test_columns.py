@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import read_jsonl, write_jsonl
 from tfrl.text.config import CorpusOptions
-from tfrl.text.dataset import Dataset, prepare_rows
+from tfrl.text.dataset import Dataset
+from tfrl.text.preparation import prepare_rows
 
 WHOLE = {"valid_fraction": 0, "test_fraction": 0}
 

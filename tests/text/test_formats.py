@@ -35,7 +35,7 @@ def write_files(folder, files):
 
 
 def examples(path, **options):
-    return read_pairs(find_sources(str(path)), CorpusOptions.from_flat(options)).examples
+    return list(read_pairs(find_sources(str(path)), CorpusOptions.from_flat(options)))
 
 
 def pairs(path, **options):

@@ -107,7 +107,7 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tfrl, tmp_path, name):
 def test_a_long_first_articles_punctuation_is_not_the_separator(tmp_path, delimiter):
     rows = [('We came; we saw "it", twice.\nYear\tSum\n' * 2000 + "End", "Long"), *PAIRS]
     (path := tmp_path / "a.csv").write_text(csv_text(rows=rows, delimiter=delimiter))
-    read = read_pairs(find_sources(str(path)), CorpusOptions()).examples
+    read = list(read_pairs(find_sources(str(path)), CorpusOptions()))
     assert [(example.article, example.abstract) for example in read] == rows
 
 

@@ -11,7 +11,8 @@ from tests.support import read_jsonl, toy_pairs, write_jsonl
 from tfrl.errors import InputError
 from tfrl.files.guards import locked
 from tfrl.text.config import CorpusOptions
-from tfrl.text.dataset import Dataset, prepare_rows
+from tfrl.text.dataset import Dataset
+from tfrl.text.preparation import prepare_rows
 from tfrl.text.tokenized import TokenizedCorpus
 
 PAIRS = [(row["article"], row["abstract"]) for row in toy_pairs(60)]

@@ -67,8 +67,10 @@ def test_a_group_that_is_most_of_the_corpus_trains():
 def test_a_group_keeps_its_split_whichever_of_its_rows_is_deleted(seed):
     rng = random.Random(seed)
     rows = [Example(key, key, "s", (), f"g{rng.randrange(80)}") for key in random_keys(rng, 400)]
-    before = hold_out(rows, FRACTIONS, seed)
-    after = hold_out(rng.sample(rows, 300), FRACTIONS, seed)
+    before, after = (
+        {split: [given[i] for i in at] for split, at in hold_out(given, FRACTIONS, seed).items()}
+        for given in (rows, rng.sample(rows, 300))
+    )
     assert all(set(after[split]) <= set(before[split]) for split in before)
     groups = [{row.group for row in examples} for examples in before.values()]
     assert sum(map(len, groups)) == len({row.group for row in rows})

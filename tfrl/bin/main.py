@@ -57,7 +57,7 @@ COMMANDS = {
     "recursive-learner": "Learn arithmetic by composing modules, and trace its solutions.",
     "evolve": "Evolve readable programs for several Gymnasium or Atari tasks at once.",
 }
-_MEMORY_ADVICE = "Input is read whole, so give less of it at once."
+_MEMORY_ADVICE = "Some input is read whole, so give less of it at once."
 _WIDTH = 100
 _DESCRIPTION_COLUMN = 31
 

@@ -34,7 +34,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     """Prepares the dataset, prints its description, and returns that for --json."""
     require(input=options.input, output_dir=options.output_dir)
     start_tensorflow()
-    from tfrl.text.dataset import ModelLimits, prepare
+    from tfrl.text.preparation import ModelLimits, prepare
 
     lengths = options.lengths
     limits = ModelLimits(lengths.max_enc_steps, lengths.max_dec_steps, options.vocab_size)

@@ -2,13 +2,16 @@
 
 The limits stop a wrong or hostile file from exhausting memory. docs/reference/reliability.md lists
 them. A file whose name ends in `.gz` is decompressed as it is read, and `read_collection` reads
-files from a zip or a tar file. Nothing is unpacked to disk.
+files from a zip or a tar file. Nothing is unpacked to disk. A `stream_*` function gives a part at a
+time of what its `read_*` twin gives whole, so that a corpus need not fit in memory.
 """
 
+import codecs
 import contextlib
 import glob
 import gzip
 import io
+import itertools
 import json
 import logging
 import lzma
@@ -16,7 +19,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -32,6 +35,7 @@ MAX_UNPACKED = 8 * 2**30
 _MAX_RATIO = 100  # Of the unpacked to the packed size. Prose has about 3.
 _ANY_RATIO_BELOW = 32 * 2**20
 _CHUNK = 2**20
+_CHUNKS_AHEAD = 96  # So a compression bomb is refused before any time goes into parsing it.
 # A program on Windows that writes CR LF to a file in text mode leaves CR CR LF.
 _WINDOWS_LINE_END = re.compile(r"(?<!\r)\r++\n")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -147,10 +151,24 @@ def suffix(path: Path) -> str:
 
 def read_bytes(path: Path, unit: Unit = "line") -> bytes:
     """Returns a file's content. Refuses one that is unreadable, too large or a Git LFS pointer."""
+    return _joined(stream_bytes(path, unit))
+
+
+def stream_bytes(path: Path, unit: Unit = "line") -> Iterator[bytes]:
+    """Yields a file's content in chunks."""
     with _open(path) as file:
-        data = read_stream(file, path, unit)
-    _check_not_pointer(data, path)
-    return data
+        chunks = _unpacked_chunks(file, path, unit)
+        first = list(itertools.islice(chunks, _CHUNKS_AHEAD))
+        _check_not_pointer(b"".join(first[:1]), path)
+        while first:
+            yield first.pop(0)
+        yield from chunks
+
+
+def _joined(chunks: Iterable[bytes]) -> bytes:
+    data = io.BytesIO()  # `bytes.join` would need twice the memory.
+    data.writelines(chunks)
+    return data.getvalue()
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -181,35 +199,61 @@ def read_stream(
     It stops as soon as a limit is passed. `check_size` can add a limit: it is called after each
     chunk with the number of bytes so far.
     """
+    return _joined(_unpacked_chunks(file, path, unit, check_size))
+
+
+def _unpacked_chunks(
+    file: IO[bytes], path: Path, unit: Unit, check_size: Callable[[int], None] = lambda size: None
+) -> Iterator[bytes]:
     if path.suffix.lower() != ".gz":
-        return _read_chunks(file.read, path, unit, check_size)
-    packed = io.BytesIO(_read_chunks(file.read, path, "", check_size))
-    _check_not_pointer(packed.getvalue(), path)
+        yield from _checked_chunks(file.read, path, unit, check_size)
+        return
+    packed: Any = _PackedFile(file, path, check_size)
 
     def check_both(size: int) -> None:
-        check_unpacked(size, packed.tell(), path)
+        check_unpacked(size, packed.size, path)
         check_size(size)
 
     try:
-        return _read_chunks(gzip.GzipFile(fileobj=packed).read, path, unit, check_both)
+        yield from _checked_chunks(gzip.GzipFile(fileobj=packed).read, path, unit, check_both)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: not a whole gzip file ({error}). Copy it again.") from None
 
 
-def _read_chunks(
+class _PackedFile:
+    """A compressed file that counts the bytes that have been read from it."""
+
+    def __init__(self, file: IO[bytes], path: Path, check_size: Callable[[int], None]) -> None:
+        self._start = io.BytesIO(file.read(len(_LFS_POINTER)))
+        _check_not_pointer(self._start.getvalue(), path)
+        self._file, self._check_size = file, check_size
+        self.size = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._start.read(size) or self._file.read(size)
+        self.size += len(data)
+        self._check_size(self.size)
+        return data
+
+
+def _checked_chunks(
     read: Callable[[int], bytes], path: Path, unit: Unit, check_size: Callable[[int], None]
-) -> bytes:
-    data, start = io.BytesIO(), 0  # `start` is where the unit begins that has not ended yet.
+) -> Iterator[bytes]:
+    ends = b"\r\n" if unit == "line" else b""
+    counts = dict.fromkeys(ends, 0)
+    offset = start = 0  # `start` is where the unit begins that has not ended yet.
     while chunk := read(_CHUNK):
-        offset, ends = data.tell(), b"\r\n" if unit == "line" else b""
-        check_size(offset + data.write(chunk))
-        first_end = min((chunk.index(end) for end in ends if end in chunk), default=len(chunk))
+        check_size(offset + len(chunk))
+        present = [end for end in ends if end in chunk]
+        first_end = min(map(chunk.index, present), default=len(chunk))
         if unit and offset + first_end - start > MAX_RECORD:
-            line = max(map(data.getvalue()[:start].count, b"\r\n")) + 1
-            raise too_long(f"{path}, line {line}" if ends else path, unit)
-        if first_end < len(chunk):
-            start = offset + max(map(chunk.rfind, ends)) + 1
-    return data.getvalue()
+            raise too_long(f"{path}, line {max(counts.values()) + 1}" if ends else path, unit)
+        if present:
+            start = offset + max(map(chunk.rfind, present)) + 1
+        for end in present:
+            counts[end] += chunk.count(end)
+        offset += len(chunk)
+        yield chunk
 
 
 def read_text(path: Path, encoding: str = "", unit: Unit = "line") -> str:
@@ -219,7 +263,29 @@ def read_text(path: Path, encoding: str = "", unit: Unit = "line") -> str:
 
 def read_lines(path: Path, encoding: str = "") -> list[str]:
     """Returns a text file's lines, without their line ends."""
-    return read_text(path, encoding).removesuffix("\n").split("\n")
+    return list(stream_lines(path, encoding))
+
+
+def stream_lines(path: Path, encoding: str = "", unit: Unit = "line") -> Iterator[str]:
+    """Yields a text file's lines, without their line ends."""
+    for block in stream_verbatim(path, encoding, unit):
+        yield from with_line_feeds(block).removesuffix("\n").split("\n")
+
+
+def stream_verbatim(path: Path, encoding: str = "", unit: Unit = "line") -> Iterator[str]:
+    """Yields a file's text in blocks of whole lines, with their line ends as they are.
+
+    Each block has a line feed if the file has one, so `with_line_feeds` can take each by itself.
+    """
+    block, unended = "", list[str]()
+    for text in _decoded(stream_bytes(path, unit), str(path), encoding):
+        lines, end, rest = text.rpartition("\n")
+        if end:
+            if block:
+                yield block
+            block, unended = "".join([*unended, lines, end]), []
+        unended.append(rest)
+    yield "".join([block, *unended])
 
 
 def decode(data: bytes, origin: str, encoding: str = "") -> str:
@@ -229,12 +295,25 @@ def decode(data: bytes, origin: str, encoding: str = "") -> str:
 
 def decode_verbatim(data: bytes, origin: str, encoding: str = "") -> str:
     """Decodes strictly: by `encoding` if given, else by the byte-order mark, else as UTF-8."""
-    encoding = encoding or json.detect_encoding(data)
+    return "".join(_decoded(iter([data]), origin, encoding))
+
+
+def _decoded(chunks: Iterator[bytes], origin: str, encoding: str) -> Iterator[str]:
+    first = next(chunks, b"")
+    encoding = encoding or json.detect_encoding(first)
+    codec = codecs.lookup(encoding).name
+    if codec in ("utf-16", "utf-32") and json.detect_encoding(first) != codec:
+        codec += "-le"  # Their incremental decoders insist on a byte-order mark.
+    line_feeds = returns = 0
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        texts = codecs.iterdecode(itertools.chain([first], chunks), codec)
+        for number, text in enumerate(texts):
+            line_feeds += text.count("\n")
+            returns += 0 if line_feeds else text.count("\r")
+            yield text if number else text.removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "replace")
-        line = with_line_feeds(before).count("\n") + 1
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        line = (line_feeds + before.count("\n") or returns + before.count("\r")) + 1
         raise InputError(
             f"{origin}, line {line}: not {encoding.upper().removesuffix('-SIG')} text (byte"
             f" 0x{error.object[error.start]:02X}). Save the file as UTF-8, or name its encoding:"

@@ -39,6 +39,7 @@ PlacedRow = tuple[str, Row]
 _MAX_SHEET_ROWS = 2**20  # Excel's own limit.
 _BYTES_PER_CELL, _BYTES_PER_ROW = 8, 100  # The least that each takes in memory.
 _PARQUET_BATCH = 16  # Parquet can repeat a long text at no cost, so its size shows only in reading.
+_PARQUET_BUFFER = 2**20  # Bytes. Without a buffer, a whole group of rows is read at once.
 _SAMPLE_CHARACTERS = 50_000
 _TITLE_LINES = 8
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"')
@@ -57,35 +58,52 @@ def table_rows(
     `data` is the file's content, if it has been read already, as from an archive. With
     `keep_empty`, the empty rows between filled ones come too, so that every row keeps its place.
     """
-    is_workbook = suffix(path) == WORKBOOK
-    if data is None:
-        data = reading.read_bytes(path, "" if is_workbook else "line")
-    if is_workbook:
-        sheets = read_sheets(data, path)
+    if suffix(path) == WORKBOOK:
+        sheets = read_sheets(reading.read_bytes(path, "") if data is None else data, path)
         if len(sheets) > 1:
             raise several_sheets(path, sheets)
         return sheet_rows(next(iter(sheets.values()), []), keep_empty)
-    text = reading.decode_verbatim(data, str(path), options.encoding)
-    match = _FIRST_LINE_END.search(text)
+    if data is None:
+        blocks = reading.stream_verbatim(path, options.encoding)
+    else:
+        blocks = iter([reading.decode_verbatim(data, str(path), options.encoding)])
+    rows = _text_rows(blocks, path, options)
+    return _with_empty_rows(rows) if keep_empty else filter(_is_filled, rows)
+
+
+def _text_rows(blocks: Iterator[str], path: Path, options: FileOptions) -> Iterator[Line]:
+    """Returns the rows of CSV as it is read. TSV is read whole, to learn what its quotes mean."""
+    head = ""
+    for block in blocks:
+        head += block
+        if len(head) > MAX_RECORD + _SAMPLE_CHARACTERS:
+            break
+    match = _FIRST_LINE_END.search(head)
     first_end = match[0] if match else "\n"
-    if first_end == "\r":  # Excel for Mac ends rows so, and has line feeds inside cells.
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Excel for Windows ends rows in CR LF, and has bare line feeds only inside quoted cells.
-    has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
-    text = reading.with_line_feeds(text)
+
+    def with_line_feeds(text: str) -> str:
+        if first_end == "\r":  # Excel for Mac ends rows so, and has line feeds inside cells.
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+        return reading.with_line_feeds(text)
+
+    text = with_line_feeds(head)
     delimiter = detect_delimiter(text, path, options)
     if not options.delimiter and suffix(path) != ".tsv":
         delimiter = _header_delimiter(text, delimiter)
-    if delimiter == "\t" and _quotes_are_text(text, has_inner_breaks, path):
-        rows = _bare_tsv_rows(text)
-    else:
-        rows = _parse_csv(text, delimiter, path)
-    return _with_empty_rows(rows) if keep_empty else filter(_is_filled, rows)
+    if delimiter != "\t":
+        return _parse_csv(itertools.chain([text], map(with_line_feeds, blocks)), delimiter, path)
+    text = "".join([head, *blocks])
+    # Excel for Windows ends rows in CR LF, and has bare line feeds only inside quoted cells.
+    has_inner_breaks = first_end == "\r\n" and text.count("\n") > text.count("\r\n")
+    text = with_line_feeds(text)
+    if _quotes_are_text(text, has_inner_breaks, path):
+        return _bare_tsv_rows(text)
+    return _parse_csv([text], delimiter, path)
 
 
 def csv_rows(text: str, delimiter: str, path: Path) -> Iterator[Line]:
     """Returns the rows of CSV text that have a filled cell."""
-    return filter(_is_filled, _parse_csv(text, delimiter, path))
+    return filter(_is_filled, _parse_csv([text], delimiter, path))
 
 
 def _is_filled(row: Line) -> bool:
@@ -182,9 +200,10 @@ def _bare_tsv_rows(text: str) -> Iterator[Line]:
         yield number, [unescaped(cell) for cell in line.split("\t")] if line else []
 
 
-def _parse_csv(text: str, delimiter: str, path: Path) -> Iterator[Line]:
+def _parse_csv(blocks: Iterable[str], delimiter: str, path: Path) -> Iterator[Line]:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     number = 1
     try:
         for cells in reader:
@@ -303,13 +322,22 @@ def several_sheets(path: Path, names: Iterable[str]) -> InputError:
 
 def json_rows(path: Path, options: FileOptions, may_be_array: bool = False) -> Iterator[PlacedRow]:
     """Yields the objects of a JSON Lines file or, if `may_be_array`, of a whole JSON document."""
-    text = reading.read_text(path, options.encoding, "" if may_be_array else "line")
-    if may_be_array and (items := _json_items(text, path)) is not None:
-        values = ((f"item {number}", item) for number, item in enumerate(items, 1))
-    else:
-        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        values = ((f"line {number}", _parse_json(line, path, number)) for number, line in lines)
+    if may_be_array and not holds_json_lines(path, options):
+        document = _parse_json(reading.read_text(path, options.encoding, ""), path, 1)
+        items = enumerate(document if isinstance(document, list) else [document], 1)
+        return checked_rows(path, ((f"item {number}", item) for number, item in items))
+    lines = enumerate(
+        reading.stream_lines(path, options.encoding, "" if may_be_array else "line"), 1
+    )
+    values = ((f"line {n}", _parse_json(line, path, n)) for n, line in lines if line.strip())
     return checked_rows(path, values)
+
+
+def holds_json_lines(path: Path, options: FileOptions) -> bool:
+    """Tells JSON Lines, which is often named `.json`, from one JSON document."""
+    lines = filter(None, map(str.strip, reading.stream_lines(path, options.encoding, "")))
+    first, second = next(lines, ""), next(lines, "")
+    return not first or (bool(second) and first.startswith("{") and first.endswith("}"))
 
 
 def checked_rows(path: Path, values: Iterable[tuple[str, object]]) -> Iterator[PlacedRow]:
@@ -323,15 +351,6 @@ def checked_rows(path: Path, values: Iterable[tuple[str, object]]) -> Iterator[P
 def read_json_lines(path: Path) -> list[Row]:
     """Returns the rows of a JSON Lines file that tfrl wrote."""
     return [row for _, row in json_rows(path, FileOptions(encoding="utf-8"))]
-
-
-def _json_items(text: str, path: Path) -> list[object] | None:
-    """Returns a JSON document's items, or None for JSON Lines, which is often named `.json`."""
-    first, _, rest = text.strip().partition("\n")
-    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}")):
-        return None
-    document = _parse_json(text, path, 1)
-    return document if isinstance(document, list) else [document]
 
 
 def _parse_json(text: str, path: Path, line: int) -> object:
@@ -359,25 +378,27 @@ def _check_nesting(value: object, place: str) -> None:
 
 
 def parquet_rows(path: Path) -> Iterator[PlacedRow]:
-    """Returns the rows of a Parquet file. It needs the `parquet` extra."""
-    data = reading.read_bytes(path, "")
+    """Yields the rows of a Parquet file. It needs the `parquet` extra."""
+    reading.refuse_lfs_pointer(path)
     try:
         import pyarrow.parquet
     except ImportError:
         raise InputError(f"{path}: Parquet needs tfrl's `parquet` extra. Install it.") from None
+    is_gzipped = path.suffix.lower() == ".gz"
     try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_unpacked(sum(group.total_byte_size for group in groups), len(data), path)
-        size, rows = _BYTES_PER_ROW * file.metadata.num_rows, []
-        for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False):
-            size += batch.nbytes
-            check_unpacked(size, len(data), path)
-            batch.validate(full=True)
-            rows += batch.to_pylist()
+        with io.BytesIO(reading.read_bytes(path, "")) if is_gzipped else path.open("rb") as source:
+            packed = source.seek(0, io.SEEK_END)
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=_PARQUET_BUFFER)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked(sum(group.total_byte_size for group in groups), packed, path)
+            size, numbers = _BYTES_PER_ROW * file.metadata.num_rows, itertools.count(1)
+            for batch in file.iter_batches(_PARQUET_BATCH, use_threads=False):
+                size += batch.nbytes
+                check_unpacked(size, packed, path)
+                batch.validate(full=True)
+                yield from ((f"row {next(numbers)}", row) for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a whole Parquet file ({error}). Copy it again.") from None
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def to_json_lines(rows: Iterable[Row]) -> str:

@@ -224,8 +224,9 @@ class DataLoader:
 
 def examples_in_memory(pairs: Iterable[Any]) -> list[Example]:
     """Returns the usable examples among (article, summary) pairs, dicts or a DataFrame's rows."""
-    examples = from_rows(IN_MEMORY, rows_in_memory(pairs), CorpusOptions(), Required())
-    return usable_pairs(examples, str(IN_MEMORY)).examples
+    rows = list(rows_in_memory(pairs))
+    examples = from_rows(IN_MEMORY, lambda: rows, CorpusOptions(), Required())
+    return list(usable_pairs(examples, str(IN_MEMORY)))
 
 
 def sorting_lengths(corpus: TokenizedCorpus, max_dec_steps: int) -> Integers:

@@ -1,43 +1,33 @@
-"""Datasets: reading the one that `--data_path` names, and preparing one from files or from rows.
+"""Datasets: reading the one that `--data_path` names, and writing a prepared one's files.
 
 A *prepared* dataset is a folder with a JSON Lines file for each split, the vocabulary, the
 orthography, the tokenized training split, and the manifest `dataset.json`. `Dataset` also reads a
 corpus that is not prepared, and then tokenizes it at each start.
 """
 
-import collections
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from tfrl.errors import InputError
 from tfrl.files.documents import Damaged, Format
 from tfrl.files.guards import check_links, check_output, locked
-from tfrl.files.reading import FileOptions, expand_glob, format_paths
+from tfrl.files.reading import FileOptions, format_paths
 from tfrl.files.tables import Row, to_json_lines
-from tfrl.files.writing import remove_leftovers, write_text
+from tfrl.files.writing import remove_leftovers, replacing
 from tfrl.text import tokenizer
 from tfrl.text.columns import Required
-from tfrl.text.config import CorpusOptions, PrepareConfig
+from tfrl.text.config import CorpusOptions
 from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import (
-    IN_MEMORY,
     Example,
-    Pairs,
-    from_rows,
-    pairs_or_prompts,
-    rows_in_memory,
-    usable_pairs,
 )
-from tfrl.text.metrics import best_lead
 from tfrl.text.sources import (
     MAX_LISTED,
     Source,
@@ -47,15 +37,14 @@ from tfrl.text.sources import (
     is_dataset,
     read_pairs,
 )
-from tfrl.text.splits import SPLITS, hold_out, text_key
-from tfrl.text.tokenized import Integers, TokenizedCorpus
+from tfrl.text.splits import SPLITS, rows_not_held_out
+from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 
 _MANIFEST, _VOCAB, _ORTHOGRAPHY, _TOKENS = "dataset.json", "vocab", "orthography.json", "tokens"
-_WITH_COLUMNS = Required(other_columns=True)
-Splits = dict[str, list[Example]]
+WITH_COLUMNS = Required(other_columns=True)
 
 
 class _Manifest(msgspec.Struct):
@@ -131,19 +120,19 @@ class Dataset:
             options = self._options
             if options.prompts_only or split in self._manifest.prompt_splits:
                 options = options.overridden({"prompts_only": True, "article_field": "article"})
-            return read_pairs(sources, options, _WITH_COLUMNS, options.prompts_only).examples, []
-        pairs = read_pairs(sources, self._options, _WITH_COLUMNS)
+            return list(read_pairs(sources, options, WITH_COLUMNS, options.prompts_only)), []
+        examples = list(read_pairs(sources, self._options, WITH_COLUMNS))
         is_first_read = split not in self._read_splits
         self._read_splits.add(split)
         if is_first_read and files_read(sources) != [self.path]:
-            _log.info("Read the %s split from %s.", self.name_of(split), _format_files(sources))
+            _log.info("Read the %s split from %s.", self.name_of(split), format_files(sources))
         others = [source for source in self._sources if source.split != split]
         if split != "train" or not self.has("train") or not others:
-            return pairs.examples, []
+            return examples, []
         held_out = (x for s in others for x in s.read(self._options, Required(abstracts=False)))
-        kept = _drop_held_out(pairs, held_out, str(self.path)).examples
+        kept = [examples[row] for row in rows_not_held_out(examples, held_out, str(self.path))]
         articles = {example.article for example in kept}
-        return kept, [example for example in pairs.examples if example.article not in articles]
+        return kept, [example for example in examples if example.article not in articles]
 
     @functools.cached_property
     def training_tokens(self) -> TokenizedCorpus:
@@ -188,142 +177,7 @@ class Dataset:
         return Orthography.learn(self.training_tokens, vocabulary)
 
 
-class ModelLimits(NamedTuple):
-    """The lengths and the vocabulary size against which `prepare` describes a corpus."""
-
-    article_tokens: int
-    abstract_tokens: int
-    words: int
-
-
-@dataclasses.dataclass(frozen=True)
-class DatasetStats:
-    """What `prepare` read and wrote. The fields are the keys of the command's JSON output.
-
-    Lengths and shares describe the training split, and `lead` describes the validation split.
-    """
-
-    examples: int
-    skipped: int
-    skipped_by_cause: dict[str, int]
-    splits: dict[str, int]
-    files: dict[str, list[str]]  # By split. A split that is held out of training has none.
-    vocabulary: int
-    article_tokens: dict[str, int]  # Percentiles of the length.
-    abstract_tokens: dict[str, int]
-    articles_cut: float  # The share of articles that a model would truncate.
-    abstracts_cut: float
-    oov_rate: float
-    lead: dict[str, Any]  # The Lead baseline's ROUGE scores, and its `rule`. Prompts have none.
-    other_columns: list[str]  # The columns that are kept for rewards.
-
-
-def prepare(pattern: str, folder: Path, config: PrepareConfig, limits: ModelLimits) -> DatasetStats:
-    """Writes a dataset folder from the files that `pattern` names, and describes it.
-
-    Splits that the files' names give are kept, and a missing one is held out of the training split.
-    """
-    _check_writable(folder)
-    sources = find_sources(pattern, config.abstract_file, config.url_lists, config.reading)
-    _check_inputs_survive(folder, expand_glob(pattern), [f for s in sources for f in s.files])
-    grouped = _group_by_split(sources, pattern)
-    required = _WITH_COLUMNS._replace(group_field=config.group_field)
-    pairs = {"train": read_pairs(grouped["train"], config.reading, required)}
-    is_prompts = pairs["train"].examples[0].is_prompt
-    for split in list(grouped)[1:]:
-        pairs[split] = read_pairs(grouped[split], config.reading, required, is_prompts)
-    if held_out := [x for split in pairs if split != "train" for x in pairs[split].examples]:
-        pairs["train"] = _drop_held_out(pairs["train"], held_out, pattern)
-    skipped = sum((each.skipped for each in pairs.values()), collections.Counter[str]())
-    splits = _with_missing_splits({split: pairs[split].examples for split in pairs}, config)
-
-    tokens = TokenizedCorpus.from_examples(splits["train"], all(s.is_tokenized for s in sources))
-    vocabulary = tokens.vocabulary()
-    known_tokens = sum(vocabulary.truncate(limits.words).counts.values())
-    _write_dataset(folder, splits, tokens, vocabulary)
-    lead_scores: dict[str, Any] = {}
-    if not (scored := splits["valid"] or splits["train"])[0].is_prompt:
-        lead, scores = best_lead(scored)
-        lead_scores = scores | {"rule": str(lead)}
-    return DatasetStats(
-        examples=sum(map(len, splits.values())),
-        skipped=skipped.total(),
-        skipped_by_cause=dict(skipped),
-        splits={split: len(splits[split]) for split in SPLITS},
-        files={split: list(map(str, files_read(grouped.get(split, [])))) for split in SPLITS},
-        vocabulary=len(vocabulary),
-        article_tokens=_percentiles(tokens.article_lengths),
-        abstract_tokens=_percentiles(tokens.abstract_lengths),
-        articles_cut=float(np.mean(tokens.article_lengths > limits.article_tokens)),
-        abstracts_cut=float(np.mean(tokens.abstract_lengths > limits.abstract_tokens)),
-        oov_rate=1 - known_tokens / len(tokens.tokens),
-        lead=lead_scores,
-        other_columns=sorted({name for x in splits["train"] for name in x.columns}),
-    )
-
-
-def prepare_rows(rows: Iterable[Any], folder: Path, options: CorpusOptions) -> None:
-    """Writes a dataset folder from rows in memory, as `prepare` does by default from one file.
-
-    Args:
-        rows: A pandas DataFrame, or an iterable of dicts or of (article, summary) pairs. It is read
-            once. None and NaN are missing values.
-        folder: The dataset folder, which must not hold other files of a dataset's names.
-        options: The columns to read, where they cannot be detected.
-    """
-    listed = list(rows_in_memory(rows))
-    examples = pairs_or_prompts(lambda x: from_rows(IN_MEMORY, listed, x, _WITH_COLUMNS), options)
-    pairs = usable_pairs(examples, str(IN_MEMORY))
-    splits = _with_missing_splits({"train": pairs.examples}, PrepareConfig())
-    tokens = TokenizedCorpus.from_examples(splits["train"])
-    _write_dataset(folder, splits, tokens, tokens.vocabulary())
-
-
-def _group_by_split(sources: list[Source], pattern: str) -> dict[str, list[Source]]:
-    """Groups sources by split. Files of only one split, even `test`, are a corpus to divide."""
-    grouped = {split: [source for source in sources if source.split == split] for split in SPLITS}
-    if len({source.split for source in sources}) == 1:
-        return {"train": sources}
-    if not grouped["train"]:
-        raise InputError(
-            f"{pattern}: {_format_files(sources)} are validation and test data, and there is no"
-            " training file. Add one with `train` in its name, or give one file to divide."
-        )
-    if unmarked := [source for source in sources if not source.split]:
-        raise InputError(
-            f"{_format_files(unmarked)}: the name gives no split, and the other files are stories"
-            " that URL lists assign to splits. Move it away, or put `train`, `valid` or `test` in"
-            " its name."
-        )
-    return {split: group for split, group in grouped.items() if group}
-
-
-def _drop_held_out(training: Pairs, held_out: Iterable[Example], origin: str) -> Pairs:
-    """Drops and counts the training examples whose article is also in a held-out split."""
-    held_keys = {text_key(example.article) for example in held_out}
-    kept = [example for example in training.examples if text_key(example.article) not in held_keys]
-    if not kept:
-        raise InputError(
-            f"{origin}: every training article is also in the valid or test split. Give each split"
-            " its own rows, or give `tfrl prepare` one file to divide."
-        )
-    if dropped := len(training.examples) - len(kept):
-        _log.warning("%s: dropped %d training rows that are also held out.", origin, dropped)
-    return Pairs(kept, training.skipped + collections.Counter({"a held-out article": dropped}))
-
-
-def _with_missing_splits(splits: Splits, config: PrepareConfig) -> Splits:
-    """Returns all three splits, by holding those that are missing out of the training split."""
-    fractions = {"valid": config.valid_fraction, "test": config.test_fraction}
-    if missing := {split: share for split, share in fractions.items() if split not in splits}:
-        splits = splits | hold_out(splits["train"], missing, config.seed)
-    for split, share in missing.items():
-        if share and not splits[split]:
-            _log.warning("Too few distinct articles or groups for a %s split.", split)
-    return splits
-
-
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     """Refuses a folder in which a dataset would replace files that are not a dataset's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
@@ -335,7 +189,7 @@ def _check_writable(folder: Path) -> None:
         raise InputError(f"{existing[0]} would be overwritten. Choose another --output_dir.")
 
 
-def _check_inputs_survive(folder: Path, matches: Sequence[Path], read: Sequence[Path]) -> None:
+def check_inputs_survive(folder: Path, matches: Sequence[Path], read: Sequence[Path]) -> None:
     """Refuses to write a dataset over a file that it is made from.
 
     `matches` is what --input matches, and `read` the files that are read. A dataset's own split
@@ -357,16 +211,21 @@ def _check_inputs_survive(folder: Path, matches: Sequence[Path], read: Sequence[
                 )
 
 
-def _write_dataset(
-    folder: Path, splits: Splits, tokens: TokenizedCorpus, vocabulary: Vocabulary
+def write_dataset(
+    folder: Path,
+    splits: Mapping[str, Sequence[Example]],
+    tokens: TokenizedCorpus,
+    vocabulary: Vocabulary,
 ) -> None:
     """Writes a dataset, whose training split is `tokens`. It counts as incomplete until the end."""
-    _check_writable(folder)
+    check_writable(folder)
     with locked(folder, "`tfrl prepare`", "--output_dir"):
         remove_leftovers(folder / _TOKENS)
         _FORMAT.write(folder / _MANIFEST, _Manifest(complete=False))
         for split in SPLITS:
-            write_text(_split_file(folder, split), to_json_lines(map(_to_row, splits[split])))
+            with replacing(_split_file(folder, split)) as file:
+                lines = (to_json_lines([_to_row(example)]) for example in splits[split])
+                file.writelines(line.encode(errors="replace") for line in lines)
         vocabulary.write(folder / _VOCAB)
         Orthography.learn(tokens, vocabulary).write(folder / _ORTHOGRAPHY)
         tokens.write(folder / _TOKENS)
@@ -414,9 +273,5 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _format_files(sources: Iterable[Source]) -> str:
+def format_files(sources: Iterable[Source]) -> str:
     return format_paths(files_read(sources), MAX_LISTED)
-
-
-def _percentiles(lengths: Integers) -> dict[str, int]:
-    return {f"p{p}": round(float(np.percentile(lengths, p))) for p in (5, 50, 95)}

@@ -71,6 +71,8 @@ def clean_text(text: str) -> str:
 
 
 def _valid_unicode(text: str) -> str:
+    if text.isascii():
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -164,41 +166,56 @@ def _cell_text(name: str, value: object) -> str:
 
 
 def from_rows(
-    path: Path, rows: Iterable[PlacedRow], options: CorpusOptions, required: Required
+    path: Path, read: Callable[[], Iterable[PlacedRow]], options: CorpusOptions, required: Required
 ) -> Iterator[Example]:
-    """Yields the examples of rows that each name their own columns, as JSON objects do."""
-    rows, columns = detect_columns(path, rows, options, required)
-    if columns:
-        blank = dict.fromkeys(columns.required)  # For a row of another kind, such as totals.
-        rows = [(at, row | blank if blank.keys().isdisjoint(row) else row) for at, row in rows]
-        yield from to_examples(path, rows, columns)
+    """Yields the examples of rows that each name their own columns, as JSON objects do.
+
+    `read` is called twice: first to learn the columns, and then for the examples.
+    """
+    if not (columns := detect_columns(path, read(), options, required)):
+        return
+    dotted = _dotted_names(options, required)
+    # A nested field is missing wherever an object above it is null. Such a row counts as empty.
+    nulls = dict.fromkeys(dotted)
+    blank = dict.fromkeys(columns.required)  # For a row of another kind, such as totals.
+
+    def completed(row: Row) -> Row:
+        row = nulls | _normalized(row | _nested_fields(row, dotted))
+        return row | blank if blank.keys().isdisjoint(row) else row
+
+    yield from to_examples(path, ((place, completed(row)) for place, row in read()), columns)
 
 
 def detect_columns(
     path: Path, rows: Iterable[PlacedRow], options: CorpusOptions, required: Required
-) -> tuple[list[PlacedRow], Columns | None]:
-    """Returns the rows with normalized keys, and the columns to read unless there is no row."""
+) -> Columns | None:
+    """Returns the columns to read, unless there is no row."""
+    dotted = _dotted_names(options, required)
+    fields: Row = {}  # From every row, so that one that lacks a key changes nothing.
+    sample: list[Row] = []
+    for _, row in rows:
+        fields |= (whole := row | _nested_fields(row, dotted))
+        if len(sample) < SAMPLE_ROWS:
+            sample.append(_normalized(whole))
+    if not sample:
+        return None
+    header = [key.strip() for key in fields if key.strip()]
+    return ColumnDetector(str(path), header, sample).detect(options, required)
+
+
+def _normalized(row: Row) -> Row:
+    return {normalize_name(key): value for key, value in row.items()}
+
+
+def _dotted_names(options: CorpusOptions, required: Required) -> list[str]:
     flags = (options.article_field, options.abstract_field, required.group_field)
-    dotted = [normalize_name(name) for name in flags if "." in name]
-    names: dict[str, str] = {}  # From every row, so that one that lacks a key changes nothing.
-    normalized = []
-    for place, row in rows:
-        fields = (row | _nested_fields(row, dotted)).items() if dotted else row.items()
-        normalized.append((place, {names.setdefault(k, normalize_name(k)): x for k, x in fields}))
-    if not normalized:
-        return [], None
-    # A nested field is missing wherever an object above it is null. Such a row counts as empty.
-    if nulls := dict.fromkeys(set(dotted) & set(names.values())):
-        normalized = [(place, nulls | row) for place, row in normalized]
-    header = [key.strip() for key, name in names.items() if name]
-    sample = [row for _, row in normalized[:SAMPLE_ROWS]]
-    return normalized, ColumnDetector(str(path), header, sample).detect(options, required)
+    return [normalize_name(name) for name in flags if "." in name]
 
 
 def _nested_fields(row: Row, names: list[str]) -> Row:
     """Returns the values that names like `translation.en` lead to. A key with a dot comes first."""
     found = {}
-    for name in set(names) - set(map(normalize_name, row)):
+    for name in set(names) - set(map(normalize_name, row)) if names else ():
         value: object = row
         for part in name.split("."):
             fields = value.items() if isinstance(value, dict) else ()
@@ -246,49 +263,50 @@ def _to_builtin(value: object) -> object:
     return None if type(value).__name__ in ("NAType", "NaTType") else value
 
 
-class Pairs(NamedTuple):
-    """The examples that have an article and a summary, and counts of the others by cause."""
-
-    examples: list[Example]
-    skipped: collections.Counter[str]
-
-
 def pairs_or_prompts(
     read: Callable[[CorpusOptions], Iterable[Example]], options: CorpusOptions
-) -> list[Example]:
+) -> Iterator[Example]:
     """Reads a table's examples, as prompts if the user says so or it clearly has no summaries."""
     if not options.prompts_only:
         try:
-            return list(read(options))
-        except NoSummaries as error:
+            yield from read(options)
+            return
+        except NoSummaries as error:  # It comes before the first example.
             flags = {"prompts_only": True, "article_field": error.article_field}
             options = options.overridden(flags)
-    return [x._replace(abstract="", references=(), is_prompt=True) for x in read(options)]
+    yield from (x._replace(abstract="", references=(), is_prompt=True) for x in read(options))
 
 
-def usable_pairs(examples: Iterable[Example], origin: str) -> Pairs:
-    """Drops the examples that lack a text, with a warning. Refuses a corpus with none left."""
-    pairs = Pairs([], collections.Counter())
+def usable_pairs(
+    examples: Iterable[Example], origin: str, skipped: collections.Counter[str] | None = None
+) -> Iterator[Example]:
+    """Drops the examples that lack a text, with a warning. Refuses a corpus with none left.
+
+    At the end, the dropped examples are counted by cause in `skipped`, if that is given.
+    """
+    dropped = collections.Counter[str]()
+    first_of_kind: dict[bool, Example] = {}
     for example in examples:
         if is_blank(example.article):
-            pairs.skipped["no article"] += 1
+            dropped["no article"] += 1
         elif is_blank(example.abstract) and not example.is_prompt:
-            pairs.skipped["no reference summary"] += 1
+            dropped["no reference summary"] += 1
         else:
-            pairs.examples.append(example)
-    causes = describe_skipped(pairs.skipped)
-    if len({example.is_prompt for example in pairs.examples}) > 1:
-        prompt = next(example for example in pairs.examples if example.is_prompt)
+            first_of_kind.setdefault(example.is_prompt, example)
+            yield example
+    causes = describe_skipped(dropped)
+    if len(first_of_kind) > 1:
         raise InputError(
-            f"{origin}: the file of the row {prompt.id} has no summaries, but others have. Give"
-            " each file the same columns, or give --prompts_only."
+            f"{origin}: the file of the row {first_of_kind[True].id} has no summaries, but others"
+            " have. Give each file the same columns, or give --prompts_only."
         )
-    if not pairs.examples:
+    if not first_of_kind:
         found = f"no usable rows ({causes})" if causes else "empty"
         raise InputError(f"{origin}: {found}. Each row needs an article and its summary.")
     if causes:
-        _log.warning("%s: skipped %d rows: %s.", origin, pairs.skipped.total(), causes)
-    return pairs
+        _log.warning("%s: skipped %d rows: %s.", origin, dropped.total(), causes)
+    if skipped is not None:
+        skipped += dropped
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:

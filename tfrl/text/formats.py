@@ -6,6 +6,7 @@ The examples include those whose texts are empty. JSON Lines and Parquet need no
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import logging
@@ -16,8 +17,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from tfrl.errors import InputError
-from tfrl.files import tables
-from tfrl.files.reading import check_record, read_bytes, read_lines, read_text, suffix
+from tfrl.files import reading, tables
+from tfrl.files.reading import MAX_RECORD, read_bytes, read_lines, read_text, suffix
 from tfrl.files.tables import Line, PlacedRow, Row
 from tfrl.text.columns import (
     SAMPLE_ROWS,
@@ -46,10 +47,13 @@ _SENTENCE_ENDINGS = tuple(".!?'`\"’”)。！？")
 
 def from_json(path: Path, options: CorpusOptions, required: Required) -> Iterator[Example]:
     """Reads an array of rows, JSON Lines, one row, or an object that wraps an array of rows."""
-    rows = list(tables.json_rows(path, options.files, may_be_array=True))
+    read = functools.partial(tables.json_rows, path, options.files, may_be_array=True)
+    if tables.holds_json_lines(path, options.files):
+        return from_rows(path, read, options, required)
+    rows = list(read())
     if len(rows) == 1:
         rows = _wrapped_rows(path, rows[0][1], options, required) or rows
-    return from_rows(path, rows, options, required)
+    return from_rows(path, lambda: rows, options, required)
 
 
 def _wrapped_rows(
@@ -63,7 +67,7 @@ def _wrapped_rows(
 
     def columns_of(rows: list[PlacedRow]) -> Columns | None:
         with contextlib.suppress(InputError):
-            return detect_columns(path, rows, options, required)[1]
+            return detect_columns(path, rows, options, required)
         return None
 
     keys = [k for k, x in document.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
@@ -164,16 +168,19 @@ def from_parallel(
     """Reads two files that have one text on each line, like `train.src` and `train.tgt`."""
     if required.group_field:
         raise InputError(f"{articles} has no columns. Leave --group_field out.")
-    texts = [read_lines(file, options.files.encoding) for file in (articles, summaries)]
-    longer, shorter = sorted(texts, key=len, reverse=True)
-    while len(longer) > len(shorter) and not longer[-1].strip():
-        longer.pop()
-    if len(longer) != len(shorter):
+    files, encoding = (articles, summaries), options.files.encoding
+    counts, last_filled = [0, 0], 0  # Blank lines at the end need no partner.
+    for side, file in enumerate(files):
+        for line in reading.stream_lines(file, encoding):
+            counts[side] += 1
+            last_filled = max(last_filled, counts[side] if line.strip() else 0)
+    if last_filled > min(counts):
         raise InputError(
-            f"{articles} has {len(texts[0]):,} lines and {summaries} has {len(texts[1]):,}. They"
-            " must pair up line by line."
+            f"{articles} has {min(counts[0], last_filled):,} lines and {summaries} has"
+            f" {min(counts[1], last_filled):,}. They must pair up line by line."
         )
-    for number, (article, summary) in enumerate(zip(*texts, strict=True), 1):
+    texts = (reading.stream_lines(file, encoding) for file in files)
+    for number, (article, summary) in enumerate(zip(*texts, strict=False), 1):
         if article.strip() or summary.strip():
             yield Example(f"{articles.name}:{number}", clean_text(article), clean_text(summary))
 
@@ -246,17 +253,24 @@ def tfrecord_rows(path: Path) -> Iterator[PlacedRow]:
 
 def _records(path: Path, checksum_bytes: int, message: str) -> Iterator[bytes]:
     """Yields records that each follow their length. A checksum may follow both of those."""
-    data = read_bytes(path, "")
-    end = number = 0
-    while end < len(data):
-        number += 1
-        start = end + _LENGTH_BYTES + checksum_bytes
-        size = int.from_bytes(data[end : end + _LENGTH_BYTES], "little")
-        end = start + size + checksum_bytes
-        if end > len(data):
+    chunks, unread = reading.stream_bytes(path, ""), bytearray()
+
+    def take(size: int) -> bytes:
+        while len(unread) < size and (chunk := next(chunks, b"")):
+            unread.extend(chunk)
+        taken = bytes(unread[:size])
+        del unread[:size]
+        return taken
+
+    header_bytes = _LENGTH_BYTES + checksum_bytes
+    for number, header in enumerate(iter(lambda: take(header_bytes), b""), 1):
+        size = int.from_bytes(header[:_LENGTH_BYTES], "little")
+        if size > MAX_RECORD and len(unread) + sum(map(len, chunks)) >= size + checksum_bytes:
+            raise reading.too_long(f"{path}, record {number}", "record")
+        record = take(size + checksum_bytes)
+        if len(header) < header_bytes or len(record) < size + checksum_bytes:
             raise InputError(f"{path}, record {number}: {message}")
-        check_record(size, f"{path}, record {number}", "record")
-        yield data[start : start + size]
+        yield record[:size]
 
 
 def _features(record: bytes, place: str) -> dict[str, list[str | int]]:

@@ -143,12 +143,13 @@ def best_lead(examples: Sequence[Example]) -> tuple[Lead, dict[str, float]]:
     """
     sizes = np.minimum([len(example.abstract) for example in examples], _MAX_LEAD)
     stride = 1 + max(sizes.sum() // _TUNING_CHARACTERS, sizes @ sizes // _TUNING_SQUARES)
-    references = [example.abstract[:_MAX_LEAD].rstrip() for example in examples[::stride]]
+    sample = examples[::stride]
+    references = [example.abstract[:_MAX_LEAD].rstrip() for example in sample]
     rouge = Rouge([[reference] for reference in references])
 
     @functools.cache
     def scores(lead: Lead) -> dict[str, float]:
-        return rouge.score([lead(example.article) for example in examples[::stride]]).f1()
+        return rouge.score([lead(example.article) for example in sample]).f1()
 
     def rouge_l(lead: Lead) -> float:
         return scores(lead)["rougeL"]

@@ -7,6 +7,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import re
 import sys
@@ -21,7 +22,7 @@ from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK
 from tfrl.text import formats
 from tfrl.text.columns import Required
 from tfrl.text.config import CorpusOptions
-from tfrl.text.examples import Example, Pairs, clean_text, from_rows, pairs_or_prompts, usable_pairs
+from tfrl.text.examples import Example, clean_text, from_rows, pairs_or_prompts, usable_pairs
 from tfrl.text.splits import SPLITS, assign_splits, marked_splits, split_of
 
 _log = logging.getLogger(__name__)
@@ -78,10 +79,10 @@ def _read(file: Path, options: CorpusOptions, required: Required) -> Iterator[Ex
     if ending == _JSON:
         return formats.from_json(file, options, required)
     if ending == _PARQUET:
-        return from_rows(file, tables.parquet_rows(file), options, required)
+        return from_rows(file, lambda: tables.parquet_rows(file), options, required)
     if ending in _TFRECORD:
-        return from_rows(file, formats.tfrecord_rows(file), options, required)
-    return from_rows(file, tables.json_rows(file, options.files), options, required)
+        return from_rows(file, lambda: formats.tfrecord_rows(file), options, required)
+    return from_rows(file, lambda: tables.json_rows(file, options.files), options, required)
 
 
 def find_sources(
@@ -272,22 +273,27 @@ def read_pairs(
     options: CorpusOptions,
     required: Required = Required(),  # noqa: B008
     may_be_prompts: bool = True,
-) -> Pairs:
-    """Returns the sources' usable examples, all pairs or all prompts. There is at least one."""
+    skipped: collections.Counter[str] | None = None,
+) -> Iterator[Example]:
+    """Yields the sources' usable examples, all pairs or all prompts. There is at least one.
 
-    def read(source: Source) -> list[Example]:
+    The others are counted by cause in `skipped`, if that is given.
+    """
+
+    def read(source: Source) -> Iterator[Example]:
         if may_be_prompts:
-            return pairs_or_prompts(lambda options: source.read(options, required), options)
-        return list(source.read(options, required))
-
-    examples = []
-    for source in sources:
-        found = read(source)
-        if not found and len(sources) > 1:
+            examples = pairs_or_prompts(lambda options: source.read(options, required), options)
+        else:
+            examples = iter(source.read(options, required))
+        if first := next(examples, None):
+            yield first
+            yield from examples
+        elif len(sources) > 1:
             _log.warning("%s is empty, and is skipped.", source.path)
-        examples += found
+
     others = f" and {len(sources) - 1} more files" if len(sources) > 1 else ""
-    return usable_pairs(examples, f"{sources[0].path}{others}")
+    examples = itertools.chain.from_iterable(map(read, sources))
+    return usable_pairs(examples, f"{sources[0].path}{others}", skipped)
 
 
 def article_files(path: Path) -> list[Path]:

@@ -331,13 +331,17 @@ def split_by_hash(keys: Sequence[str], fractions: Mapping[str, float], seed: int
     nearest to it, as long as another split can spare one. That choice changes only if the borrowed
     key is deleted or a nearer one is added. And a key that most of the items share always trains.
     """
+    return _split_by_position([hash_position(key, seed) for key in keys], fractions)
+
+
+def _split_by_position(keys: Sequence[float], fractions: Mapping[str, float]) -> list[str]:
+    """Does the work of `split_by_hash`, with each key's hash position in the key's place."""
     sizes = collections.Counter(keys)
-    positions = {key: hash_position(key, seed) for key in sizes}
     intervals = _intervals(fractions)
     dominant = {key for key, size in sizes.items() if 2 * size > len(keys)}
     splits = dict.fromkeys(sizes, "train")
     for split, (low, high) in intervals.items():
-        splits |= {k: split for k, x in positions.items() if low <= x < high and k not in dominant}
+        splits |= {key: split for key in sizes if low <= key < high and key not in dominant}
 
     for split, (low, high) in intervals.items():
         counts = collections.Counter(splits.values())
@@ -347,7 +351,7 @@ def split_by_hash(keys: Sequence[str], fractions: Mapping[str, float], seed: int
         if not spare and split == "train":
             spare = list(sizes)
         if spare:
-            distances = [(max(low - positions[k], positions[k] - high), k) for k in spare]
+            distances = [(max(low - key, key - high), key) for key in spare]
             splits[min(distances)[1]] = split
     return [splits[key] for key in keys]
 
@@ -374,35 +378,61 @@ def text_key(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+def rows_not_held_out(
+    training: Iterable[Example], held_out: Iterable[Example], origin: str
+) -> list[int]:
+    """Returns the indices of the training examples whose article is in no held-out split."""
+
+    def digest(example: Example) -> bytes:
+        return hashlib.sha256(text_key(example.article).encode(errors="surrogatepass")).digest()
+
+    held_digests = set(map(digest, held_out))
+    is_held_out = [digest(example) in held_digests for example in training]
+    if all(is_held_out):
+        raise InputError(
+            f"{origin}: every training article is also in the valid or test split. Give each split"
+            " its own rows, or give `tfrl prepare` one file to divide."
+        )
+    if dropped := sum(is_held_out):
+        _log.warning("%s: dropped %d training rows that are also held out.", origin, dropped)
+    return [row for row, is_dropped in enumerate(is_held_out) if not is_dropped]
+
+
 def hold_out(
-    examples: list[Example], fractions: Mapping[str, float], seed: int
-) -> dict[str, list[Example]]:
-    """Divides examples into "train" and the splits of `fractions`, by their group or article."""
-    splits: dict[str, list[Example]] = {split: [] for split in ("train", *fractions)}
-    names = split_by_hash(_linked_keys(examples), fractions, seed)
-    for example, split in zip(examples, names, strict=True):
-        splits[split].append(example)
+    examples: Iterable[Example], fractions: Mapping[str, float], seed: int
+) -> dict[str, list[int]]:
+    """Divides examples by their group or article, into "train" and the splits of `fractions`.
+
+    Returns:
+        The indices of each split's examples.
+    """
+    splits: dict[str, list[int]] = {split: [] for split in ("train", *fractions)}
+    for row, split in enumerate(_split_by_position(_linked_positions(examples, seed), fractions)):
+        splits[split].append(row)
     return splits
 
 
-def _linked_keys(examples: list[Example]) -> list[str]:
-    """Returns a key for each example, which is shared by all that a group or an article links.
+def _linked_positions(examples: Iterable[Example], seed: int) -> list[float]:
+    """Returns a hash position for each example, shared by all that a group or an article links.
 
-    The key is the name of the group, or the article where there is no group. Groups that have an
+    It is that of the group's name, or of the article where there is no group. Groups that have an
     article in common go by the first of their names in alphabetical order.
     """
     parents: dict[str, str] = {}
+    group_of_article: dict[float, str] = {}
 
-    def root(key: str) -> str:
-        while (parent := parents.get(key, key)) != key:
-            parents[key] = parents.get(parent, parent)
-            key = parents[key]
-        return key
+    def root(group: str) -> str:
+        while (parent := parents.get(group, group)) != group:
+            parents[group] = parents.get(parent, parent)
+            group = parents[group]
+        return group
 
-    # "group" sorts before "text", so a group's name is preferred to an article.
-    articles = [f"text:{text_key(example.article)}" for example in examples]
-    for example, article in zip(examples, articles, strict=True):
+    articles = []
+    for example in examples:
+        articles.append(article := hash_position(f"text:{text_key(example.article)}", seed))
         if example.group:
-            first, second = sorted((root(f"group:{example.group}"), root(article)))
+            other = group_of_article.setdefault(article, example.group)
+            first, second = sorted((root(example.group), root(other)))
             parents[second] = first
-    return [root(article) for article in articles]
+    positions = {x: hash_position(f"group:{root(y)}", seed) for x, y in group_of_article.items()}
+    return [positions.get(article, article) for article in articles]

@@ -8,10 +8,12 @@ import concurrent.futures
 import dataclasses
 import functools
 import hashlib
+import io
+import mmap
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import msgspec
 import numpy as np
@@ -58,8 +60,16 @@ class TokenizedCorpus:
     examples: Sequence[Example] = ()
 
     @classmethod
-    def from_examples(cls, examples: Sequence[Example], pretokenized: bool = False) -> Self:
-        """Tokenizes examples, or splits them at white space if they are `pretokenized`."""
+    def from_examples(
+        cls,
+        examples: Sequence[Example],
+        pretokenized: bool = False,
+        scratch: IO[bytes] | None = None,
+    ) -> Self:
+        """Tokenizes examples, or splits them at white space if they are `pretokenized`.
+
+        The tokens are kept in `scratch`, which is an empty file, or in memory if there is none.
+        """
 
         def split(start: int) -> list[NDArray[Any]]:
             chunk = examples[start : start + _CHUNK]
@@ -68,14 +78,18 @@ class TokenizedCorpus:
             return [x.numpy() for x in (*tf.unique(pieces.flat_values), pieces.row_lengths())]
 
         index = {b"": 0}
-        tokens, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
+        in_memory, lengths = io.BytesIO(), [np.zeros(1, np.int64)]
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
             for distinct, inverse, sizes in pool.map(split, range(0, len(examples), _CHUNK)):
                 indices = [index.setdefault(piece, len(index)) for piece in distinct]
-                tokens.append(np.array(indices, np.int32)[inverse])
+                (scratch or in_memory).write(np.array(indices, np.int32)[inverse].tobytes())
                 lengths.append(sizes)
         offsets = np.cumsum(np.concatenate(lengths))
-        return cls([p.decode() for p in index], np.concatenate(tokens), offsets, pretokenized)
+        tokens = np.frombuffer(in_memory.getbuffer(), np.int32)
+        if scratch and offsets[-1]:
+            scratch.flush()
+            tokens = np.memmap(scratch, np.int32, "r")
+        return cls([piece.decode() for piece in index], tokens, offsets, pretokenized)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -99,9 +113,12 @@ class TokenizedCorpus:
 
     def write(self, folder: Path) -> None:
         """Stores the corpus as three files in `folder`."""
-        for name, array in (("tokens", self.tokens), ("offsets", self.offsets)):
-            with replacing(folder / f"{name}.npy") as file:
-                np.save(file, array)
+        with replacing(folder / "tokens.npy") as file:
+            header = np.lib.format.header_data_from_array_1_0(self.tokens)
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(tokens.tobytes() for tokens, _ in self.chunks())
+        with replacing(folder / "offsets.npy") as file:
+            np.save(file, self.offsets)
         _PIECES.write(folder / "pieces.json", _PieceList(self.pretokenized, self.pieces))
 
     def __len__(self) -> int:
@@ -186,6 +203,8 @@ class TokenizedCorpus:
             offsets = self.offsets[start : start + 2 * _CHUNK + 1]
             texts = start + np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
             yield self._gather(slice(offsets[0], offsets[-1])), texts
+            if isinstance(self.tokens.base, mmap.mmap):  # Else one pass would load the whole file.
+                self.tokens.base.madvise(mmap.MADV_DONTNEED)
 
     def vocabulary(self) -> Vocabulary:
         """Returns the words that several examples have. A rarer word can only be copied."""
