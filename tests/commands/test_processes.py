@@ -90,7 +90,6 @@ def test_no_child_outlives_a_killed_trainer(tmp_path, model):
     wait_until(lambda: not is_locked(model / "dqn") and not is_locked(model / "eval"), seconds=50)
 
 
-@pytest.mark.long
 def test_the_quick_start_chains_the_commands_on_a_users_corpus(tmp_path):
     rows = [{"Story": row["article"], "Gist": row["abstract"]} for row in toy_pairs(300)]
     corpus = write_jsonl(tmp_path / "own.jsonl", rows)

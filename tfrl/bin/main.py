@@ -20,7 +20,7 @@ import os
 import sys
 import textwrap
 from types import ModuleType
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tfrl import __version__
 from tfrl.errors import Error, InputError, OutOfMemory, explained
@@ -98,11 +98,16 @@ def _run(name: str, arguments: list[str]) -> None:
     elif {"--help", "-h", "--helpfull"} & set(arguments):
         print(help_text(name, is_full="--helpfull" in arguments))
     else:
-        command, given = module_of(name), parser_of(name).parse(arguments)
-        options = command.Options.from_flat(getattr(command, "DEFAULTS", {}) | given.values)
-        result = command.run(options, given)
-        if given.json:
+        result, is_wanted = run_command(name, arguments)
+        if is_wanted:
             print(json.dumps(result))
+
+
+def run_command(name: str, arguments: list[str]) -> tuple[dict[str, Any], bool]:
+    """Runs a command, and returns its result and whether --json asks for that."""
+    command, given = module_of(name), parser_of(name).parse(arguments)
+    options = command.Options.from_flat(getattr(command, "DEFAULTS", {}) | given.values)
+    return command.run(options, given), given.json
 
 
 def _overview() -> str:

@@ -6,6 +6,8 @@ line, learned from the Python code that is installed. The same command resumes."
 
 import ast
 import concurrent.futures
+import contextlib
+import gc
 import importlib.metadata
 import json
 import logging
@@ -17,14 +19,16 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tfrl.bin.main import run_command
 from tfrl.bin.tables import rouge_table
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
@@ -33,6 +37,7 @@ from tfrl.files.writing import write_text
 from tfrl.flags import Given
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
+from tfrl.training.devices import start_tensorflow
 from tfrl.training.processes import child, failure
 
 _log = logging.getLogger(__name__)
@@ -75,8 +80,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     _stage("train", **common, exp_name="mle", config="auto")
     rl_flags = {"init_from": root / "mle", "ac_training": True, "eval": True}
     tuned = _stage("train", **common, exp_name="actor_critic", config="auto_finetune", **rl_flags)
-    mle, actor_critic = (_stage("decode", model=root / name) for name in ("mle", "actor_critic"))
-    report = _stage("report", model=root / "actor_critic")["output"]
+    with _stage_beside("decode", model=root / "mle") as finish:
+        actor_critic = _stage("decode", model=root / "actor_critic")
+        report = _stage("report", model=root / "actor_critic")["output"]
+        mle = finish()
 
     examples = read_json_lines(root / "data" / "test.jsonl")
     _show_examples(examples, read_json_lines(Path(actor_critic["output_dir"], "decoded.jsonl")))
@@ -110,7 +117,9 @@ def _prepare(options: Options, given: Given, root: Path) -> None:
         _log.info("Collecting docstrings from the installed Python code.")
         write_text(Path(corpus), to_json_lines(docstring_pairs()))
         flags = {"group_field": "file", "test_fraction": 0.1} | flags
-    result = _stage("prepare", input=corpus, output_dir=root / "data", **flags)
+    with _stage_beside("prepare", input=corpus, output_dir=root / "data", **flags) as finish:
+        start_tensorflow(gpu=0)  # For the later stages. `prepare` would hide the GPU from them.
+        result = finish()
     if not all(result["splits"].values()):
         raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")
     if not result["lead"]:
@@ -119,15 +128,39 @@ def _prepare(options: Options, given: Given, root: Path) -> None:
 
 
 def _stage(command: str, **flags: object) -> dict[str, Any]:
-    """Shows a tfrl command, runs it as a child process, and returns its --json result."""
-    words = (f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items())
+    """Shows a tfrl command, runs it in this process, and returns its --json result."""
+    words = _show_command(command, flags)
+    with contextlib.redirect_stdout(sys.stderr):
+        return run_command(command, words)[0]
+
+
+@contextlib.contextmanager
+def _stage_beside(command: str, **flags: object) -> Iterator[Callable[[], dict[str, Any]]]:
+    """Starts a tfrl command as a child. The function that it yields shows it, and awaits it."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        child(command, {**flags, "json": True}, subprocess.PIPE, log.fileno()) as process,
+    ):
+
+        def finish() -> dict[str, Any]:
+            _show_command(command, flags)
+            lines = [line.rstrip() for line in process.stdout or ()]
+            status = process.wait()
+            log.seek(0)
+            sys.stderr.write(log.read())
+            if status:
+                raise failure(status, f"`tfrl {command}` failed")
+            print("\n".join(lines[:-1]), file=sys.stderr)
+            return dict(json.loads(lines[-1]))
+
+        yield finish
+
+
+def _show_command(command: str, flags: dict[str, object]) -> list[str]:
+    """Prints a command as a user would type it, and returns its arguments."""
+    words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
     print(f"\n$ tfrl {command} {shlex.join(words)}", file=sys.stderr, flush=True)
-    with child(command, {**flags, "json": True}, subprocess.PIPE) as process:
-        lines = [line.rstrip() for line in process.stdout or ()]
-        if status := process.wait():
-            raise failure(status, f"`tfrl {command}` failed")
-    print("\n".join(lines[:-1]), file=sys.stderr)
-    return dict(json.loads(lines[-1]))
+    return words
 
 
 def _show_examples(examples: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
@@ -169,7 +202,8 @@ def docstring_pairs() -> list[dict[str, str]]:
     files = dict(sorted([*_standard_library(), *_dependencies()]))
     workers = min(_MAX_WORKERS, os.cpu_count() or 1)
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+    # Syntax trees have no cycles, and looking for them would take a third of the time.
+    with concurrent.futures.ProcessPoolExecutor(workers, context, gc.disable) as pool:
         found = list(pool.map(pairs_of_file, files.values(), chunksize=50))
     rows = []
     seen: set[str] = set()

@@ -19,7 +19,7 @@ from tfrl.summarizer.config import LCS
 from tfrl.summarizer.data import TextBatch
 from tfrl.summarizer.decode import SplitDecoder
 from tfrl.summarizer.decoding import Rollout, beam_search, roll_out
-from tfrl.summarizer.inference import decode_batch
+from tfrl.summarizer.inference import compile_beam_search, decode_batch
 from tfrl.summarizer.jobs import DecodeJob
 from tfrl.summarizer.rewards import Reward, load_reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
@@ -28,6 +28,7 @@ from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
 from tfrl.text.metrics import Rouge, count_words, ngram_stats
 from tfrl.text.vocabulary import PAD
+from tfrl.training.compiling import traced
 from tfrl.training.metrics import read_metrics
 
 _log = logging.getLogger(__name__)
@@ -138,10 +139,8 @@ def _stage(
     """Returns one model's `summaries` of the examples, each one's `scores`, and their `means`."""
     if reward:
         reward.check_data(examples, decoder.dataset.path)
-    batches = [
-        decode_batch(lambda x: beam_search(model, model.encode(x), decoder.config), batch, reward)
-        for batch in decoder.loader(examples).in_order()
-    ]
+    search = compile_beam_search(model, decoder.config, traced)
+    batches = [decode_batch(search, x, reward) for x in decoder.loader(examples).in_order()]
     lines = [text for batch in batches for text in batch.lines]
     scores = {
         name.removeprefix("reward/"): [x for batch in batches for x in batch.rewards[name]]

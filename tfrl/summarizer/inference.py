@@ -40,7 +40,7 @@ from tfrl.text.splits import SPLITS
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
 from tfrl.training.checkpoints import by_path
-from tfrl.training.compiling import Compiler, compiled
+from tfrl.training.compiling import Compiler, compiled, traced
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import stop_requests
 
@@ -205,8 +205,7 @@ class Summarizer:
                 shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
             self._search = _with_fixed_shapes(self._search, *shapes)
         elif not outputs.in_use():  # Sampling keeps XLA, so that a seed gives the same samples.
-            without_xla = functools.partial(tf.function, autograph=False)
-            self._search_few = compile_beam_search(model.network, self.config, without_xla)
+            self._search_few = compile_beam_search(model.network, self.config, traced)
 
     @property
     def columns(self) -> list[str]:

@@ -8,13 +8,11 @@ import functools
 import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-from nltk.stem.porter import PorterStemmer
 from numpy.typing import NDArray
-from rouge_score.rouge_scorer import RougeScorer
 
 from tfrl.errors import InputError
 from tfrl.text.config import RougeConfig
@@ -29,7 +27,6 @@ _FOREIGN_LETTER = regex.compile(r"[^\P{L}A-Za-z]")
 _MAX_FOREIGN_SHARE = 0.002  # Of all characters. Italian, which has few accents, has twice this.
 _RESAMPLES = 1000
 _MAX_WORDS = 5000  # ROUGE-L fills a table of two texts' lengths, which may have this many squared.
-_STEMMER = PorterStemmer()
 
 _LEAD_WORD = regex.compile(rf"\s*(?:{UNSPACED_CHARACTER}|[^\s{UNSPACED}]+)")
 _SENTENCE_BREAK = regex.compile(r"""(?<=[.!?]["'”’)]?)\s+|(?<=[。！？])\s*|(?<!\s)\s*\n\s*""")
@@ -64,6 +61,8 @@ class Rouge:
     def __init__(
         self, references: Sequence[Sequence[str]], config: RougeConfig | None = None
     ) -> None:
+        from rouge_score.rouge_scorer import RougeScorer  # It imports NLTK.
+
         config = config or RougeConfig()
         self._references, self._stem = references, config.stem
         self.tokenizer = config.tokenizer
@@ -107,7 +106,14 @@ class Rouge:
 @functools.lru_cache(2**17)
 def stem(word: str) -> str:
     """Returns a word's Porter stem. As in Perl ROUGE, words of up to three letters stay whole."""
-    return str(_STEMMER.stem(word)) if len(word) > 3 and word.isascii() else word
+    return str(_stemmer().stem(word)) if len(word) > 3 and word.isascii() else word
+
+
+@functools.cache
+def _stemmer() -> Any:
+    from nltk.stem.porter import PorterStemmer  # NLTK takes over a second to import.
+
+    return PorterStemmer()
 
 
 def _is_english(texts: list[str]) -> bool:

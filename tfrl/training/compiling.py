@@ -6,6 +6,7 @@ names each traced function after its content. `program_cache` keeps the programs
 
 import copy
 import hashlib
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tfrl.training import program_cache
+from tfrl.training.devices import trim_heap
 
 Function = Callable[..., Any]
 Compiler = Callable[[Function], Function]
@@ -20,6 +22,7 @@ Compiler = Callable[[Function], Function]
 # These attributes hold serial numbers or names, and mean nothing to XLA.
 _NODE_LABELS = ("_gradient_op_type", "_class")
 _FUNCTION_LABELS = ("forward_function_name", "backward_function_name")
+_TRIM_SECONDS = 0.2
 
 
 def compiled(function: Function) -> Function:
@@ -27,6 +30,7 @@ def compiled(function: Function) -> Function:
 
     Like a `tf.function`, it takes and returns nested tensors. It has no gradient.
     """
+    has_run = threading.Event()
 
     @tf.function(autograph=False)
     def graph(*arguments: Any) -> Any:
@@ -34,15 +38,36 @@ def compiled(function: Function) -> Function:
             return function(*arguments)
         name, results = _call_by_content(function, arguments)
         program_cache.offer(name)
+        has_run.clear()
+        threading.Thread(target=_trim_heap_until, args=[has_run], daemon=True).start()
         return results
 
     def run(*arguments: Any) -> Any:
-        results = graph(*arguments)
+        try:
+            results = graph(*arguments)
+        finally:
+            has_run.set()
         if tf.executing_eagerly():  # Inside another graph, nothing has run yet.
             program_cache.keep_new()
         return results
 
     return run
+
+
+def traced(function: Function) -> Function:
+    """Returns the function as a graph without XLA, which is quicker for a few calls."""
+    graph: Function = tf.function(function, autograph=False)
+    return graph
+
+
+def _trim_heap_until(has_run: threading.Event) -> None:
+    """Keeps the memory that the compiler frees from adding to a program's first peak.
+
+    That memory is in gaps which the program's scratch space cannot use. One call both compiles and
+    runs the program, so only another thread can act between the two.
+    """
+    while not has_run.wait(_TRIM_SECONDS):
+        trim_heap()
 
 
 def _call_by_content(function: Function, arguments: tuple[Any, ...]) -> tuple[str, Any]:
@@ -53,13 +78,13 @@ def _call_by_content(function: Function, arguments: tuple[Any, ...]) -> tuple[st
 
     inputs = _tensors(arguments)
     xla = tf.function(of_tensors, jit_compile=True, autograph=False)
-    traced = xla.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in inputs))
-    callees = {each.signature.name: each for each in traced.graph.as_graph_def().library.function}
-    name = _register(traced.function_def, callees, program_cache.PREFIX)
+    concrete = xla.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in inputs))
+    callees = {each.signature.name: each for each in concrete.graph.as_graph_def().library.function}
+    name = _register(concrete.function_def, callees, program_cache.PREFIX)
 
     graph, attribute = tf.compat.v1.get_default_graph(), tf.compat.v1.AttrValue
-    inputs += traced.captured_inputs  # Such as the handles of variables.
-    dtypes = [x.dtype for x in traced.outputs]
+    inputs += concrete.captured_inputs  # Such as the handles of variables.
+    dtypes = [x.dtype for x in concrete.outputs]
     attributes = {
         "f": attribute(func={"name": name}),
         "Tin": attribute(list={"type": [x.dtype.as_datatype_enum for x in inputs]}),
@@ -67,9 +92,9 @@ def _call_by_content(function: Function, arguments: tuple[Any, ...]) -> tuple[st
         "_XlaMustCompile": attribute(b=True),
     }
     call = graph.create_op("StatefulPartitionedCall", inputs, dtypes, attrs=attributes)
-    for output, original in zip(call.outputs, traced.outputs, strict=True):
+    for output, original in zip(call.outputs, concrete.outputs, strict=True):
         output.set_shape(original.shape)
-    return name, _with_tensors(traced.structured_outputs, call.outputs)
+    return name, _with_tensors(concrete.structured_outputs, call.outputs)
 
 
 def _tensors(structure: Any) -> list[tf.Tensor]:

@@ -89,7 +89,13 @@ def trimmed_if_grown() -> Iterator[None]:
     end = _GLIBC.sbrk(ctypes.c_ssize_t(0))
     yield
     if _GLIBC.sbrk(ctypes.c_ssize_t(0)) > end:
-        _GLIBC.malloc_trim(ctypes.c_size_t(2**31 - 1))  # The heap's end stays where it is.
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Gives unused pages back to the system. The heap's end stays where it is."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(ctypes.c_size_t(2**31 - 1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
