@@ -4,6 +4,7 @@ The names in `__all__` and the module `tfrl.models` are public. Every other modu
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from tfrl.critic.types import Episodes, Feature, Schema
     from tfrl.errors import Error, InputError
     from tfrl.rules.api import Rules, train_rules
+
+if sys.platform == "win32":  # An `ImportError` would end the command with a traceback.
+    sys.exit("tfrl does not run on Windows itself. Install it in WSL 2, Windows' own Linux.")
 
 __version__ = "0.2.0.dev0"
 

@@ -220,6 +220,7 @@ class Summarizer:
         avoid_repeats: bool | None = None,
         patient_search: bool | None = None,
         prompt: str | None = None,
+        by_chunks: bool = False,
         temperature: float = 0.0,
         top_p: float = 1.0,
         num_outputs: int = 1,
@@ -242,6 +243,8 @@ class Summarizer:
                 does so in the article.
             patient_search: Whether the search goes on while an unfinished summary scores best.
             prompt: What a pretrained model reads, with `{article}` in the article's place.
+            by_chunks: Whether an article that is longer than `max_enc_steps` is divided into
+                chunks, whose summaries are joined, one on each line. Otherwise it is truncated.
             temperature: If it is above 0, summaries are sampled at this temperature.
             top_p: Below 1, they are sampled among the likeliest tokens that add up to this.
             num_outputs: The number of summaries of each article that `outputs` returns.
@@ -273,7 +276,9 @@ class Summarizer:
         if reward_function is not None:
             reward = Reward(reward_config(os.fspath(run), flags), functions)
         outputs = OutputConfig(temperature, top_p, num_outputs, seed)
-        self._summarizer = inference.Summarizer(model, outputs, reward, fixed_shapes=True)
+        self._summarizer = inference.Summarizer(
+            model, outputs, reward, fixed_shapes=True, by_chunks=by_chunks
+        )
 
     @overload
     def summarize(

@@ -6,6 +6,7 @@ meet in a `CriticState`.
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import threading
 import uuid
@@ -26,6 +27,7 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticServicer, add_CriticServicer_to_server
 from tfrl.rpc.codec import InvalidMessage
 from tfrl.rpc.config import BUSY
+from tfrl.rpc.methods import MAX_DETAILS_LENGTH
 from tfrl.rpc.server import Server
 from tfrl.settings import differences
 from tfrl.training.checkpoints import CheckpointManager
@@ -43,7 +45,13 @@ _LOG_UPDATES = 20  # Between two rows of metrics.
 _PAUSE_SECONDS = 0.2  # Of an idle learner between looks at `stop`, and of a dead one per death.
 _FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
 _INSERT_TIMEOUT_SECONDS = 2.0  # How long an insert may hold one of gRPC's threads.
-_MAX_DETAILS_LENGTH = 600  # gRPC replaces a status whose trailers pass 8 KiB.
+_FIGURES = {  # Each Prometheus metric's field of `Status`, and its description.
+    "tfrl_critic_updates_total": ("updates", "Updates of the critic."),
+    "tfrl_critic_episodes_total": ("episodes", "Episodes that were ever added."),
+    "tfrl_critic_replay_size": ("replay_size", "Episodes that replay holds."),
+    "tfrl_critic_lag": ("lag", "Updates that the learner owes."),
+    "tfrl_critic_loss": ("loss", "The last update's mean squared error."),
+}
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidMessage: Code.INVALID_ARGUMENT,
     WrongCritic: Code.FAILED_PRECONDITION,
@@ -58,7 +66,7 @@ def open_server(run: Path, config: ServerConfig) -> Iterator["CriticServer"]:
     """Binds the port, locks the run's critic folder, and gives a server that is ready to start."""
     check_links(run)
     check_free(critic_folder(run), "critic server")
-    server = Server(SERVICE_NAME, config.listening)
+    server = Server(SERVICE_NAME, config.listening, http_port=config.http_port)
     with locked(critic_folder(run), "critic server"):
         address_file(run).unlink(missing_ok=True)  # A killed server leaves its address behind.
         yield CriticServer(run, config, server)
@@ -101,12 +109,14 @@ class CriticServer:
             return state.status()
 
         add_CriticServicer_to_server(CriticService(state, critic_id), server.grpc_server)
+        for name, (field, description) in _FIGURES.items():
+            server.show(name, description, functools.partial(_figure, state, field))
         server.start()
         with contextlib.ExitStack() as stack:
             stack.callback(server.stop)
             write_text(address_file(run), server.address + "\n")
             stack.callback(address_file(run).unlink, missing_ok=True)
-            _log.info("Serving on %s. The critic's id is %s.", server.address, critic_id)
+            _log.info("Serving on %s. The critic's id is %s.", server.addresses, critic_id)
             if error := supervise(lambda: self._learn(state, writer), stop):
                 _log.error(
                     "The learner thread keeps crashing, so no more episodes are accepted: %r", error
@@ -158,6 +168,10 @@ class CriticServer:
                 hint = f"Serving goes on, but the last save is of update {self._saved.updates}."
                 _log.warning("%s", explained(error, hint))
         return metrics is not None
+
+
+def _figure(state: CriticState, field: str) -> float:
+    return float(getattr(state.status(), field))
 
 
 def supervise(work: Callable[[], bool], stop: threading.Event) -> BaseException | None:
@@ -221,9 +235,15 @@ class CriticService(CriticServicer):
         with _status_codes(context):
             episodes = types.unpack_episodes(request.episodes)
             self._state.add(episodes, request.client_id, request.sequence, _INSERT_TIMEOUT_SECONDS)
-        return pb.AddEpisodesResponse(status=self.GetStatus(pb.GetStatusRequest(), context))
+        return pb.AddEpisodesResponse(status=self._status())
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
+        status = self._status()
+        if schema := self._state.schema:
+            status.schema.CopyFrom(types.pack_schema(schema))
+        return status
+
+    def _status(self) -> pb.Status:
         return pb.Status(**self._state.status()._asdict(), critic_id=self._critic_id)
 
     def _check_instance(self, instance_id: str, context: grpc.ServicerContext) -> None:
@@ -237,7 +257,7 @@ def _status_codes(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        details = str(error)[:_MAX_DETAILS_LENGTH]
+        details = str(error)[:MAX_DETAILS_LENGTH]
         if type(error) not in _CODES:
             _log.error("A call failed: %s: %s", type(error).__name__, details)
             details = "The call failed. The server's log says why."

@@ -15,7 +15,7 @@ from tfrl.critic.types import BestActions, Episodes, Estimates, Schema, Status
 from tfrl.errors import Error, explained
 from tfrl.rl.replay import ReplayBuffer
 from tfrl.rpc.codec import InvalidMessage
-from tfrl.rpc.server import THREADS
+from tfrl.rpc.config import Limits
 from tfrl.settings import differences
 from tfrl.training.checkpoints import Checkpoint, values
 from tfrl_server.storage import Insert, Storage
@@ -24,7 +24,7 @@ from tfrl_server.validation import check_schema, check_top_k, validate_episodes,
 _REPLAY = "replay/"  # The start of its arrays' names in a checkpoint.
 _MAX_CLIENTS = 4096  # Whose last insert is remembered.
 _MAX_CLIENT_ID_LENGTH = 128
-_MAX_WAITING_INSERTS = THREADS // 2  # The other threads stay free for queries and health checks.
+_MAX_WAITING_INSERTS = Limits().threads // 2  # The others stay free for queries and health checks.
 _MAX_RUNNING_ESTIMATES = 4  # More would only add their memory.
 _STUCK_SECONDS = 120
 
@@ -156,6 +156,11 @@ class CriticState:
         with self._changed:
             self._failure = cause
             self._changed.notify_all()
+
+    @property
+    def schema(self) -> Schema | None:
+        """The schema, once a client or a checkpoint has given it."""
+        return self._learner.schema if self._learner else None
 
     def status(self) -> Status:
         """Returns the counts of updates and episodes, as of one moment."""

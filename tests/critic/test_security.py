@@ -48,7 +48,7 @@ def test_the_right_issuer_and_token_are_let_in(tfrl, address, files, monkeypatch
     monkeypatch.setenv("TFRL_TOKEN", TOKEN)
     outcome = tfrl("critic-status", log_root=files, exp_name="run", tls_ca=files / "ca")
     status = {"updates": 0, "episodes": 3, "replay_size": 3, "lag": 0, "loss": 0}
-    assert outcome.json == status | {"address": address, "critic_id": ANY}
+    assert outcome.json == status | {"address": address, "critic_id": ANY, "schema": ANY}
     assert TOKEN not in outcome.out + outcome.err
 
 

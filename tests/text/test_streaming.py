@@ -37,7 +37,7 @@ def test_lines_do_not_depend_on_where_chunks_end(tmp_path, tiny_chunks, encoding
 
 def test_a_bad_byte_in_a_late_chunk_is_reported_with_its_line(tmp_path, tiny_chunks):
     (tmp_path / "x.txt").write_bytes("é line\n".encode() * 40 + b"caf\xe9\n")
-    with pytest.raises(InputError, match="line 41: not UTF-8 text .byte 0xE9"):
+    with pytest.raises(InputError, match=r"line 41: not UTF-8 text \(byte 0xE9"):
         reading.read_lines(tmp_path / "x.txt")
 
 

@@ -19,17 +19,15 @@ from tfrl.files.guards import check_output, may_be_moved_data, namesakes
 from tfrl.files.tables import TABLES, to_csv
 from tfrl.files.writing import write_text
 from tfrl.flags import Given, require
-from tfrl.rules.config import PATH_FLAGS, AnswerConfig, TripleOptions, read_flags
+from tfrl.rules.config import PATH_FLAGS, AnswerConfig, AnswerSources, TripleOptions, read_flags
 from tfrl.settings import Settings, setting
 from tfrl.training.metrics import progress_bar
 
 if TYPE_CHECKING:
-    from tfrl.rules import ask, rule_sets
     from tfrl.rules.graph import Questions
+    from tfrl.rules.loading import AnyAnswerer
     from tfrl.rules.proofs import Answer, Proof, RuleProof
     from tfrl.rules.questions import QuestionFile
-
-    Answerer = ask.Answerer | rule_sets.RuleSetAnswerer
 
 _log = logging.getLogger(__name__)
 
@@ -51,26 +49,24 @@ class Options(Settings):
     audit: bool = setting(False, "List the stated facts that the other facts support least.")
     output: str = setting("", "A .csv or .tsv file for the answers.")
     answers: AnswerConfig = AnswerConfig()
-    graph: str = setting("", "Apply the rules to this graph instead of the run's own.")
-    rules: str = setting(
-        "", "Answer by the rules of this file: an edited rules.csv, or a rule file of AnyBURL's."
-    )
-    labels: str = setting("", "A table of ids and their labels, which are shown in their place.")
-    triples: TripleOptions = TripleOptions()
+    sources: AnswerSources = AnswerSources()
 
 
 def run(options: Options, given: Given) -> dict[str, Any]:
     _check(options, given)
+    from tfrl.rules.loading import load_answerer
     from tfrl.rules.questions import every_question, question, read_questions
 
-    answerer = _answerer(options, given)
+    config = AnswerConfig.from_flat(_FOR_ALL | given.values) if options.all else options.answers
+    answerer = load_answerer(Path(options.model), options.sources, config, options.all)
     model = answerer.model
     if options.all:
         return _sweep(answerer, every_question(model, options.relation), options)
     if options.audit:
         return _audit(answerer, given.values.get("top_k", _AUDITED), options)
     if options.queries:
-        file = read_questions(Path(options.queries), model, options.relation, options.triples.files)
+        files = options.sources.triples.files
+        file = read_questions(Path(options.queries), model, options.relation, files)
         return _answer_file(answerer, file, options)
     questions = question(model, options.head, options.relation, options.tail)
     [(_, answers)] = answerer.answer(questions)
@@ -80,29 +76,6 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     shows_every_path = not options.answers.max_proofs
     print("\n".join(_lines(answers, shows_every_path)) or "No rule reaches an answer.")
     return {"answers": [_as_json(answer) for answer in answers]}
-
-
-def _answerer(options: Options, given: Given) -> "Answerer":
-    from tfrl.rules.ask import Answerer
-    from tfrl.rules.readers import read_labels
-    from tfrl.rules.reasoner import Reasoner
-    from tfrl.rules.rule_sets import RuleSetAnswerer, read_rules
-
-    model, files = Reasoner.read(Path(options.model)), options.triples.files
-    _log.info("Using epoch %d of %s.", model.epoch, options.model)
-    if options.graph:
-        model = model.on_graph(Path(options.graph), options.triples)
-    if options.labels:
-        model = model.labelled(read_labels(Path(options.labels), files))
-    config = AnswerConfig.from_flat(_FOR_ALL | given.values) if options.all else options.answers
-    if options.rules:
-        rules = read_rules(Path(options.rules), model.notation, files)
-        if options.all:  # A rule without a condition presumes that its question has an answer.
-            rules = [each for each in rules if each.rule.body or each.rule.constant < 0]
-        if not rules:
-            raise InputError(f"{options.rules}: --all needs a rule with a condition. Add one.")
-        return RuleSetAnswerer(model, rules, config)
-    return Answerer(model.sweeping() if options.all else model, config)
 
 
 def _as_json(answer: "Answer") -> dict[str, Any]:
@@ -121,10 +94,10 @@ def _check(options: Options, given: Given) -> None:
         raise InputError(f"--audit would ignore --{min(idle)}. Give --top_k to limit its list.")
     if options.head or options.tail:
         require(relation=options.relation)
-    unused = TripleOptions().flat().keys() & given.values.keys()
-    if options.queries or options.rules or options.labels:
-        unused -= options.triples.files.flat().keys()
-    if unused and not options.graph:
+    sources, unused = options.sources, TripleOptions().flat().keys() & given.values.keys()
+    if options.queries or sources.rules or sources.labels:
+        unused -= sources.triples.files.flat().keys()
+    if unused and not sources.graph:
         raise InputError(
             f"--{min(unused)} says how to read --graph, which is not given. Give --graph, or leave"
             f" --{min(unused)} out."
@@ -147,7 +120,8 @@ def _check_output(output: Path, options: Options) -> None:
     with contextlib.suppress(InputError):  # A model that was copied has no settings beside it.
         flags = read_flags(run)
     stored, *negatives = (str(flags.get(name, "")) for name in PATH_FLAGS)
-    names = options.queries, options.graph, options.rules, options.labels, stored, *negatives
+    sources = options.sources
+    names = options.queries, sources.graph, sources.rules, sources.labels, stored, *negatives
     inputs = [Path(name) for name in names if name]
     is_moved = bool(stored) and not Path(stored).exists()
     if is_moved:
@@ -171,14 +145,16 @@ def _holds_other_rows(path: Path) -> bool:
         return file.read(len(header)).replace(b"\t", b",") not in (b"", header)
 
 
-def _answered(answerer: "Answerer", questions: "Questions") -> Iterator[tuple[int, list["Answer"]]]:
+def _answered(
+    answerer: "AnyAnswerer", questions: "Questions"
+) -> Iterator[tuple[int, list["Answer"]]]:
     with progress_bar("asking", len(questions.starts), "question") as bar:
         for index, answers in answerer.answer(questions):
             yield index, answers
             bar.update()
 
 
-def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> dict[str, Any]:
+def _sweep(answerer: "AnyAnswerer", questions: "Questions", options: Options) -> dict[str, Any]:
     """Writes the links that answer any of the questions, the most confident first."""
     found = {
         index: _rows(answerer, questions, index, answers)
@@ -192,7 +168,7 @@ def _sweep(answerer: "Answerer", questions: "Questions", options: Options) -> di
     return {"questions": len(questions.starts), "links": len(rows), "output": options.output}
 
 
-def _audit(answerer: "Answerer", limit: int, options: Options) -> dict[str, Any]:
+def _audit(answerer: "AnyAnswerer", limit: int, options: Options) -> dict[str, Any]:
     """Writes the `limit` stated facts with the lowest confidence (0 for all), the lowest first."""
     from tfrl.rules.graph import Questions
     from tfrl.rules.questions import stated_facts
@@ -206,7 +182,7 @@ def _audit(answerer: "Answerer", limit: int, options: Options) -> dict[str, Any]
     return {"facts": len(facts), "links": len(found), "output": options.output}
 
 
-def _answer_file(answerer: "Answerer", file: "QuestionFile", options: Options) -> dict[str, Any]:
+def _answer_file(answerer: "AnyAnswerer", file: "QuestionFile", options: Options) -> dict[str, Any]:
     """Writes at least one row for each row of the file, in its order."""
     links, found = 0, {}
     for index, answers in _answered(answerer, file.questions):
@@ -236,7 +212,7 @@ def _write(options: Options, rows: Sequence[Row], *more_columns: str) -> None:
 
 
 def _rows(
-    answerer: "Answerer", questions: "Questions", index: int, answers: list["Answer"]
+    answerer: "AnyAnswerer", questions: "Questions", index: int, answers: list["Answer"]
 ) -> list[Row]:
     """Returns a row for each answer. A question without answers keeps a row, with empty cells."""
     model, (query, start, wanted) = answerer.model, (column[index] for column in questions)

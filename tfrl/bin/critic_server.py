@@ -14,8 +14,8 @@ from tfrl.training.processes import core_count, stop_requests
 from tfrl.training.run_dir import RunLocation
 
 COMMON_FLAGS = """
-    log_root exp_name host port tls_cert tls_key token_file insecure dqn_network dqn_layers
-    dueling_net gamma dqn_lr dqn_batch_size dqn_replay_buffer_size dqn_gpu_num json
+    log_root exp_name host port http_port tls_cert tls_key token_file insecure dqn_network
+    dqn_layers dueling_net gamma dqn_lr dqn_batch_size dqn_replay_buffer_size dqn_gpu_num json
 """
 
 

@@ -38,7 +38,7 @@ from tfrl.flags import Given
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
 from tfrl.training.devices import start_tensorflow
-from tfrl.training.processes import child, failure
+from tfrl.training.processes import child, core_count, failure
 
 _log = logging.getLogger(__name__)
 
@@ -200,7 +200,7 @@ def docstring_pairs() -> list[dict[str, str]]:
     tfrl's dependencies are parsed, never imported.
     """
     files = dict(sorted([*_standard_library(), *_dependencies()]))
-    workers = min(_MAX_WORKERS, os.cpu_count() or 1)
+    workers = min(_MAX_WORKERS, core_count())
     context = multiprocessing.get_context("spawn")
     # Syntax trees have no cycles, and looking for them would take a third of the time.
     with concurrent.futures.ProcessPoolExecutor(workers, context, gc.disable) as pool:

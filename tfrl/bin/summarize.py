@@ -19,6 +19,7 @@ from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import (
     DecodingConfig,
     OutputConfig,
+    by_chunks_setting,
     prompt_setting,
     reward_weights_setting,
 )
@@ -35,8 +36,8 @@ tfrl summarize --model=hf://facebook/bart-large-cnn article.txt"""
 ARGUMENTS = "[FILE or FOLDER ...]"
 COMMON_FLAGS = """
     model decode_from output lines article_field encoding prompt max_enc_steps max_dec_steps
-    min_dec_steps beam_size length_penalty temperature top_p num_outputs reward_function gpu_num
-    json
+    min_dec_steps beam_size length_penalty temperature top_p num_outputs reward_function by_chunks
+    gpu_num json
 """
 FROM_RUN = tuple(DecodingConfig().flat())
 _OUTPUT_EXTENSIONS = (*JSON_LINES, *TABLES, ".txt")
@@ -52,6 +53,7 @@ class Options(Settings):
     files: FileOptions = FileOptions()
     prompt: str = prompt_setting()
     decoding: DecodingConfig = DecodingConfig()
+    by_chunks: bool = by_chunks_setting()
     outputs: OutputConfig = OutputConfig()
     reward_function: str = setting(
         "", "Score and rank summaries by your own package.module:function.", repeats=True
@@ -83,7 +85,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         model = load_model(options.choice.name, given.values, options.choice.prefers_best)
         examples = _read_examples(files, options, given)
         pretokenized = all(file_source(file).is_tokenized for file in files)
-        summarizer = inference.Summarizer(model, options.outputs, reward)
+        summarizer = inference.Summarizer(
+            model, options.outputs, reward, by_chunks=options.by_chunks
+        )
         if output:
             results = inference.write_summaries(summarizer, examples, pretokenized, output)
         else:
@@ -95,7 +99,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
     truncated = inference.count_truncated(results)
     if notice := inference.truncation_notice(truncated, len(results), model.decoding.lengths):
-        _log.warning("%s", notice)
+        is_covered = options.by_chunks or not truncated["truncated_articles"]
+        _log.warning("%s%s", notice, "" if is_covered else " --by_chunks covers whole articles.")
     summaries = [result.summary for result in results]
     inference.warn_if_alike(examples, summaries)
     printed: dict[str, Any] = {"summaries": summaries, **truncated}

@@ -5,7 +5,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -159,10 +159,21 @@ class CriticClient:
         return self._connection.retry(attempt)
 
 
-def query_server(server: CriticAddress) -> tuple[Status, str, bool]:
-    """Returns a server's status, its critic's id, and whether it is healthy, without a schema."""
+class ServerReport(NamedTuple):
+    """What a server tells anyone who asks."""
+
+    status: Status
+    critic_id: str
+    schema: Schema | None  # A new critic has none until its first client connects.
+    is_serving: bool
+
+
+def query_server(server: CriticAddress) -> ServerReport:
+    """Asks a server about itself, without agreeing on a schema."""
     address, wait_seconds = server.critic_address, server.critic_wait_seconds
     connection = Connection(_SERVER, address, wait_seconds, server.credentials)
     with connection.channel:
         reply = connection.request(CriticStub(connection.channel).GetStatus, pb.GetStatusRequest())
-        return types.unpack_status(reply), reply.critic_id, connection.is_serving()
+        schema = types.unpack_schema(reply.schema) if reply.HasField("schema") else None
+        status = types.unpack_status(reply)
+        return ServerReport(status, reply.critic_id, schema, connection.is_serving())

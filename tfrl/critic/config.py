@@ -3,7 +3,7 @@
 from typing import Any
 
 from tfrl.errors import InputError
-from tfrl.rpc.config import Credentials, ListenConfig
+from tfrl.rpc.config import Credentials, ListenConfig, http_port_setting
 from tfrl.settings import Settings, seed_setting, setting
 from tfrl.training.devices import CPU
 
@@ -133,6 +133,7 @@ class ServerConfig(Settings):
     TITLE = "Server"
 
     listening: ListenConfig = ListenConfig()
+    http_port: int = http_port_setting("Prometheus metrics")
     checkpoint_steps: int = setting(
         0, "Updates between checkpoints; 0 saves each minute, and more often at first.", at_least=0
     )

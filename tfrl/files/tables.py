@@ -47,6 +47,7 @@ _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
 _ESCAPED_QUOTATION = re.compile(r'""[^"\t\n]+""')
 _LOWER_CASE_HEADER = re.compile(r"[a-z_,;\t]+")
 _FIRST_LINE_END = re.compile(r"\r*+\n|\r")
+_JSON_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -403,7 +404,7 @@ def parquet_rows(path: Path) -> Iterator[PlacedRow]:
 
 def to_json_lines(rows: Iterable[Row]) -> str:
     """Returns rows as JSON Lines, with characters outside ASCII left as they are."""
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    return "".join(_JSON_ENCODER.encode(row) + "\n" for row in rows)
 
 
 def to_csv(rows: Iterable[Sequence[object]], delimiter: str) -> str:

@@ -4,11 +4,12 @@ Settings hold the paths of secrets, and never the secrets themselves. No message
 contain a token.
 """
 
+import hmac
 import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfrl.errors import InputError
 from tfrl.files.reading import read_text
@@ -17,16 +18,14 @@ from tfrl.settings import Settings, setting
 MAX_MESSAGE_BYTES = 64 * 2**20
 BUSY = "tfrl-busy"  # A trailer with UNAVAILABLE: the server is working, and will get to the call.
 TOKEN_VARIABLE = "TFRL_TOKEN"
+NO_HTTP = -1  # As --http_port.
 SYSTEM_ROOTS = "system"  # As --tls_ca: the public issuers.
 
 # A host that vanishes closes no connection, so only pings notice. A server must allow their rate.
 _PING_MS = 10_000
-_MESSAGE_OPTIONS = (
+CLIENT_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-)
-CLIENT_OPTIONS = (
-    *_MESSAGE_OPTIONS,
     ("grpc.keepalive_time_ms", _PING_MS),
     ("grpc.keepalive_timeout_ms", _PING_MS),
     ("grpc.http2.ping_timeout_ms", _PING_MS),
@@ -37,11 +36,28 @@ CLIENT_OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # It may come back on another host.
 )
 SERVER_OPTIONS = (
-    *_MESSAGE_OPTIONS,
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.so_reuseport", 0),  # Otherwise a second server shares the port without complaint.
 )
+
+
+class Limits(NamedTuple):
+    """What a server takes on."""
+
+    request_bytes: int = MAX_MESSAGE_BYTES
+    threads: int = 32  # That answer calls, for each protocol.
+    grace_seconds: int = 5  # How long running calls may go on once the server is stopping.
+
+
+def http_port_setting(served: str) -> Any:
+    """Declares `--http_port`, at which a server offers what is `served`."""
+    description = (
+        f"Also serve {served} over HTTP on this port; 0 picks a free one, and {NO_HTTP} serves no"
+        " HTTP. It needs the `serve` extra."
+    )
+    return setting(NO_HTTP, description, at_least=NO_HTTP, at_most=65535, group=ListenConfig.TITLE)
 
 
 def _token_setting() -> Any:
@@ -93,6 +109,12 @@ def read_token(file: str) -> str:
             " one with `openssl rand -hex 32`."
         )
     return token
+
+
+def has_token(authorization: str, token: str) -> bool:
+    """Tells whether the value of an `authorization` header carries the token."""
+    [(_, expected)] = token_header(token)
+    return hmac.compare_digest(authorization.encode(errors="replace"), expected.encode())
 
 
 def token_header(token: str) -> tuple[tuple[str, str], ...]:

@@ -1,34 +1,45 @@
-"""A gRPC server for one service, with health checks, reflection, TLS and a bearer token."""
+"""A gRPC server for one service, with health checks, reflection, TLS and a bearer token.
+
+It may also have an HTTP side, which `http.py` provides.
+"""
 
 import concurrent.futures
-import hmac
+import functools
 import logging
 import socket
 import ssl
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tfrl.errors import Error, InputError
 from tfrl.files.reading import read_bytes
 from tfrl.rpc.config import (
+    NO_HTTP,
     SERVER_OPTIONS,
     TOKEN_VARIABLE,
+    Limits,
     ListenConfig,
+    has_token,
     is_loopback,
     read_token,
-    token_header,
 )
+from tfrl.rpc.methods import Code, Method, Refusal
+
+if TYPE_CHECKING:
+    from tfrl.rpc.http import HttpServer, Metrics
 
 _log = logging.getLogger(__name__)
 
-THREADS = 32
-_MAX_CALLS = 256  # Running or queued. More are turned away, and clients repeat them.
-_GRACE_SECONDS = 5
+_MAX_CALLS_PER_THREAD = 8  # Running or queued. More are turned away, and clients repeat them.
 _HEALTH_METHODS = "/grpc.health.v1.Health/"  # A scheduler's probes cannot send a token.
 _WILDCARD_HOSTS = ("0.0.0.0", "[::]")  # A client needs the machine's name in their place.
 
@@ -36,17 +47,28 @@ _WILDCARD_HOSTS = ("0.0.0.0", "[::]")  # A client needs the machine's name in th
 class Server:
     """A gRPC server for the service of the given full name. It binds its port at once.
 
-    Add the service to `grpc_server`, and then call `start`. Clients reach it at `address`.
+    Add the service to `grpc_server`, or give its methods to `add_methods`, and then call `start`.
+    Clients reach it at `address`. With an `http_port`, it also serves HTTP.
     """
 
-    def __init__(self, service: str, config: ListenConfig) -> None:
-        self._service, token = service, read_token(config.token_file)
+    def __init__(
+        self,
+        service: str,
+        config: ListenConfig,
+        limits: Limits = Limits(),  # noqa: B008
+        http_port: int = NO_HTTP,
+    ) -> None:
+        self._service, self._limits, token = service, limits, read_token(config.token_file)
         check_exposure(config, token)
+        self._http = (
+            None if http_port == NO_HTTP else _http_server(config, http_port, token, limits)
+        )
+        interceptors: list[Any] = [_Counter(service, self._http.metrics)] if self._http else []
         self.grpc_server = grpc.server(
-            concurrent.futures.ThreadPoolExecutor(THREADS),
-            interceptors=[_TokenCheck(token)] if token else None,
-            options=SERVER_OPTIONS,
-            maximum_concurrent_rpcs=_MAX_CALLS,
+            concurrent.futures.ThreadPoolExecutor(limits.threads),
+            interceptors=[*interceptors, _TokenCheck(token)] if token else interceptors,
+            options=(*SERVER_OPTIONS, ("grpc.max_receive_message_length", limits.request_bytes)),
+            maximum_concurrent_rpcs=_MAX_CALLS_PER_THREAD * limits.threads,
         )
         self._health = health.HealthServicer()
         host = f"[{config.host.strip('[]')}]" if ":" in config.host else config.host
@@ -61,26 +83,74 @@ class Server:
                 f"Cannot listen on {host}:{config.port}: it is in use, or not this machine's."
                 " Change --port or --host."
             ) from None
-        self.address = f"{socket.gethostname() if host in _WILDCARD_HOSTS else host}:{port}"
+        name = socket.gethostname() if host in _WILDCARD_HOSTS else host
+        self.address = self.addresses = f"{name}:{port}"
+        if self._http:
+            scheme = "https" if config.tls_cert else "http"
+            self.addresses += f" for gRPC, and on {scheme}://{name}:{self._http.port}"
 
-    def start(self) -> None:
+    def add_methods(self, methods: Iterable[Method]) -> None:
+        """Serves these methods on both protocols."""
+        handlers: dict[str, Any] = {}
+        for method in methods:
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(
+                functools.partial(_answer, method)
+            )
+            if self._http:
+                self._http.add(method)
+        handler = grpc.method_handlers_generic_handler(self._service, handlers)
+        self.grpc_server.add_generic_rpc_handlers([handler])
+
+    def show(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Adds a figure to the Prometheus metrics, if they are served. See `Metrics.show`."""
+        if self._http:
+            self._http.metrics.show(name, description, read)
+
+    def start(self, serving: bool = True) -> None:
         """Adds the health and reflection services, and begins to take calls."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc_server)
         names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.grpc_server)
-        self.set_serving(True)
+        self.set_serving(serving)
         self.grpc_server.start()
+        if self._http:
+            self._http.start()
 
     def set_serving(self, serving: bool) -> None:
         """Sets what health checks report."""
         states = health_pb2.HealthCheckResponse
         for name in ("", self._service):
             self._health.set(name, states.SERVING if serving else states.NOT_SERVING)
+        if self._http:
+            self._http.is_serving = serving
 
     def stop(self) -> None:
         """Lets running calls finish, and takes no new ones."""
         self._health.enter_graceful_shutdown()
-        self.grpc_server.stop(_GRACE_SECONDS).wait()
+        stopped = self.grpc_server.stop(self._limits.grace_seconds)
+        if self._http:
+            self._http.stop()
+        stopped.wait()
+
+
+def _http_server(config: ListenConfig, port: int, token: str, limits: Limits) -> "HttpServer":
+    try:
+        from tfrl.rpc.http import HttpServer
+    except ImportError:
+        raise InputError("--http_port needs tfrl's `serve` extra. Install it.") from None
+    return HttpServer(config, port, token, limits)
+
+
+def _answer(method: Method, data: bytes, context: grpc.ServicerContext) -> bytes:
+    """Parses the request itself, since gRPC would report a malformed one as its own failure."""
+    abandoned = threading.Event()
+    context.add_callback(abandoned.set)
+    try:
+        return method(method.request_type.FromString(data), abandoned).SerializeToString()
+    except DecodeError:
+        context.abort(Code.INVALID_ARGUMENT, f"Not a {method.request_type.__name__}.")
+    except Refusal as refusal:
+        context.abort(refusal.code, str(refusal))
 
 
 def check_exposure(config: ListenConfig, token: str) -> None:
@@ -101,15 +171,37 @@ class _TokenCheck(grpc.ServerInterceptor):
     """Refuses a call that lacks the token, before its message is read. Health checks need none."""
 
     def __init__(self, token: str) -> None:
-        [(self._header, value)] = token_header(token)
-        self._expected = value.encode()
+        self._token = token
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        headers = dict(details.invocation_metadata)
-        given = str(headers.get(self._header, "")).encode(errors="replace")
-        if details.method.startswith(_HEALTH_METHODS) or hmac.compare_digest(given, self._expected):
+        given = str(dict(details.invocation_metadata).get("authorization", ""))
+        if details.method.startswith(_HEALTH_METHODS) or has_token(given, self._token):
             return continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+class _Counter(grpc.ServerInterceptor):
+    """Counts and times the calls of the service's own methods."""
+
+    def __init__(self, service: str, metrics: "Metrics") -> None:
+        methods = descriptor_pool.Default().FindServiceByName(service).methods
+        self._names = {f"/{service}/{method.name}": method.name for method in methods}
+        self._metrics = metrics
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        handler, start = continuation(details), time.monotonic()
+        if not (handler and (name := self._names.get(details.method))):
+            return handler
+        kind = "unary_unary" if handler.unary_unary else "stream_stream"  # That is `_refuse`.
+
+        def counted(request: Any, context: Any) -> Any:
+            try:
+                return getattr(handler, kind)(request, context)
+            finally:
+                seconds = time.monotonic() - start
+                self._metrics.count_call("grpc", name, context.code() or Code.OK, seconds)
+
+        return handler._replace(**{kind: counted})
 
 
 def _refuse(requests: Any, context: grpc.ServicerContext) -> NoReturn:

@@ -291,6 +291,19 @@ class AnswerConfig(Settings):
     max_proofs: int = setting(3, "Rules and paths shown per answer; 0 shows all.", at_least=0)
 
 
+class AnswerSources(Settings):
+    """What replaces the graph, the rules or the names of a trained run when it answers."""
+
+    TITLE = "A rule model's graph, rules and labels"
+
+    graph: str = setting("", "Apply the rules to this graph instead of the run's own.")
+    rules: str = setting(
+        "", "Answer by the rules of this file: an edited rules.csv, or a rule file of AnyBURL's."
+    )
+    labels: str = setting("", "A table of ids and their labels, which are shown in their place.")
+    triples: TripleOptions = TripleOptions()
+
+
 class StoredSettings(msgspec.Struct):
     """The content of a run's `settings.json`."""
 

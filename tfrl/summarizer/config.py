@@ -158,6 +158,15 @@ class DecodingConfig(Settings):
         return {name: value for name, value in self.flat().items() if name not in newer or value}
 
 
+def by_chunks_setting() -> Any:
+    """Declares `--by_chunks`."""
+    description = (
+        "Cover an article that is longer than --max_enc_steps by chunks of whole sentences, and"
+        " join their summaries. Otherwise it is truncated."
+    )
+    return setting(False, description, group=Lengths.TITLE)
+
+
 class OutputConfig(Settings):
     """Sampling, and several summaries of each article. A run does not store these settings."""
 

@@ -5,8 +5,9 @@ N an article's samples or hypotheses, T the steps, K a step's candidates, and V 
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfrl.nn.dropout import Seeds, draw
@@ -57,6 +58,44 @@ class Beam(NamedTuple):
     finished: tf.Tensor  # [B] how many hypotheses have reached STOP.
     best_finished: BeamResult  # Each article's best few, best first, as is the next.
     best_live: BeamResult
+
+
+class SearchRules(NamedTuple):
+    """The settings of a search or of sampling, as Python values or as scalar tensors.
+
+    A `DecodingConfig` fixes a program's shapes. Rules that are tensors may narrow its beam, shorten
+    its summaries and change everything else, so that one compiled program serves many settings.
+    """
+
+    beam_size: Any
+    max_steps: Any
+    min_steps: Any
+    length_penalty: Any
+    avoid_trigrams: Any
+    avoid_repeats: Any
+    patient_search: Any
+    temperature: Any
+    top_p: Any
+
+    @classmethod
+    def of(cls, config: DecodingConfig, outputs: OutputConfig | None = None) -> "SearchRules":
+        outputs, steps = outputs or OutputConfig(), config.lengths.max_dec_steps
+        return cls(
+            beam_size=max(config.beam_size, outputs.num_outputs),
+            max_steps=steps,
+            min_steps=min(config.min_dec_steps, steps - 1),
+            length_penalty=float(config.length_penalty),
+            avoid_trigrams=config.avoid_trigrams,
+            avoid_repeats=config.avoid_repeats,
+            patient_search=config.patient_search,
+            temperature=float(outputs.temperature or 1),
+            top_p=float(outputs.top_p),
+        )
+
+    def as_arguments(self) -> "SearchRules":
+        """Returns the rules as arrays, which a compiled function takes as tensors."""
+        dtypes = {bool: np.bool_, int: np.int32, float: np.float32}
+        return SearchRules(*(np.array(value, dtypes[type(value)]) for value in self))
 
 
 def is_writable(size: tf.Tensor) -> tf.Tensor:
@@ -140,16 +179,21 @@ def sample(
 
 
 def sample_outputs(
-    model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: OutputConfig, seeds: Seeds
+    model: Seq2Seq,
+    memory: Memory,
+    config: DecodingConfig,
+    outputs: OutputConfig,
+    seeds: Seeds,
+    rules: SearchRules | None = None,
 ) -> BeamResult:
     """Returns --num_outputs samples of each article, which obey the same limits as a search."""
-    count = outputs.num_outputs
+    count, rules = outputs.num_outputs, rules or SearchRules.of(config, outputs)
 
     def step(beam: Beam, is_live: tf.Tensor) -> tuple[Beam, tf.Tensor]:
         state, _, probs = decode_step(model, memory, beam)
-        allowed = mask_forbidden(probs, beam, memory.source, config)
-        weights = tf.nn.softmax(masked_log(allowed) / (outputs.temperature or 1.0))
-        tokens = draw(seeds, beam.length, nucleus(weights, outputs.top_p))
+        allowed = mask_forbidden(probs, beam, memory.source, rules)
+        weights = tf.nn.softmax(masked_log(allowed) / rules.temperature)
+        tokens = draw(seeds, beam.length, nucleus(weights, rules.top_p))
         tokens = tf.where(tf.reduce_any(allowed > 0, -1), tokens, STOP)
         gains = tf.where(is_live, safe_log(tf.gather(probs, tokens, batch_dims=2)), 0.0)
         is_live &= tokens != STOP
@@ -159,7 +203,7 @@ def sample_outputs(
         return beam._replace(log_probs=beam.log_probs + gains), is_live
 
     def should_go_on(beam: Beam, is_live: tf.Tensor) -> tf.Tensor:
-        return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_live)
+        return (beam.length < rules.max_steps) & tf.reduce_any(is_live)
 
     # The samples are the hypotheses of a beam that never reorders them.
     start = initial_beam(model, memory, dataclasses.replace(config, beam_size=count))
@@ -168,15 +212,15 @@ def sample_outputs(
     beam, is_live = tf.while_loop(should_go_on, step, (start, all_live))
     lengths = tf.math.count_nonzero(beam.words != PAD, -1, dtype=tf.float32)
     lengths += tf.where(is_live, 1.0, 2.0)
-    return BeamResult(beam.words, beam.log_probs / lengths**config.length_penalty)
+    return BeamResult(beam.words, beam.log_probs / lengths**rules.length_penalty)
 
 
-def nucleus(probs: tf.Tensor, mass: float) -> tf.Tensor:
+def nucleus(probs: tf.Tensor, mass: float | tf.Tensor) -> tf.Tensor:
     """Zeroes all but the likeliest tokens that add up to `mass` (Holtzman et al. 2020).
 
     It finds their smallest probability by bisection, since sorting a vocabulary takes far longer.
     """
-    if mass >= 1:
+    if not tf.is_tensor(mass) and mass >= 1:
         return probs
 
     def halve(enough: tf.Tensor, too_high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -187,7 +231,7 @@ def nucleus(probs: tf.Tensor, mass: float) -> tf.Tensor:
     zeros = tf.zeros_like(probs[..., :1])
     bounds = zeros + _LOWEST_LOG_PROBABILITY, zeros
     enough, _ = tf.while_loop(lambda *_: True, halve, bounds, maximum_iterations=_BISECTIONS)
-    return tf.where(probs >= tf.exp(enough), probs, 0.0)
+    return tf.where((probs >= tf.exp(enough)) | (mass >= 1), probs, 0.0)
 
 
 def _pad_after_stop(previous: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
@@ -199,19 +243,26 @@ def beam_search(model: Seq2Seq, memory: Memory, config: DecodingConfig) -> BeamR
     return first_output(n_best(model, memory, config, 1))
 
 
-def n_best(model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs: int) -> BeamResult:
+def n_best(
+    model: Seq2Seq,
+    memory: Memory,
+    config: DecodingConfig,
+    outputs: int,
+    rules: SearchRules | None = None,
+) -> BeamResult:
     """Returns each article's best `outputs` hypotheses, from a beam that is at least that wide."""
     config = dataclasses.replace(config, beam_size=max(config.beam_size, outputs))
+    rules = rules or SearchRules.of(config)
 
     def step(beam: Beam) -> tuple[Beam]:
         state, _, probs = decode_step(model, memory, beam)
         # At most N extensions are STOP, so the best 2N hold all that `extend` can reach.
         count = min(2 * config.beam_size, probs.shape[-1] or model.vocab_size + 1)
-        best, ids = top_k(mask_forbidden(probs, beam, memory.source, config), count)
-        return (extend(beam, state, ids, masked_log(best), config),)
+        best, ids = top_k(mask_forbidden(probs, beam, memory.source, rules), count)
+        return (extend(beam, state, ids, masked_log(best), rules),)
 
     start = initial_beam(model, memory, config, outputs)
-    (beam,) = tf.while_loop(lambda beam: should_continue(beam, config), step, (start,))
+    (beam,) = tf.while_loop(lambda beam: should_continue(beam, rules), step, (start,))
     return best_hypotheses(beam)
 
 
@@ -233,10 +284,10 @@ def initial_beam(model: Seq2Seq, memory: Memory, config: DecodingConfig, outputs
     )
 
 
-def should_continue(beam: Beam, config: DecodingConfig) -> tf.Tensor:
+def should_continue(beam: Beam, rules: SearchRules) -> tf.Tensor:
     """Returns whether steps are left, and some article's search is not over."""
-    is_open = (beam.finished < config.beam_size) & (beam.log_probs[:, 0] > _DEAD)
-    return (beam.length < config.lengths.max_dec_steps) & tf.reduce_any(is_open)
+    is_open = (beam.finished < rules.beam_size) & (beam.log_probs[:, 0] > _DEAD)
+    return (beam.length < rules.max_steps) & tf.reduce_any(is_open)
 
 
 def decode_step(
@@ -252,9 +303,7 @@ def masked_log(probs: tf.Tensor) -> tf.Tensor:
     return tf.where(probs > 0, safe_log(probs), _DEAD)
 
 
-def extend(
-    beam: Beam, state: State, ids: tf.Tensor, gains: tf.Tensor, config: DecodingConfig
-) -> Beam:
+def extend(beam: Beam, state: State, ids: tf.Tensor, gains: tf.Tensor, rules: SearchRules) -> Beam:
     """Returns the next beam. It takes extensions best first, until N are live or N have finished.
 
     `ids` [B, N, K] are each hypothesis's candidates, `gains` what each adds to the hypothesis's
@@ -268,9 +317,10 @@ def extend(
 
     stops = (ids == STOP) & (totals > _DEAD)
     lives = (ids != STOP) & (totals > _DEAD)
-    reached = (_count_before(lives) < size) & (beam.finished[:, None] + _count_before(stops) < size)
+    reached = _count_before(lives) < rules.beam_size
+    reached &= beam.finished[:, None] + _count_before(stops) < rules.beam_size
     stops, lives = stops & reached, lives & reached
-    normalizer = tf.cast(beam.length + 2, tf.float32) ** config.length_penalty
+    normalizer = tf.cast(beam.length + 2, tf.float32) ** rules.length_penalty
 
     ended = BeamResult(_gather(beam.words, parents), tf.where(stops, totals / normalizer, _DEAD))
     outputs = beam.best_finished.score.shape[1]
@@ -283,10 +333,10 @@ def extend(
     leaders = BeamResult(extended[:, :outputs], totals[:, :outputs] / normalizer)
     best_finished = _top(all_finished, all_finished.score, outputs)
     finished = beam.finished + tf.reduce_sum(tf.cast(stops, tf.int32), -1)
-    if config.patient_search:
+    if rules.patient_search is not False:
         # A confident model's other hypotheses are poor ones, which often end before its best does.
-        is_promising = leaders.score[:, 0] > best_finished.score[:, 0]
-        finished = tf.where(is_promising, tf.minimum(finished, size - 1), finished)
+        is_promising = (leaders.score[:, 0] > best_finished.score[:, 0]) & rules.patient_search
+        finished = tf.where(is_promising, tf.minimum(finished, rules.beam_size - 1), finished)
     return Beam(
         length=beam.length + 1,
         state=_reorder(state, parents),
@@ -323,18 +373,17 @@ def first_output(results: BeamResult) -> BeamResult:
 
 
 def mask_forbidden(
-    probs: tf.Tensor, beam: Beam, source: tf.Tensor, config: DecodingConfig
+    probs: tf.Tensor, beam: Beam, source: tf.Tensor, rules: SearchRules
 ) -> tf.Tensor:
     """Zeroes `probs` [B, N, V] at special tokens, an early STOP and the repeats to be avoided."""
     size = tf.shape(probs)[-1]
-    shortest = min(config.min_dec_steps, config.lengths.max_dec_steps - 1)
-    allowed = is_writable(size) & ((tf.range(size) != STOP) | (beam.length >= shortest))
+    allowed = is_writable(size) & ((tf.range(size) != STOP) | (beam.length >= rules.min_steps))
     probs = tf.where(allowed, probs, 0.0)
     blocked = []
-    if config.avoid_trigrams and config.lengths.max_dec_steps >= 4:
-        blocked.append(_trigram_repeats(beam))
-    if config.avoid_repeats:
-        blocked.append(_immediate_repeats(beam, source))
+    if rules.avoid_trigrams is not False and beam.words.shape[2] >= 4:
+        blocked.append(tf.where(rules.avoid_trigrams, _trigram_repeats(beam), PAD))
+    if rules.avoid_repeats is not False:
+        blocked.append(tf.where(rules.avoid_repeats, _immediate_repeats(beam, source), PAD))
     if not blocked:
         return probs
     ids = tf.concat(blocked, -1)

@@ -7,21 +7,22 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.local_server import PairedClient
 from tfrl.critic.types import Episodes, Estimates, Schema
 from tfrl.errors import InputError
 from tfrl.summarizer import critic_features, decoding
-from tfrl.summarizer.config import DecodingConfig
-from tfrl.summarizer.data import DataLoader, TextBatch
+from tfrl.summarizer.config import DecodingConfig, Lengths
+from tfrl.summarizer.data import DataLoader
 from tfrl.summarizer.encoding import encoding_ahead
 from tfrl.summarizer.run import SummarizerRun
-from tfrl.summarizer.seq2seq import Memory, Seq2Seq, State, safe_log
+from tfrl.summarizer.seq2seq import Memory, Seq2Seq, State, Tokenizer, safe_log
 from tfrl.text.batching import BatchIndices
 from tfrl.text.examples import Example
 from tfrl.text.tokenizer import Batch
@@ -48,16 +49,17 @@ class GuidedSearch:
     ) -> None:
         self._model, self._config, self._schema = model, config, schema
         self._estimate, self._weight = estimate, weight
+        self._rules = decoding.SearchRules.of(config)
         # These are enough to fill the beam, also when some of them are forbidden.
         wanted = max(schema.candidates, 2 * config.beam_size + 2)
         self._candidates = decoding.candidate_count(model, wanted)
         self._compiled_start = encoding_ahead(model, compiled(self._start))
         self._compiled_propose = compiled(self._propose)
-        self._compiled_extend = compiled(functools.partial(decoding.extend, config=config))
+        self._compiled_extend = compiled(functools.partial(decoding.extend, rules=self._rules))
 
     def __call__(self, batch: Batch) -> decoding.BeamResult:
         memory, beam = self._compiled_start(batch)
-        while decoding.should_continue(beam, self._config):
+        while decoding.should_continue(beam, self._rules):
             state, ids, log_probs, fields = self._compiled_propose(memory, beam)
             # To the critic, each hypothesis is an episode of one step.
             query = Episodes(
@@ -83,7 +85,7 @@ class GuidedSearch:
         """
         state, output, probs = decoding.decode_step(self._model, memory, beam)
         top_probs, ids = decoding.top_candidates(probs, self._candidates)
-        allowed = decoding.mask_forbidden(probs, beam, memory.source, self._config)
+        allowed = decoding.mask_forbidden(probs, beam, memory.source, self._rules)
         log_probs = decoding.masked_log(tf.gather(allowed, ids, batch_dims=2))
         log_policy = tf.nn.log_softmax(safe_log(top_probs))
         states = critic_features.DecoderStates(
@@ -98,7 +100,7 @@ class NextToken(NamedTuple):
 
     token: str
     probability: float
-    q: float
+    q: float | None  # None without a critic.
 
 
 def next_tokens(
@@ -115,57 +117,78 @@ def next_tokens(
 
     `prefix` is the summary so far, and `reference` may be empty.
     """
-    batch, prefix_ids, step = _encode_query(run, article, prefix, reference)
-    memory, schema = model.encode(batch.tensors), critic_features.schema(model, run.config)
+    query = TokenQuery(run.tokenizer, run.config.decoding.lengths, article, prefix, reference)
+    memory, schema = model.encode(query.batch.tensors), critic_features.schema(model, run.config)
     candidates = max(top_k, run.config.objective.actor.candidates)
-    noise = tf.zeros_like(prefix_ids, tf.float32)
-    rollout = decoding.roll_out(model, memory, candidates, noise, prefix_ids)
-    query = critic_features.rollout_query(schema, batch.tensors, rollout, run.tokenizer.match_ids)
-    if not batch.corpus.abstract_lengths[0]:  # Without a reference, no reward is known.
-        query = query._replace(candidate_rewards=None)
-    state = Episodes(**{name: np.asarray(x)[:, [step]] for name, x in query.present().items()})
-
+    noise = tf.zeros_like(query.prefix, tf.float32)
+    rollout = decoding.roll_out(model, memory, candidates, noise, query.prefix)
+    state = query.state(schema, rollout)
     with contextlib.closing(PairedClient(run.path, server, schema)) as client:
         if not client.status().updates:
             raise InputError(
                 f"The critic at {server.critic_address} has learnt nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
-        if by_q:
-            # The ids below STOP cannot be written, so that many more are asked for.
-            best = client.best_actions(state, min(top_k + STOP, model.vocab_size))
-            is_writable = best.actions[0, 0] >= STOP
-            ids, q = best.actions[0, 0][is_writable], best.q[0, 0][is_writable]
-            (output,) = model.decode(memory, [rollout.words])
-            probs = model.probs(memory, output)[0, step].numpy()[ids]
-        else:
-            ids, q = rollout.candidates[0, step].numpy(), client.estimate(state).q[0, 0]
-            probs = rollout.probs[0, step].numpy()
-
-    names, rows = batch.token_names(0), zip(ids, probs, q, strict=True)
-    return [NextToken(names[i], float(p), float(value)) for i, p, value in rows][:top_k]
+        if not by_q:
+            return query.likeliest(rollout, client.estimate(state).q[0, 0])[:top_k]
+        # The ids below STOP cannot be written, so that many more are asked for.
+        best = client.best_actions(state, min(top_k + STOP, model.vocab_size))
+    is_writable = best.actions[0, 0] >= STOP
+    ids, q = best.actions[0, 0][is_writable], best.q[0, 0][is_writable]
+    (output,) = model.decode(memory, [rollout.words])
+    return query.named(ids, model.probs(memory, output)[0, query.step].numpy()[ids], q)[:top_k]
 
 
-def _encode_query(run: SummarizerRun, *texts: str) -> tuple[TextBatch, tf.Tensor, int]:
-    """Returns the batch of the article and its reference, the prefix's ids [1, T], and its length.
+class TokenQuery:
+    """An article and the start of its summary, encoded for a question about the next token.
 
-    `texts` are the article, the prefix and the reference. It refuses an empty article, and a prefix
-    that leaves no room for another token.
+    It refuses an empty article, and a prefix that leaves no room for another token.
+
+    Attributes:
+        batch: The article and its reference.
+        prefix: The prefix's ids, [1, T].
+        step: The prefix's length.
     """
-    # A command line that is not UTF-8 gives lone surrogates, which TensorFlow cannot take.
-    article, prefix, reference = (text.encode(errors="replace").decode() for text in texts)
-    corpus = run.tokenizer.tokenize([Example("", article, reference), Example("", article, prefix)])
-    lengths = run.config.decoding.lengths
-    width = min(int(corpus.article_lengths[0]), lengths.max_enc_steps)
-    prefix_length = int(corpus.abstract_lengths[1])
-    if not width:
-        raise InputError("--article is empty. Give the text that is being summarized.")
-    if prefix_length >= lengths.max_dec_steps:
-        raise InputError(
-            f"--prefix has {prefix_length} tokens, and this run's summaries end at"
-            f" {lengths.max_dec_steps}."
+
+    def __init__(
+        self, tokenizer: Tokenizer, lengths: Lengths, article: str, prefix: str, reference: str
+    ) -> None:
+        # A command line that is not UTF-8 gives lone surrogates, which TensorFlow cannot take.
+        texts = (text.encode(errors="replace").decode() for text in (article, prefix, reference))
+        article, prefix, reference = texts
+        corpus = tokenizer.tokenize([Example("", article, reference), Example("", article, prefix)])
+        width = min(int(corpus.article_lengths[0]), lengths.max_enc_steps)
+        self.step = int(corpus.abstract_lengths[1])
+        if not width:
+            raise InputError("--article is empty. Give the text that is being summarized.")
+        if self.step >= lengths.max_dec_steps:
+            raise InputError(
+                f"--prefix has {self.step} tokens, and this run's summaries end at"
+                f" {lengths.max_dec_steps}."
+            )
+        loader = DataLoader(tokenizer, corpus, lengths)
+        self.batch = loader.batch(BatchIndices(np.array([0]), width))
+        prefix_ids = loader.batch(BatchIndices(np.array([1]), width)).tensors.target
+        self.prefix = tf.where(prefix_ids == STOP, PAD, prefix_ids)
+
+    def state(self, schema: Schema, rollout: decoding.Rollout) -> Episodes:
+        """Returns the critic's query about the step after the prefix, given a rollout along it."""
+        batch = self.batch
+        query = critic_features.rollout_query(
+            schema, batch.tensors, rollout, batch.tokenizer.match_ids
         )
-    loader = DataLoader(run.tokenizer, corpus, lengths)
-    batch = loader.batch(BatchIndices(np.array([0]), width))
-    prefix_ids = loader.batch(BatchIndices(np.array([1]), width)).tensors.target
-    return batch, tf.where(prefix_ids == STOP, PAD, prefix_ids), prefix_length
+        if not batch.corpus.abstract_lengths[0]:  # Without a reference, no reward is known.
+            query = query._replace(candidate_rewards=None)
+        return Episodes(**{k: np.asarray(x)[:, [self.step]] for k, x in query.present().items()})
+
+    def likeliest(self, rollout: decoding.Rollout, q: NDArray[Any] | None) -> list[NextToken]:
+        """Returns the rollout's candidates after the prefix, with their Q-values [K]."""
+        at = 0, self.step
+        return self.named(rollout.candidates[at].numpy(), rollout.probs[at].numpy(), q)
+
+    def named(
+        self, ids: NDArray[Any], probs: NDArray[Any], q: NDArray[Any] | None
+    ) -> list[NextToken]:
+        names, values = self.batch.token_names(0), [None] * len(ids) if q is None else q.tolist()
+        rows = zip(ids.tolist(), probs.tolist(), values, strict=True)
+        return [NextToken(names[i], p, value) for i, p, value in rows if i in names]

@@ -7,8 +7,10 @@ a file, so that a job that was stopped can resume.
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
+import statistics
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
@@ -26,6 +28,7 @@ from tfrl.files.writing import ResumableOutput, is_unfinished
 from tfrl.interop import huggingface
 from tfrl.nn.dropout import Seeds, seeds_of
 from tfrl.summarizer import networks
+from tfrl.summarizer.chunks import chunks_of
 from tfrl.summarizer.config import DecodingConfig, Lengths, OutputConfig, RewardConfig
 from tfrl.summarizer.data import EVAL_BATCH_SIZE, DataLoader, TextBatch
 from tfrl.summarizer.decoding import BeamResult, beam_search, n_best, sample_outputs
@@ -118,12 +121,15 @@ def compile_search(model: Seq2Seq, config: DecodingConfig, outputs: OutputConfig
     compiled_sample = encoding_ahead(model, compiled(sample))
 
     def with_seeds(batch: Batch) -> BeamResult:
-        # A batch's draws depend on its own content, so a job that resumes draws the same.
-        key = outputs.seed, zlib.crc32(batch.source.numpy().tobytes())
-        result: BeamResult = compiled_sample(batch, seeds_of(key, 0, 1))
+        result: BeamResult = compiled_sample(batch, seeds_of_batch(batch, outputs.seed))
         return result
 
     return with_seeds
+
+
+def seeds_of_batch(batch: Batch, seed: int) -> Seeds:
+    """Returns seeds that depend on the batch's content, so a job that resumes draws the same."""
+    return seeds_of((seed, zlib.crc32(batch.source.numpy().tobytes())), 0, 1)
 
 
 def decode_batches(
@@ -189,21 +195,28 @@ class Summarizer:
         outputs: OutputConfig = OutputConfig(),  # noqa: B008
         reward: Reward | None = None,
         fixed_shapes: bool = False,
+        by_chunks: bool = False,
     ) -> None:
-        """With `fixed_shapes`, any number of calls compile the search only a few times."""
+        """With `fixed_shapes`, any number of calls compile the search only a few times.
+
+        With `by_chunks`, a long article's summary is those of its chunks, one on each line.
+        """
         self.config, self._model = model.decoding, model
-        self._outputs, self._reward = outputs, reward
+        self._outputs, self._reward, self._by_chunks = outputs, reward, by_chunks
+        if by_chunks and (reward or outputs.num_outputs > 1):
+            raise InputError(
+                "--by_chunks gives one summary of each article. Leave out --num_outputs and"
+                " --reward_function."
+            )
         if reward:
             check_can_rank(reward.config)
         self._search = compile_search(model.network, self.config, outputs)
         self._search_few: Search | None = None
-        if fixed_shapes:
-            longest = self.config.lengths.max_enc_steps
-            shapes = [1, EVAL_BATCH_SIZE], [longest]
-            if isinstance(model.network, networks.PretrainedModel):  # Its padding costs far more.
-                widths = [width for width in _PRETRAINED_WIDTHS if width < longest]
-                shapes = [*_PRETRAINED_ROWS, EVAL_BATCH_SIZE], [*widths, longest]
-            self._search = _with_fixed_shapes(self._search, *shapes)
+        if fixed_shapes or by_chunks:
+            is_pretrained = isinstance(model.network, networks.PretrainedModel)
+            row_counts = [*(_PRETRAINED_ROWS if is_pretrained else [1]), EVAL_BATCH_SIZE]
+            widths = padded_widths(model.network, self.config.lengths.max_enc_steps)
+            self._search = with_fixed_shapes(self._search, row_counts, widths)
         elif not outputs.in_use():  # Sampling keeps XLA, so that a seed gives the same samples.
             self._search_few = compile_beam_search(model.network, self.config, traced)
 
@@ -217,6 +230,9 @@ class Summarizer:
         self, examples: Sequence[Example], pretokenized: bool = False, start: int = 0
     ) -> Iterator[list[SummaryResult]]:
         """Yields each batch's results in order, after the `start` that earlier batches held."""
+        if self._by_chunks:
+            yield from self._summarize_by_chunks(examples, pretokenized, start)
+            return
         if self._reward:
             self._reward.check_data(examples, "The input")
         corpus = self._model.tokenizer.tokenize(examples, pretokenized)
@@ -227,12 +243,27 @@ class Summarizer:
         for batch in decode_batches(search, loader, self._reward, start):
             yield batch.results
 
+    def _summarize_by_chunks(
+        self, examples: Sequence[Example], pretokenized: bool, start: int
+    ) -> Iterator[list[SummaryResult]]:
+        tokenizer, lengths = self._model.tokenizer, self.config.lengths
+        with progress_bar("decode", len(examples), "article", start) as bar:
+            for first in range(start, len(examples), EVAL_BATCH_SIZE):
+                articles = [x.article for x in examples[first : first + EVAL_BATCH_SIZE]]
+                chunks = chunks_of(articles, tokenizer, lengths.max_enc_steps, pretokenized)
+                texts = [Example("", chunk) for chunk in itertools.chain(*chunks)]
+                loader = DataLoader(tokenizer, tokenizer.tokenize(texts, pretokenized), lengths)
+                batches = (decode_batch(self._search, batch) for batch in loader.in_order())
+                yield joined_by_article([x for batch in batches for x in batch.results], chunks)
+                bar.update(len(articles))
+
     def fingerprint(self, examples: Sequence[Example], pretokenized: bool) -> str:
         """Returns a digest of everything that decides these examples' summaries."""
         settings = self._model.settings, self.config.flat(), pretokenized, EVAL_BATCH_SIZE
         digest = hashlib.sha256(json.dumps(settings).encode())
         for option in [*self._outputs.in_use(), *([self._reward.name] if self._reward else [])]:
             digest.update(json.dumps(option).encode())
+        digest.update(b"by chunks" * self._by_chunks)
         for file in self._model.tokenizer_files:
             digest.update(file.read_bytes())
         for _, variable in sorted(by_path(self._model.network.variables).items()):
@@ -242,21 +273,50 @@ class Summarizer:
         return digest.hexdigest()
 
 
-def _with_fixed_shapes(search: Search, row_counts: list[int], widths: list[int]) -> Search:
+def joined_by_article(
+    results: Sequence[SummaryResult], chunks: Sequence[Sequence[str]]
+) -> list[SummaryResult]:
+    """Returns one result for each article, given its `chunks`, and all their results in order.
+
+    A summary that an earlier chunk has had is left out. The score is the chunks' mean.
+    """
+    rest = iter(results)
+    return [
+        SummaryResult(
+            "\n".join(dict.fromkeys(part.summary for part in parts if part.summary)),
+            statistics.fmean(part.score for part in parts),
+            any(part.is_article_truncated for part in parts),
+            any(part.is_summary_truncated for part in parts),
+        )
+        for parts in (list(itertools.islice(rest, len(each))) for each in chunks)
+    ]
+
+
+def padded_widths(network: Seq2Seq, longest: int) -> list[int]:
+    """Returns the widths to pad articles to. Padding costs a pretrained model far more."""
+    if not isinstance(network, networks.PretrainedModel):
+        return [longest]
+    return [*(width for width in _PRETRAINED_WIDTHS if width < longest), longest]
+
+
+def with_fixed_shapes(search: Search, row_counts: list[int], widths: list[int]) -> Search:
     """Returns a search that pads its batch to the next of these ascending sizes."""
 
     def padded_search(batch: Batch) -> BeamResult:
         rows, length = batch.source.shape
-        padding = [
-            [0, next(count for count in row_counts if count >= rows) - rows],
-            [0, next(width for width in widths if width >= length) - length],
-        ]
-        source = tf.pad(batch.source, padding, constant_values=PAD)
-        spellings = tf.pad(batch.spellings, [*padding, [0, 0]])
-        ids, scores = search(Batch(source, source[:, :0], spellings))
+        count = next(count for count in row_counts if count >= rows)
+        width = next(width for width in widths if width >= length)
+        ids, scores = search(padded(batch, count, width))
         return BeamResult(ids[:rows], scores[:rows])
 
     return padded_search
+
+
+def padded(batch: Batch, rows: int, width: int) -> Batch:
+    """Returns a batch's articles, without their targets, padded to [rows, width]."""
+    padding = [[0, rows - batch.source.shape[0]], [0, width - batch.source.shape[1]]]
+    source = tf.pad(batch.source, padding, constant_values=PAD)
+    return Batch(source, source[:, :0], tf.pad(batch.spellings, [*padding, [0, 0]]))
 
 
 def on_one_line(summary: str) -> str:

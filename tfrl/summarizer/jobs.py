@@ -100,8 +100,8 @@ class ModelChoice(Settings):
 
     model: str = setting(
         "",
-        "The run's folder; by default LOG_ROOT/EXP_NAME. `summarize` and `export` also take a"
-        " pretrained model, as hf://OWNER/NAME or as a folder.",
+        "The run's folder; by default LOG_ROOT/EXP_NAME. `summarize`, `serve` and `export` also"
+        " take a pretrained model, as hf://OWNER/NAME or as a folder.",
     )
     location: RunLocation = RunLocation()
     decode_from: str = setting(

@@ -112,6 +112,8 @@ def _to_example(row: Row, columns: Columns, default_id: str) -> Example:
 
     def joined(name: str) -> str:
         """A list holds sentences, unless none of its items has a space. Then it holds tokens."""
+        if isinstance(value := row.get(name, "") if name else "", str):
+            return clean_text(value)
         parts = texts(name)
         return ("\n" if any(" " in part for part in parts) else " ").join(parts)
 

@@ -38,6 +38,7 @@ _NOT_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|copying|vocab|vocabulary)(\.\w+)*|.*\.(py|ipynb|sh|log)"
 )
 _VERSION_FOLDER = re.compile(r"v\d+|v?\d+(\.\d+)+")
+_OPENING_WORDS = 12
 _VERSION_1_NAMES = {"train", "training", "valid", "validation", "val", "dev", "test", "testing"}
 
 
@@ -383,11 +384,15 @@ def rows_not_held_out(
 ) -> list[int]:
     """Returns the indices of the training examples whose article is in no held-out split."""
 
-    def digest(example: Example) -> bytes:
-        return hashlib.sha256(text_key(example.article).encode(errors="surrogatepass")).digest()
+    def digest(text: str) -> bytes:
+        return hashlib.sha256(text_key(text).encode(errors="surrogatepass")).digest()
 
-    held_digests = set(map(digest, held_out))
-    is_held_out = [digest(example) in held_digests for example in training]
+    def opening(text: str) -> bytes:  # It tells most articles apart in a tenth of the time.
+        return digest(" ".join(text.split(maxsplit=_OPENING_WORDS)[:_OPENING_WORDS]))
+
+    held = {digest(example.article): opening(example.article) for example in held_out}
+    openings = set(held.values())
+    is_held_out = [opening(x.article) in openings and digest(x.article) in held for x in training]
     if all(is_held_out):
         raise InputError(
             f"{origin}: every training article is also in the valid or test split. Give each split"

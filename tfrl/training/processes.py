@@ -189,7 +189,9 @@ _STOPS = signal.SIGINT, signal.SIGHUP
 
 def core_count() -> int:
     """Returns the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0))
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def processes_setting() -> Any:

@@ -403,6 +403,7 @@ class Status(_message.Message):
     LAG_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
     CRITIC_ID_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
     updates: _builtins.int
     episodes: _builtins.int
     """Episodes ever added, and those that replay still holds."""
@@ -413,6 +414,10 @@ class Status(_message.Message):
     """The last update's mean squared error."""
     critic_id: _builtins.str
     """Identifies the critic. Unlike instance_id, it stays the same when the server restarts."""
+    @_builtins.property
+    def schema(self) -> Global___Schema:
+        """What Open must be given. Only GetStatus sets it, and only once the critic has a schema."""
+
     def __init__(
         self,
         *,
@@ -422,10 +427,11 @@ class Status(_message.Message):
         lag: _builtins.int = ...,
         loss: _builtins.float = ...,
         critic_id: _builtins.str = ...,
+        schema: Global___Schema | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["critic_id", b"critic_id", "episodes", b"episodes", "lag", b"lag", "loss", b"loss", "replay_size", b"replay_size", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["critic_id", b"critic_id", "episodes", b"episodes", "lag", b"lag", "loss", b"loss", "replay_size", b"replay_size", "schema", b"schema", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
