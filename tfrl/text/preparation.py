@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import tempfile
@@ -42,6 +43,8 @@ from tfrl.text.splits import SPLITS, hold_out, rows_not_held_out
 from tfrl.text.tokenized import Integers, TokenizedCorpus
 
 _log = logging.getLogger(__name__)
+
+_READ_AT_ONCE = 100
 
 
 class ModelLimits(NamedTuple):
@@ -219,8 +222,8 @@ class _ExamplesOnDisk(Sequence[Example]):
         ends = array.array("q", [0])
         for example in examples:
             # An id may hold a file's name, which need not be valid Unicode.
-            name = example.id.encode(errors="replace").decode()
-            ends.append(ends[-1] + file.write(msgspec.msgpack.encode(example._replace(id=name))))
+            fields = example.id.encode(errors="replace").decode(), *example[1:]
+            ends.append(ends[-1] + file.write(msgspec.msgpack.encode(fields)))
         file.flush()
         return cls(file, np.stack([ends[:-1], ends[1:]], 1))
 
@@ -239,6 +242,12 @@ class _ExamplesOnDisk(Sequence[Example]):
 
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         if isinstance(index, slice):
-            return [self[row] for row in range(len(self))[index]]
-        start, end = self._spans[index].tolist()
+            return list(itertools.starmap(self._read, self._spans[index].tolist()))
+        return self._read(*self._spans[index].tolist())
+
+    def __iter__(self) -> Iterator[Example]:
+        for start in range(0, len(self), _READ_AT_ONCE):
+            yield from self[start : start + _READ_AT_ONCE]
+
+    def _read(self, start: int, end: int) -> Example:
         return self._DECODER.decode(os.pread(self._file.fileno(), end - start, start))

@@ -29,8 +29,7 @@ from tfrl.text.vocabulary import Vocabulary
 Integers = NDArray[np.integer]
 Hashes = NDArray[np.uint64]
 _CHUNK = 1000  # The examples that are handled at once.
-_THREADS = 4  # With more, Python's share of the work is the limit.
-_THREADS_CHUNK = _CHUNK // _THREADS
+_THREADS = 3  # Each holds a chunk's pieces, which take about 60 MiB for news articles.
 _MIN_EXAMPLES = 2  # A word enters the vocabulary if this many examples have it.
 
 
@@ -73,7 +72,7 @@ class TokenizedCorpus:
         """
 
         def split(start: int) -> list[NDArray[Any]]:
-            chunk = examples[start : start + _THREADS_CHUNK]
+            chunk = examples[start : start + _CHUNK]
             texts = tf.constant([text for x in chunk for text in (x.article, x.abstract)])
             pieces = tf.strings.split(texts) if pretokenized else tokenizer.split(texts)
             return [x.numpy() for x in (*tf.unique(pieces.flat_values), pieces.row_lengths())]
@@ -82,9 +81,9 @@ class TokenizedCorpus:
         in_memory, lengths = io.BytesIO(), [np.zeros(1, np.int64)]
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
             for distinct, inverse, sizes in pool.map(
-                split, range(0, len(examples), _THREADS_CHUNK)
+                split, range(0, len(examples), _CHUNK)
             ):
-                indices = [index.setdefault(piece, len(index)) for piece in distinct]
+                indices = [index.setdefault(piece, len(index)) for piece in distinct.tolist()]
                 (scratch or in_memory).write(np.array(indices, np.int32)[inverse].tobytes())
                 lengths.append(sizes)
         offsets = np.cumsum(np.concatenate(lengths))
