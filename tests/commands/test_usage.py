@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from tfrl.summarizer import defaults
 from tfrl.summarizer.config import Lengths, RunConfig
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
+from tfrl.training.processes import core_count
 
 
 def test_help_needs_no_tensorflow():
@@ -245,3 +247,15 @@ def test_auto_sizes_follow_the_corpus():
     assert usual["vocab_size"] == 4 + 9000 // 16  # In 2.56 epochs, 16 are seen 40 times.
     assert (few["vocab_size"], few["max_enc_steps"]) == (53, 9)
     assert sized(9000, 500, 15, 9000)["max_enc_steps"] == 160  # However short the summaries are.
+
+
+def test_windows_is_sent_to_wsl():
+    script = "import sys; sys.platform = 'win32'; import tfrl.bin.main"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "WSL" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_cores_are_counted_without_affinities_as_on_macos(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity")
+    monkeypatch.setattr(os, "cpu_count", lambda: 7)
+    assert core_count() == 7

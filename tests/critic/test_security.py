@@ -1,15 +1,19 @@
 """TLS and tokens, with a real server on loopback."""
 
 import contextlib
+import re
 from unittest.mock import ANY
 
 import grpc
 import pytest
 import trustme
+from google.protobuf import json_format
 
 from tests.critic import toy
+from tests.serving.clients import Served
 from tests.support import serving
 from tfrl import CriticClient, Error, InputError
+from tfrl.critic.types import unpack_schema
 from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.critic.v1.critic_pb2_grpc import CriticStub
 from tfrl.rpc.client import Connection
@@ -35,7 +39,8 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def address(files):
     flags = {"tls_cert": files / "cert", "tls_key": files / "key", "token_file": files / "token"}
-    with serving(files, **flags) as (_, address):
+    with serving(files, http_port=0, **flags) as (process, address):
+        process.until(lambda: "Serving on" in process.log())
         yield address
     written = [*files.glob("critic-server-*"), *(files / "run").rglob("*")]
     assert not any(TOKEN.encode() in path.read_bytes() for path in written if path.is_file())
@@ -50,6 +55,14 @@ def test_the_right_issuer_and_token_are_let_in(tfrl, address, files, monkeypatch
     status = {"updates": 0, "episodes": 3, "replay_size": 3, "lag": 0, "loss": 0}
     assert outcome.json == status | {"address": address, "critic_id": ANY, "schema": ANY}
     assert TOKEN not in outcome.out + outcome.err
+    schema = json_format.ParseDict(outcome.json["schema"], pb.Schema())
+    assert unpack_schema(schema) == toy.SCHEMA
+
+    [log] = files.glob("critic-server-*.err")
+    port = re.search(r"https://127.0.0.1:(\d+)", log.read_text())[1]
+    metric = Served(None, 0, int(port), files / "ca", TOKEN).metric
+    assert metric("tfrl_critic_episodes_total") == metric("tfrl_critic_replay_size") == 3
+    assert metric('tfrl_calls_total{code="OK",method="AddEpisodes",protocol="grpc"}') == 1
 
 
 @pytest.mark.parametrize("token", ["", "wrong", TOKEN[:-1], TOKEN + "x"])

@@ -183,7 +183,7 @@ def test_the_actor_critics_mean_gradient_is_too_whatever_the_critic_believes(fla
             row[step] = p[p > p[word]].sum() + p[word] / 2
     keras.utils.set_random_seed(0)
     critic = CriticLearner(schema, toy.config.critic)
-    critic._snapshot = [tf.random.normal(weight.shape, stddev=0.2) for weight in critic._snapshot]
+    critic._snapshot = tf.random.normal(critic._snapshot.shape, stddev=0.2)
     client = types.SimpleNamespace(
         estimate=lambda asked: critic.estimate(validate_episodes(asked, schema)),
         add=lambda episodes: None,

@@ -80,9 +80,7 @@ class TokenizedCorpus:
         index = {b"": 0}
         in_memory, lengths = io.BytesIO(), [np.zeros(1, np.int64)]
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-            for distinct, inverse, sizes in pool.map(
-                split, range(0, len(examples), _CHUNK)
-            ):
+            for distinct, inverse, sizes in pool.map(split, range(0, len(examples), _CHUNK)):
                 indices = [index.setdefault(piece, len(index)) for piece in distinct.tolist()]
                 (scratch or in_memory).write(np.array(indices, np.int32)[inverse].tobytes())
                 lengths.append(sizes)
