@@ -53,6 +53,7 @@ nav:
       - how-to/train.md
       - how-to/pretrained.md
       - how-to/summarize.md
+      - how-to/serve.md
       - how-to/reinforcement_learning.md
       - how-to/rewards.md
       - how-to/keras_models.md

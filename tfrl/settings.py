@@ -5,6 +5,7 @@ interchangeable with one flat mapping: the command line's, or the one stored in 
 """
 
 import dataclasses
+import functools
 import operator
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -139,6 +140,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} is {before[name]}, not {after.get(name)}" for name in changed)
 
 
+@functools.cache
 def _fields(cls: type[Settings]) -> list[tuple[dataclasses.Field[Any], type]]:
     kinds = typing.get_type_hints(cls)
     kinds = {name: typing.get_origin(kind) or kind for name, kind in kinds.items()}

@@ -168,7 +168,7 @@ def test_finished_summaries_are_printed_before_an_interruption(tmp_path, model, 
 def test_python_takes_every_decoding_option(model):
     parameters = inspect.signature(Summarizer).parameters
     checked = {"decode_from", *DecodingConfig().flat(), *OutputConfig().flat()}
-    assert parameters.keys() == checked | {"run", "prompt", *RewardConfig().flat()}
+    assert parameters.keys() == checked | {"run", "prompt", "by_chunks", *RewardConfig().flat()}
     for name in checked:  # One that was dropped would not be checked.
         with pytest.raises(InputError, match=f"--{name} must be"):
             Summarizer(model, **{name: "wrong"})

@@ -1,8 +1,8 @@
 """Prepare a corpus, train by maximum likelihood and then by actor-critic, and compare with Lead.
 
-Lead is the baseline that takes an article's beginning as its summary. Each stage is a tfrl command
-of its own, and is shown as it starts. Without --corpus, the task is to write a docstring's first
-line, learned from the Python code that is installed. The same command resumes."""
+Lead is the baseline that takes an article's beginning as its summary. Each stage is a tfrl command,
+which is shown above its output. Without --corpus, the task is to write a docstring's first line,
+learned from the Python code that is installed. The same command resumes."""
 
 import ast
 import concurrent.futures

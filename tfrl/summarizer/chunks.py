@@ -37,25 +37,29 @@ def chunks_of(
 
 def _divided(article: str, count: CountTokens, limit: int) -> list[str]:
     """Returns as few chunks as are possible, of about equal lengths."""
-    parts = list(filter(None, _SENTENCE_START.split(article)))
-    while True:
-        # A part that starts a chunk loses its space, and may then have more tokens.
-        lengths = list(map(max, count(parts), count([part.strip() for part in parts])))
-        shorter = [
-            piece
-            for part, length in zip(parts, lengths, strict=True)
-            for piece in (_pieces(part, length // limit + 1) if length > limit else [part])
-        ]
-        if len(shorter) == len(parts):
-            break
-        parts = shorter
+    parts, lengths = _shortened(list(filter(None, _SENTENCE_START.split(article))), count, limit)
     # Chunks that are all filled to the limit could leave a last one that is too short to summarize.
     fewest = len(_starts(lengths, limit))
     budget = bisect.bisect_left(
         range(limit), True, key=lambda x: len(_starts(lengths, x)) <= fewest
     )
     bounds = itertools.pairwise([*_starts(lengths, budget), len(parts)])
-    return ["".join(parts[start:end]).strip() for start, end in bounds]
+    chunks = ["".join(parts[start:end]).strip() for start, end in bounds]
+    return _shortened(chunks, count, limit)[0]  # A chunk can have more subwords than its parts.
+
+
+def _shortened(texts: list[str], count: CountTokens, limit: int) -> tuple[list[str], list[int]]:
+    """Returns the texts, with those beyond the limit in pieces, and each one's number of tokens."""
+    while True:
+        lengths = count(texts)
+        shorter = [
+            piece
+            for text, length in zip(texts, lengths, strict=True)
+            for piece in (_pieces(text, length // limit + 1) if length > limit else [text])
+        ]
+        if len(shorter) == len(texts):
+            return texts, lengths
+        texts = shorter
 
 
 def _pieces(text: str, count: int) -> list[str]:
