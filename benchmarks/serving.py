@@ -70,6 +70,7 @@ def load(
 ) -> str:
     """Runs the clients for so long, and describes what they saw."""
     numbers, start = itertools.count(), time.monotonic()
+    earlier_batches = metric(http_port, "tfrl_batches_total")
 
     def keep_asking(client: Client) -> list[tuple[float, bool]]:
         calls = []
@@ -87,8 +88,9 @@ def load(
     latencies, are_right = zip(*(call for x in futures for call in x.result()), strict=True)
     speed = len(latencies) / (time.monotonic() - start)
     median, slow = 1000 * np.percentile(latencies, [50, 99])
+    batch = len(latencies) / (metric(http_port, "tfrl_batches_total") - earlier_batches)
     return (
-        f"{len(latencies):,} replies, {are_right.count(False)} of them different;"
+        f"{len(latencies):,} replies, {are_right.count(False)} different, {batch:.1f} to a batch;"
         f" {speed:.1f} a second ({speed / rate:.0%} of batches); median {median:.0f} ms, 99th"
         f" percentile {slow:.0f} ms; memory at each fifth {', '.join(mebibytes)} MiB"
     )

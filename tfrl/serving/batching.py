@@ -11,9 +11,9 @@ Options = TypeVar("Options")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A batch that has room waits this long for one more request. Clients that have just had their
-# replies need that time to send the next.
-_GATHERING_SECONDS = 0.005
+# Clients that have just had their replies soon send their next requests. So a batch waits up to
+# this long for each of them, and those that came while the last batch ran do not run alone.
+_GATHERING_SECONDS = 0.015
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,6 +36,8 @@ class Batcher(Generic[Options, Item, Result]):
     def __init__(self, run: Callable[[Options, list[Item]], Sequence[Result]], size: int) -> None:
         self._run, self._size = run, size
         self._requests: list[_Request] = []  # The next to be served is first.
+        self._clients = 0  # The most requests that were under way at once during the last batch.
+        self._under_way = 0
         self._arrived = threading.Condition()
         self.batches = self.items = 0
         threading.Thread(target=self._work, name="batches", daemon=True).start()
@@ -48,8 +50,17 @@ class Batcher(Generic[Options, Item, Result]):
         with self._arrived:
             waiting = collections.deque(zip(items, futures, strict=True))
             self._requests.append(_Request(options, waiting, abandoned))
+            self._under_way += 1
+            self._clients = max(self._clients, self._under_way)
             self._arrived.notify()
-        return [future.result() for future in futures]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            with self._arrived:
+                self._under_way -= 1
+
+    def _waiting(self) -> int:
+        return sum(len(request.waiting) for request in self._requests)
 
     def _work(self) -> None:
         while True:
@@ -60,9 +71,10 @@ class Batcher(Generic[Options, Item, Result]):
     def _next_batch(self) -> tuple[Options, list[tuple[Item, concurrent.futures.Future[Result]]]]:
         with self._arrived:
             self._arrived.wait_for(lambda: self._requests)
-            while sum(len(request.waiting) for request in self._requests) < self._size:
+            while len(self._requests) < self._clients and self._waiting() < self._size:
                 if not self._arrived.wait(_GATHERING_SECONDS):
                     break
+            self._clients = self._under_way
             for request in self._requests:
                 while request.abandoned.is_set() and request.waiting:
                     request.waiting.pop()[1].cancel()
