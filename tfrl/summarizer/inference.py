@@ -149,7 +149,7 @@ def decode_batches(
 
 def decode_batch(search: Search, batch: TextBatch, reward: Reward | None = None) -> DecodedBatch:
     """Summarizes a batch. If the search gives several summaries, any reward ranks them."""
-    ids, scores = (x.numpy() for x in search(batch.tensors))
+    ids, scores = map(np.asarray, search(batch.tensors))
     if ids.ndim == 2:
         ids, scores = ids[:, None], scores[:, None]
     summaries = batch.detokenize_all(ids)
@@ -306,8 +306,7 @@ def with_fixed_shapes(search: Search, row_counts: list[int], widths: list[int]) 
         rows, length = batch.source.shape
         count = next(count for count in row_counts if count >= rows)
         width = next(width for width in widths if width >= length)
-        ids, scores = search(padded(batch, count, width))
-        return BeamResult(ids[:rows], scores[:rows])
+        return BeamResult(*(x.numpy()[:rows] for x in search(padded(batch, count, width))))
 
     return padded_search
 
@@ -315,8 +314,9 @@ def with_fixed_shapes(search: Search, row_counts: list[int], widths: list[int]) 
 def padded(batch: Batch, rows: int, width: int) -> Batch:
     """Returns a batch's articles, without their targets, padded to [rows, width]."""
     padding = [[0, rows - batch.source.shape[0]], [0, width - batch.source.shape[1]]]
-    source = tf.pad(batch.source, padding, constant_values=PAD)
-    return Batch(source, source[:, :0], tf.pad(batch.spellings, [*padding, [0, 0]]))
+    source = np.pad(batch.source, padding, constant_values=PAD)
+    arrays = source, source[:, :0], np.pad(batch.spellings, [*padding, [0, 0]])
+    return Batch(*map(tf.constant, arrays))
 
 
 def on_one_line(summary: str) -> str:

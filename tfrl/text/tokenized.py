@@ -74,10 +74,9 @@ class TokenizedCorpus:
         def split(start: int) -> list[NDArray[Any]]:
             chunk = examples[start : start + _CHUNK]
             texts = tf.constant([text for x in chunk for text in (x.article, x.abstract)])
-            pieces = tf.strings.split(texts) if pretokenized else tokenizer.split(texts)
-            return [x.numpy() for x in (*tf.unique(pieces.flat_values), pieces.row_lengths())]
+            return [x.numpy() for x in splitter(texts)]
 
-        index = {b"": 0}
+        splitter, index = _splitter(pretokenized), {b"": 0}
         in_memory, lengths = io.BytesIO(), [np.zeros(1, np.int64)]
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
             for distinct, inverse, sizes in pool.map(split, range(0, len(examples), _CHUNK)):
@@ -234,6 +233,21 @@ class TokenizedCorpus:
             np.add.at(hashes, texts, _mix_bits(word_hashes[tokens] + positions.astype(np.uint64)))
             start += len(tokens)
         return hashes
+
+
+@functools.cache
+def _splitter(pretokenized: bool) -> Any:
+    """Returns a graph from texts to their distinct pieces, each token's index, and their lengths.
+
+    Run one by one, the ops of a ragged tensor take far longer than splitting a few articles.
+    """
+
+    def split(texts: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        pieces = tf.strings.split(texts) if pretokenized else tokenizer.split(texts)
+        return (*tf.unique(pieces.flat_values), pieces.row_lengths())
+
+    graph = tf.function(split, autograph=False)
+    return graph.get_concrete_function(tf.TensorSpec([None], tf.string))
 
 
 def article_hashes(corpus: TokenizedCorpus) -> Hashes:
