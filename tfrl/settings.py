@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from tfrl.errors import InputError
@@ -21,6 +21,7 @@ OnResume = Literal["fixed", "training", "free"]
 
 GENERAL = "General"  # The title of the settings whose classes have none.
 
+_Fields = list[tuple[dataclasses.Field[Any], type]]
 _BOUNDS: dict[str, Any] = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -140,11 +141,14 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     return "; ".join(f"{name} is {before[name]}, not {after.get(name)}" for name in changed)
 
 
-@functools.cache
-def _fields(cls: type[Settings]) -> list[tuple[dataclasses.Field[Any], type]]:
+def _read_fields(cls: type[Settings]) -> _Fields:
     kinds = typing.get_type_hints(cls)
     kinds = {name: typing.get_origin(kind) or kind for name, kind in kinds.items()}
     return [(field, kinds[field.name]) for field in dataclasses.fields(cls)]
+
+
+# Reading type hints is slow, and a server makes settings for every request.
+_fields: Callable[[Any], _Fields] = functools.cache(_read_fields)
 
 
 def _check(field: dataclasses.Field[Any], kind: type, value: Any) -> None:
