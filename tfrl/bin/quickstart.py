@@ -118,7 +118,9 @@ def _prepare(options: Options, given: Given, root: Path) -> None:
         write_text(Path(corpus), to_json_lines(docstring_pairs()))
         flags = {"group_field": "file", "test_fraction": 0.1} | flags
     with _stage_beside("prepare", input=corpus, output_dir=root / "data", **flags) as finish:
-        start_tensorflow(gpu=0)  # For the later stages. `prepare` would hide the GPU from them.
+        # Meanwhile, this imports TensorFlow for the later stages. `prepare` cannot run in this
+        # process, because it would hide the GPU from them.
+        start_tensorflow(gpu=0)
         result = finish()
     if not all(result["splits"].values()):
         raise InputError(f"{corpus}: too few examples to train, validate and test. Give more.")
@@ -136,7 +138,10 @@ def _stage(command: str, **flags: object) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _stage_beside(command: str, **flags: object) -> Iterator[Callable[[], dict[str, Any]]]:
-    """Starts a tfrl command as a child. The function that it yields shows it, and awaits it."""
+    """Runs a tfrl command as a child process, while the block does other work.
+
+    It yields a function that waits for the command, prints its output, and returns its result.
+    """
     with (
         tempfile.TemporaryFile("w+") as log,
         child(command, {**flags, "json": True}, subprocess.PIPE, log.fileno()) as process,

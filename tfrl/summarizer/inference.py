@@ -276,9 +276,10 @@ class Summarizer:
 def joined_by_article(
     results: Sequence[SummaryResult], chunks: Sequence[Sequence[str]]
 ) -> list[SummaryResult]:
-    """Returns one result for each article, given its `chunks`, and all their results in order.
+    """Joins the results of chunks into one result for each article.
 
-    A summary that an earlier chunk has had is left out. The score is the chunks' mean.
+    `chunks` has each article's chunks, and `results` has one entry for each chunk, in that order.
+    A summary that repeats an earlier chunk's is left out. The score is the chunks' mean.
     """
     rest = iter(results)
     return [

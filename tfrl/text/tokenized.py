@@ -202,7 +202,8 @@ class TokenizedCorpus:
             offsets = self.offsets[start : start + 2 * _CHUNK + 1]
             texts = start + np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
             yield self._gather(slice(offsets[0], offsets[-1])), texts
-            if isinstance(self.tokens.base, mmap.mmap):  # Else one pass would load the whole file.
+            # Pages that have been read would otherwise stay in memory, until all the file is there.
+            if isinstance(self.tokens.base, mmap.mmap):
                 self.tokens.base.madvise(mmap.MADV_DONTNEED)
 
     def vocabulary(self) -> Vocabulary:
