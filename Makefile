@@ -9,9 +9,10 @@ quickstart: $(READY)
 	$(BIN)/tfrl quickstart $(ARGS)
 
 # Compiling is most of a tiny run's time, so here XLA optimizes little and processes share its work.
+# oneDNN takes longer to set up a tiny op than to run it.
 test: $(READY)
 	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
-	XLA_FLAGS=--xla_backend_optimization_level=0 TFRL_CACHE=$$cache $(BIN)/pytest $(ARGS)
+	TF_ENABLE_ONEDNN_OPTS=0 XLA_FLAGS=--xla_backend_optimization_level=0 TFRL_CACHE=$$cache $(BIN)/pytest $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,gpu]'

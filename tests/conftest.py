@@ -2,10 +2,13 @@ import functools
 import importlib
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from tests.forking import ForkingPopen
 from tfrl.training.devices import start_tensorflow
 
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, commands would ignore it too.
@@ -13,6 +16,15 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, commands w
 
 start_tensorflow()
 importlib.import_module("tensorflow").ones(2)  # Fixes the threads, whichever command runs first.
+
+
+def pytest_configure(config):
+    """Cuts overheads in `make test`. The long tests and the GPU's run everything as users do."""
+    if sys.platform == "linux" and config.option.markexpr == "not long and not gpu":
+        subprocess.Popen = ForkingPopen
+        # By default, TensorFlow wraps each eager op in a graph, which it builds for every new type.
+        context = importlib.import_module("tensorflow.python.eager.context")
+        context.pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, False)
 
 
 @pytest.fixture

@@ -19,7 +19,11 @@ def matmul(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
     Its gradient for the kernel is one product, where that of `@` would be a batch of them.
     """
-    return tf.cast(tf.tensordot(tf.cast(inputs, kernel.dtype), kernel, 1), tf.float32)
+    inputs = tf.cast(inputs, kernel.dtype)
+    # `tensordot` takes several times as long to trace, and a recurrent step has many products.
+    is_matrix = inputs.shape.rank == 2
+    product = tf.matmul(inputs, kernel) if is_matrix else tf.tensordot(inputs, kernel, 1)
+    return tf.cast(product, tf.float32)
 
 
 def kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor, precision: tf.DType) -> tf.Tensor:
