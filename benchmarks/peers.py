@@ -69,11 +69,15 @@ def tfrl_call(job: Job, task: str) -> Callable[[], Any]:
         return lambda: search(batch).words.numpy()
     settings = RunConfig.from_flat({"lr": 1e-5})
     objective = Objective(model, settings, optimizer=make_optimizer(settings.optimization, model))
-    weights = LossWeights(*(np.ones(shape, np.float32) for shape in ((), (), (1,))))
+    weights = LossWeights(*np.ones(3, np.float32))
 
     def step() -> float:
         with trimmed_if_grown():
-            return float(objective.compiled_step(Inputs((batch,), (), (), weights))["loss"])
+            return float(
+                objective.compiled_step(Inputs((batch,), (), (), weights, np.ones(1, np.float32)))[
+                    "loss"
+                ]
+            )
 
     return step
 

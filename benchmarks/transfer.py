@@ -1,6 +1,6 @@
 """Does TransferRL beat plain fine-tuning? A model of a large corpus goes on to a small one.
 
-Both get the same optimizer, steps, lengths and seeds, and their final checkpoints are scored.
+All get the same optimizer, steps, lengths and seeds, and their final checkpoints are scored.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import argparse
 from commands import decoded, print_comparison, trained
 
 _LENGTHS = "--max_enc_steps=100", "--max_dec_steps=28", "--min_dec_steps=15"
+_WITHOUT_RL = "--rl_training", "--fixed_eta", "--eta=1e-9", "--fixed_zeta", "--zeta=0.8"
 _SOURCE_LENGTHS = "--max_enc_steps=56", "--max_dec_steps=14", "--min_dec_steps=2"
 
 
@@ -22,13 +23,16 @@ def main() -> None:
     options = parser.parse_args()
     source, target = (f"--data_path={path}" for path in (options.source, options.target))
     split = f"--split={options.split}"
+    both = source, f"--partial_data_path={options.target}"
     methods = {
-        "fine_tuned": (target,),
-        "transfer_rl": (source, f"--partial_data_path={options.target}", "--rl_training"),
+        "fine_tuned": ("--config=small_finetune", target),
+        "transfer_rl": ("--config=transfer", *both),
+        # The RL loss has next to no weight here, which leaves maximum likelihood on both corpora.
+        "joint_mle": ("--config=small_finetune", *both, *_WITHOUT_RL),
     }
 
     start = trained(options.log_root, "mle", source, "--config=small")
-    recipe = "--config=small_finetune", "--batch_size=16", "--length_buckets=1", *_LENGTHS
+    recipe = "--batch_size=16", "--length_buckets=1", *_LENGTHS
     groups: dict[str, list[str]] = {name: [] for name in (*methods, "untuned")}
     groups["untuned"] = [decoded(start, target, split, *_LENGTHS)]
     kept: dict[str, list[str]] = {name: [] for name in methods}

@@ -154,7 +154,7 @@ def test_actor_critic_gradient_matches_finite_differences():
 
     experience = Experience(*map(tf.constant, (words[:, None], candidates, taken, q, returns)))
     objective = ActorCritic(model, RunConfig(), reward=None, critic=None)
-    inputs = Inputs((BATCH,), (), (experience,), LossWeights(0.1, 0.1, [1.0]))
+    inputs = Inputs((BATCH,), (), (experience,), LossWeights(0.1, 0.1, 1.0), [1.0])
     check_against_differences(model, lambda: objective.loss(inputs), oracle, expected)
 
 

@@ -185,7 +185,8 @@ def test_sampled_feedback_follows_the_models_distribution(flags):
     np.testing.assert_allclose(weights.mean(0), expected / expected.sum(), atol=0.02)
 
 
-def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
+@pytest.mark.parametrize("target_mle", [False, True])
+def test_transfer_shares_rl_by_zeta_and_with_target_mle_the_likelihood_too(eager, target_mle):
     model = random_model()
     flags = {
         "eta": 0.01,
@@ -193,6 +194,7 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
         "zeta": 0.25,
         "self_critic": False,
         "cov_loss_wt": 3.0,
+        "target_mle": target_mle,
     }
     config = configured(rl_training=True, partial_data_path="target", **flags)
     objective = SelfCritic(model, config, load_reward(config.objective.reward))
@@ -208,7 +210,11 @@ def test_transfer_takes_likelihood_from_the_source_and_shares_rl_by_zeta(eager):
             totals.append(-reward * sum(np.log(p[w] / p[STOP:].sum()) for (p, *_), w in steps))
         policy_losses.append(np.mean(totals))
     assert min(policy_losses) > 0
-    expected = 0.6 * likelihood(oracle, 3 / 0.6) + 0.4 * np.dot([0.75, 0.25], policy_losses)
+    taught = likelihood(oracle, 3 / 0.6)
+    if target_mle:
+        alone = Objective(model, configured(cov_loss_wt=3 / 0.6)).step([target], 0)["total_loss"]
+        taught = 0.75 * taught + 0.25 * alone
+    expected = 0.6 * taught + 0.4 * np.dot([0.75, 0.25], policy_losses)
     assert float(objective.loss(inputs)[0]) == pytest.approx(expected, rel=1e-4)
 
 

@@ -453,6 +453,11 @@ class TransferConfig(Settings):
     fixed_zeta: bool = setting(False, "Keep the target's weight at --zeta, instead of raising it.")
     zeta_clipping: float = setting(0.5, "Maximum of the target's weight.", above=0, at_most=1)
     rl_start_step: int = setting(0, "The target's weight rises from this step on.", at_least=0)
+    target_mle: bool = setting(
+        False,
+        "Give the target corpus its weight in the MLE loss too, and not only in the RL loss. A new"
+        " run turns this on if the target has reference summaries.",
+    )
 
 
 class ObjectiveConfig(Settings):

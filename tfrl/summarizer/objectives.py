@@ -47,7 +47,7 @@ class LossWeights(NamedTuple):
 
     likelihood: Any
     coverage: Any  # And of any other auxiliary loss of the network.
-    policy: Any  # In `Inputs`, a vector with each corpus's weight.
+    policy: Any
 
 
 class Inputs(NamedTuple):
@@ -57,6 +57,7 @@ class Inputs(NamedTuple):
     teacher_plan: Any
     experiences: tuple[Experience, ...]  # One for each corpus, or none without RL.
     weights: LossWeights
+    corpus_shares: Any  # A vector that adds up to 1. TransferRL's is 1 − ζ and ζ.
     seeds: Seeds | None = None  # Without them there is no dropout.
 
 
@@ -160,12 +161,12 @@ class Objective:
             metrics["eta"] = weights.policy
         for prefix, of_corpus in zip(_PREFIXES, sample_metrics, strict=False):
             metrics |= {prefix + name: value for name, value in of_corpus.items()}
-        weights = weights._replace(policy=[weights.policy * share for share in corpus_shares])
         inputs = Inputs(
             tuple(each.tensors for each in batches),
             teacher_plan,
             tuple(experiences),
             LossWeights(*(np.array(weight, np.float32) for weight in weights)),
+            np.array(corpus_shares, np.float32),
             seeds_of((seed, _DROPOUT_STREAM, step), batch.offset, len(batch.rows)),
         )
         metrics = self.cluster.mean_of_workers(metrics)
@@ -173,37 +174,56 @@ class Objective:
 
     def loss(self, inputs: Inputs) -> tuple[tf.Tensor, Scalars]:
         """Returns the scalar to minimise, and its terms by name. It runs in the compiled step."""
-        model, target, weights = self.model, inputs.batches[0].target, inputs.weights
-        samples = [tf.unstack(experience.words, axis=1) for experience in inputs.experiences]
+        model, weights = self.model, inputs.weights
         training = self.config.training
         dropout = Dropout(training.dropout, training.word_dropout, inputs.seeds)
-        # Samples are drawn without dropout, so they must be scored without it. When nothing is
-        # dropped, one pass serves both the reference and the first corpus's samples.
-        is_one_pass = self._has_references and bool(samples) and not dropout.is_active
+        target_mle = self.config.objective.transfer.target_mle
         total, terms = 0.0, {}
-        if self._has_references:
-            memory = model.encode(inputs.batches[0], dropout)
-            on_reference, *on_samples = self._teacher.decode(
-                memory, target, samples[0] if is_one_pass else [], inputs.teacher_plan, dropout
-            )
-            likelihood = reference_losses(model, memory, target, on_reference).likelihood
-            terms["loss"] = tf.reduce_mean(likelihood)
-            total += weights.likelihood * terms["loss"]
-            for name, losses in model.auxiliary_losses(on_reference, target != PAD).items():
-                terms[name] = tf.reduce_mean(losses)
-                total += weights.coverage * terms[name]
-        for corpus, experience in enumerate(inputs.experiences):
-            if corpus > 0 or not is_one_pass:
-                memory = model.encode(inputs.batches[corpus])
-                on_samples = model.decode(memory, samples[corpus])
-            output = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), *on_samples)
-            words = experience.words
-            losses = tf.reshape(self.policy_loss(memory, output, experience), tf.shape(words))
-            # It is summed over each sample's steps, as the gradient of the expected reward is.
-            loss = tf.reduce_mean(tf.reduce_sum(tf.where(words != PAD, losses, 0.0), 2))
-            terms[f"{_PREFIXES[corpus]}policy_loss"] = loss
-            total += weights.policy[corpus] * loss
+        for corpus, (batch, prefix) in enumerate(zip(inputs.batches, _PREFIXES, strict=False)):
+            experience = inputs.experiences[corpus] if inputs.experiences else None
+            samples = tf.unstack(experience.words, axis=1) if experience else []
+            share = inputs.corpus_shares[corpus]
+            is_taught = self._has_references and (corpus == 0 or target_mle)
+            # Samples are drawn without dropout, so they must be scored without it. When nothing is
+            # dropped, one pass serves both the reference and the samples.
+            is_one_pass = is_taught and not dropout.is_active
+            if is_taught:
+                memory = model.encode(batch, dropout)
+                teacher = self._teacher if corpus == 0 else TeacherForcing(model)
+                on_reference, *on_samples = teacher.decode(
+                    memory,
+                    batch.target,
+                    samples if is_one_pass else [],
+                    inputs.teacher_plan,
+                    dropout,
+                )
+                losses = reference_losses(model, memory, batch.target, on_reference).likelihood
+                terms[f"{prefix}loss"] = tf.reduce_mean(losses)
+                taught = weights.likelihood * terms[f"{prefix}loss"]
+                for name, losses in model.auxiliary_losses(
+                    on_reference, batch.target != PAD
+                ).items():
+                    terms[prefix + name] = tf.reduce_mean(losses)
+                    taught += weights.coverage * terms[prefix + name]
+                total += share * taught if target_mle else taught
+            if experience:
+                if not is_one_pass:
+                    memory = model.encode(batch)
+                    on_samples = model.decode(memory, samples)
+                terms[f"{prefix}policy_loss"] = self._mean_policy_loss(
+                    memory, on_samples, experience
+                )
+                total += weights.policy * share * terms[f"{prefix}policy_loss"]
         return total, terms
+
+    def _mean_policy_loss(
+        self, memory: Memory, on_samples: Sequence[DecoderOutput], experience: Experience
+    ) -> tf.Tensor:
+        output = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), *on_samples)
+        words = experience.words
+        losses = tf.reshape(self.policy_loss(memory, output, experience), tf.shape(words))
+        # It is summed over each sample's steps, as the gradient of the expected reward is.
+        return tf.reduce_mean(tf.reduce_sum(tf.where(words != PAD, losses, 0.0), 2))
 
     def _score(self, inputs: Inputs) -> Scalars:
         total, terms = self.loss(inputs._replace(seeds=None))

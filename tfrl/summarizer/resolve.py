@@ -81,6 +81,11 @@ class TrainingPlan:
         return bool(self.datasets[0].training_tokens.abstract_lengths.any())
 
     @property
+    def all_have_references(self) -> bool:
+        """Whether that is also true of TransferRL's target corpus."""
+        return all(each.training_tokens.abstract_lengths.any() for each in self.datasets)
+
+    @property
     def training_datasets(self) -> list[Dataset]:
         """The run's data, and the target corpus if TransferRL is on."""
         return self.datasets if self.config.objective.transfers else self.datasets[:1]
@@ -162,6 +167,8 @@ def resolve_training(
         _check_data(plan)
         if not plan.has_references:
             _choose(plan, {"reward_based_eval": True}, given, "Chosen for prompts alone")
+        if plan.begins_rl and plan.config.objective.transfers and plan.all_have_references:
+            _choose(plan, {"target_mle": True}, given, "Chosen for TransferRL")
     if plan.is_resumed:
         _check_resume(plan)
     elif job.auto_size:
