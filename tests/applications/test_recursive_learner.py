@@ -1,4 +1,5 @@
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tests.applications.tiny import FLAGS
 from tfrl.applications.recursive_learner import data
 from tfrl.applications.recursive_learner.config import (
+    RUN_KIND,
     ModelConfig,
     RecursiveLearnerConfig,
     TrainingConfig,
@@ -24,6 +26,7 @@ from tfrl.applications.recursive_learner.model import (
 from tfrl.applications.recursive_learner.train import ControllerPPO, Scorer, compute_rewards
 from tfrl.nn.dropout import seeds_of
 from tfrl.training.checkpoints import CheckpointManager
+from tfrl.training.run_dir import RunDir
 
 TINY = FLAGS["recursive-learner"]
 FIRST_REDUCER = 4  # After stop, the identity and two translators.
@@ -31,7 +34,7 @@ FIRST_REDUCER = 4  # After stop, the identity and two translators.
 
 @pytest.fixture
 def model():
-    built, rng = RecursiveLearner(ModelConfig(2, 2, 3), 4), np.random.default_rng(0)
+    built, rng = RecursiveLearner(ModelConfig(2, 2, 3, False, 1.0), 4), np.random.default_rng(0)
     for variable in built.variables:
         variable.assign_add(0.3 * rng.normal(size=variable.shape))
     return built
@@ -128,6 +131,28 @@ def test_the_policy_adds_up_over_real_actions_and_nothing_depends_on_padding(mod
     alone = inputs_of(model, problems("5*6", terms=2))
     np.testing.assert_allclose(np.exp(model.controller(alone))[0], policy[1, :6], rtol=1e-4)
     np.testing.assert_allclose(model.critic(alone)[0][0], values[1], rtol=1e-4)
+
+
+def test_translating_last_reduces_alike_for_every_target_and_scores_only_translations():
+    model = RecursiveLearner(ModelConfig(2, 2, 3), 4)
+    for variable in model.controller.variables:
+        variable.assign_add(np.random.default_rng(0).normal(size=variable.shape))
+    inputs = inputs_of(model, problems("1+2*3", "7"))
+    first, second = (model.controller(inputs._replace(targets=tf.fill([2], n))) for n in (0, 1))
+    assert np.array_equal(first[0], second[0]) and not np.allclose(first[1], second[1])
+    actions = tf.constant([[FIRST_REDUCER, 2, FIRST_REDUCER], [STOP, FIRST_REDUCER, 2]])
+    losses = model.answer_losses(problems("5*6", "5*6", "5*6"), actions)
+    assert (losses.numpy() > 0).tolist() == [False, False, True]
+
+
+def test_a_run_that_stores_no_translation_settings_has_the_first_releases(tfrl, eager):
+    assert tfrl("recursive-learner", **TINY | {"test_terms": 2}).status == 0
+    file = Path("runs/recursive-learner/settings.json")
+    stored = json.loads(file.read_text())
+    assert (stored["flags"].pop("translate_last"), stored["flags"].pop("translator_gain")) == (1, 5)
+    file.write_text(json.dumps(stored))
+    config = RunDir(file.parent, RUN_KIND).load_config(ModelConfig)
+    assert (config.translate_last, config.translator_gain) == (False, 1)
 
 
 def test_the_critic_sees_the_whole_expression_in_both_directions(model):

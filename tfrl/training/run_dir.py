@@ -7,6 +7,7 @@ import json
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
@@ -49,6 +50,8 @@ class RunKind(NamedTuple):
     length_flag: str = ""  # The flag that makes a finished run longer, if one does.
     path_flags: tuple[str, ...] = ()  # These are stored as absolute paths, to resume from anywhere.
     outputs: tuple[str, ...] = ()  # Globs of the files that it writes, beside every run's.
+    # Settings that older runs do not store, and the values that describe how those runs work.
+    implied_flags: Mapping[str, Any] = MappingProxyType({})
 
 
 class _StoredSettings(msgspec.Struct):
@@ -117,7 +120,7 @@ class RunDir:
         stored = self._stored()
         if stored.command != self.kind.command:
             raise _other_command(self.path, stored.command, [self.kind.command])
-        return stored.flags
+        return {**self.kind.implied_flags, **stored.flags}
 
     def resumed_flags(self) -> dict[str, Any]:
         """Returns the stored flags of a run that resumes, or nothing for one that starts anew."""

@@ -5,7 +5,12 @@ from tfrl.files.reading import FileOptions
 from tfrl.settings import Settings, seed_setting, setting
 from tfrl.training.run_dir import RunKind
 
-RUN_KIND = RunKind("recursive-learner", length_flag="max_episodes", path_flags=("data_path",))
+RUN_KIND = RunKind(
+    "recursive-learner",
+    length_flag="max_episodes",
+    path_flags=("data_path",),
+    implied_flags={"translate_last": False, "translator_gain": 1.0},
+)
 MAX_TERMS = 200
 
 
@@ -45,6 +50,12 @@ class ModelConfig(Settings):
         at_least=0,
     )
     hidden_size: int = setting(32, "Width of each direction of the controller's GRU.", at_least=1)
+    translate_last: bool = setting(
+        True,
+        "With translators and several languages, hide the answer's language until one token is"
+        " left, and learn only from episodes that then translate it.",
+    )
+    translator_gain: float = setting(5.0, "A translator's kernel is multiplied by this.", above=0)
 
 
 class TrainingConfig(Settings):

@@ -31,6 +31,7 @@ _TOKEN_UNITS = 42
 _REDUCER_UNITS = WINDOW * _TOKEN_UNITS
 _BASELINE_UNITS = 64
 _MASKED_LOGIT = -1e9
+_PREFERENCE = 3.0  # Added to the logit of a target language's own translator.
 
 
 class Expression(NamedTuple):
@@ -58,6 +59,7 @@ class ModuleBank(keras.Layer):
         super().__init__(name="modules")
         self.num_reducers, self.num_translators = config.reducers, config.translators
         self.num_tokens, self.first_reducer = num_tokens, FIRST_TRANSLATOR + config.translators
+        self.translator_gain = config.translator_gain
 
         def stacked_dense(name: str, shape: tuple[int, ...], bound: float) -> list[keras.Variable]:
             # `add_weight` would put this layer's name before the paths that checkpoints have.
@@ -111,7 +113,8 @@ class ModuleBank(keras.Layer):
     def _translate(self, state: Expression, choices: tf.Tensor) -> Expression:
         chosen = tf.one_hot(choices, self.num_translators)
         kernel, bias = (tf.tensordot(chosen, weight.value, 1) for weight in self.translator)
-        logits = state.vectors @ kernel + bias[:, None]
+        # Through a weak translator, a reducer learns to give one token for several digits.
+        logits = self.translator_gain * state.vectors @ kernel + bias[:, None]
         mask = tf.sequence_mask(state.lengths, state.vectors.shape[1], tf.float32)[..., None]
         return Expression(mask * tf.nn.softmax(logits), state.lengths, logits[:, 0])
 
@@ -148,12 +151,21 @@ class ExpressionEncoder(keras.Layer):
 
 
 class Controller(keras.Layer):
-    """The policy. It chooses a kind of action, and then a translator, or a reducer and a window."""
+    """The policy. It chooses a kind of action, and then a translator, or a reducer and a window.
+
+    If it sees both languages from the start, it learns one way for each pair, and has none for a
+    new pair. With `translates_last`, it must reduce in the same way for every target language. Each
+    of those then starts with a preference for another translator, or several would share one.
+    """
 
     def __init__(
         self, config: ModelConfig, num_languages: int, seed: keras.random.SeedGenerator
     ) -> None:
         super().__init__(name="controller")
+        self.num_translators = config.translators
+        self.translates_last = (
+            config.translate_last and config.translators > 0 and num_languages > 1
+        )
         units, outputs = config.hidden_size, 3 + 1 + config.translators  # Kinds, identity, others.
         self.encoder = ExpressionEncoder("controller", num_languages, units, outputs, seed)
         self.windows = dense("windows", 2 * units, config.reducers, kernel_initializer="zeros")
@@ -161,6 +173,11 @@ class Controller(keras.Layer):
 
     def call(self, inputs: ControllerInput) -> tf.Tensor:
         """Returns each action's log-probability [B, A]: its kind's plus its second choice's."""
+        preferences = 0.0
+        if self.translates_last:
+            inputs = inputs._replace(targets=tf.where(inputs.lengths == 1, inputs.targets, -1))
+            own_translator = tf.one_hot(inputs.targets, self.num_translators, _PREFERENCE)
+            preferences = tf.pad(own_translator, [[0, 0], [1, 0]])  # The identity comes first.
         outputs, states = self.encoder(inputs)
         kinds = tf.nn.log_softmax(outputs[:, :3])[..., None]
         logits = tf.transpose(self.windows(states[1:-1]), [1, 0, 2])  # [B, windows, R]
@@ -169,7 +186,7 @@ class Controller(keras.Layer):
         num_allowed = tf.maximum((inputs.lengths - WINDOW + 1) * num_reducers, 1)
         logits = tf.reshape(logits, [-1, num_windows * num_reducers])
         logits = tf.where(tf.sequence_mask(num_allowed, logits.shape[1]), logits, _MASKED_LOGIT)
-        translating = kinds[:, _TRANSLATE_KIND] + tf.nn.log_softmax(outputs[:, 3:])
+        translating = kinds[:, _TRANSLATE_KIND] + tf.nn.log_softmax(outputs[:, 3:] + preferences)
         reducing = kinds[:, _REDUCE_KIND] + tf.nn.log_softmax(logits)
         return tf.concat([kinds[:, _STOP_KIND], translating, reducing], -1)
 
@@ -245,12 +262,17 @@ class RecursiveLearner(keras.Model):
     def answer_losses(self, problems: Problems, actions: tf.Tensor) -> tf.Tensor:
         """Returns the answer's cross-entropy [B] through the modules that actions [S, B] chose.
 
-        It is zero for an episode that is not left with a single token.
+        It is zero for an episode that is not left with a single token, or that should have
+        translated that token and did not.
         """
         start = self.modules.embed(problems.tokens)
-        last, _ = scan(lambda state, action: (self.modules(state, action), action), start, actions)
+        last, lengths = scan(lambda x, action: (self.modules(x, action), x.lengths), start, actions)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(problems.answers, last.logits)
-        return tf.where(last.lengths == 1, losses, 0.0)
+        is_scored = last.lengths == 1
+        if self.controller.translates_last:  # A reducer cannot know the answer's language.
+            translates = (actions >= FIRST_TRANSLATOR) & (actions < self.modules.first_reducer)
+            is_scored &= tf.reduce_any(translates & (lengths == 1), 0)
+        return tf.where(is_scored, losses, 0.0)
 
     def baseline_logits(self, problems: Problems) -> tf.Tensor:
         """Returns the logits [B, V] of the baseline's answer, which uses no module."""
