@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.applications.tiny import FLAGS
+from tfrl.applications.evolution import regression
 from tfrl.applications.evolution.benchmark import (
     Evaluation,
     EvolutionTask,
@@ -96,7 +97,7 @@ def test_each_child_is_its_own_parent_with_an_end_of_one_gene_swapped(only_adfs)
 
 def test_mutation_redraws_seven_positions_among_their_own_symbols():
     layout, rng = ChromosomeLayout(2, 3, 10, 3), np.random.default_rng(0)
-    mutated = layout.mutate(np.full((3000, len(layout.limits)), -1), rng)
+    mutated = layout.mutate(np.full((3000, len(layout.limits)), -1), 7, rng)
     assert (mutated >= 0).sum(1).mean() == pytest.approx(7, abs=0.2)
     assert mutated.max(0).tolist() == ([11] * 10 + [2] * 11) * 2 + ([7] * 3 + [1] * 4) * 4
 
@@ -251,3 +252,30 @@ def test_a_bad_benchmark_is_refused_before_anything_is_written(tfrl, text, cause
     Path("b.yaml").write_text(text)
     tfrl("evolve", benchmark="b.yaml", processes=1).refused(cause)
     assert not Path("runs").exists()
+
+
+def test_a_regression_return_is_that_of_the_printed_formula():
+    layout, rng = ChromosomeLayout(1, 2, 6, 3), np.random.default_rng(0)
+    programs = [Program(layout, genes, 6, 2, 1) for genes in layout.sample(60, rng)]
+    function = regression.FUNCTIONS["Nguyen-10"]
+    found = regression.returns(function, [*programs, 0], 1, np.random.default_rng(1))[:, 0]
+    x0, x1 = np.random.default_rng(1).uniform(-1, 1, (2, 20))
+    expected = []
+    for program in programs:
+        names = {"x0": x0, "x1": x1, "sin": np.sin, "cos": np.cos, "exp": np.exp, "ln": np.log}
+        main, *subfunctions = program.formulas()
+        for line in subfunctions:
+            exec("def " + line.replace(" = ", ": return "), names)
+        with np.errstate(all="ignore"):
+            predicted = eval(main.partition(" = ")[2], names)
+            error = np.sqrt(np.mean((predicted - 2 * np.sin(x0) * np.cos(x1)) ** 2))
+        expected.append(100 / (1 + error) if np.isfinite(error) else 0)
+    assert 0 in expected
+    constant = 100 / (1 + np.sqrt(np.mean((2 * np.sin(x0) * np.cos(x1)) ** 2)))
+    np.testing.assert_allclose(found, [*expected, constant])
+
+
+def test_the_regression_recipe_runs_and_replays(tfrl):
+    returns = tfrl("evolve", config="regression", processes=1, **FLAGS["evolve"]).json["returns"]
+    replayed = tfrl("evolve", mode="replay").json["champions"]
+    assert {one["task"]: one["return"] for one in replayed} == returns and "Nguyen-4" in returns

@@ -86,6 +86,14 @@ def test_the_policy_beats_random_selection_on_chunking(tmp_path):
 
 
 @pytest.mark.long
+def test_related_formulas_evolve_better_together(tmp_path):
+    result = finished(tmp_path, "evolve", config="regression", instances="polynomials")
+    together = statistics.fmean(result["returns"].values())
+    for method in ("single_task", "random_search"):
+        assert together > 2 + statistics.fmean(x[method] for x in result["baselines"].values())
+
+
+@pytest.mark.long
 def test_the_agent_wins_unseen_games(tmp_path):
     metrics = finished(tmp_path, "text-games")
     assert metrics["score"] >= 0.9 > metrics["uniform_score"] and metrics["wins"] >= 0.8

@@ -21,6 +21,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
+from tfrl.applications.evolution import regression
 from tfrl.applications.evolution.config import COMMAND, MAX_HEAD, EvolutionConfig
 from tfrl.applications.evolution.programs import ChromosomeLayout, Genes, Program
 from tfrl.errors import Error, InputError
@@ -174,6 +175,8 @@ class EvolutionTask(NamedTuple):
 
 def load_task(spec: TaskSpec, max_steps: int, env_module: str) -> EvolutionTask:
     """Makes the task's environment to learn its sizes, and refuses one that no program can play."""
+    if function := regression.FUNCTIONS.get(spec.env):
+        return EvolutionTask(*spec, function.inputs, 1, max_steps, env_module)
     env = _make_env(spec.env, env_module, False)
     observations, actions = env.observation_space, env.action_space
     if not isinstance(actions, gymnasium.spaces.Discrete):
@@ -219,12 +222,21 @@ def evaluate(evaluations: Sequence[Evaluation], parallel_map: Map) -> list[NDArr
     """
     batches = []
     for evaluation in evaluations:
+        if evaluation.task.env in regression.FUNCTIONS:  # It is quicker than a worker's call.
+            continue
         controllers, size = evaluation.controllers, max(_BATCH_EPISODES // evaluation.episodes, 1)
         for first in range(0, len(controllers), size):
             batch, key = controllers[first : first + size], [*evaluation.seed_key, first]
             batches.append(evaluation._replace(controllers=batch, seed_key=key))
     rows = (row for returns in parallel_map(_play_batch, batches) for row in returns)
-    return [np.array([next(rows) for _ in evaluation.controllers]) for evaluation in evaluations]
+    returns = []
+    for task, controllers, episodes, seed_key, _ in evaluations:
+        if function := regression.FUNCTIONS.get(task.env):
+            rng = np.random.default_rng(seed_key)
+            returns.append(regression.returns(function, controllers, episodes, rng))
+        else:
+            returns.append(np.array([next(rows) for _ in controllers]))
+    return returns
 
 
 def _play_batch(batch: Evaluation) -> list[list[float]]:

@@ -18,6 +18,9 @@ class SearchConfig(Settings):
     rmp: float = setting(
         1.0, "The probability that two parents of different tasks mate.", at_least=0, at_most=1
     )
+    mutations: float = setting(
+        7.0, "The mean number of positions that are redrawn in a child.", at_least=0
+    )
     h_adf: int = setting(3, "The head length of a subfunction.", at_least=1, at_most=MAX_HEAD)
     playoff_episodes: int = setting(
         10, "Episodes that each final parent plays, to choose the champion.", at_least=1

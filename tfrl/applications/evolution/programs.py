@@ -12,13 +12,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Genes = NDArray[np.int64]
-_MUTATIONS = 7  # Positions that are redrawn in a chromosome, on average.
 
 
 class _Primitive(NamedTuple):
@@ -76,9 +75,9 @@ class ChromosomeLayout:
         """Returns uniformly random chromosomes, [count, L]."""
         return rng.integers(self.limits, size=(count, self.length))
 
-    def mutate(self, genes: Genes, rng: np.random.Generator) -> Genes:
-        """Returns the chromosomes [N, L], each with a few positions redrawn."""
-        mask = rng.random(genes.shape) < _MUTATIONS / self.length
+    def mutate(self, genes: Genes, count: float, rng: np.random.Generator) -> Genes:
+        """Returns the chromosomes [N, L], each with `count` positions redrawn on average."""
+        mask = rng.random(genes.shape) < count / self.length
         return np.where(mask, self.sample(len(genes), rng), genes)
 
     def crossover(self, pair: Genes, only_adfs: bool, rng: np.random.Generator) -> Genes:
@@ -142,6 +141,10 @@ class Program:
 
     def values(self, inputs: Iterable[float]) -> list[float]:
         """Returns each action's value, with −∞ for any that is not finite."""
+        return [value if math.isfinite(value) else -math.inf for value in self.outputs(inputs)]
+
+    def outputs(self, inputs: Iterable[Any]) -> list[Any]:
+        """Returns each formula's value. The inputs may be numbers, or arrays of one shape."""
         registers = list(inputs)
         with np.errstate(all="ignore"):
             for instruction in self._instructions:
@@ -150,7 +153,7 @@ class Program:
                     registers.append(function(first))
                 else:
                     registers.append(function(first, registers[instruction[2]]))
-        return [registers[n] if math.isfinite(registers[n]) else -math.inf for n in self._outputs]
+        return [registers[n] for n in self._outputs]
 
     def formulas(self) -> list[str]:
         """Returns a line of text for each action, and then for each ADF that those use."""

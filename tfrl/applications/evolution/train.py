@@ -81,7 +81,9 @@ class MFEA:
         pairs = np.resize(rng.permutation(count), (math.ceil(count / 2), 2))
         children = _concatenate([self._mate(parents, pair, rng) for pair in pairs])
         children = children.take(np.arange(count))
-        mutated = children._replace(genes=self.layout.mutate(children.genes, rng))
+        mutated = children._replace(
+            genes=self.layout.mutate(children.genes, self._config.mutations, rng)
+        )
         return _concatenate([mutated, parents])
 
     def survivors(self, evaluated: Population, parents: Population | None) -> Population:
