@@ -1,6 +1,8 @@
 import collections
 import gzip
 import json
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -137,11 +139,25 @@ def test_a_state_never_changes_and_a_budget_of_tokens_is_never_overspent():
         assert 30 - 3 < parts.corpus.lengths[list(states[-1].labelled)].sum() <= 30
 
 
+def test_stakes_are_the_expected_errors_on_a_sequences_words():
+    state = Parts(init=3).state
+    words = [list(map(normalize_token, x.tokens)) for x in state.env.corpus.sentences]
+    lost = collections.Counter()
+    for index in state.pool:
+        for word, marginal in zip(
+            words[index], state.tagger.tag([index]).marginals[0], strict=True
+        ):
+            lost[word] += (1 - marginal.max()) / len(words[index]) / len(state.pool)
+    seen = collections.Counter(word for index in state.labelled for word in words[index])
+    expected = [sum(lost[x] / (1 + seen[x]) for x in set(words[n])) for n in state.pool]
+    np.testing.assert_allclose(state.stakes[state.pool], expected, rtol=1e-4)
+
+
 def test_a_candidate_keeps_its_own_words_however_the_pool_is_shuffled():
     parts = Parts()
     for key in range(3):
         state = parts.env.reset(parts.shares.train, [key])
-        encoded = parts.encoder.candidates(state.tagger, state.candidates)
+        encoded = parts.encoder.candidates(state, state.candidates)
         for index, ids in zip(state.candidates, encoded.words, strict=True):
             words = map(normalize_token, parts.corpus.sentences[index].tokens[:5])
             expected = [word if word in VOCABULARY.counts else "[UNK]" for word in words]
@@ -170,7 +186,7 @@ def test_q_depends_on_neither_the_batch_nor_padding(network):
     parts = Parts(network=network, init=6, budget=9, branch_weight=1, hidden_size=8)
     state, weights = parts.state, parts.weights(0)
     actions, features = (
-        parts.encoder.candidates(state.tagger, state.candidates),
+        parts.encoder.candidates(state, state.candidates),
         parts.encoder.state(state),
     )
     q = parts.q.values(weights, actions, features)
@@ -314,10 +330,54 @@ def test_a_policy_selects_from_a_users_own_pool(tfrl):
     select(pool="pool.txt").refused("pool.txt, line 2", "--pool_format=lines")
 
 
+def test_the_docs_labelling_loop_ends_in_a_tagger(tfrl):
+    """The first sentences have CoNLL's three columns, and the user adds two-column ones."""
+    page = (Path(__file__).parents[2] / "docs/reference/active_learning.md").read_text()
+    select, last, tag = (shlex.split(x)[1:] for x in re.findall(r"(?m)^tfrl .*--mode=.*", page))
+    truth = read_columns(Path("tags.txt"), "", True)[30:]
+    labels = {x.tokens: x.labels for x in truth}
+    Path("done.txt").write_text("-DOCSTART- -X- O\n\n" + tagged_text(30) + "\n")
+    for name in ("pool.txt", "new.txt"):
+        Path(name).write_text("".join("\n".join(x.tokens) + "\n\n" for x in truth))
+    tfrl(*tag).refused("no tagger of your labels")
+    for _ in range(3):
+        assert len(tfrl(*select).json["selected"]) == 5
+        with Path("done.txt").open("a") as done:
+            for tokens, _ in read_columns(Path("next.txt"), "", False):
+                rows = map(" ".join, zip(tokens, labels.pop(tokens), strict=True))
+                done.write("\n".join(rows) + "\n\n")
+        Path("next.txt").unlink()
+    curve = tfrl(*last).json["curve"]
+    assert [point["sequences"] for point in curve] == [30, 35, 40, 45]
+    assert all(0.8 < point["accuracy"] <= 1 for point in curve)
+    assert tfrl(*last).json["curve"] == curve
+    assert tfrl(*tag).status == 0
+    tagged = read_columns(Path("tagged.txt"), "", True)
+    assert [x.tokens for x in tagged] == [x.tokens for x in truth]
+    assert np.mean([a == b for a, b in zip(tagged, truth, strict=True)]) > 0.9
+
+    Path("other.txt").write_text("x A\n\ny B\n")
+    tfrl("active-learning", mode="select", labelled="other.txt").refused("--exp_name")
+    tagger = Path("runs/active-learning/labelling/tagger.crfsuite")
+    tagger.write_bytes(tagger.read_bytes()[:99])
+    tfrl("active-learning", mode="tag", input="new.txt").refused("not the tagger that was saved")
+
+
+def test_without_a_policy_the_least_confident_comes_first(tfrl):
+    Path("pool.txt").write_text("the saw ate 12\nnever seen words\nthe café\n")
+    flags = {"mode": "select", "labelled": "tags.txt", "pool": "pool.txt", "pool_format": "lines"}
+    for selector in ("auto", "least_confidence", "stakes"):
+        [first] = tfrl("active-learning", selector=selector, **flags).json["selected"]
+        assert first == {"index": 1, "tokens": ["never", "seen", "words"], "q": None}
+    tfrl("active-learning", selector="policy", **flags).refused("holds no run")
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
     [
         (lambda text: "My own tagged corpus\n" + text, {}, "line 1: 4 columns"),
+        (lambda text: "My corpus\n\n" + text, {}, "line 1: 2 columns"),
+        (lambda text: "the _\ncat _\n\n" + text, {}, "line 1: this sequence's lines end"),
         (lambda text: text.replace(" _ ", "/"), {}, "no labels"),
         (lambda text: text.replace("\n\n", "\n"), {}, "only 1 sequences"),
         (str, {"budget": 13}, "more than a pool of 12"),

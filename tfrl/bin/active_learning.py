@@ -1,11 +1,16 @@
-"""Learn which sequences are worth labelling for a CRF tagger, or pick them from your own pool.
+"""Label your own sequences for a CRF tagger, or learn a policy for which ones are worth labelling.
 
-Training needs labelled columns, as in CoNLL files. At the end, the learned policy is compared with
-three baselines on unseen sequences. The same command resumes a run."""
+--mode=select fits a tagger to --labelled, and picks the next sequences from --pool. --mode=tag
+applies that tagger to --input. Neither needs a policy. Training one needs labelled columns, as in
+CoNLL files, and ends by comparing it with baselines. The same command resumes a run."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from tfrl.applications.active_learning import data
 from tfrl.applications.active_learning.config import RUN_KIND, ActiveLearningConfig
 from tfrl.bin.tables import aligned, mean_and_error
 from tfrl.errors import InputError
@@ -18,22 +23,27 @@ from tfrl.training.imports import require_extra
 from tfrl.training.processes import processes_setting, stop_requests, workers
 from tfrl.training.run_dir import RunDir, RunLocation
 
+_log = logging.getLogger(__name__)
+
 COMMON_FLAGS = """
-    config mode json log_root exp_name data_path target_path pool labelled count output seed budget
-    cost episode_train
+    config mode json log_root exp_name data_path target_path pool labelled selector count input
+    output seed budget cost episode_train
 """
 DEFAULT_RECIPE = "small"  # It repeats the settings' own defaults.
 DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {
     "train": tuple(ActiveLearningConfig().flat()),
     "select": (
-        *("pool", "labelled", "count", "output"),
+        *("pool", "labelled", "selector", "count", "output"),
         *("pool_format", "encoding", "budget", "init", "seed"),
     ),
+    "tag": ("input", "output", "pool_format", "encoding"),
 }
 _MISTAKEN_FOR = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
+_MISTAKEN_FOR |= {"pool": "input", "input": "pool"}
 _TITLES = {
     "policy": "learnt policy",
+    "stakes": "highest stake",
     "longest": "longest first",
     "random": "random",
     "least_confidence": "least confidence",
@@ -43,19 +53,27 @@ _TITLES = {
 
 class Options(Settings):
     mode: str = setting(
-        "train", "Whether to train, or to use a trained model.", choices=("train", "select")
+        "train",
+        "Whether to train a policy, to select sequences to label, or to apply your tagger.",
+        choices=("train", "select", "tag"),
     )
     location: RunLocation = RunLocation()
     config: ActiveLearningConfig = ActiveLearningConfig()
     pool: str = setting("", "The unlabelled sequences to select from.")
     labelled: str = setting("", "The sequences that you have labelled so far, as columns.")
+    selector: str = setting(
+        "auto",
+        "What ranks the pool. auto takes the run's policy, or without one least_confidence.",
+        choices=("auto", "policy", "least_confidence", "stakes", "random"),
+    )
     count: int = setting(
         0,
         "How many sequences to select. With 0, it selects --init sequences if none is labelled"
         " yet, and otherwise one.",
         at_least=0,
     )
-    output: str = setting("", "Also write the selection to this new file, a token on each line.")
+    input: str = setting("", "The sequences to tag, in the layout of --pool_format.")
+    output: str = setting("", "A new file for the selected or tagged sequences, a token per line.")
     processes: int = processes_setting()
     gpu_num: int = gpu_setting()
 
@@ -67,6 +85,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     flags = flags_for_mode(given, options.mode, _MODES, run_dir.path, _MISTAKEN_FOR)
     if options.mode == "select":
         return _select(run_dir, options, flags)
+    if options.mode == "tag":
+        return _tag(run_dir, options)
     config = run_dir.resolve(ActiveLearningConfig, flags)
     config.check()
     with stop_requests() as stop, workers(options.processes) as parallel_map:
@@ -76,6 +96,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         metrics = train(run_dir, config, parallel_map, stop)
     rows = [["", "test accuracy", "tokens labelled"]]
     for name, title in _TITLES.items():
+        if name not in metrics["episodes"]:
+            continue
         tokens = f"{metrics['tokens'][name]:.0f}" if name in metrics["tokens"] else ""
         rows.append([title, mean_and_error(metrics["episodes"][name], 3), tokens])
     print(f"{run_dir.path}: paired deployment episodes, with the standard error.\n{aligned(rows)}")
@@ -83,20 +105,65 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
 
 def _select(run_dir: RunDir, options: Options, flags: dict[str, Any]) -> dict[str, Any]:
-    require(pool=options.pool)
-    if options.output:
-        if Path(options.output).exists():
-            raise InputError(f"{options.output} exists, and may hold your labels. Change --output.")
-        check_output(Path(options.output), [run_dir.path])
-    # The run's values of these two describe its training files, and say nothing about this pool.
-    formats = {"encoding": options.config.files.encoding, "pool_format": options.config.pool_format}
-    config = run_dir.load_config(ActiveLearningConfig, flags | formats)
-    start_tensorflow(options.gpu_num)
-    from tfrl.applications.active_learning.train import select
+    from tfrl.applications.active_learning import labelling
 
-    selected = select(run_dir, config, options.pool, options.labelled, options.count)
+    if options.output or not options.labelled:  # The last round only fits the tagger.
+        require(pool=options.pool)
+    _check_output(options)
+    config, selector = options.config, options.selector
+    has_policy = run_dir.is_resumed or selector == "policy"
+    if has_policy:
+        # The run's values of these two describe its training files, and not this pool.
+        formats = {"encoding": config.files.encoding, "pool_format": config.pool_format}
+        config = run_dir.load_config(ActiveLearningConfig, flags | formats)
+    elif not run_dir.settings_file.exists():
+        run_dir.check_writable()
+    else:
+        run_dir.stored_flags()  # It refuses another command's run.
+    if selector == "auto":
+        selector = "policy" if has_policy else "least_confidence"
+    files = data.column_files(options.labelled) if options.labelled else []
+    labelled = data.read_labelled(files, config.files.encoding)
+    pool = data.read_unlabelled(options.pool, config) if options.pool else []
+    curve = labelling.finish_round(run_dir.path, labelled) if labelled else []
+    if curve:
+        rows = [["sequences", "tokens", "accuracy"]]
+        for point in curve:
+            accuracy = "" if point.accuracy is None else f"{point.accuracy:.3f}"
+            rows.append([str(point.sequences), str(point.tokens), accuracy])
+        _log.info(
+            "Saved %s. The rounds so far:\n%s", labelling.tagger_path(run_dir.path), aligned(rows)
+        )
+    selected = []
+    if pool:
+        _log.info("Using --selector=%s.", selector)
+        if selector == "policy":
+            start_tensorflow(options.gpu_num)
+        selected = labelling.select(run_dir, config, selector, pool, labelled, options.count)
     for sequence in selected:
         print(sequence["index"], " ".join(sequence["tokens"]), sep="\t")
     if options.output:
         write_text(Path(options.output), "".join("\n".join(x["tokens"]) + "\n\n" for x in selected))
-    return {"selected": selected}
+    return {"selected": selected, "curve": msgspec.to_builtins(curve)}
+
+
+def _tag(run_dir: RunDir, options: Options) -> dict[str, Any]:
+    from tfrl.applications.active_learning import labelling
+
+    require(input=options.input)
+    _check_output(options)
+    tagged = labelling.tag(run_dir.path, data.read_unlabelled(options.input, options.config, 1))
+    blocks = ("\n".join(map(" ".join, zip(*sentence, strict=True))) for sentence in tagged)
+    text = "".join(f"{block}\n\n" for block in blocks)
+    if options.output:
+        write_text(Path(options.output), text)
+    else:
+        print(text, end="")
+    return {"labels": [sentence.labels for sentence in tagged]}
+
+
+def _check_output(options: Options) -> None:
+    if options.output:
+        if Path(options.output).exists():
+            raise InputError(f"{options.output} exists, and may hold your labels. Change --output.")
+        check_output(Path(options.output), [options.location.path])

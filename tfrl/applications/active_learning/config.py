@@ -10,6 +10,7 @@ RUN_KIND = RunKind(
     length_flag="episode_train",
     path_flags=("data_path", "target_path", "embedding"),
     outputs=("vocab", "queries.json", "tagger.crfsuite"),
+    implied_flags={"use_stakes": False},
 )
 
 
@@ -44,10 +45,13 @@ class ModelConfig(Settings):
     use_length: bool = setting(
         True, "Show the network a candidate's length, and its number of new words."
     )
+    use_stakes: bool = setting(
+        True, "Show the network how many of the pool's expected errors are on a candidate's words."
+    )
     branch_weight: float = setting(
         0.02,
-        "The scale of the network's other inputs, relative to the budget, length and new-word"
-        " counts.",
+        "The scale of the network's other inputs, relative to those of --use_length and"
+        " --use_stakes.",
         above=0,
     )
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -64,16 +65,39 @@ def read_columns(path: Path, encoding: str, is_labelled: bool) -> list[Sentence]
         raise InputError(
             f"{path}: no labels. Put a token and its label on each line, with a space."
         )
-    for number, row in enumerate(rows, 1):
-        if row and len(row) != usual:
-            other = "" if is_labelled else ", or give --pool_format=lines for a sequence per line"
+    numbered = itertools.groupby(enumerate(rows, 1), lambda each: bool(each[1]))
+    blocks = [dict(block) for has_tokens, block in numbered if has_tokens]  # Rows by line number.
+    labels = collections.Counter(row[-1] for row in rows if row)
+    for block in blocks:
+        # Labelled sequences may differ, so that `token label` can be appended to a CoNLL file.
+        own = statistics.mode(map(len, block.values()))
+        is_title = len(block) == 1 and all(labels[row[-1]] == 1 for row in block.values())
+        width = own if is_labelled and own > 1 and not is_title else usual
+        if number := next((n for n, row in block.items() if len(row) != width), 0):
+            remedy = "put a blank line between two sequences"
+            if not is_labelled:
+                remedy = "give --pool_format=lines for a sequence per line"
             raise InputError(
-                f"{path}, line {number}: {len(row)} columns, where most lines have {usual}. Fix or"
-                f" remove it{other}."
+                f"{path}, line {number}: {len(block[number])} columns, where most lines have"
+                f" {width}. Fix or remove it, or {remedy}."
             )
-    blocks = (block for has_tokens, block in itertools.groupby(rows, bool) if has_tokens)
-    tables = (list(zip(*block, strict=True)) for block in blocks)
+    if is_labelled and len(widths) > 1:
+        _check_short_rows(path, rows, max(widths))
+    tables = (list(zip(*block.values(), strict=True)) for block in blocks)
     return [Sentence(columns[0], columns[-1] if is_labelled else ()) for columns in tables]
+
+
+def _check_short_rows(path: Path, rows: Sequence[list[str]], width: int) -> None:
+    """Refuses a sequence that has lost its labels, so that its rows end in another column."""
+    whole = [row for row in rows if len(row) == width]
+    never_labels = {x for row in whole for x in row[1:-1]} - {row[-1] for row in whole}
+    for has_tokens, block in itertools.groupby(enumerate(rows, 1), lambda each: bool(each[1])):
+        ends = {number: row[-1] for number, row in block if has_tokens}
+        if ends and never_labels.issuperset(ends.values()):
+            raise InputError(
+                f"{path}, line {min(ends)}: this sequence's lines end in what others have before"
+                " their labels. Add its labels as the last column."
+            )
 
 
 def column_files(pattern: str) -> list[Path]:
@@ -91,18 +115,18 @@ def read_labelled(files: Iterable[Path], encoding: str) -> list[Sentence]:
     return [sentence for file in files for sentence in read_columns(file, encoding, True)]
 
 
-def read_unlabelled(pattern: str, config: ActiveLearningConfig) -> list[Sentence]:
-    """Reads a pool or a target set, in `config.pool_format`."""
+def read_unlabelled(pattern: str, config: ActiveLearningConfig, fewest: int = 2) -> list[Sentence]:
+    """Reads at least `fewest` sequences in `config.pool_format`, and ignores any labels."""
     files, encoding = column_files(pattern), config.files.encoding
     if config.pool_format == "lines":
         lines = (line for file in files for line in read_lines(file, encoding))
         sentences = [Sentence(tuple(line.split())) for line in lines if line.strip()]
     else:
         sentences = [each for file in files for each in read_columns(file, encoding, False)]
-    if len(sentences) < 2:
+    if len(sentences) < fewest:
         raise InputError(
-            f"{pattern}: fewer than two sequences. Put a blank line after each, or give"
-            " --pool_format=lines for a sequence per line."
+            f"{pattern}: {'fewer than two' if sentences else 'no'} sequences. Put a blank line"
+            " after each, or give --pool_format=lines for a sequence per line."
         )
     return sentences
 
@@ -229,6 +253,7 @@ class EncodedCorpus:
             np.array([ids.setdefault(normalize_token(x), len(ids)) for x in sentence.tokens])
             for sentence in sentences
         ]
+        self.distinct_words = [np.unique(row) for row in self.words]
         self.labels = [np.array([label_ids[x] for x in each.labels], int) for each in sentences]
         self.lexicon, self.lengths = list(ids), np.array([len(row) for row in self.words])
 

@@ -11,6 +11,7 @@ import concurrent.futures
 import dataclasses
 import enum
 import functools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from tfrl.training.processes import Map, core_count
 
 _CRF_OPTIONS = {"c1": 0.1, "c2": 0.1, "max_iterations": 100, "feature.possible_transitions": True}
 _REWARD_SET_DIVISOR = 4  # An episode's reward set is a quarter of its share.
+_TAGGED_AT_ONCE = 512  # Sequences.
 
 _CRFExamples = list[tuple[list[list[str]], list[str]]]  # Each token's features, and its label.
 _CRFWeights = dict[tuple[str, str], float]
@@ -92,11 +94,15 @@ def _examples(
     feature_name: Callable[[int], str],
     label_name: Callable[[int], str],
 ) -> _CRFExamples:
-    examples = []
-    for index in labelled:
-        rows, labels = corpus.features(corpus.words[index]).tolist(), corpus.labels[index].tolist()
-        examples.append(([list(map(feature_name, x)) for x in rows], list(map(label_name, labels))))
-    return examples
+    return [
+        (crf_features(corpus, n, feature_name), list(map(label_name, corpus.labels[n].tolist())))
+        for n in labelled
+    ]
+
+
+def crf_features(corpus: EncodedCorpus, index: int, name: Callable[[int], str]) -> list[list[str]]:
+    """Returns the features of each token of a sequence, as CRFsuite takes them."""
+    return [list(map(name, row)) for row in corpus.features(corpus.words[index]).tolist()]
 
 
 def _train_crfsuite(examples: _CRFExamples) -> bytes:
@@ -245,6 +251,32 @@ class LabellingState:
             self._cache["accuracy"] = self.tagger.accuracies(self.reward_set) @ self.reward_weights
         return float(self._cache["accuracy"])
 
+    def tag_pool(self) -> Iterator[tuple[Ints, Tagging]]:
+        """Yields the pool in parts that fit in memory, each with what the tagger makes of it."""
+        for part in np.array_split(self.pool, math.ceil(len(self.pool) / _TAGGED_AT_ONCE)):
+            yield part, self.tagger.tag(part)
+
+    @property
+    def stakes(self) -> Floats:
+        """For each sequence of the corpus that is in the pool, the accuracy at stake in its words.
+
+        A word's stake is the accuracy that the tagger expects to lose on it in the whole pool,
+        divided by one more than the number of its labels so far. It needs no label of the pool.
+        """
+        if "stakes" not in self._cache:
+            corpus, pool = self.env.corpus, np.array(self.pool)
+            by_word = np.zeros(len(corpus.lexicon))
+            for part, tagging in self.tag_pool():
+                doubts = 1 - tagging.marginals.max(2)
+                np.add.at(
+                    by_word, pad_rows(corpus.words, part), doubts / corpus.lengths[part, None]
+                )
+            labelled = np.concatenate([corpus.words[index] for index in self.labelled])
+            by_word /= len(pool) * (1 + np.bincount(labelled, minlength=len(by_word)))
+            self._cache["stakes"] = np.zeros(len(corpus.lengths))
+            self._cache["stakes"][pool] = [by_word[corpus.distinct_words[n]].sum() for n in pool]
+        return np.asarray(self._cache["stakes"])
+
     def step(self, index: int) -> "LabellingState":
         """Returns the state in which this sequence is labelled too."""
         return dataclasses.replace(self, labelled=(*self.labelled, int(index)))
@@ -270,6 +302,11 @@ def _least_confident(state: LabellingState) -> Query:
 
 def _longest(state: LabellingState) -> Query:
     return Query(state.candidates[state.env.corpus.lengths[state.candidates].argmax()])
+
+
+def highest_stake(state: LabellingState) -> Query:
+    """Queries the candidate that has the most accuracy at stake for its cost."""
+    return Query(state.candidates[(state.stakes / state.env.costs)[state.candidates].argmax()])
 
 
 BASELINES = {"random": _random, "least_confidence": _least_confident, "longest": _longest}

@@ -181,6 +181,7 @@ class QLearner(Learner):
                 np.float32(1 if next_scored else 0),
                 ahead.actions.take(np.append(ahead.q.argmax(), others)),
                 ahead.state,
+                np.float32(costs[index] / costs.mean()),
             )
             metrics = {"cost": costs[index], "explored": explores, "q": scored.q[choice]}
             metrics["cumulative_reward"] = next_state.accuracy - first_accuracy
@@ -195,7 +196,7 @@ class QLearner(Learner):
         candidates = state.candidates
         if not len(candidates):
             return None
-        actions = self._encoder.candidates(state.tagger, candidates)
+        actions = self._encoder.candidates(state, candidates)
         features = self._encoder.state(state)
         return _Scored(actions, features, self._q.values(weights_for(state), actions, features))
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfrl.applications.active_learning import data
 from tfrl.applications.active_learning.config import ModelConfig
 from tfrl.applications.active_learning.data import NUM_OFFSETS, Floats, Indices, Ints
-from tfrl.applications.active_learning.env import CRFTagger, LabellingState, Query
+from tfrl.applications.active_learning.env import LabellingState, Query
 from tfrl.errors import InputError
 from tfrl.nn.ops import dense
 from tfrl.nn.rnn import LSTM
@@ -25,7 +25,8 @@ from tfrl.text.vocabulary import PAD, UNK, Vocabulary
 from tfrl.training.checkpoints import Checkpoint
 from tfrl.training.compiling import compiled
 
-_NUM_COUNTS = 3
+_NUM_COUNTS, _NUM_STAKES = 3, 2
+_STAKE_SCALE = 30.0  # It brings a typical stake to about 1.
 _MAX_CRF_WEIGHTS = 4096  # The largest are kept. The L1 penalty leaves fewer from 100 sentences.
 _TRELLIS_FILTERS, _TRELLIS_UNITS = 16, 384
 _MATRIX_FILTERS = 16, 32, 32
@@ -40,6 +41,7 @@ class CandidateFeatures(NamedTuple):
     marginals: Floats  # [C, L, K], the tagger's trellis.
     confidence: Floats  # [C]
     counts: Floats  # [C, 3]: length, new words and length × (1 − confidence), per mean length.
+    stakes: Floats  # [C, 2]: the pool's mean stake for its cost, and how far each is above that.
 
     def take(self, rows: Indices) -> "CandidateFeatures":
         """Returns the features of the candidates in these rows."""
@@ -65,8 +67,14 @@ class FeatureEncoder:
         self._ids = np.array([PAD] + [ids.get(word, UNK) for word in corpus.lexicon[1:]], np.int32)
         self._vocab_size, self._mean_length = len(vocab), corpus.lengths.mean()
 
-    def candidates(self, tagger: CRFTagger, indices: Indices) -> CandidateFeatures:
+    def candidates(self, state: LabellingState, indices: Indices) -> CandidateFeatures:
         """Returns the features of these sequences, truncated or padded to `max_length`."""
+        tagger, costs = state.tagger, state.env.costs
+        stakes = np.zeros((len(indices), _NUM_STAKES))
+        if self._config.use_stakes:
+            for_cost = _STAKE_SCALE * state.stakes * costs.mean() / costs  # As rewards are.
+            stakes[:, 0] = for_cost[list(state.pool)].mean()
+            stakes[:, 1] = for_cost[list(indices)] - stakes[:, 0]
         tagging, words = tagger.tag(indices), data.pad_rows(self._corpus.words, indices)
         lengths, new = (words > 0).sum(1), ((words > 0) & ~tagger.is_known_word[words]).sum(1)
         counts = np.stack([lengths, new, lengths * (1 - tagging.confidence)], 1) / self._mean_length
@@ -77,6 +85,7 @@ class FeatureEncoder:
             np.pad(tagging.marginals[:, :limit, : self._num_labels], (*padding, (0, 0))),
             tagging.confidence.astype(np.float32),
             counts.astype(np.float32),
+            stakes.astype(np.float32),
         )
 
     def state(self, state: LabellingState) -> StateFeatures:
@@ -144,8 +153,10 @@ class SelectionQNetwork(keras.Model):
         is_used = {"confidence": config.network != "parameter_rnn", "left": config.use_budget}
         self.scalar_branches = {x: linear(x, 1, width, 0.1) for x in is_used if is_used[x]}
         joined = 2 + len(self.scalar_branches) if config.network == "trellis_cnn" else 1
-        counts = _NUM_COUNTS if config.use_length else 0
+        counts = _NUM_COUNTS * config.use_length + _NUM_STAKES * config.use_stakes
         self.q_head = dense("q", joined * width + counts, 1, kernel_initializer="zeros")
+        if config.use_stakes:  # It starts by querying the highest stake. Rewards are very noisy.
+            self.q_head.kernel.assign(np.eye(self.q_head.kernel.shape[0])[:, -1:])
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
@@ -182,6 +193,8 @@ class SelectionQNetwork(keras.Model):
         features = [self.config.branch_weight * _normalize(tf.nn.relu(x)) for x in branches]
         if self.config.use_length:
             features.append(flat.counts)
+        if self.config.use_stakes:
+            features.append(flat.stakes)
         return tf.reshape(self.q_head(tf.concat(features, -1)), [-1, count]), moments
 
     def _convolve_trellis(
@@ -235,6 +248,7 @@ class QueryTransition(NamedTuple):
     continues: tf.Tensor  # 0 after an episode's last query, and otherwise 1.
     next_actions: CandidateFeatures
     next_state: StateFeatures
+    weight: tf.Tensor  # In the loss. A reward per token is noisier if the sequence is short.
 
 
 class QUpdate(NamedTuple):
@@ -287,7 +301,7 @@ class QFunction:
         with tf.GradientTape() as tape:
             tape.watch(weights.flat)
             q, moments = self._call(weights, batch.action, batch.state)
-            loss = tf.reduce_mean((tf.squeeze(q, 1) - returns) ** 2)
+            loss = tf.reduce_mean(batch.weight * (tf.squeeze(q, 1) - returns) ** 2)
         return QUpdate(tape.gradient(loss, weights.flat), moments, loss)
 
 
@@ -305,7 +319,7 @@ class GreedyStrategy:
         weights = self._horizons[min(state.budget_left, len(self._horizons)) - 1]
         candidates, features = state.candidates, self._encoder.state(state)
         parts = np.array_split(candidates, math.ceil(len(candidates) / (3 * _CHUNK_SIZE)))
-        encoded = (self._encoder.candidates(state.tagger, part.tolist()) for part in parts)
+        encoded = (self._encoder.candidates(state, part.tolist()) for part in parts)
         return np.concatenate([self._q.values(weights, actions, features) for actions in encoded])
 
     def __call__(self, state: LabellingState) -> Query:

@@ -1,8 +1,7 @@
-"""Trains a selection policy, compares it with the baselines, and applies it to a user's pool."""
+"""Trains a selection policy, and compares it with the baselines."""
 
 import collections
 import itertools
-import logging
 import math
 import statistics
 import threading
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from tfrl.applications.active_learning import data, model
 from tfrl.applications.active_learning.config import ActiveLearningConfig
@@ -22,6 +20,7 @@ from tfrl.applications.active_learning.env import (
     LabellingState,
     QueryStrategy,
     SeedStream,
+    highest_stake,
     in_threads,
     run_episode,
     write_tagger,
@@ -33,8 +32,6 @@ from tfrl.text.vocabulary import Vocabulary, read_embeddings
 from tfrl.training.loop import LoopConfig, train_loop
 from tfrl.training.processes import Map
 from tfrl.training.run_dir import RunDir
-
-_log = logging.getLogger(__name__)
 
 _MAX_VOCAB_SIZE = 2000
 
@@ -157,6 +154,8 @@ def _deploy(
     `positions` maps the index of a sequence to its position in the user's files.
     """
     strategies = {"policy": policy, **BASELINES}
+    if config.model.use_stakes:  # It shows how much the policy adds to its best input.
+        strategies["stakes"] = highest_stake
 
     def records(start: LabellingState, strategy: QueryStrategy) -> Iterator[_QueryRecord]:
         for query, state in run_episode(start, strategy):
@@ -181,58 +180,3 @@ def _deploy(
     chosen = [positions.index(x) for record in episodes[0]["policy"] for x in record.chosen]
     write_tagger(env.corpus, chosen, folder / "tagger.crfsuite")
     return methods
-
-
-def select(
-    run: RunDir, config: ActiveLearningConfig, pool_path: str, labelled_path: str, count: int
-) -> list[dict[str, Any]]:
-    """Returns the position, tokens and Q-value of the sequences to label next, best first.
-
-    Repeats, and sequences that are labelled already, are passed over. A `count` of 0 means one
-    sequence, or `config.episode.init` random ones while nothing is labelled.
-    """
-    best, files = run.best(), data.column_files(labelled_path) if labelled_path else []
-    labelled = data.read_labelled(files, config.files.encoding)
-    positions: dict[tuple[str, ...], int] = {}
-    for position, sentence in enumerate(data.read_unlabelled(pool_path, config)):
-        positions.setdefault(sentence.tokens, position)
-    done = {sentence.tokens for sentence in labelled}
-    pool = [tokens for tokens in positions if tokens not in done]
-    if not pool:
-        raise InputError(f"Every sequence of {pool_path} is labelled already. Give another pool.")
-    if not labelled:
-        _log.info("With nothing labelled there is no tagger yet, so these are drawn at random.")
-        order = np.random.default_rng(config.seed).permutation(len(pool))
-        ranked = [(index, None) for index in order[: count or config.episode.init]]
-    else:
-        vocabulary, trained = Vocabulary.read(run.path / "vocab", "utf-8"), best.metadata["labels"]
-        labels = _align_labels(trained, data.labels_by_frequency(labelled))
-        corpus = EncodedCorpus([*map(Sentence, pool), *labelled], labels)
-        q = model.QFunction(model.SelectionQNetwork(config.model, len(vocabulary), len(trained)), 0)
-        encoder = model.FeatureEncoder(corpus, vocabulary, len(trained), config.model)
-        env = LabellingEnv(corpus, config.episode, data.make_reweighter("none", []))
-        state = _selection_state(env, len(pool))
-        values = model.GreedyStrategy(q, encoder, q.weights_of(best)).values(state)
-        order = np.argsort(-values, kind="stable")
-        ranked = [(state.candidates[n], values[n].item()) for n in order[: count or 1]]
-    return [{"index": positions[pool[n]], "tokens": pool[n], "q": value} for n, value in ranked]
-
-
-def _selection_state(env: LabellingEnv, pool_size: int) -> LabellingState:
-    """Returns the state in which all of the corpus but its first `pool_size` rows is labelled.
-
-    Once the budget is spent, each query is taken for the last.
-    """
-    spent, costs, budget = env.costs[pool_size:].sum(), env.costs[:pool_size], env.config.budget
-    if budget < spent + costs.min():
-        budget = int(spent + costs.max())
-    labelled = tuple(range(pool_size, len(env.costs)))
-    return LabellingState(env, range(pool_size), labelled, (), np.zeros(0), budget)
-
-
-def _align_labels(trained: Sequence[str], own: Sequence[str]) -> list[str]:
-    """Orders a user's labels so that each keeps its trained column. New ones take unused ones."""
-    new = collections.deque(label for label in own if label not in trained)
-    if new:
-        _log.warning("The policy was trained without the labels %s.", ", ".join(new))
-    return [x if x in own or not new else new.popleft() for x in trained] + list(new)
