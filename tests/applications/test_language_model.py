@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from pathlib import Path
@@ -21,6 +22,7 @@ from tfrl.applications.language_model.model import (
     perplexity,
     sample_next,
 )
+from tfrl.applications.language_model.spelling import SpellingModel
 from tfrl.text.vocabulary import PAD, START, STOP, UNK, Vocabulary
 from tfrl.training.checkpoints import CheckpointManager
 
@@ -83,6 +85,15 @@ def test_neither_padding_nor_a_later_word_changes_a_prediction():
     assert not second[4:].any()
 
 
+def test_spellings_share_one_probability_and_nonsense_gets_little():
+    spelling = SpellingModel(["a", "ab", "ba"] * 10**4)
+    words = ("".join(x) for size in range(13) for x in itertools.product("ab", repeat=size))
+    assert sum(math.exp(spelling.log_probability(x)) for x in words) == pytest.approx(1, abs=0.01)
+    # After the start, two words in three have an a; b follows one a in three; and b ends half.
+    assert math.exp(spelling.log_probability("ab")) == pytest.approx(2 / 3 / 3 / 2, rel=0.01)
+    assert -math.inf < spelling.log_probability("zzz") < -30
+
+
 def test_sampling_follows_temperature_and_top_k_and_avoids_special_words():
     logits, rng = np.tile(np.log([99, 99, 99, 1, 2, 4]), (9000, 1)), np.random.default_rng(0)
     for config, shares in [
@@ -120,7 +131,7 @@ def test_named_files_are_the_splits_however_they_were_saved(encoding):
         Path("own", name).write_bytes(f"{line}\r\n \r\n{line}".encode(encoding))
     splits, _ = data.read_splits(LanguageModelConfig("own"))
     assert list(splits.values()) == [[[*line[:-1].split(), "."]] * 2 for line in LINES[:3]]
-    assert data.lines_to_score("own", "") == [LINES[2]] * 2
+    assert data.lines_to_score("own", "") == [LINES[2], "", LINES[2]]
 
 
 def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
@@ -136,9 +147,17 @@ def test_it_learns_a_grammar_then_scores_and_generates(tfrl):
     assert (result["step"], result["targets"], result["vocabulary"]) == (230, 120, 15)
 
     scored = tfrl("language-model", mode="score", stdin="The cat saw mice.\n\nThe cat saw tea.")
-    right, wrong = scored.json["log_probabilities"]
+    right, blank, wrong = scored.json["log_probabilities"]
     assert wrong + 3 < right == pytest.approx(math.log(1 / 4), abs=0.5)
-    assert scored.out.startswith(f"{right:.3f}\tThe cat saw mice.\n")
+    assert scored.out.startswith(f"{right:.3f}\tThe cat saw mice.\t5\t0\t1\nnan\t\t0\t0\t0\n")
+    assert blank is None
+    text = "The cat saw <unk>.\nThe cat saw zzz.\nThe cat saw mice. The cat saw mice.\n"
+    scored = tfrl("language-model", mode="score", max_dec_steps=6, stdin=text).json
+    marked, spelled, twice = scored["log_probabilities"]
+    known = Vocabulary.read(Path("runs/language-model/vocab"), "utf-8").counts
+    assert spelled - marked == pytest.approx(SpellingModel(known).log_probability("zzz"), abs=1e-4)
+    assert (scored["tokens"], scored["unknown_tokens"]) == ([5, 5, 10], [1, 1, 0])
+    assert scored["passages"] == [1, 1, 2] and twice < right - 0.5
 
     def generated(**flags):
         return tfrl("language-model", mode="generate", **flags).json["sentences"]

@@ -59,8 +59,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
         return {"sentences": sentences}
     lines = lines_to_score(options.config.data_path, options.config.files.encoding)
     metrics = model.score(lines)
-    for line, score in zip(lines, metrics["log_probabilities"], strict=True):
-        print(f"{score:.3f}\t{line}")
+    columns = (metrics[x] for x in ("log_probabilities", "tokens", "unknown_tokens", "passages"))
+    for line, score, *counts in zip(lines, *columns, strict=True):
+        print("nan" if score is None else f"{score:.3f}", " ".join(line.split()), *counts, sep="\t")
     _log.info("Perplexity %.2f.", metrics["perplexity"])
     return metrics
 

@@ -56,8 +56,8 @@ Sentence = list[str]
 _LONG_LINE = 10  # Tokens. A shorter line, like "Thank you.", may recur without being a copy.
 # A single validation passage would take from training whatever only that part is about.
 _VALID_PASSAGES = 10
-_UNKNOWN = "<unk>"  # Penn Treebank and WikiText mark their rare words so.
-_WORD = regex.compile(rf"{_UNKNOWN}|(?:{SPACED_CHARACTER}|')+|{UNSPACED_CHARACTER}|[^\s\p{{Cc}}]")
+UNKNOWN = "<unk>"  # Penn Treebank and WikiText mark their rare words so.
+_WORD = regex.compile(rf"{UNKNOWN}|(?:{SPACED_CHARACTER}|')+|{UNSPACED_CHARACTER}|[^\s\p{{Cc}}]")
 _NEEDLESS_SPACE = regex.compile(
     rf" (?=[,.;:!?)\]。，、！？])|(?<=[(\[。，、！？]) |(?<=[{UNSPACED}]) (?=[{UNSPACED}])"
 )
@@ -112,7 +112,7 @@ def _sentences(files: Iterable[Path], config: LanguageModelConfig) -> list[Sente
 def lines_to_score(pattern: str, encoding: str) -> list[str]:
     """Returns the lines of the files that match, or without a pattern those of standard input.
 
-    Of a corpus with named splits, it reads only the test files.
+    Of a corpus with named splits, it reads only the test files. Blank lines are kept.
     """
     if pattern:
         files = _text_files(pattern)
@@ -123,9 +123,9 @@ def lines_to_score(pattern: str, encoding: str) -> list[str]:
         lines = [line for file in files for line in read_lines(file, encoding)]
     else:
         data = read_stream(sys.stdin.buffer, Path("stdin"), "line")
-        lines = decode(data, "stdin", encoding).split("\n")
-    lines = [line.strip() for line in lines if line.strip()]
-    if not lines:
+        lines = decode(data, "stdin", encoding).removesuffix("\n").split("\n")
+    lines = [line.strip() for line in lines]
+    if not any(lines):
         raise InputError(f"{pattern or 'Standard input'}: no text. Give a sentence on each line.")
     return lines
 
@@ -196,7 +196,7 @@ def _hold_out(
 def build_vocabulary(sentences: list[Sentence], config: CorpusConfig) -> Vocabulary:
     """Returns the most frequent words, within --vocab_size and --min_count."""
     counts = collections.Counter(itertools.chain.from_iterable(sentences))
-    frequent = {word: n for word, n in counts.items() if n >= config.min_count and word != _UNKNOWN}
+    frequent = {word: n for word, n in counts.items() if n >= config.min_count and word != UNKNOWN}
     if not frequent:
         raise InputError(f"No word occurs {config.min_count} times. Lower --min_count.")
     return Vocabulary.from_counts(frequent).truncate(config.vocab_size)
@@ -218,10 +218,9 @@ class EncodedSentences:
     ) -> None:
         ids = {word: i for i, word in enumerate(vocabulary.counts, len(SPECIAL_WORDS))}
         whole = [[*(ids.get(word, UNK) for word in words), STOP] for words in sentences]
-        if keep_all:
-            rows = [passage for row in whole for passage in _passages(row, max_length)]
-        else:
-            rows = [row[:max_length] for row in whole]
+        divided = [_passages(row, max_length) if keep_all else [row[:max_length]] for row in whole]
+        rows = list(itertools.chain.from_iterable(divided))
+        self.passages = [len(passages) for passages in divided]  # How many rows each sentence has.
         self.lengths = np.array([len(row) for row in rows])
         self._ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         self._starts = np.cumsum(self.lengths) - self.lengths

@@ -1,5 +1,6 @@
 """Training a language model in its run folder, and using a run's best checkpoint."""
 
+import functools
 import logging
 import threading
 from pathlib import Path
@@ -18,6 +19,7 @@ from tfrl.applications.language_model.model import (
     generate_ids,
     perplexity,
 )
+from tfrl.applications.language_model.spelling import SpellingModel
 from tfrl.errors import InputError
 from tfrl.nn.dropout import Dropout, Seeds, seeds_of
 from tfrl.text.batching import BucketSampler
@@ -144,17 +146,36 @@ class TrainedLanguageModel:
         _log.info("Using the best checkpoint, of step %d.", best.step)
 
     def score(self, lines: list[str]) -> dict[str, Any]:
-        """Returns the log-probability of each line, and the perplexity of them all."""
-        config = self._config
-        sentences = [data.tokenize(line, config.tokens) for line in lines]
-        encoded = _encode("text", sentences, self._vocabulary, config.max_dec_steps, keep_all=False)
+        """Returns each line's log-probability and counts, and the perplexity of all the lines.
+
+        An unknown word pays for its spelling too. A line without tokens has no log-probability.
+        """
+        config, known = self._config, self._vocabulary.counts
+        tokenized = [data.tokenize(line, config.tokens) for line in lines]
+        unknown = [[word for word in words if word not in known] for words in tokenized]
+        sentences = [words for words in tokenized if words]
+        if not sentences:
+            raise InputError("There are no tokens to score. Give a sentence on each line.")
+        encoded = _encode("text", sentences, self._vocabulary, config.max_dec_steps, keep_all=True)
         scorer = SentenceScorer(self._model, min(config.training.batch_size, len(encoded)))
-        log_probs = scorer(encoded)
+        passages = np.zeros(len(lines), int)
+        passages[[bool(words) for words in tokenized]] = encoded.passages
+        of_words = np.zeros(len(lines))
+        np.add.at(of_words, np.arange(len(lines)).repeat(passages), scorer(encoded))
+        spelling = functools.cache(SpellingModel(known).log_probability)
+        spelled = [[word for word in words if word != data.UNKNOWN] for words in unknown]
+        totals = of_words + np.array([sum(map(spelling, words)) for words in spelled])
         return {
-            "perplexity": perplexity(log_probs, encoded),
+            "perplexity": perplexity(totals, encoded),
+            "perplexity_without_spelling": perplexity(of_words, encoded),
             "unknown_rate": encoded.unknown_rate,
             "targets": int(encoded.lengths.sum()),
-            "log_probabilities": log_probs.tolist(),
+            "log_probabilities": [
+                x if n else None for x, n in zip(totals.tolist(), passages, strict=True)
+            ],
+            "tokens": [len(words) for words in tokenized],
+            "unknown_tokens": [len(words) for words in unknown],
+            "passages": passages.tolist(),
         }
 
     def generate(self, generation: GenerationConfig) -> list[str]:
