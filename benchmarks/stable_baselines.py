@@ -18,8 +18,9 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from tfrl.agents.config import AgentConfig, DQNConfig, PPOConfig
-from tfrl.agents.envs import EnvFactory, Phase, episode_returns, episode_seeds
-from tfrl.agents.policy import Array
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.rollouts import Phase, episode_returns, episode_seeds
+from tfrl.agents.spaces import Array
 
 TEST_EPISODES = 100
 

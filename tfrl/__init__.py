@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tfrl import models as models
-    from tfrl.api import Policy, Summarizer, Trained, rouge, train
+    from tfrl.agents.api import Policy, train_agent
+    from tfrl.api import Summarizer, Trained, rouge, train
     from tfrl.critic.client import CriticClient
     from tfrl.critic.types import Episodes, Feature, Schema
     from tfrl.errors import Error, InputError
@@ -23,13 +24,15 @@ __version__ = "0.2.0.dev0"
 # The module of each public name. It is imported at its first use, since every command's start
 # passes through here.
 _MODULES = {
-    **dict.fromkeys(("Policy", "Summarizer", "Trained", "rouge", "train"), "api"),
+    **dict.fromkeys(("Summarizer", "Trained", "rouge", "train"), "api"),
+    **dict.fromkeys(("Policy", "train_agent"), "agents.api"),
     **dict.fromkeys(("Rules", "train_rules"), "rules.api"),
     "CriticClient": "critic.client",
     **dict.fromkeys(("Episodes", "Feature", "Schema"), "critic.types"),
     **dict.fromkeys(("Error", "InputError"), "errors"),
 }
-__all__ = ["Policy", "Rules", "Summarizer", "Trained", "rouge", "train", "train_rules"]
+__all__ = ["Policy", "Rules", "Summarizer", "Trained", "rouge", "train"]
+__all__ += ["train_agent", "train_rules"]
 __all__ += ["CriticClient", "Episodes", "Error", "Feature", "InputError", "Schema"]
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -16,9 +16,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from tfrl.errors import Error, InputError, explained
 from tfrl.files.writing import scratch_beside
 from tfrl.flags import FlagParser
@@ -88,7 +85,9 @@ def train(
     try:
         with logging_to_stderr("train"), memory_advice(MEMORY_ADVICE):
             import_keras()
-            _check_callbacks(callbacks)
+            from tfrl.training.loop import check_callbacks
+
+            check_callbacks(callbacks, "lr and lr_decay")
             with _corpus_path(data_path, job) as path:
                 flags["data_path"] = path
                 if needs_new_tensorflow and not (callbacks or functions):
@@ -144,21 +143,6 @@ def _train_in_child(flags: Mapping[str, Any]) -> Trained:
         raise kind(message.strip() or f"Training ended with status {status}.")
     result = json.loads(output.splitlines()[-1])
     return Trained(Path(result["run_dir"]), *(result[name] for name in Trained._fields[1:]))
-
-
-def _check_callbacks(callbacks: Sequence[Any]) -> None:
-    import keras
-
-    is_list = isinstance(callbacks, list | tuple)
-    if not is_list or not all(isinstance(each, keras.callbacks.Callback) for each in callbacks):
-        raise InputError("callbacks must be a list of keras.callbacks.Callback instances.")
-    schedulers = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
-    for callback in callbacks:
-        if isinstance(callback, schedulers):
-            raise InputError(
-                f"{type(callback).__name__} would have no effect, because tfrl sets the learning"
-                " rate at every step. Give lr and lr_decay instead."
-            )
 
 
 @contextlib.contextmanager
@@ -368,30 +352,3 @@ def _texts(name: str, texts: Sequence[str]) -> list[str]:
                 f"{name}[{number}] is of type {type(text).__name__}. Make it a string."
             )
     return listed
-
-
-class Policy:
-    """A trained agent's greedy policy."""
-
-    def __init__(self, run: str | os.PathLike[str]) -> None:
-        """Loads the best checkpoint of a `dqn`, `ppo` or `impala` run."""
-        from tfrl.agents.config import COMMANDS
-        from tfrl.agents.policy import load_best_policy
-        from tfrl.training.run_dir import RunDir
-
-        self._policy, _ = load_best_policy(RunDir.open(Path(run), *COMMANDS))
-
-    def act(self, observation: ArrayLike) -> Any:
-        """Returns the best action, ready for `env.step`. Rows of observations give an array."""
-        spaces = self._policy.spaces
-        refusal = f"An observation must be {spaces.observations} finite numbers"
-        try:
-            given = np.asarray(observation, np.float32)
-        except (TypeError, ValueError):
-            raise InputError(f"{refusal}, but is a {type(observation).__name__}.") from None
-        if given.ndim > 2 or given.shape[-1:] != (spaces.observations,):
-            raise InputError(f"{refusal}, but has the shape {given.shape}.")
-        if not np.isfinite(given).all():
-            raise InputError(f"{refusal}, but holds NaN or infinity.")
-        actions = spaces.to_env_actions(self._policy.greedy(np.atleast_2d(given)))
-        return actions[0] if given.ndim == 1 else np.array(actions)

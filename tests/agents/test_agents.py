@@ -1,17 +1,23 @@
 """The agents' parts, against environments whose values are known."""
 
+import gymnasium
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import tensorflow as tf
+from gymnasium.vector.utils import concatenate, create_empty_array
 
-from tests.agents.toys import named
+from tests.agents.toys import Locks, named
 from tfrl.agents.agent import DQNNetwork, build_actor_critic
 from tfrl.agents.config import DQNConfig, PPOConfig
 from tfrl.agents.dqn import DQN
-from tfrl.agents.envs import Collector, EnvFactory, Phase, episode_seeds
-from tfrl.agents.policy import NumpyPolicy, Spaces
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.normalization import ReturnMoments, RunningMoments
+from tfrl.agents.policy import NumpyPolicy
 from tfrl.agents.ppo import PPO
+from tfrl.agents.rollouts import Collector, Phase, episode_seeds
+from tfrl.agents.spaces import Spaces
 from tfrl.training.checkpoints import Checkpoint, by_path, values
 
 SMALL = {"hidden1": 8, "hidden2": 8, "discount_rate": 0.5, "lr": 0.01}
@@ -94,6 +100,45 @@ def test_numpy_acts_by_the_distribution_that_learns(spaces):
         probs = expected.probs_parameter()[0].numpy().astype(float)
         fit = scipy.stats.chisquare(np.bincount(actions), 4000 * probs / probs.sum())
     assert fit.pvalue > 0.01
+
+
+def test_multidiscrete_dimensions_are_independent_softmaxes():
+    spaces = Spaces(3, 5, choices=(2, 3), first_choices=(0, 0))
+    network = build_actor_critic(spaces, PPOConfig(**SMALL))
+    policy, ones = NumpyPolicy(randomized(network), spaces, "tanh"), np.ones((6000, 3), np.float32)
+    logits = policy.outputs(ones)[0].astype(float)
+    joint = np.outer(scipy.special.softmax(logits[:2]), scipy.special.softmax(logits[2:]))
+    actions, learned = (
+        policy.sample(ones, np.random.default_rng(0)),
+        network.distribution(tf.constant(ones)),
+    )
+    assert scipy.stats.chisquare(np.bincount(actions @ [3, 1]), 6000 * joint.ravel()).pvalue > 0.01
+    for log_probs in (policy.log_probs(ones, actions), learned.log_prob(actions)):
+        np.testing.assert_allclose(np.exp(log_probs), joint[*actions.T], rtol=1e-4)
+    np.testing.assert_allclose(learned.entropy(), scipy.special.entr(joint).sum(), rtol=1e-4)
+
+
+def test_observations_are_flattened_as_gymnasium_does():
+    spaces, space = EnvFactory(named("Locks")).spaces, Locks.observation_space
+    space.seed(0)
+    samples = [space.sample() for _ in range(9)]
+    expected = [gymnasium.spaces.flatten(space, sample) for sample in samples]
+    np.testing.assert_array_equal(list(map(spaces.encode, samples)), expected)
+    batch = concatenate(space, samples, create_empty_array(space, 9))
+    np.testing.assert_array_equal(spaces.encode(batch), expected)
+    with pytest.raises(ValueError, match="out of range"):
+        spaces.encode(samples[0] | {"door": 0})
+
+
+def test_running_statistics_are_those_of_everything_so_far():
+    rng, returns = np.random.default_rng(0), ReturnMoments(0.5)
+    rows, moments = rng.normal(1000, 3, (2, 9, 4)), RunningMoments("", (4,))
+    for part in (rows[:, :2], rows[:, 2:]):
+        moments.update(part)
+    np.testing.assert_allclose([moments.mean, moments.std], [rows.mean((0, 1)), rows.std((0, 1))])
+    for ends in ([False, False], [True, False]):
+        returns.update_from_rewards(np.ones((1, 2)), np.array([ends]))
+    assert returns.std == pytest.approx(np.std([1, 1.5, 1.75, 1]))
 
 
 def test_epsilon_follows_both_schedules():

@@ -31,6 +31,8 @@ def test_dqn_learns_resumes_and_loads_as_a_policy(tfrl):
     assert (first["return"], first["step"]) == (1, 320)
     policy = package.Policy("runs/a")
     assert (policy.act([-1]), policy.act([[1], [-1]]).tolist()) == (5, [6, 5])
+    assert policy.value([[1], [-1]]) == pytest.approx([1, 1], abs=0.1)
+    assert 0 < np.mean(policy.sample(np.ones((2000, 1))) == 5) < 0.03
     for misuse in ([1, 2], [np.nan], ([1], {})):
         with pytest.raises(package.InputError, match="must be 1 finite numbers"):
             policy.act(misuse)
@@ -62,7 +64,9 @@ def test_ppo_learns_discrete_and_continuous_actions(tfrl, env, preset):
 def test_the_best_checkpoint_outlives_worse_ones_and_a_stop(tfrl, monkeypatch):
     scores = iter([1, 5, 2, 3, 4, 4])
 
-    def evaluate(agent):
+    def evaluate(agent, best=None):
+        if best:
+            return {"valid/return": 5}
         if (score := next(scores)) == 2:
             signal.raise_signal(signal.SIGTERM)
         return {"valid/return": score}
@@ -101,7 +105,7 @@ def test_divergence_ends_the_run_and_saves_nothing_broken(tfrl, eager):
         ("Raising", "ZeroDivisionError('division by zero') at " + __file__.rpartition("/")[0]),
         ("NanReward", "a reward that is not finite"),
         ("InfObservation", "an observation that is not finite"),
-        ("Wide", "shape (1,), but its space has (3,)"),
+        ("Wide", "outside its space of 3 observed numbers"),
     ],
 )
 def test_a_broken_environment_is_named(tfrl, env, cause):

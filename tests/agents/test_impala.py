@@ -16,7 +16,8 @@ from tests.support import Process, children, logged, wait_until
 from tfrl.agents import impala_rpc
 from tfrl.agents.agent import build_actor_critic
 from tfrl.agents.config import ImpalaConfig
-from tfrl.agents.envs import EnvFactory, Unrolls
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.rollouts import Unrolls
 from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1.impala_pb2_grpc import LearnerStub
@@ -165,3 +166,11 @@ def test_weights_of_the_wrong_size_are_refused():
     with pytest.raises(InputError, match="kernel has 0 bytes"):
         layers = [pb.Weights.Layer(bias=bytes(8))] * 3
         impala_rpc.decode_policy(pb.Weights(layers=layers), EnvFactory(named("Signs")).spaces)
+
+
+def test_actors_get_the_keywords_and_the_statistics_of_a_structured_environment(tfrl, tmp_path):
+    flags = SMALL | {"env": named("Locks"), "env_kwargs": '{"prize": 50}', "log_root": tmp_path}
+    flags |= {"normalize_observations": True, "normalize_rewards": True, "exp_name": "a"}
+    assert tfrl("impala", actors=1, steps=6400, validations=4, **flags).json["return"] == 50
+    rows = [row["episode/return"] for row in logged(tmp_path / "a") if "episode/return" in row]
+    assert np.mean(rows[-200:]) > 45

@@ -62,13 +62,37 @@ class Aim(Signs):
         return action[1] - (action[0] - self.shown / 2) ** 2
 
 
+class Locks(Steady):
+    """One dimension of the action must repeat the door, and the other the picture's large sign."""
+
+    observation_space = spaces.Dict(
+        door=spaces.Discrete(3, start=1),
+        view=spaces.Tuple([spaces.Box(-999, 999, (2, 2)), spaces.MultiDiscrete([2, 3])]),
+    )
+    action_space = spaces.MultiDiscrete([3, 2], start=[1, 5])
+    metadata, prize = {"render_modes": ["rgb_array"], "render_fps": 4}, 1
+
+    def observe(self):
+        self.door, self.sign = self.np_random.integers(1, 4), self.np_random.choice([-1, 1])
+        picture = np.float32([[self.sign, 0], [0, 0]]) + 900
+        return {"door": self.door, "view": (picture, self.np_random.integers([2, 3]))}
+
+    def reward_for(self, action):
+        right = [action[0] == self.door, (action[1] == 6) == (self.sign > 0)]
+        return self.prize * np.mean(right, keepdims=True)
+
+    def render(self):
+        return np.full((8, 8, 3), 200 * self.steps, np.uint8)
+
+
 for name, kind, arguments in [
     ("Endless", Steady, {}),
     ("Final", Steady, {"terminates": True}),
     ("Counter", Counter, {}),
     ("Signs", Signs, {"terminates": True}),
     ("Aim", Aim, {"terminates": True}),
-    ("Picture", Steady, {"observation_space": spaces.Box(0, 1, (2, 2))}),
+    ("Words", Steady, {"observation_space": spaces.Text(9)}),
+    ("Locks", Locks, {"terminates": True}),
     ("Keys", Steady, {"action_space": spaces.MultiBinary(2)}),
     ("Wide", Steady, {"observation_space": spaces.Box(0, 1, (3,))}),
     ("Raising", Steady, {"reward_for": lambda action: 1 / 0}),

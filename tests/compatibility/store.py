@@ -4,7 +4,8 @@ A file named `solo-*` gets the agents' and the language model's runs, `applicati
 applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
 `journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
 recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL
-penalty, `constant-rules-*` a rule run with constants and a prior, and `formats-*` a rule run and
+penalty, `constant-rules-*` a rule run with constants and a prior, `normalized-agent-*` an agent
+with statistics and its export, `labelling-*` a round of labelling, and `formats-*` a rule run and
 the rest.
 Add a file whenever a format changes, and keep the earlier ones.
 """
@@ -121,6 +122,17 @@ def store_agents_and_language_model(folder, logs):
         assert run(logs, command, log_root=".", exp_name=command, **flags).json
 
 
+def store_normalized_agent(folder, logs):
+    flags = {"env": "Blackjack-v1", "hidden1": 8, "hidden2": 8, "steps": 4096, "lr": 0.01}
+    assert run(logs, "ppo", log_root=".", exp_name="ppo", validations=1, **flags).json
+    assert run(logs, "export", model="ppo", output_dir="export").json
+
+
+def store_labelling(folder, logs):
+    (folder / "done.txt").write_text(tagged_text(20))
+    assert run(logs, "active-learning", mode="select", labelled="done.txt", log_root=".").json
+
+
 def store_applications(folder, logs):
     (folder / "tags.txt").write_text(tagged_text())
     for command, flags in FLAGS.items():
@@ -189,6 +201,8 @@ if __name__ == "__main__":
             "application-splits": store_application_splits,
             "pretrained": store_pretrained_run,
             "rewards": store_rewards,
+            "normalized-agent": store_normalized_agent,
+            "labelling": store_labelling,
         }
         kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))

@@ -16,6 +16,7 @@ from tests.compatibility import surface
 from tests.compatibility.store import ARTICLE
 from tests.critic.serving import served
 from tests.support import logged, serving
+from tfrl import Policy
 from tfrl.critic.local_server import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.writing import ResumableOutput
@@ -41,6 +42,7 @@ journals = unpacked("journals")
 
 default_run, pretrained_run = unpacked("defaults"), unpacked("pretrained")
 rewards_run = unpacked("rewards")
+normalized_agent, labelling = unpacked("normalized-agent"), unpacked("labelling")
 
 
 def test_nothing_public_is_removed_and_all_of_it_is_listed():
@@ -164,6 +166,27 @@ def test_a_stored_application_scores_as_it_did_and_resumes(tfrl, applications, e
     outcome = tfrl(command, log_root=".", **{LENGTH[command]: then["step"] + 1})
     assert outcome.json["step"] > then["step"]
     assert f"Resuming from step {then['step']}" in outcome.err
+
+
+def test_a_stored_normalizing_agent_and_its_export_act_as_they_did(tfrl, normalized_agent):
+    policy = Policy("ppo")
+    assert (
+        tfrl("ppo", mode="eval", log_root=".", exp_name="ppo").json["return"]
+        == policy.result["return"]
+    )
+    hands = tuple(np.mgrid[4:22, 1:11, :2].reshape(3, -1))
+    serve = tf.saved_model.load("export/1").signatures["serving_default"]
+    actions = serve(**{f"observations_{n}": x for n, x in enumerate(hands)})["actions"].numpy()
+    assert (actions == policy.act(hands)).all() and 0 < actions.mean() < 1
+
+
+def test_a_stored_round_of_labelling_tags_and_goes_on(tfrl, labelling):
+    Path("new.txt").write_text("the\ncafé\nate\n12\n")
+    tagged = tfrl("active-learning", mode="tag", input="new.txt", log_root=".").json
+    assert tagged["labels"] == [["DET", "NOUN", "VERB", "NUM"]]
+    Path("more.txt").write_text("a DET\nyak NOUN\n")
+    curve = tfrl("active-learning", mode="select", labelled="[dm]*.txt", log_root=".").json["curve"]
+    assert [point["sequences"] for point in curve] == [20, 21]
 
 
 def test_a_stored_champion_replays_as_it_did(tfrl, applications):

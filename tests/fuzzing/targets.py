@@ -22,8 +22,9 @@ from google.protobuf.message import DecodeError
 from tests.critic import toy
 from tests.support import record
 from tfrl.agents import impala_rpc
-from tfrl.agents.envs import Unrolls
-from tfrl.agents.policy import LAYERS, Spaces
+from tfrl.agents.policy import LAYERS
+from tfrl.agents.rollouts import Unrolls
+from tfrl.agents.spaces import Spaces
 from tfrl.applications.active_learning.data import read_columns
 from tfrl.applications.evolution import benchmark as evolution_benchmark
 from tfrl.applications.evolution.benchmark import EvolutionTask, read_benchmark

@@ -1,4 +1,4 @@
-"""What DQN, PPO and IMPALA are built from: the networks, the base class, and a run's training.
+"""What DQN, PPO and IMPALA are built from: the networks, and the base class.
 
 `NumpyPolicy` repeats the forward pass of a network's policy, for acting.
 """
@@ -6,7 +6,6 @@
 import contextlib
 import dataclasses
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,16 +14,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfrl.agents.config import ActorCriticConfig, AgentConfig
-from tfrl.agents.envs import Collector, EnvFactory, Phase, Unrolls, episode_returns, episode_seeds
-from tfrl.agents.policy import LOG_STD, Array, NumpyPolicy, Spaces, load_best_policy
-from tfrl.errors import InputError
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.normalization import OBSERVATIONS, ReturnMoments, RunningMoments, standardized
+from tfrl.agents.policy import LOG_STD, NumpyPolicy
+from tfrl.agents.rollouts import Collector, Phase, Unrolls, episode_returns, episode_seeds
+from tfrl.agents.spaces import Array, Spaces
 from tfrl.nn.ops import dense, matmul
 from tfrl.rl.returns import Transitions
-from tfrl.training.checkpoints import Checkpoint, by_path
-from tfrl.training.loop import LoopConfig, Progress, VariableLearner, train_loop
-from tfrl.training.run_dir import RunDir
-
-_LOGGED_ROWS = 200  # Of mean metrics, in a whole run.
+from tfrl.training.checkpoints import Arrays, Checkpoint, by_path
+from tfrl.training.loop import Progress, VariableLearner
 
 
 class _MLP(keras.Layer):
@@ -121,6 +119,19 @@ class DQNNetwork(keras.Model):
         }
 
 
+class _Factorized:
+    """The distribution of `MultiDiscrete` actions [..., D], whose dimensions are independent."""
+
+    def __init__(self, dimensions: Sequence[Any]) -> None:
+        self._dimensions = dimensions
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([x.log_prob(actions[..., n]) for n, x in enumerate(self._dimensions)])
+
+    def entropy(self) -> tf.Tensor:
+        return tf.add_n([dimension.entropy() for dimension in self._dimensions])
+
+
 @keras.saving.register_keras_serializable("tfrl")
 class ActorCriticNetwork(keras.Model):
     """A policy and a critic of states, each with two hidden layers. They share no weights.
@@ -132,6 +143,7 @@ class ActorCriticNetwork(keras.Model):
         continuous: Whether the policy is a diagonal Gaussian, whose deviations are learned but do
             not depend on the state. Otherwise it is categorical.
         seed: The seed of the initial weights.
+        choices: For `MultiDiscrete` actions, how many each dimension has. They add up to A.
     """
 
     activation = "tanh"
@@ -143,6 +155,7 @@ class ActorCriticNetwork(keras.Model):
         hidden_sizes: Sequence[int] = (64, 64),
         continuous: bool = False,
         seed: int = 0,
+        choices: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         import tensorflow_probability as tfp  # It takes two seconds, which DQN need not spend.
@@ -150,7 +163,7 @@ class ActorCriticNetwork(keras.Model):
         super().__init__(**kwargs)
         self.observation_size, self.num_actions = observation_size, num_actions
         self.hidden_sizes, self.continuous, self.seed = list(hidden_sizes), continuous, seed
-        self._distributions = tfp.distributions
+        self.choices, self._distributions = list(choices), tfp.distributions
         rng = keras.random.SeedGenerator(seed)
 
         def mlp(name: str, output_size: int, output_gain: float) -> _MLP:
@@ -178,6 +191,9 @@ class ActorCriticNetwork(keras.Model):
     def distribution(self, observations: tf.Tensor) -> Any:
         """Returns the policy at [..., O], as a TFP distribution with the batch shape [...]."""
         outputs = self.policy_mlp(observations)[-1]
+        if self.choices:
+            by_dimension = tf.split(outputs, list(self.choices), -1)
+            return _Factorized([self._distributions.Categorical(logits=x) for x in by_dimension])
         if not self.continuous:
             return self._distributions.Categorical(logits=outputs)
         normal = self._distributions.Normal(outputs, tf.exp(self.log_std.value))
@@ -201,6 +217,7 @@ class ActorCriticNetwork(keras.Model):
             "num_actions": self.num_actions,
             "hidden_sizes": list(self.hidden_sizes),
             "continuous": self.continuous,
+            "choices": list(self.choices),
             "seed": self.seed,
         }
 
@@ -221,9 +238,14 @@ class Agent(VariableLearner):
         `num_envs` is the number of environments that it plays in this process.
         """
         self.env_factory, self.config, self._num_envs = env_factory, config, num_envs
-        self._activation = network.activation
-        self.model_variables = by_path(network.policy_variables)
-        self.other_variables = by_path(v for owner in (network, *others) for v in owner.variables)
+        self.network, self.model_variables = network, by_path(network.variables)
+        self.other_variables = by_path(v for owner in others for v in owner.variables)
+        self._observations = self._returns = None
+        if config.normalize_observations:
+            self._observations = RunningMoments(OBSERVATIONS, (env_factory.spaces.observations,))
+        if config.normalize_rewards or env_factory.normalizes_rewards:
+            self._returns = ReturnMoments(config.discount_rate)
+        self._statistics = [each for each in (self._observations, self._returns) if each]
         self.resources = contextlib.ExitStack()  # What `start` opens. The caller closes it.
 
     def start(self, step: int) -> None:
@@ -238,21 +260,52 @@ class Agent(VariableLearner):
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)
+        for statistics in self._statistics:
+            statistics.restore(checkpoint.arrays)
         self.start(checkpoint.step)
+
+    def take_weights(self, arrays: Arrays) -> None:
+        """Takes up another run's best checkpoint. One of tfrl 0.1 has no critic, so that stays."""
+        for name in self.model_variables.keys() & arrays.keys():
+            self.model_variables[name].assign(arrays[name])
+        for statistics in self._statistics:
+            statistics.restore(arrays)
+
+    def weights(self) -> Arrays:
+        statistics = {name: x for each in self._statistics for name, x in each.state().items()}
+        return super().weights() | statistics
 
     def metadata(self, progress: Progress) -> dict[str, Any]:
         spaces = dataclasses.asdict(self.env_factory.spaces)
-        return {"spaces": spaces, "activation": self._activation}
+        return {"spaces": spaces, "activation": self.network.activation, "has_values": True}
 
     def policy(self) -> NumpyPolicy:
         """Returns a copy of the policy as it is now."""
-        return NumpyPolicy(self.weights(), self.env_factory.spaces, self._activation)
+        return NumpyPolicy(self.weights(), self.env_factory.spaces, self.network.activation)
 
-    def evaluate(self) -> dict[str, float]:
-        """Returns the greedy policy's mean return, on the same episodes each time."""
+    def evaluate(self, policy: NumpyPolicy | None = None) -> dict[str, float]:
+        """Returns the greedy mean return of its own or another policy, always on the same seeds."""
         seeds = episode_seeds(Phase.VALIDATION, [self.config.seed], self.config.valid_episodes)
-        returns = episode_returns(self.env_factory, self.policy().greedy, seeds)
+        returns = episode_returns(self.env_factory, (policy or self.policy()).greedy, seeds)
         return {"valid/return": float(returns.mean())}
+
+    def _update_statistics(self, unrolls: Unrolls) -> None:
+        """Takes new experience into the statistics that normalize."""
+        if self._observations:
+            self._observations.update(unrolls.observations)
+        if self._returns:
+            self._returns.update_from_rewards(unrolls.rewards, unrolls.ends)
+
+    def _normalized(self, raw: Unrolls) -> Unrolls:
+        """Returns experience as the networks learn from it."""
+        if moments := self._observations:
+            raw = raw._replace(
+                observations=standardized(raw.observations, moments.mean, moments.std),
+                next_observations=standardized(raw.next_observations, moments.mean, moments.std),
+            )
+        if self._returns:
+            raw = raw._replace(rewards=standardized(raw.rewards, 0.0, self._returns.std))
+        return raw
 
     def _schedule(self, initial: float, is_annealed: bool, step: int) -> Array:
         """Returns `initial`, or if `is_annealed` a value that falls linearly to 0 at the end."""
@@ -263,54 +316,4 @@ class Agent(VariableLearner):
 def build_actor_critic(spaces: Spaces, config: ActorCriticConfig) -> ActorCriticNetwork:
     """Returns a new network for PPO or IMPALA."""
     sizes = spaces.observations, spaces.actions, (config.hidden1, config.hidden2)
-    return ActorCriticNetwork(*sizes, spaces.is_continuous, config.seed)
-
-
-def train(run: RunDir, agent: Agent, test_episodes: int, stop: threading.Event) -> dict[str, float]:
-    """Trains or resumes a run, tests its best checkpoint, and stores and returns the result."""
-    config = agent.config
-    loop_config = LoopConfig(
-        config.steps,
-        log_steps=math.ceil(config.steps / _LOGGED_ROWS),
-        eval_steps=math.ceil(config.steps / config.validations),
-        monitor="valid/return",
-    )
-    with run.lock():
-        run.save_config(config, config.steps)
-        if run.is_resumed and run.best_checkpoints.steps():
-            _load_for_env(run, agent.env_factory)  # It refuses an environment that has changed.
-        with agent.resources:
-            if not run.is_resumed:  # Otherwise `restore` starts it, if any steps are left.
-                agent.start(0)
-            progress = train_loop(run, agent, loop_config, evaluate=agent.evaluate, stop=stop)
-        metrics = progress.metrics() | {"steps_per_second": progress.step / progress.seconds}
-        metrics |= evaluate_best(run, agent.env_factory, config.seed, test_episodes)
-        run.write_result(metrics)
-    return metrics
-
-
-def evaluate_best(
-    run: RunDir, env_factory: EnvFactory, seed: int, episodes: int
-) -> dict[str, float]:
-    """Tests a run's best policy on episodes that neither training nor validation can meet."""
-    policy, best = _load_for_env(run, env_factory)
-    seeds = episode_seeds(Phase.TEST, [seed], episodes)
-    returns = episode_returns(env_factory, policy.greedy, seeds)
-    return {
-        "return": float(returns.mean()),
-        "return_std": float(returns.std()),
-        "episodes": episodes,
-        "best_step": best.step,
-        "valid_return": best.metadata["score"],
-    }
-
-
-def _load_for_env(run: RunDir, env_factory: EnvFactory) -> tuple[NumpyPolicy, Checkpoint]:
-    """Loads the best policy, and refuses spaces of another size or kind. Bounds may differ."""
-    policy, best = load_best_policy(run)
-    if str(policy.spaces) != str(env_factory.spaces):
-        raise InputError(
-            f"{run.path} was trained with {policy.spaces}, but {env_factory.id} has"
-            f" {env_factory.spaces}. Change --env or --exp_name."
-        )
-    return policy, best
+    return ActorCriticNetwork(*sizes, spaces.is_continuous, config.seed, spaces.choices)

@@ -16,6 +16,11 @@ def env_setting() -> Any:
     return setting("CartPole-v1", description, on_resume="fixed")
 
 
+def env_kwargs_setting() -> Any:
+    """Declares --env_kwargs, which an IMPALA actor takes too."""
+    return setting("", "The environment's keyword arguments, as a JSON object.", on_resume="fixed")
+
+
 def _width_setting(default: int, layer: str) -> Any:
     return setting(default, f"Units in the {layer}.", at_least=1, on_resume="fixed")
 
@@ -26,6 +31,7 @@ class AgentConfig(Settings):
     TITLE = "Agent"
 
     env: str = env_setting()
+    env_kwargs: str = env_kwargs_setting()
     max_episode_steps: int = setting(
         0,
         f"An episode's time limit. 0 takes the environment's own, or else {DEFAULT_TIME_LIMIT}.",
@@ -36,6 +42,17 @@ class AgentConfig(Settings):
     validations: int = setting(20, "How many times the run validates and saves.", at_least=1)
     valid_episodes: int = setting(20, "Episodes in each validation.", at_least=1)
     discount_rate: float = setting(0.99, "The discount γ of rewards.", at_least=0, at_most=1)
+    normalize_observations: bool = setting(
+        False,
+        "Standardize observations by running statistics. A new PPO run without a recipe does.",
+        on_resume="fixed",
+    )
+    normalize_rewards: bool = setting(
+        False,
+        "Learn from rewards that are divided by the returns' running deviation. A new PPO run"
+        " without a recipe does.",
+        on_resume="fixed",
+    )
     seed: int = seed_setting("fixed")
 
 

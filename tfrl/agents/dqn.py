@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from tfrl.agents.agent import Agent, DQNNetwork
 from tfrl.agents.config import DQNConfig
-from tfrl.agents.envs import EnvFactory, Unrolls
-from tfrl.agents.policy import Array, NumpyPolicy
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.policy import NumpyPolicy
+from tfrl.agents.rollouts import Unrolls
+from tfrl.agents.spaces import Array
 from tfrl.errors import InputError
 from tfrl.rl.replay import ReplayBuffer
 from tfrl.rl.returns import one_step_returns
@@ -27,9 +29,10 @@ class DQN(Agent):
 
     def __init__(self, env_factory: EnvFactory, config: DQNConfig) -> None:
         spaces = env_factory.spaces
-        if spaces.is_continuous:
+        if spaces.is_continuous or spaces.choices:
+            kind = "Box" if spaces.is_continuous else "MultiDiscrete"
             raise InputError(
-                f"--env={env_factory.id} has the action space Box, but DQN needs Discrete."
+                f"--env={env_factory.id} has the action space {kind}, but DQN needs Discrete."
                 " Use `tfrl ppo`."
             )
         sizes = spaces.observations, spaces.actions, (config.hidden1, config.hidden2)
@@ -49,11 +52,16 @@ class DQN(Agent):
         names = [name for name in checkpoint.arrays if name.startswith(_REPLAY)]
         self._replay.restore({x.removeprefix(_REPLAY): checkpoint.arrays[x] for x in names})
 
+    def take_weights(self, arrays: Arrays) -> None:
+        super().take_weights(arrays)
+        self._target.set_weights(self._online.get_weights())
+
     def step(self, step: int) -> StepResult:
         """Plays one round, and learns from the replay buffer if the random start is over."""
         config, epsilon = self.config, self.config.epsilon(step)
         act = functools.partial(self._epsilon_greedy, self.policy(), epsilon)
         unrolls, episodes = self._collector.collect(act, config.round_steps)
+        self._update_statistics(unrolls)
         self._replay.add({name: array[0] for name, array in unrolls._asdict().items()})
         metrics = self._learn(step) if step + config.round_steps >= config.pre_step else {}
         rows = [episode.metrics() for episode in episodes]
@@ -72,7 +80,9 @@ class DQN(Agent):
         period = config.update_target_timing
         sync_target = np.array((step + config.round_steps) // period > step // period)
         lr = self._schedule(config.lr, config.anneal_lr, step)
-        td_errors, metrics = self._compiled_round(batches, weights, sync_target, lr)
+        td_errors, metrics = self._compiled_round(
+            self._normalized(batches), weights, sync_target, lr
+        )
         if config.priority_exponent and np.isfinite(td_errors).all():
             self._replay.update_priorities(sample.ids, td_errors.numpy().ravel())
         return {name: float(value.numpy()) for name, value in metrics.items()}

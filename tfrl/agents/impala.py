@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from tfrl.agents.agent import Agent, build_actor_critic
 from tfrl.agents.config import ImpalaConfig
-from tfrl.agents.envs import EnvFactory, Unrolls
+from tfrl.agents.envs import EnvFactory
 from tfrl.agents.impala_rpc import LearnerService, host_actors
+from tfrl.agents.rollouts import Unrolls
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import ListenConfig
 from tfrl.training.compiling import compiled
@@ -55,6 +56,8 @@ class Impala(Agent):
         if not batch:
             return StepResult({}, steps=0)
         unrolls = Unrolls(*map(np.concatenate, zip(*(x.unrolls for x in batch), strict=True)))
+        self._update_statistics(unrolls)
+        unrolls = self._normalized(unrolls)
         behavior_log_probs = np.concatenate([x.log_probs for x in batch])
         lr = self._schedule(config.lr, config.anneal_lr, step)
         results = self._compiled_update(unrolls, behavior_log_probs, lr)

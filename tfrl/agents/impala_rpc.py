@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 import os
 import socket
@@ -24,8 +25,10 @@ import grpc
 import numpy as np
 
 from tfrl.agents.config import ImpalaConfig
-from tfrl.agents.envs import Collector, EnvFactory, EpisodeStats, Unrolls
-from tfrl.agents.policy import LAYERS, LOG_STD, Array, NumpyPolicy, Spaces
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.policy import LAYERS, LOG_STD, MEAN, STD, NumpyPolicy
+from tfrl.agents.rollouts import Collector, EpisodeStats, Unrolls
+from tfrl.agents.spaces import Array, Spaces
 from tfrl.files.writing import write_text
 from tfrl.protos.impala.v1 import impala_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2_grpc as pb_grpc
@@ -76,8 +79,9 @@ def decode_submission(
     }
     unrolls = Unrolls(**arrays)
     log_probs = decode_array(request.log_probabilities, (envs, length), "log_probabilities")
-    if not spaces.is_continuous and not np.isin(unrolls.actions, range(spaces.actions)).all():
-        raise InvalidMessage(f"actions must be from 0 to {spaces.actions - 1}.")
+    highest = np.array(spaces.choices or spaces.actions) - 1
+    if not spaces.is_continuous and ((unrolls.actions < 0) | (unrolls.actions > highest)).any():
+        raise InvalidMessage(f"actions must be from 0 to {highest}.")
     if (unrolls.terminated & ~unrolls.ends).any() or len(request.episodes) > unrolls.ends.sum():
         raise InvalidMessage("ends must mark every termination, and every episode that is listed.")
     episodes = [EpisodeStats(episode.total, episode.length) for episode in request.episodes]
@@ -92,6 +96,9 @@ def encode_weights(weights: Mapping[str, Array], version: int) -> pb.Weights:
         message.layers.add(kernel=encode_array(kernel), bias=encode_array(bias))
     if LOG_STD in weights:
         message.log_deviation = encode_array(weights[LOG_STD])
+    if MEAN in weights:
+        message.observation_mean = encode_array(weights[MEAN].astype(np.float32))
+        message.observation_deviation = encode_array(weights[STD].astype(np.float32))
     return message
 
 
@@ -107,7 +114,14 @@ def decode_policy(message: pb.Weights, spaces: Spaces) -> NumpyPolicy:
         weights[f"{name}/bias"] = decode_array(layer.bias, shape[1:], "bias")
     if spaces.is_continuous:
         weights[LOG_STD] = decode_array(message.log_deviation, [spaces.actions], LOG_STD)
+    if message.observation_mean:
+        weights[MEAN] = decode_array(message.observation_mean, [spaces.observations], MEAN)
+        weights[STD] = decode_array(message.observation_deviation, [spaces.observations], STD)
     return NumpyPolicy(weights, spaces, "tanh")
+
+
+def _kwargs_of(env_factory: EnvFactory) -> str:
+    return json.dumps(env_factory.kwargs, sort_keys=True) if env_factory.kwargs else ""
 
 
 @dataclasses.dataclass
@@ -140,6 +154,11 @@ class LearnerService(pb_grpc.LearnerServicer):
             context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 f"It trains on {env_name}, with {spaces}. Give the actor that --env.",
+            )
+        if request.env_kwargs != _kwargs_of(self._env_factory):
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"It has --env_kwargs='{_kwargs_of(self._env_factory)}'. Give the actor that too.",
             )
         actor_id, name = uuid.uuid4().hex, repr(request.name[:_MAX_NAME_LENGTH])
         with self._changed:
@@ -233,6 +252,7 @@ def host_actors(
             loopback = ListenConfig(port=0, token_file=listening.token_file)
             address = stack.enter_context(_serve(service, loopback))
         flags = {"learner_address": address, "env": config.env, "token_file": listening.token_file}
+        flags["env_kwargs"] = config.env_kwargs
         start = functools.partial(child, "impala-actor", flags, grace=_GRACE_SECONDS)
         statuses = [
             stack.enter_context(kept_alive(f"Actor {n + 1} of {config.actors}", start))
@@ -276,6 +296,7 @@ class ImpalaActor:
             observations=spaces.observations,
             actions=spaces.actions,
             continuous=spaces.is_continuous,
+            env_kwargs=_kwargs_of(self._env_factory),
             name=f"{socket.gethostname()}/{os.getpid()}",
         )
         response: pb.JoinResponse = self._connection.request(self._stub.Join, request)

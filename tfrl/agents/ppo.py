@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tfrl.agents.agent import Agent, build_actor_critic
 from tfrl.agents.config import PPOConfig
-from tfrl.agents.envs import EnvFactory, Unrolls
+from tfrl.agents.envs import EnvFactory
+from tfrl.agents.rollouts import Unrolls
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
 from tfrl.training.compiling import compiled
@@ -47,6 +48,8 @@ class PPO(Agent):
         config, size = self.config, self.config.envs * self.config.rollout_steps
         act = functools.partial(self.policy().sample, rng=self._rng)
         unrolls, episodes = self._collector.collect(act, config.rollout_steps)
+        self._update_statistics(unrolls)
+        unrolls = self._normalized(unrolls)
         order = np.array([self._rng.permutation(size) for _ in range(config.epochs)], np.int32)
         lr = self._schedule(config.lr, config.anneal_lr, step)
         clip = self._schedule(config.clip, config.anneal_clip, step)

@@ -1,4 +1,6 @@
-"""Write a summarizer as a SavedModel with raw strings in and summaries out, or for `transformers`.
+"""Write a summarizer or an agent's policy as a SavedModel, or a summarizer for `transformers`.
+
+A summarizer takes raw strings, and a policy takes its environment's observations.
 
 Each export is the next numbered folder in --output_dir, as TensorFlow Serving expects. The
 pointer-generator's SavedModel needs only TensorFlow, and T5's also needs tensorflow-text. Any
@@ -7,6 +9,7 @@ pretrained model can take --format=huggingface, which merges LoRA's adapters int
 from pathlib import Path
 from typing import Any
 
+from tfrl.errors import InputError
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
 from tfrl.summarizer.config import DecodingConfig, prompt_setting
@@ -29,6 +32,8 @@ class Options(Settings):
 def run(options: Options, given: Given) -> dict[str, Any]:
     require(output_dir=options.output_dir)
     start_tensorflow()
+    if (options.choice.path / "best").is_dir():  # Only agents and applications have this folder.
+        return _export_policy(options, given)
     from tfrl.summarizer.export import export_for_transformers, export_saved_model
     from tfrl.summarizer.loading import load_model
 
@@ -43,3 +48,14 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             " `truncated` and `summary_truncated`."
         )
     return {"output_dir": str(version), "version": int(version.name)}
+
+
+def _export_policy(options: Options, given: Given) -> dict[str, Any]:
+    from tfrl.agents.export import export_policy
+
+    for name, value in given.values.items():
+        if name not in ("model", "log_root", "exp_name", "output_dir") and value != "savedmodel":
+            raise InputError(f"--{name}={value} is for summarizers. Leave it out.")
+    version, inputs = export_policy(options.choice.path, Path(options.output_dir))
+    print(f"Wrote {version}. serving_default takes `{'`, `'.join(inputs)}`, and gives `actions`.")
+    return {"output_dir": str(version), "version": int(version.name), "inputs": inputs}

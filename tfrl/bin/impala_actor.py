@@ -4,7 +4,7 @@ The learner says how to play. If it restarts, the actor joins it again."""
 
 from typing import Any
 
-from tfrl.agents.config import env_setting
+from tfrl.agents.config import env_kwargs_setting, env_setting
 from tfrl.flags import Given, require
 from tfrl.rpc.config import Credentials
 from tfrl.settings import Settings, setting
@@ -16,6 +16,7 @@ class Options(Settings):
         "", "The learner's HOST:PORT, as in its log and its file `address`."
     )
     env: str = env_setting()
+    env_kwargs: str = env_kwargs_setting()
     credentials: Credentials = Credentials()
     wait_seconds: float = setting(60.0, "How long to wait for an absent learner.", at_least=0)
 
@@ -27,7 +28,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     from tfrl.agents.impala_rpc import ImpalaActor
     from tfrl.rpc.client import Connection
 
-    env_factory = EnvFactory(options.env)
+    env_factory = EnvFactory(options.env, env_kwargs=options.env_kwargs)
     address, credentials = options.learner_address, options.credentials
     connection = Connection("learner", address, options.wait_seconds, credentials)
     actor = ImpalaActor(env_factory, connection)

@@ -37,7 +37,7 @@ COMMANDS = {
     "decode": "Summarize a held-out split, and compare its ROUGE with the Lead baseline.",
     "summarize": "Summarize files or standard input.",
     "serve": "Serve summaries, Q-values or proofs over gRPC and HTTP.",
-    "export": "Write a summarizer as a SavedModel, from raw strings to summaries.",
+    "export": "Write a summarizer or an agent's policy as a SavedModel.",
     "report": "Show a run as one HTML page.",
     "rouge": "Score summaries against references.",
     "compare": "Compare groups of runs, with intervals over seeds and examples.",

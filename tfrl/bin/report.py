@@ -23,6 +23,7 @@ class Options(Settings):
     output: str = setting("", "The page to write; by default report.html in the run's folder.")
     examples: int = setting(10, "How many summaries or proofs to show.", at_least=1, at_most=200)
     labels: str = setting("", "For a rule model, a table of ids and the labels to show for them.")
+    env: str = setting("", "For an agent, its environment's id, if that names a module of yours.")
     data: DataOptions = DataOptions()
     split: str = setting(
         "test", "The split that a summarizer is scored on.", choices=("train", "valid", "test")
@@ -45,9 +46,10 @@ def run(options: Options, given: Given) -> dict[str, Any]:
 
         page = rules_page(folder, options.examples, options.labels)
     elif (folder / "best").is_dir():  # Only agents and applications have this folder.
+        start_tensorflow()  # It only reads an agent's checkpoint.
         from tfrl.report.page import training_page
 
-        page = training_page(folder)
+        page = training_page(folder, options.env)
     else:
         start_tensorflow(options.gpu_num)
         from tfrl.report.summarizer import summarizer_page

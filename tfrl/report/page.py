@@ -1,6 +1,6 @@
 """What every report shares, which is the templates and the learning curves, and the plainest page.
 
-That page, `training_page`, serves the agents and the applications. Nothing here needs TensorFlow.
+That page, `training_page`, serves the agents and the applications.
 """
 
 import math
@@ -13,6 +13,8 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
+from tfrl.agents.config import COMMANDS
+from tfrl.report.episode import episode_content
 from tfrl.training.metrics import read_metrics
 from tfrl.training.run_dir import RunDir
 
@@ -102,8 +104,11 @@ def _axis(ticks: Floats) -> list[tuple[float, str]]:
     return list(zip(_positions(ticks, ticks), [f"{tick:,.7g}" for tick in ticks], strict=True))
 
 
-def training_page(folder: Path) -> str:
-    """Returns the page of an agent's or an application's run: its result, curves and settings."""
+def training_page(folder: Path, env: str = "") -> str:
+    """Returns the page of an agent's or an application's run: its result, curves and settings.
+
+    An agent's also shows an episode, in its own environment or in `env`.
+    """
     run, rows = RunDir.open(folder), read_metrics(folder)
     panels = dict(_MAIN_CHARTS)
     charted = {"step", *(name for lines in panels.values() for name in lines.values())}
@@ -119,5 +124,6 @@ def training_page(folder: Path) -> str:
         command=run.kind.command,
         flags=run.stored_flags(),
         result=run.result(),
+        episode=episode_content(run, env) if run.kind.command in COMMANDS else None,
         charts=make_charts(curves),
     )

@@ -1,7 +1,4 @@
-"""Exports a summarizer: as a SavedModel from raw strings to summaries, or for `transformers`.
-
-Each export is the next numbered version in a folder, and appears whole or not at all.
-"""
+"""Exports a summarizer: as a SavedModel from raw strings to summaries, or for `transformers`."""
 
 import importlib
 import importlib.util
@@ -13,7 +10,7 @@ import tensorflow as tf
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.files.reading import read_bytes
-from tfrl.files.writing import move_into_place, scratch_beside
+from tfrl.files.writing import scratch_beside
 from tfrl.interop import huggingface
 from tfrl.summarizer import networks
 from tfrl.summarizer.data import WordTokenizer
@@ -27,30 +24,17 @@ from tfrl.text.detokenizer import Detokenizer
 from tfrl.text.examples import LINE_TAGS
 from tfrl.text.tokenizer import Batch
 from tfrl.text.vocabulary import PAD
-from tfrl.training.checkpoints import write_failure
+from tfrl.training.exports import latest_version, other_format, publish, write_saved_model
 
 # It holds the step, the tokenizer's version, and whichever decoding settings there are.
 _METADATA = Format("tfrl summarizer export", 1, dict[str, Any])
-_METADATA_FILE = "assets.extra/tfrl.json"
 
 
 def export_saved_model(model: LoadedModel, folder: Path) -> Path:
     """Writes a SavedModel whose signature takes `articles`, and returns its path."""
-    previous = _latest_version(folder)
-    if (previous / huggingface.CONFIG).is_file():
-        raise _other_format(previous)
-    if (previous / _METADATA_FILE).is_file():
-        # This refuses a newer tfrl's model, which a server would replace with the older format.
-        _METADATA.read(previous / _METADATA_FILE)
     module = _ServingModule(model)
-    with scratch_beside(folder / "new") as scratch:
-        try:
-            tf.saved_model.save(module, str(scratch), module.summarize)
-        except tf.errors.OpError as error:
-            raise write_failure(error, folder) from None
-        metadata = {"step": model.step, "tokenizer": tokenizer.VERSION, **model.decoding.flat()}
-        _METADATA.write(scratch / _METADATA_FILE, metadata)
-        return _publish(scratch, folder)
+    metadata = {"step": model.step, "tokenizer": tokenizer.VERSION, **model.decoding.flat()}
+    return write_saved_model(module, module.summarize, folder, _METADATA, metadata)
 
 
 def export_for_transformers(model: LoadedModel, folder: Path) -> Path:
@@ -61,29 +45,11 @@ def export_for_transformers(model: LoadedModel, folder: Path) -> Path:
             " --format=huggingface. Leave that out."
         )
     assert isinstance(model.tokenizer, SubwordTokenizer)
-    if ((previous := _latest_version(folder)) / "saved_model.pb").is_file():
-        raise _other_format(previous)
+    if ((previous := latest_version(folder)) / "saved_model.pb").is_file():
+        raise other_format(previous)
     with scratch_beside(folder / "new") as scratch:
         write_for_transformers(model.network, model.tokenizer, model.decoding, scratch)
-        return _publish(scratch, folder)
-
-
-def _latest_version(folder: Path) -> Path:
-    """Returns the highest numbered folder, which is 0 if there is none yet."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give a folder as --output_dir.")
-    numbers = [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
-    return folder / str(max(numbers, default=0))
-
-
-def _publish(scratch: Path, folder: Path) -> Path:
-    version = folder / str(int(_latest_version(folder).name) + 1)
-    move_into_place(scratch, version)
-    return version
-
-
-def _other_format(version: Path) -> InputError:
-    return InputError(f"{version} is an export in the other format. Choose another --output_dir.")
+        return publish(scratch, folder)
 
 
 class _TextOps(Protocol):

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from tfrl.errors import Error, Interrupted, explained
+import keras
+
+from tfrl.errors import Error, InputError, Interrupted, explained
 from tfrl.training.checkpoints import Arrays, Checkpoint, values
 from tfrl.training.devices import is_out_of_memory
 from tfrl.training.distribute import SINGLE, Cluster
@@ -145,6 +147,20 @@ def train_loop(
     with loop.saving_on_failure():
         loop.run(stop or threading.Event())
     return progress
+
+
+def check_callbacks(callbacks: Sequence[Any], lr_flags: str) -> None:
+    """Refuses what `train_loop` cannot use. `lr_flags` names what sets the learning rate."""
+    is_list = isinstance(callbacks, list | tuple)
+    if not is_list or not all(isinstance(each, keras.callbacks.Callback) for each in callbacks):
+        raise InputError("callbacks must be a list of keras.callbacks.Callback instances.")
+    schedulers = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
+    for callback in callbacks:
+        if isinstance(callback, schedulers):
+            raise InputError(
+                f"{type(callback).__name__} would have no effect, because tfrl sets the learning"
+                f" rate at every step. Give {lr_flags} instead."
+            )
 
 
 class NonFiniteGuard:

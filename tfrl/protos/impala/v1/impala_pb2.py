@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tfrl/protos/impala/v1/impala.proto\x12\x0etfrl.impala.v1\"c\n\x0bJoinRequest\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\x12\x14\n\x0cobservations\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x63tions\x18\x03 \x01(\r\x12\x12\n\ncontinuous\x18\x04 \x01(\x08\x12\x0c\n\x04name\x18\x05 \x01(\t\"\x91\x01\n\x0cJoinResponse\x12\x10\n\x08\x61\x63tor_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\r\x12\x0c\n\x04\x65nvs\x18\x03 \x01(\r\x12\x15\n\runroll_length\x18\x04 \x01(\r\x12\x12\n\ntime_limit\x18\x05 \x01(\r\x12(\n\x07weights\x18\x06 \x01(\x0b\x32\x17.tfrl.impala.v1.Weights\"\x87\x01\n\x07Weights\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12-\n\x06layers\x18\x02 \x03(\x0b\x32\x1d.tfrl.impala.v1.Weights.Layer\x12\x15\n\rlog_deviation\x18\x03 \x01(\x0c\x1a%\n\x05Layer\x12\x0e\n\x06kernel\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62ias\x18\x02 \x01(\x0c\"(\n\x07\x45pisode\x12\r\n\x05total\x18\x01 \x01(\x01\x12\x0e\n\x06length\x18\x02 \x01(\r\"\xff\x01\n\rSubmitRequest\x12\x10\n\x08\x61\x63tor_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x14\n\x0cobservations\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61\x63tions\x18\x05 \x01(\x0c\x12\x0f\n\x07rewards\x18\x06 \x01(\x0c\x12\x12\n\nterminated\x18\x07 \x01(\x0c\x12\x0c\n\x04\x65nds\x18\x08 \x01(\x0c\x12\x19\n\x11next_observations\x18\t \x01(\x0c\x12\x19\n\x11log_probabilities\x18\n \x01(\x0c\x12)\n\x08\x65pisodes\x18\x0b \x03(\x0b\x32\x17.tfrl.impala.v1.Episode\"L\n\x0eSubmitResponse\x12(\n\x07weights\x18\x01 \x01(\x0b\x32\x17.tfrl.impala.v1.Weights\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\x32\x95\x01\n\x07Learner\x12\x41\n\x04Join\x12\x1b.tfrl.impala.v1.JoinRequest\x1a\x1c.tfrl.impala.v1.JoinResponse\x12G\n\x06Submit\x12\x1d.tfrl.impala.v1.SubmitRequest\x1a\x1e.tfrl.impala.v1.SubmitResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tfrl/protos/impala/v1/impala.proto\x12\x0etfrl.impala.v1\"w\n\x0bJoinRequest\x12\x0b\n\x03\x65nv\x18\x01 \x01(\t\x12\x14\n\x0cobservations\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x63tions\x18\x03 \x01(\r\x12\x12\n\ncontinuous\x18\x04 \x01(\x08\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x12\n\nenv_kwargs\x18\x06 \x01(\t\"\x91\x01\n\x0cJoinResponse\x12\x10\n\x08\x61\x63tor_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\r\x12\x0c\n\x04\x65nvs\x18\x03 \x01(\r\x12\x15\n\runroll_length\x18\x04 \x01(\r\x12\x12\n\ntime_limit\x18\x05 \x01(\r\x12(\n\x07weights\x18\x06 \x01(\x0b\x32\x17.tfrl.impala.v1.Weights\"\xc0\x01\n\x07Weights\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12-\n\x06layers\x18\x02 \x03(\x0b\x32\x1d.tfrl.impala.v1.Weights.Layer\x12\x15\n\rlog_deviation\x18\x03 \x01(\x0c\x12\x18\n\x10observation_mean\x18\x04 \x01(\x0c\x12\x1d\n\x15observation_deviation\x18\x05 \x01(\x0c\x1a%\n\x05Layer\x12\x0e\n\x06kernel\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62ias\x18\x02 \x01(\x0c\"(\n\x07\x45pisode\x12\r\n\x05total\x18\x01 \x01(\x01\x12\x0e\n\x06length\x18\x02 \x01(\r\"\xff\x01\n\rSubmitRequest\x12\x10\n\x08\x61\x63tor_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x14\n\x0cobservations\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61\x63tions\x18\x05 \x01(\x0c\x12\x0f\n\x07rewards\x18\x06 \x01(\x0c\x12\x12\n\nterminated\x18\x07 \x01(\x0c\x12\x0c\n\x04\x65nds\x18\x08 \x01(\x0c\x12\x19\n\x11next_observations\x18\t \x01(\x0c\x12\x19\n\x11log_probabilities\x18\n \x01(\x0c\x12)\n\x08\x65pisodes\x18\x0b \x03(\x0b\x32\x17.tfrl.impala.v1.Episode\"L\n\x0eSubmitResponse\x12(\n\x07weights\x18\x01 \x01(\x0b\x32\x17.tfrl.impala.v1.Weights\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\x32\x95\x01\n\x07Learner\x12\x41\n\x04Join\x12\x1b.tfrl.impala.v1.JoinRequest\x1a\x1c.tfrl.impala.v1.JoinResponse\x12G\n\x06Submit\x12\x1d.tfrl.impala.v1.SubmitRequest\x1a\x1e.tfrl.impala.v1.SubmitResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tfrl.protos.impala.v1.impal
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOINREQUEST']._serialized_start=54
-  _globals['_JOINREQUEST']._serialized_end=153
-  _globals['_JOINRESPONSE']._serialized_start=156
-  _globals['_JOINRESPONSE']._serialized_end=301
-  _globals['_WEIGHTS']._serialized_start=304
-  _globals['_WEIGHTS']._serialized_end=439
-  _globals['_WEIGHTS_LAYER']._serialized_start=402
-  _globals['_WEIGHTS_LAYER']._serialized_end=439
-  _globals['_EPISODE']._serialized_start=441
-  _globals['_EPISODE']._serialized_end=481
-  _globals['_SUBMITREQUEST']._serialized_start=484
-  _globals['_SUBMITREQUEST']._serialized_end=739
-  _globals['_SUBMITRESPONSE']._serialized_start=741
-  _globals['_SUBMITRESPONSE']._serialized_end=817
-  _globals['_LEARNER']._serialized_start=820
-  _globals['_LEARNER']._serialized_end=969
+  _globals['_JOINREQUEST']._serialized_end=173
+  _globals['_JOINRESPONSE']._serialized_start=176
+  _globals['_JOINRESPONSE']._serialized_end=321
+  _globals['_WEIGHTS']._serialized_start=324
+  _globals['_WEIGHTS']._serialized_end=516
+  _globals['_WEIGHTS_LAYER']._serialized_start=479
+  _globals['_WEIGHTS_LAYER']._serialized_end=516
+  _globals['_EPISODE']._serialized_start=518
+  _globals['_EPISODE']._serialized_end=558
+  _globals['_SUBMITREQUEST']._serialized_start=561
+  _globals['_SUBMITREQUEST']._serialized_end=816
+  _globals['_SUBMITRESPONSE']._serialized_start=818
+  _globals['_SUBMITRESPONSE']._serialized_end=894
+  _globals['_LEARNER']._serialized_start=897
+  _globals['_LEARNER']._serialized_end=1046
 # @@protoc_insertion_point(module_scope)

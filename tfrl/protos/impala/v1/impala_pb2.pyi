@@ -31,6 +31,7 @@ class JoinRequest(_message.Message):
     ACTIONS_FIELD_NUMBER: _builtins.int
     CONTINUOUS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    ENV_KWARGS_FIELD_NUMBER: _builtins.int
     env: _builtins.str
     """The environment's id, without a module."""
     observations: _builtins.int
@@ -38,6 +39,8 @@ class JoinRequest(_message.Message):
     continuous: _builtins.bool
     name: _builtins.str
     """For the learner's log, like a host and a process id."""
+    env_kwargs: _builtins.str
+    """The environment's keyword arguments as Python's json.dumps writes them with sorted keys, or ""."""
     def __init__(
         self,
         *,
@@ -46,10 +49,11 @@ class JoinRequest(_message.Message):
         actions: _builtins.int = ...,
         continuous: _builtins.bool = ...,
         name: _builtins.str = ...,
+        env_kwargs: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "continuous", b"continuous", "env", b"env", "name", b"name", "observations", b"observations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "continuous", b"continuous", "env", b"env", "env_kwargs", b"env_kwargs", "name", b"name", "observations", b"observations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -122,10 +126,18 @@ class Weights(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     LOG_DEVIATION_FIELD_NUMBER: _builtins.int
+    OBSERVATION_MEAN_FIELD_NUMBER: _builtins.int
+    OBSERVATION_DEVIATION_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates they have had."""
     log_deviation: _builtins.bytes
     """[A], if continuous."""
+    observation_mean: _builtins.bytes
+    """If these are set, the network reads (observation - mean) / deviation, clipped to -10 and 10.
+    [O]
+    """
+    observation_deviation: _builtins.bytes
+    """[O]"""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Weights.Layer]: ...
     def __init__(
@@ -134,10 +146,12 @@ class Weights(_message.Message):
         version: _builtins.int = ...,
         layers: _abc.Iterable[Global___Weights.Layer] | None = ...,
         log_deviation: _builtins.bytes = ...,
+        observation_mean: _builtins.bytes = ...,
+        observation_deviation: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "log_deviation", b"log_deviation", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "log_deviation", b"log_deviation", "observation_deviation", b"observation_deviation", "observation_mean", b"observation_mean", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -188,7 +202,7 @@ class SubmitRequest(_message.Message):
     observations: _builtins.bytes
     """[B, T, O]"""
     actions: _builtins.bytes
-    """int32 [B, T] from 0, or unclipped [B, T, A]"""
+    """int32 from 0, [B, T] or [B, T, A]; or unclipped floats [B, T, A]"""
     rewards: _builtins.bytes
     """[B, T]"""
     terminated: _builtins.bytes
