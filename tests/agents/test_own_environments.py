@@ -17,6 +17,7 @@ import tfrl as package
 from tests.agents.toys import Locks, Signs, named
 from tests.support import logged
 from tfrl.agents.envs import EnvFactory
+from tfrl.agents.rollouts import episode_returns
 
 SMALL = {"hidden1": 16, "hidden2": 16, "lr": 0.01, "valid_episodes": 12, "eval_episodes": 30}
 DQN = {"pre_step": 64, "steps": 320, "validations": 2, **SMALL}
@@ -82,6 +83,7 @@ def test_ppo_learns_structured_spaces_and_its_policy_is_exported_reported_and_co
 
     flags = {"env": named("Locks"), "init_from": "runs/a", "steps": 1, "lr": 1e-9, "epochs": 1}
     assert tfrl("ppo", exp_name="b", **flags).json["return"] == 1
+    tfrl("ppo", exp_name="a", env=named("Locks"), init_from="runs/b").refused("init_from is")
     tfrl("ppo", exp_name="c", hidden1=8, **flags).refused("--hidden1=16")
     tfrl("ppo", exp_name="c", init_from="runs/a").refused("was trained with", "--init_from")
 
@@ -118,9 +120,13 @@ def test_a_function_makes_the_environment_and_a_callback_stops_the_run(tfrl):
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=stop_at_the_third)
     flags = DQN | {"pre_step": 999, "callbacks": [callback]}
     policy = package.train_agent("dqn", lambda: gymnasium.make("FrozenLake-v1"), **flags)
-    assert seen == [(0, 1), (16, 1), (32, 1)] and not policy.result
+    assert seen == [(0, 1), (16, 1), (32, 1)] and policy.result["best_step"] == 48
     assert policy.act(0) in range(4) and policy.act([0, 15]).shape == (2,)
     tfrl("dqn", exp_name=policy.run_dir.name).refused("came from a Python function")
+    with pytest.raises(package.InputError, match="is_slippery"):
+        package.train_agent("dqn", lambda: gymnasium.make("FrozenLake-v1", is_slippery=False))
+    longer = EnvFactory(lambda: gymnasium.make("Endless-v0"), max_episode_steps=7)
+    assert episode_returns(longer, lambda _: np.zeros(1, int), [0]) == 7
     for algorithm, env, cause in [
         ("impala", Signs, "other processes"),
         ("ppo", Signs(), "several copies"),

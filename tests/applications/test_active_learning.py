@@ -336,16 +336,17 @@ def test_the_docs_labelling_loop_ends_in_a_tagger(tfrl):
     select, last, tag = (shlex.split(x)[1:] for x in re.findall(r"(?m)^tfrl .*--mode=.*", page))
     truth = read_columns(Path("tags.txt"), "", True)[30:]
     labels = {x.tokens: x.labels for x in truth}
-    Path("done.txt").write_text("-DOCSTART- -X- O\n\n" + tagged_text(30) + "\n")
+    Path("done.txt").write_text("-DOCSTART- -X- O\n\n" + tagged_text(30).rstrip())
     for name in ("pool.txt", "new.txt"):
         Path(name).write_text("".join("\n".join(x.tokens) + "\n\n" for x in truth))
     tfrl(*tag).refused("no tagger of your labels")
     for _ in range(3):
         assert len(tfrl(*select).json["selected"]) == 5
+        assert Path("next.txt").read_text().startswith("\n\n")
         with Path("done.txt").open("a") as done:
             for tokens, _ in read_columns(Path("next.txt"), "", False):
                 rows = map(" ".join, zip(tokens, labels.pop(tokens), strict=True))
-                done.write("\n".join(rows) + "\n\n")
+                done.write("\n\n" + "\n".join(rows))
         Path("next.txt").unlink()
     curve = tfrl(*last).json["curve"]
     assert [point["sequences"] for point in curve] == [30, 35, 40, 45]
@@ -357,8 +358,11 @@ def test_the_docs_labelling_loop_ends_in_a_tagger(tfrl):
     assert np.mean([a == b for a, b in zip(tagged, truth, strict=True)]) > 0.9
 
     Path("other.txt").write_text("x A\n\ny B\n")
-    tfrl("active-learning", mode="select", labelled="other.txt").refused("--exp_name")
-    tagger = Path("runs/active-learning/labelling/tagger.crfsuite")
+    tfrl("active-learning", mode="select", labelled="other.txt").refused("--tagger")
+    assert tfrl("active-learning", mode="select", labelled="other.txt", tagger="b").json["curve"]
+    Path("line.txt").write_text("the café ate 12\n")
+    tfrl("active-learning", mode="tag", input="line.txt").refused("--pool_format=lines")
+    tagger = Path("runs/active-learning/labelling/default/tagger.crfsuite")
     tagger.write_bytes(tagger.read_bytes()[:99])
     tfrl("active-learning", mode="tag", input="new.txt").refused("not the tagger that was saved")
 
@@ -377,7 +381,8 @@ def test_without_a_policy_the_least_confident_comes_first(tfrl):
     [
         (lambda text: "My own tagged corpus\n" + text, {}, "line 1: 4 columns"),
         (lambda text: "My corpus\n\n" + text, {}, "line 1: 2 columns"),
-        (lambda text: "the _\ncat _\n\n" + text, {}, "line 1: this sequence's lines end"),
+        (lambda text: "the _\ncat NN\n\n" + text, {}, "line 1: this sequence's lines end"),
+        (lambda text: text + "\nThe dog ran .\nA man left .\n", {}, "4 columns"),
         (lambda text: text.replace(" _ ", "/"), {}, "no labels"),
         (lambda text: text.replace("\n\n", "\n"), {}, "only 1 sequences"),
         (str, {"budget": 13}, "more than a pool of 12"),

@@ -86,7 +86,7 @@ def test_eval_is_the_test_beside_a_validation_file(kind):
     write(kind, {"train.txt": TRAIN, "valid.txt": HELD_OUT, "eval.txt": range(120, 140)})
     splits = kind.splits("data")
     assert (splits["valid"], splits["test"]) == ({*HELD_OUT}, {*range(120, 140)})
-    assert len(lines_to_score("data", "")) == 20 * len(kind.row(0).strip().split("\n"))
+    assert sum(map(bool, lines_to_score("data", ""))) == 20 * len(kind.row(0).strip().split("\n"))
 
 
 @every_kind

@@ -15,7 +15,13 @@ import tensorflow as tf
 
 from tfrl.agents.config import ActorCriticConfig, AgentConfig
 from tfrl.agents.envs import EnvFactory
-from tfrl.agents.normalization import OBSERVATIONS, ReturnMoments, RunningMoments, standardized
+from tfrl.agents.normalization import (
+    OBSERVATIONS,
+    ReturnMoments,
+    RunningMoments,
+    reward_scale,
+    standardized,
+)
 from tfrl.agents.policy import LOG_STD, NumpyPolicy
 from tfrl.agents.rollouts import Collector, Phase, Unrolls, episode_returns, episode_seeds
 from tfrl.agents.spaces import Array, Spaces
@@ -304,7 +310,7 @@ class Agent(VariableLearner):
                 next_observations=standardized(raw.next_observations, moments.mean, moments.std),
             )
         if self._returns:
-            raw = raw._replace(rewards=standardized(raw.rewards, 0.0, self._returns.std))
+            raw = raw._replace(rewards=raw.rewards / reward_scale(self._returns.state()))
         return raw
 
     def _schedule(self, initial: float, is_annealed: bool, step: int) -> Array:

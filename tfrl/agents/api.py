@@ -142,7 +142,9 @@ def train_agent(
 
             check_callbacks(callbacks, "lr and anneal_lr")
             job = AgentJob(algorithm, options, given, None if isinstance(env, str) else env)
-            job.train(stop, callbacks)
+            result = job.train(stop, callbacks)
     except OSError as error:
         raise explained(error) from error
-    return Policy(job.run.path)
+    policy = Policy(job.run.path)
+    policy.result = result  # A run that a callback has stopped stores none.
+    return policy

@@ -38,6 +38,9 @@ class AgentConfig(Settings):
         at_least=0,
         on_resume="fixed",
     )
+    init_from: str = setting(
+        "", "Start from the best policy of this run, which has the same spaces.", on_resume="fixed"
+    )
     steps: int = setting(100_000, "Train for this many steps of the environment.", at_least=1)
     validations: int = setting(20, "How many times the run validates and saves.", at_least=1)
     valid_episodes: int = setting(20, "Episodes in each validation.", at_least=1)
@@ -49,7 +52,7 @@ class AgentConfig(Settings):
     )
     normalize_rewards: bool = setting(
         False,
-        "Learn from rewards that are divided by the returns' running deviation. A new PPO run"
+        "Learn from rewards that are divided by the typical size of a return. A new PPO run"
         " without a recipe does.",
         on_resume="fixed",
     )

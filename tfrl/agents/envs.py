@@ -37,10 +37,12 @@ class EnvFactory:
     def __init__(
         self, env: str | EnvFunction, max_episode_steps: int = 0, env_kwargs: str = ""
     ) -> None:
+        self._has_given_limit = bool(max_episode_steps)
         self.kwargs = _parse_kwargs(env_kwargs)
         self.function = None if isinstance(env, str) else env
         self.id: str = env if isinstance(env, str) else getattr(env, "__name__", "The function")
-        module, _, self.name = self.id.rpartition(":")
+        module, _, name = self.id.rpartition(":")
+        self.name: str = name
         try:
             if module:
                 users_module(module)
@@ -56,8 +58,10 @@ class EnvFactory:
                 f" registers Name-v0.{' Check --env_kwargs too.' if self.kwargs else ''}"
             ) from error
         with contextlib.closing(first):
-            if self.function:  # A run knows it by its wrappers and its class.
-                self.id, self.name = str(first), type(first.unwrapped).__name__
+            if self.function:  # A run knows it by its wrappers, its class and its arguments.
+                kwargs = first.spec.kwargs if first.spec else {}
+                plain = {k: x for k, x in kwargs.items() if isinstance(x, str | int | float)}
+                self.id, self.name = f"{first}{plain or ''}", type(first.unwrapped).__name__
             layers = list(_layers(first))
             self.normalizes_observations = _has(layers, wrappers.NormalizeObservation)
             self.normalizes_rewards = _has(layers, wrappers.NormalizeReward)
@@ -77,6 +81,8 @@ class EnvFactory:
         if not self.function:
             return gymnasium.make(self.name, time_limit, disable_env_checker=True, **kwargs)
         env = self.function(**kwargs)
+        if time_limit and self._has_given_limit:
+            env = _without_time_limit(env)
         return wrappers.TimeLimit(env, time_limit) if time_limit else env
 
 
@@ -93,7 +99,7 @@ def _parse_kwargs(text: str) -> dict[str, Any]:
     return kwargs
 
 
-# Gymnasium's normalizing wrappers.
+# Wrappers.
 
 
 def _layers(env: Env) -> Iterator[Env]:
@@ -105,6 +111,12 @@ def _layers(env: Env) -> Iterator[Env]:
 
 def _has(layers: list[Env], kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers)
+
+
+def _without_time_limit(env: Env) -> Env:
+    if isinstance(env, gymnasium.Wrapper):
+        env.env = _without_time_limit(env.env)
+    return env.env if isinstance(env, wrappers.TimeLimit) else env
 
 
 def _without_normalization(env: Env) -> Env:

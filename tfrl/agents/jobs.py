@@ -40,9 +40,6 @@ class AgentOptions(Settings):
     exp_name: str = setting(
         "", "The name of this run's folder, inside --log_root. The default is like dqn-CartPole-v1."
     )
-    init_from: str = setting(
-        "", "Start from the best policy of this run, which has the same spaces."
-    )
     eval_episodes: int = setting(100, "Episodes in the test of the best checkpoint.", at_least=1)
     gpu_num: int = setting(CPU, "The number of the GPU to use, or -1 for the CPU.", at_least=CPU)
 
@@ -101,14 +98,14 @@ class AgentJob:
             made = EnvFactory(env_function, env_kwargs=parsed.env_kwargs)
             label, given = made.name, given._replace(values=given.values | {"env": made.id})
         name = common.exp_name or f"{command}-{re.sub(r'[^A-Za-z0-9_.-]', '_', label)}"
-        self.run = RunDir(Path(common.log_root, name), RunKind(command, length_flag="steps"))
+        self.run = RunDir(Path(common.log_root, name), RunKind(command, "steps", ("init_from",)))
         training_flags = *parsed.flat(), *ListenConfig().flat()
         modes = {"train": training_flags, "eval": _EVAL_FLAGS}
         flags = flags_for_mode(given, common.mode, modes, self.run.path)
         is_new = common.mode == "train" and not self.run.is_resumed
         self._origin = None
-        if is_new and common.init_from:
-            self._origin = RunDir.open(Path(common.init_from), *COMMANDS)
+        if is_new and parsed.init_from:
+            self._origin = RunDir.open(Path(parsed.init_from), *COMMANDS)
         self.config: DQNConfig | PPOConfig | ImpalaConfig
         if common.mode == "eval":
             self.config = self.run.load_config(type(parsed), flags)

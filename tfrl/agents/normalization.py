@@ -4,6 +4,9 @@ They are updated from the training episodes only, and are saved with the weights
 replay buffers hold raw values, so every reported return is the environment's own.
 """
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 
 from tfrl.agents.spaces import Array
@@ -11,13 +14,22 @@ from tfrl.training.checkpoints import Arrays
 
 # The prefixes of the statistics' arrays in a checkpoint.
 OBSERVATIONS, RETURNS = "observation_statistics/", "return_statistics/"
-LIMIT = 10.0  # A normalized value is clipped to this many standard deviations.
+LIMIT = 10.0  # A normalized observation is clipped to this many standard deviations.
 _EPSILON = 1e-8
 
 
-def standardized(values: Array, mean: Array | float, std: Array | float) -> Array:
+def standardized(values: Array, mean: Array, std: Array) -> Array:
     """Returns (`values` − `mean`) / `std` in float32, clipped to ±10."""
     return np.asarray(np.minimum(np.maximum((values - mean) / std, -LIMIT), LIMIT), np.float32)
+
+
+def reward_scale(arrays: Mapping[str, Array]) -> float:
+    """Returns what a checkpoint's rewards are divided by: the returns' root mean square, or 1.
+
+    A standard deviation would be 0 for constant rewards. Clipping would guard against that, but it
+    would also shrink rare rewards, and so the values.
+    """
+    return math.hypot(arrays.get(f"{RETURNS}mean", 0.0), arrays.get(f"{RETURNS}std", 1.0))
 
 
 class RunningMoments:
@@ -48,7 +60,7 @@ class RunningMoments:
 
 
 class ReturnMoments(RunningMoments):
-    """The moments of the discounted sum of an episode's rewards so far, as in OpenAI Baselines."""
+    """The moments of the discounted sum of an episode's rewards so far."""
 
     def __init__(self, discount: float) -> None:
         super().__init__(RETURNS, ())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from tfrl.agents.normalization import OBSERVATIONS, RETURNS, standardized
+from tfrl.agents.normalization import OBSERVATIONS, reward_scale, standardized
 from tfrl.agents.spaces import Array, Spaces
 from tfrl.errors import InputError
 from tfrl.training.checkpoints import Checkpoint, Unreadable
@@ -77,7 +77,7 @@ class NumpyPolicy:
             if critic:  # A dueling network's, which shares the first layer.
                 state_values = self._forward([self.layers[0], *critic], inputs)
                 values = state_values + values - values.mean(-1, keepdims=True)
-        return np.asarray(values.max(-1) * weights.get(f"{RETURNS}std", 1.0))
+        return np.asarray(values.max(-1) * reward_scale(weights))
 
     def _normalized(self, observations: Array) -> Array:
         return standardized(observations, *self.statistics) if self.statistics else observations

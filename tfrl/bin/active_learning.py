@@ -34,10 +34,10 @@ DEFAULTS = {"exp_name": RUN_KIND.command}
 _MODES = {
     "train": tuple(ActiveLearningConfig().flat()),
     "select": (
-        *("pool", "labelled", "selector", "count", "output"),
+        *("pool", "labelled", "selector", "tagger", "count", "output"),
         *("pool_format", "encoding", "budget", "init", "seed"),
     ),
-    "tag": ("input", "output", "pool_format", "encoding"),
+    "tag": ("input", "tagger", "output", "pool_format", "encoding"),
 }
 _MISTAKEN_FOR = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
 _MISTAKEN_FOR |= {"pool": "input", "input": "pool"}
@@ -65,6 +65,9 @@ class Options(Settings):
         "auto",
         "What ranks the pool. auto takes the run's policy, or without one least_confidence.",
         choices=("auto", "policy", "least_confidence", "stakes", "random"),
+    )
+    tagger: str = setting(
+        "default", "The name under which the run keeps the tagger of your labels."
     )
     count: int = setting(
         0,
@@ -122,18 +125,17 @@ def _select(run_dir: RunDir, options: Options, flags: dict[str, Any]) -> dict[st
         run_dir.stored_flags()  # It refuses another command's run.
     if selector == "auto":
         selector = "policy" if has_policy else "least_confidence"
+    folder = labelling.tagger_folder(run_dir, options.tagger)
     files = data.column_files(options.labelled) if options.labelled else []
     labelled = data.read_labelled(files, config.files.encoding)
     pool = data.read_unlabelled(options.pool, config) if options.pool else []
-    curve = labelling.finish_round(run_dir.path, labelled) if labelled else []
+    curve = labelling.finish_round(folder, labelled) if labelled else []
     if curve:
         rows = [["sequences", "tokens", "accuracy"]]
         for point in curve:
             accuracy = "" if point.accuracy is None else f"{point.accuracy:.3f}"
             rows.append([str(point.sequences), str(point.tokens), accuracy])
-        _log.info(
-            "Saved %s. The rounds so far:\n%s", labelling.tagger_path(run_dir.path), aligned(rows)
-        )
+        _log.info("Saved %s. The rounds so far:\n%s", folder / labelling.TAGGER_FILE, aligned(rows))
     selected = []
     if pool:
         _log.info("Using --selector=%s.", selector)
@@ -143,7 +145,9 @@ def _select(run_dir: RunDir, options: Options, flags: dict[str, Any]) -> dict[st
     for sequence in selected:
         print(sequence["index"], " ".join(sequence["tokens"]), sep="\t")
     if options.output:
-        write_text(Path(options.output), "".join("\n".join(x["tokens"]) + "\n\n" for x in selected))
+        # It begins with blank lines, since the file that it is appended to may not end with one.
+        blocks = ["", *("\n".join(sequence["tokens"]) for sequence in selected), ""]
+        write_text(Path(options.output), "\n\n".join(blocks))
     return {"selected": selected, "curve": msgspec.to_builtins(curve)}
 
 
@@ -152,7 +156,8 @@ def _tag(run_dir: RunDir, options: Options) -> dict[str, Any]:
 
     require(input=options.input)
     _check_output(options)
-    tagged = labelling.tag(run_dir.path, data.read_unlabelled(options.input, options.config, 1))
+    folder = labelling.tagger_folder(run_dir, options.tagger)
+    tagged = labelling.tag(folder, data.read_unlabelled(options.input, options.config, 1))
     blocks = ("\n".join(map(" ".join, zip(*sentence, strict=True))) for sentence in tagged)
     text = "".join(f"{block}\n\n" for block in blocks)
     if options.output:

@@ -5,6 +5,7 @@ the last lines of the text. The same command resumes a run. Scoring reads --data
 standard input."""
 
 import logging
+import math
 from typing import Any
 
 from tfrl.applications.language_model.config import COMMAND, GenerationConfig, LanguageModelConfig
@@ -63,7 +64,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     for line, score, *counts in zip(lines, *columns, strict=True):
         print("nan" if score is None else f"{score:.3f}", " ".join(line.split()), *counts, sep="\t")
     _log.info("Perplexity %.2f.", metrics["perplexity"])
-    return metrics
+    return {name: None if value == math.inf else value for name, value in metrics.items()}
 
 
 def _train(options: Options, run_dir: RunDir, flags: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import io
 from tfrl.agents.config import AgentConfig
 from tfrl.agents.jobs import open_env
 from tfrl.agents.policy import load_for_env
-from tfrl.errors import Error, InputError
+from tfrl.errors import Error
 from tfrl.training.imports import blamed, require_extra
 from tfrl.training.run_dir import RunDir
 
@@ -38,7 +38,7 @@ def _animate(run: RunDir, env_id: str) -> dict[str, object]:
     config = run.load_config(AgentConfig, {"env": env_id} if env_id else {})
     factory = open_env(config, bool(env_id))
     if "rgb_array" not in factory.metadata.get("render_modes", ()):
-        raise InputError(f"{factory.id} has no render mode rgb_array.")
+        return {"reason": f"{factory.id} has no render mode rgb_array."}
     policy, _ = load_for_env(run, factory)
     [seed] = episode_seeds(Phase.TEST, [config.seed], 1)
     frames, stride, rewards = [], 1, []
@@ -50,7 +50,9 @@ def _animate(run: RunDir, env_id: str) -> dict[str, object]:
                 frames[-1].thumbnail((_MAX_PIXELS, _MAX_PIXELS))
             if len(frames) > _MAX_FRAMES:
                 frames, stride = frames[::2], 2 * stride
-    milliseconds = max(1000 * stride / factory.metadata.get("render_fps", 10), _SHORTEST_FRAME_MS)
+    milliseconds = max(
+        1000 * stride / (factory.metadata.get("render_fps") or 10), _SHORTEST_FRAME_MS
+    )
     file = io.BytesIO()
     frames[0].save(
         file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0

@@ -68,11 +68,18 @@ def read_columns(path: Path, encoding: str, is_labelled: bool) -> list[Sentence]
     numbered = itertools.groupby(enumerate(rows, 1), lambda each: bool(each[1]))
     blocks = [dict(block) for has_tokens, block in numbered if has_tokens]  # Rows by line number.
     labels = collections.Counter(row[-1] for row in rows if row)
-    for block in blocks:
-        # Labelled sequences may differ, so that `token label` can be appended to a CoNLL file.
-        own = statistics.mode(map(len, block.values()))
+    own_widths = [statistics.mode(map(len, block.values())) for block in blocks]
+    if not is_labelled and len(widths) == 1 < usual and len(blocks) in (1, widths[usual]):
+        raise InputError(
+            f"{path}: its lines may be whole sequences, or tokens with other columns. Give"
+            " --pool_format=lines, or keep only the token on each line."
+        )
+    for block, own in zip(blocks, own_widths, strict=True):
+        # `token label` may be appended to a CoNLL file that has more columns.
         is_title = len(block) == 1 and all(labels[row[-1]] == 1 for row in block.values())
-        width = own if is_labelled and own > 1 and not is_title else usual
+        width = (
+            own if is_labelled and own > 1 and own in (own_widths[0], 2) and not is_title else usual
+        )
         if number := next((n for n, row in block.items() if len(row) != width), 0):
             remedy = "put a blank line between two sequences"
             if not is_labelled:
@@ -93,7 +100,7 @@ def _check_short_rows(path: Path, rows: Sequence[list[str]], width: int) -> None
     never_labels = {x for row in whole for x in row[1:-1]} - {row[-1] for row in whole}
     for has_tokens, block in itertools.groupby(enumerate(rows, 1), lambda each: bool(each[1])):
         ends = {number: row[-1] for number, row in block if has_tokens}
-        if ends and never_labels.issuperset(ends.values()):
+        if ends and 2 * sum(end in never_labels for end in ends.values()) >= len(ends):
             raise InputError(
                 f"{path}, line {min(ends)}: this sequence's lines end in what others have before"
                 " their labels. Add its labels as the last column."

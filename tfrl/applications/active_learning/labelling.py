@@ -6,6 +6,7 @@ Only the selector `policy` needs a trained run, or TensorFlow.
 import collections
 import hashlib
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from tfrl.training.run_dir import RunDir
 
 _log = logging.getLogger(__name__)
 
-_FOLDER, _CURVE_FILE = "labelling", "curve.json"
+TAGGER_FILE, _CURVE_FILE = "tagger.crfsuite", "curve.json"
 _FOLDS = 5
 
 
@@ -55,27 +56,34 @@ class _Progress(msgspec.Struct):
 _PROGRESS = Format("tfrl labelling progress", 1, _Progress)
 
 
-def tagger_path(run_folder: Path) -> Path:
-    return run_folder / _FOLDER / "tagger.crfsuite"
+def tagger_folder(run: RunDir, name: str) -> Path:
+    """Returns where a tagger and its curve are kept. A run may have several, for one policy."""
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise InputError(f"--tagger={name} is no name. Use letters, digits and hyphens.")
+    return run.path / "labelling" / name
 
 
-def finish_round(run_folder: Path, labelled: Sequence[Sentence]) -> list[CurvePoint]:
+def finish_round(folder: Path, labelled: Sequence[Sentence]) -> list[CurvePoint]:
     """Fits and saves a tagger on all the labels, and returns the curve with this round's point."""
-    file = run_folder / _FOLDER / _CURVE_FILE
+    file = folder / _CURVE_FILE
     digests = [_digest(" ".join(sentence.tokens).encode()) for sentence in labelled]
     progress = _PROGRESS.read(file) if file.exists() else _Progress(sorted({*digests}), [], "")
     if not {*digests} & {*progress.scored}:
         raise InputError(
             f"--labelled has none of the sequences that {file.parent} began with. Give all your"
-            " labelled sequences, or change --exp_name to begin another tagger."
+            " labelled sequences, or give --tagger a new name."
         )
     corpus = EncodedCorpus(labelled, data.labels_by_frequency(labelled))
     accuracy = _cross_validated_accuracy(corpus, digests, progress.scored)
     point = CurvePoint(len(labelled), int(corpus.lengths.sum()), accuracy)
-    progress.curve = [*(x for x in progress.curve if x.sequences < point.sequences), point]
+    if progress.curve and progress.curve[-1].sequences == point.sequences:
+        progress.curve.pop()  # The round is repeated, perhaps with corrected labels.
+    elif progress.curve and progress.curve[-1].sequences > point.sequences:
+        _log.warning("The last round had more labelled sequences. The tagger now has only these.")
+    progress.curve.append(point)
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_tagger(corpus, range(len(labelled)), tagger_path(run_folder))
-    progress.tagger = _digest(read_bytes(tagger_path(run_folder)))
+    write_tagger(corpus, range(len(labelled)), folder / TAGGER_FILE)
+    progress.tagger = _digest(read_bytes(folder / TAGGER_FILE))
     _PROGRESS.write(file, progress)
     return progress.curve
 
@@ -97,12 +105,12 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def tag(run_folder: Path, sentences: Sequence[Sentence]) -> list[Sentence]:
+def tag(folder: Path, sentences: Sequence[Sentence]) -> list[Sentence]:
     """Returns the sequences with the labels that the last round's tagger gives them."""
-    path, file = tagger_path(run_folder), run_folder / _FOLDER / _CURVE_FILE
+    path, file = folder / TAGGER_FILE, folder / _CURVE_FILE
     remedy = "Give --mode=select your labelled sequences as --labelled, which fits one."
     if not (path.exists() and file.exists()):
-        raise InputError(f"{run_folder} has no tagger of your labels. {remedy}")
+        raise InputError(f"{folder} has no tagger of your labels. {remedy}")
     model, tagger = read_bytes(path), pycrfsuite.Tagger()
     if _digest(model) != _PROGRESS.read(file).tagger:
         raise Damaged(f"{path} is not the tagger that was saved. {remedy}")
