@@ -135,3 +135,25 @@ def test_a_function_makes_the_environment_and_a_callback_stops_the_run(tfrl):
     ]:
         with pytest.raises(package.InputError, match=cause):
             package.train_agent(algorithm, env)
+
+
+@pytest.mark.long
+def test_dqn_crosses_the_frozen_lake():
+    flags = {"env_kwargs": {"is_slippery": False}, "steps": 20_000}
+    assert package.train_agent("dqn", "FrozenLake-v1", **flags).result["return"] == 1
+
+
+@pytest.mark.long
+def test_ppo_learns_pendulum_whatever_the_scale_of_its_observations():
+    def make(factor):
+        space = gymnasium.spaces.Box(-8 * factor, 8 * factor, (3,))
+        return wrappers.TransformObservation(
+            gymnasium.make("Pendulum-v1"), lambda x: factor * x, space
+        )
+
+    flags = {"steps": 500_000, "validations": 5, "seed": 100}
+    usual, scaled = (
+        package.train_agent("ppo", make, env_kwargs={"factor": x}, exp_name=x, **flags).result
+        for x in (1, 1000)
+    )
+    assert usual["return"] > -300 and abs(scaled["return"] - usual["return"]) < 100
