@@ -102,6 +102,8 @@ def _serve():
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    # Python's streams remember whether the files that they began with could seek.
+    sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
     sys.argv[1:], environment, folder, has_own_session = json.loads(request)
     os.environ.clear()
     os.environ.update(environment)

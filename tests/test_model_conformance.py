@@ -59,7 +59,7 @@ def neural_lp(**options):
 def selection_q_network(network):
     config = active_learning.ModelConfig(network, hidden_size=5, emb_dim=4, max_length=6)
     candidates = active_learning.CandidateFeatures(
-        ids(2, 3, 6), floats(2, 3, 6, 4), floats(2, 3), floats(2, 3, 3)
+        ids(2, 3, 6), floats(2, 3, 6, 4), floats(2, 3), floats(2, 3, 3), floats(2, 3, 2)
     )
     state = active_learning.StateFeatures(floats(2), ids(2, 7, 2) % 4, floats(2, 7))
     model = active_learning.SelectionQNetwork(config, VOCAB_SIZE, num_labels=4)

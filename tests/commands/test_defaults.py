@@ -104,7 +104,6 @@ def test_fine_tuning_is_gentler_and_fits_the_new_corpus(tfrl, tmp_path, data, mo
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.long
 def test_an_interrupted_run_stops_early_with_an_undisturbed_runs_best(
     tfrl, tmp_path, eager, number
 ):

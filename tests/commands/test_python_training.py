@@ -114,7 +114,6 @@ def test_misuse_is_refused_before_anything_is_written(data, flags):
     assert not list(flags["log_root"].iterdir())
 
 
-@pytest.mark.long
 def test_device_flags_work_after_tensorflow_has_started(data, flags, capsys):
     flags |= {"strategy": "mirrored", "cpu_devices": 2, "gpu_num": -1, "max_iter": 1}
     assert package.train(data, **flags).step == 1
@@ -123,7 +122,6 @@ def test_device_flags_work_after_tensorflow_has_started(data, flags, capsys):
         package.train(data, callbacks=[keras.callbacks.History()], exp_name="other", **flags)
 
 
-@pytest.mark.long
 def test_it_works_whatever_backend_keras_json_names(data, flags, tmp_path, monkeypatch):
     (tmp_path / "keras.json").write_text(json.dumps({"backend": "jax"}))
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

@@ -369,7 +369,7 @@ def test_answers_do_not_replace_the_standard_input(trained, tmp_path):
     command = [sys.executable, "-m", "tfrl", "ask", f"--model={trained[0]}", f"--output={path}"]
     with path.open() as stdin:
         done = subprocess.run([*command, "--all"], stdin=stdin, capture_output=True, text=True)
-    assert (done.returncode, path.read_text()) == (2, "person1,lives in,?\n")
+    assert (done.returncode, path.read_text()) == (2, "person1,lives in,?\n"), done.stderr
     assert "standard input" in done.stderr
 
 

@@ -139,7 +139,8 @@ def test_an_export_has_lora_merged_under_the_original_names(tfrl, pairs, tmp_pat
     flags |= {"init_from": tmp_path / "default", "exp_name": "next", "lora_rank": 0}
     assert tfrl("train", max_iter=1, lr=1e-12, **flags).json
     np.testing.assert_allclose(models.load(tmp_path / "next")(batch), trained(batch), atol=1e-4)
-    tfrl("export", **export | {"format": "savedmodel"}).refused("the other format")
+    cause = "the other format" if variant == "flan_t5" else "only a T5"
+    tfrl("export", **export | {"format": "savedmodel"}).refused(cause)
 
 
 def test_t5s_saved_model_takes_raw_strings(tfrl, tuned, tmp_path, eager):

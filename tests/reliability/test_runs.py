@@ -23,7 +23,6 @@ def graph(tmp_path):
     return {"datadir": write(tmp_path / "graph.tsv", planted()), "log_root": tmp_path, **QUICK}
 
 
-@pytest.mark.long
 def test_a_second_trainer_is_refused_and_a_killed_eval_job_is_replaced(tfrl, tmp_path, model):
     flags = {"log_root": tmp_path, "max_iter": 10**6, "checkpoint_steps": 500}
     with Process(tmp_path, "train", "--eval", **flags) as process:
