@@ -78,9 +78,12 @@ def test_what_a_full_disk_cuts_short_is_not_taken_for_whole(tfrl, tmp_path, mode
     ) as export:
         export.finish().refused(mount / "out", "No space left", status=1)
     assert not list((seen / "out").iterdir())
-    outcome = run(tmp_path, "prepare", prefix=prefix, input=corpus, output_dir=mount / "data")
-    outcome.refused(mount / "data", "No space left", status=1)
-    assert (seen / "data" / "train.jsonl").exists()
+    # With little room, it fails among its scratch files. With more, it fails within the dataset.
+    filler = seen / "filler"
+    while not (seen / "data" / "train.jsonl").exists():
+        outcome = run(tmp_path, "prepare", prefix=prefix, input=corpus, output_dir=mount / "data")
+        outcome.refused(mount / "data", "No space left", status=1)
+        os.truncate(filler, filler.stat().st_size - 30_000)
     tfrl("train", data_path=seen / "data", log_root=tmp_path, exp_name="new").refused(
         "half written"
     )
