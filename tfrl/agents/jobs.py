@@ -87,12 +87,8 @@ class AgentJob:
     ) -> None:
         from tfrl.agents.envs import EnvFactory
 
-        self._command, self._options, parsed, common = (
-            command,
-            options,
-            options.config,
-            options.common,
-        )
+        self._command, self._options = command, options
+        parsed, common = options.config, options.common
         label = parsed.env
         if env_function:
             made = EnvFactory(env_function, env_kwargs=parsed.env_kwargs)

@@ -69,17 +69,17 @@ def read_columns(path: Path, encoding: str, is_labelled: bool) -> list[Sentence]
     blocks = [dict(block) for has_tokens, block in numbered if has_tokens]  # Rows by line number.
     labels = collections.Counter(row[-1] for row in rows if row)
     own_widths = [statistics.mode(map(len, block.values())) for block in blocks]
-    if not is_labelled and len(widths) == 1 < usual and len(blocks) in (1, widths[usual]):
+    may_be_plain_text = len(widths) == 1 and usual > 1 and len(blocks) in (1, widths[usual])
+    if not is_labelled and may_be_plain_text:
         raise InputError(
             f"{path}: its lines may be whole sequences, or tokens with other columns. Give"
             " --pool_format=lines, or keep only the token on each line."
         )
     for block, own in zip(blocks, own_widths, strict=True):
         # `token label` may be appended to a CoNLL file that has more columns.
+        may_differ = is_labelled and own > 1 and own in (own_widths[0], 2)
         is_title = len(block) == 1 and all(labels[row[-1]] == 1 for row in block.values())
-        width = (
-            own if is_labelled and own > 1 and own in (own_widths[0], 2) and not is_title else usual
-        )
+        width = own if may_differ and not is_title else usual
         if number := next((n for n, row in block.items() if len(row) != width), 0):
             remedy = "put a blank line between two sequences"
             if not is_labelled:
@@ -89,20 +89,19 @@ def read_columns(path: Path, encoding: str, is_labelled: bool) -> list[Sentence]
                 f" {width}. Fix or remove it, or {remedy}."
             )
     if is_labelled and len(widths) > 1:
-        _check_short_rows(path, rows, max(widths))
+        _check_short_rows(path, blocks, max(widths))
     tables = (list(zip(*block.values(), strict=True)) for block in blocks)
     return [Sentence(columns[0], columns[-1] if is_labelled else ()) for columns in tables]
 
 
-def _check_short_rows(path: Path, rows: Sequence[list[str]], width: int) -> None:
+def _check_short_rows(path: Path, blocks: Sequence[dict[int, list[str]]], width: int) -> None:
     """Refuses a sequence that has lost its labels, so that its rows end in another column."""
-    whole = [row for row in rows if len(row) == width]
+    whole = [row for block in blocks for row in block.values() if len(row) == width]
     never_labels = {x for row in whole for x in row[1:-1]} - {row[-1] for row in whole}
-    for has_tokens, block in itertools.groupby(enumerate(rows, 1), lambda each: bool(each[1])):
-        ends = {number: row[-1] for number, row in block if has_tokens}
-        if ends and 2 * sum(end in never_labels for end in ends.values()) >= len(ends):
+    for block in blocks:
+        if 2 * sum(row[-1] in never_labels for row in block.values()) >= len(block):
             raise InputError(
-                f"{path}, line {min(ends)}: this sequence's lines end in what others have before"
+                f"{path}, line {min(block)}: this sequence's lines end in what others have before"
                 " their labels. Add its labels as the last column."
             )
 

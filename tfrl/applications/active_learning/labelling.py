@@ -154,12 +154,12 @@ def select(
         corpus = EncodedCorpus([*map(Sentence, pool), *labelled], labels)
         env = LabellingEnv(corpus, config.episode, data.make_reweighter("none", []))
         state = _selection_state(env, len(pool))
+        candidates = state.candidates if selector == "policy" else np.arange(len(pool))
         if selector == "policy":
-            candidates, scores = state.candidates, _q_values(run, config, state)
+            scores = _q_values(run, config, state)
         elif selector == "stakes":
-            candidates, scores = np.arange(len(pool)), (state.stakes / corpus.lengths)[: len(pool)]
+            scores = (state.stakes / corpus.lengths)[: len(pool)]
         else:
-            candidates = np.arange(len(pool))
             scores = -np.concatenate([tagging.confidence for _, tagging in state.tag_pool()])
         order = np.argsort(-scores, kind="stable")[: count or 1]
         ranked = [
