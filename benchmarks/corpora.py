@@ -1,6 +1,8 @@
-"""A corpus's two recipes, timed and scored beside Lead: NAME, then NAME_finetune by actor-critic.
+"""A corpus's two recipes, timed and scored beside Lead and beside a control.
 
-Final checkpoints are scored. Started again, it resumes, but then its times mean nothing.
+The recipe NAME trains one model by MLE. For each seed, NAME_finetune then continues that model by
+actor-critic, and by MLE for as many steps, which is the control. Final checkpoints are scored.
+Started again, the script resumes, but then its times mean nothing.
 """
 
 import argparse
@@ -29,7 +31,8 @@ def print_beside_lead(data_path: str, split: str, groups: dict[str, list[str]]) 
         name: [read_texts(Path(x), "decoded") for x in group] for name, group in groups.items()
     }
     leads = {f"Lead ({lead})": [[lead(example.article) for example in examples]]}
-    for summaries in (leads | models, models):
+    continued = {name: models[name] for name in ("More MLE", "Actor-critic")}
+    for summaries in (leads | models, continued):
         print(comparison_table(compare_summaries(rouge, summaries)), flush=True)
 
 
@@ -43,13 +46,14 @@ def main() -> None:
     options = parser.parse_args()
     name, split = options.config, f"--split={options.split}"
 
-    groups: dict[str, list[str]] = {"MLE": [], "Actor-critic": []}
-    for seed in range(options.seeds):
-        common = f"--data_path={options.data_path}", f"--seed={seed}"
-        start = trained(options.log_root, f"{name}_{seed}", *common, f"--config={name}")
-        groups["MLE"].append(decoded(start, split))
-        flags = f"--config={name}_finetune", f"--init_from={start}", "--ac_training"
-        tuned = trained(options.log_root, f"{name}_tuned_{seed}", *common, *flags)
+    data = f"--data_path={options.data_path}"
+    start = trained(options.log_root, name, data, f"--config={name}")
+    groups = {"MLE": [decoded(start, split)], "More MLE": [], "Actor-critic": []}
+    for seed in range(1, options.seeds + 1):
+        flags = data, f"--config={name}_finetune", f"--init_from={start}", f"--seed={seed}"
+        control = trained(options.log_root, f"{name}_control_{seed}", *flags)
+        groups["More MLE"].append(decoded(control, split))
+        tuned = trained(options.log_root, f"{name}_tuned_{seed}", *flags, "--ac_training")
         groups["Actor-critic"].append(decoded(tuned, split))
     print_beside_lead(options.data_path, options.split, groups)
 
