@@ -71,7 +71,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             raise InputError(f"--output must end in one of {', '.join(_OUTPUT_EXTENSIONS)}.")
         check_output(path, files)
     start_tensorflow(options.gpu_num)
-    from tfrl.summarizer import inference
+    from tfrl.summarizer import inference, output_files
     from tfrl.summarizer.loading import load_model, reward_config
     from tfrl.summarizer.rewards import Reward
 
@@ -79,7 +79,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     if options.reward_function:
         reward = Reward(reward_config(options.choice.name, given.values))
     if path:
-        inference.check_model_output(path, options.choice.name)
+        output_files.check_model_output(path, options.choice.name)
     output = ResumableOutput(path) if path else None
     with output.locked() if output else contextlib.nullcontext():
         model = load_model(options.choice.name, given.values, options.choice.prefers_best)
@@ -89,11 +89,11 @@ def run(options: Options, given: Given) -> dict[str, Any]:
             model, options.outputs, reward, by_chunks=options.by_chunks
         )
         if output:
-            results = inference.write_summaries(summarizer, examples, pretokenized, output)
+            results = output_files.write_summaries(summarizer, examples, pretokenized, output)
         else:
             results = []
             for batch in summarizer.summarize(examples, pretokenized):
-                lines = [inference.on_one_line(x.summary) for one in batch for x in one.outputs]
+                lines = [output_files.on_one_line(x.summary) for one in batch for x in one.outputs]
                 print("\n".join(lines), flush=True)
                 results += batch
 

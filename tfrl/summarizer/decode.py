@@ -44,9 +44,9 @@ from tfrl.summarizer.inference import (
     compile_search,
     count_truncated,
     decode_batches,
-    explaining_progress,
 )
 from tfrl.summarizer.jobs import DecodeJob
+from tfrl.summarizer.output_files import explaining_progress
 from tfrl.summarizer.rewards import Reward, mean_of_scored
 from tfrl.summarizer.run import Chosen, SummarizerRun
 from tfrl.summarizer.seq2seq import Seq2Seq, p_gen
