@@ -171,6 +171,12 @@ def test_wrong_arguments_are_refused(tokenizer, tmp_path):
     assert models.summarize(model, tokenizer, []) == []
 
 
+def test_truncation_is_not_silent(tokenizer, eager):
+    model = models.PointerGenerator(tokenizer.vocab_size, **SMALL)
+    with pytest.warns(UserWarning, match="1 of 2 articles were truncated"):
+        models.summarize(model, tokenizer, ["a b c", "a"], max_enc_steps=2, max_dec_steps=3)
+
+
 def test_load_takes_a_summarizers_best_weights_or_else_its_latest(tfrl, model):
     def has_weights_of(checkpoint):
         variables = models.load(model).variables

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 if sys.platform == "win32":  # An `ImportError` would end the command with a traceback.
     sys.exit("tfrl does not run on Windows itself. Install it in WSL 2, Windows' own Linux.")
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # The module of each public name. It is imported at its first use, since every command's start
 # passes through here.

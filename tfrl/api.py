@@ -64,7 +64,7 @@ def train(
     Args:
         data_path: A corpus's path, or the corpus itself: a pandas DataFrame, dicts, (article,
             summary) pairs, or with `reward_function` a list of prompts. Rows are stored in the
-            run's folder, with some held out for validation.
+            run's folder, with some held out for validation and for testing.
         callbacks: Keras callbacks. `on_train_batch_end` gets each step's metrics.
         reward_function: The reward of RL: a callable, a name that `--reward_function` takes, or a
             list of them. With a callable, the eval job is a thread of this process.
@@ -75,6 +75,7 @@ def train(
         Error: Training failed. The message says which step is saved.
     """
     parser = FlagParser("train", TrainOptions, default_recipe="sized to the corpus")
+    flags = {name: value for name, value in flags.items() if value is not None}
     functions = _add_rewards(flags, reward_function)
     # Without a reward, a list of strings is more likely to be a list of files, and is refused.
     if reward_function is not None and isinstance(data_path, list | tuple):
@@ -257,7 +258,7 @@ class Summarizer:
         model = load_model(os.fspath(run), given, ModelChoice(decode_from=decode_from).prefers_best)
         flags: dict[str, Any] = {"reward_weights": tuple(reward_weights)}
         functions, reward = _add_rewards(flags, reward_function), None
-        if reward_function is not None:
+        if flags.get("reward_function"):
             reward = Reward(reward_config(os.fspath(run), flags), functions)
         outputs = OutputConfig(temperature, top_p, num_outputs, seed)
         self._summarizer = inference.Summarizer(

@@ -87,11 +87,11 @@ class FlagParser:
         return Given(values, rest, values.pop("json", False), recipe, only_in_recipe)
 
     def parse_keywords(self, keywords: Mapping[str, object]) -> Given:
-        """Parses each keyword as `--name=value`. A list or a tuple repeats its flag."""
+        """Parses each keyword as `--name=value`. A list or tuple repeats it, and None omits it."""
         arguments = []
         for name, value in keywords.items():
             values = value if isinstance(value, list | tuple) else [value]
-            arguments += [f"--{name}={each}" for each in values]
+            arguments += [f"--{name}={each}" for each in values if each is not None]
         return self.parse(arguments)
 
     def read_recipe(self, recipe: str) -> dict[str, Any]:
@@ -210,8 +210,9 @@ def flags_for_mode(
                 f"--mode={mode} does not use --{name}: for that flag you need"
                 f" --mode={' or --mode='.join(owners)}."
             )
-            if name in suggestions and suggestions[name] not in given.values:
-                raise InputError(f"{message} Did you mean --{suggestions[name]}?")
+            meant = suggestions.get(name)
+            if meant in modes[mode] and meant not in given.values:
+                raise InputError(f"{message} Did you mean --{meant}?")
             is_trained = "train" in owners and (folder / "settings.json").exists()
             stored = RunDir.open(folder).stored_flags() if is_trained else {}
             if name not in stored:

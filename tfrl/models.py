@@ -15,6 +15,7 @@ from tfrl.training.devices import import_keras
 
 import_keras()  # The imports below would take the backend that keras.json names.
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,12 @@ from tfrl.interop import huggingface
 from tfrl.rules.model import NeuralLP, load_model
 from tfrl.summarizer.config import DecodingConfig, Lengths
 from tfrl.summarizer.data import DataLoader, WordTokenizer, examples_in_memory
-from tfrl.summarizer.inference import compile_beam_search
+from tfrl.summarizer.inference import (
+    compile_beam_search,
+    count_truncated,
+    decode_batch,
+    truncation_notice,
+)
 from tfrl.summarizer.loading import load_model as load_summarizer
 from tfrl.summarizer.networks.bart import Bart
 from tfrl.summarizer.networks.llama import Llama
@@ -133,7 +139,7 @@ def summarize(
 
     `options` are the decoding flags, with the same defaults: `max_enc_steps`, `max_dec_steps`,
     `min_dec_steps`, `beam_size`, `length_penalty`, `avoid_trigrams`, `avoid_repeats` and
-    `patient_search`.
+    `patient_search`. A `UserWarning` says how many articles or summaries were truncated.
     """
     config = DecodingConfig.from_flat(options)
     if unknown := sorted(options.keys() - config.flat().keys()):
@@ -149,9 +155,11 @@ def summarize(
     if not texts:
         return []
     corpus = tokenizer.tokenize([Example("", clean_text(text)) for text in texts])
-    search = compile_beam_search(model, config)
-    return [
-        summary.text
-        for batch in DataLoader(tokenizer, corpus, config.lengths).in_order()
-        for summary in batch.detokenize(search(batch.tensors).words)
-    ]
+    search, loader = (
+        compile_beam_search(model, config),
+        DataLoader(tokenizer, corpus, config.lengths),
+    )
+    results = [x for batch in loader.in_order() for x in decode_batch(search, batch).results]
+    if notice := truncation_notice(count_truncated(results), len(results), config.lengths):
+        warnings.warn(notice, stacklevel=2)
+    return [result.summary for result in results]

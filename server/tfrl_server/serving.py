@@ -45,7 +45,7 @@ _LOG_UPDATES = 20  # Between two rows of metrics.
 _PAUSE_SECONDS = 0.2  # Of an idle learner between looks at `stop`, and of a dead one per death.
 _FIRST_SAVE_SECONDS = 0.5  # A young critic learns fast, so its updates are saved sooner.
 _INSERT_TIMEOUT_SECONDS = 2.0  # How long an insert may hold one of gRPC's threads.
-_FIGURES = {  # Each Prometheus metric's field of `Status`, and its description.
+METRICS = {  # Each Prometheus metric's field of `Status`, and its description.
     "tfrl_critic_updates_total": ("updates", "Updates of the critic."),
     "tfrl_critic_episodes_total": ("episodes", "Episodes that were ever added."),
     "tfrl_critic_replay_size": ("replay_size", "Episodes that replay holds."),
@@ -109,8 +109,8 @@ class CriticServer:
             return state.status()
 
         add_CriticServicer_to_server(CriticService(state, critic_id), server.grpc_server)
-        for name, (field, description) in _FIGURES.items():
-            server.show(name, description, functools.partial(_figure, state, field))
+        for name, (field, description) in METRICS.items():
+            server.add_metric(name, description, functools.partial(_status_value, state, field))
         server.start()
         with contextlib.ExitStack() as stack:
             stack.callback(server.stop)
@@ -170,7 +170,7 @@ class CriticServer:
         return metrics is not None
 
 
-def _figure(state: CriticState, field: str) -> float:
+def _status_value(state: CriticState, field: str) -> float:
     return float(getattr(state.status(), field))
 
 

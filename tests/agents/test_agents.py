@@ -9,10 +9,10 @@ import tensorflow as tf
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from tests.agents.toys import Locks, named
-from tfrl.agents.agent import DQNNetwork, build_actor_critic
 from tfrl.agents.config import DQNConfig, PPOConfig
 from tfrl.agents.dqn import DQN
 from tfrl.agents.envs import EnvFactory
+from tfrl.agents.networks import DQNNetwork, build_actor_critic
 from tfrl.agents.normalization import ReturnMoments, RunningMoments
 from tfrl.agents.policy import NumpyPolicy
 from tfrl.agents.ppo import PPO

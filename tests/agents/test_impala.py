@@ -14,9 +14,9 @@ import trustme
 from tests.agents.toys import named
 from tests.support import Process, children, logged, wait_until
 from tfrl.agents import impala_rpc
-from tfrl.agents.agent import build_actor_critic
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.envs import EnvFactory
+from tfrl.agents.networks import build_actor_critic
 from tfrl.agents.rollouts import Unrolls
 from tfrl.errors import InputError
 from tfrl.protos.impala.v1 import impala_pb2 as pb
@@ -146,18 +146,19 @@ def test_the_queue_blocks_counts_a_repeat_once_and_refuses_nonsense(tmp_path, mo
         assert not service.take(1, 0)
 
 
-def test_a_silent_actor_is_reported_and_joins_again(tmp_path, monkeypatch, caplog):
+def test_a_slow_actor_is_reported_once_and_its_unrolls_count(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(impala_rpc, "_SILENCE_SECONDS", -1)
+    caplog.set_level("INFO", "tfrl")
     with serving(tmp_path, "Signs") as (service, address):
         actor = impala_rpc.ImpalaActor(
             EnvFactory(named("Signs")), Connection("learner", address, 30, Credentials())
         )
         (thread := threading.Thread(target=actor.run)).start()
-        assert wait_until(lambda: service.take(1, 1))[0].version == 3
-        monkeypatch.setattr(impala_rpc, "_SILENCE_SECONDS", -1)
-        service.drop_silent_actors()
-        assert "has been silent" in caplog.text
-        for _ in range(6):  # More than were under way.
-            wait_until(lambda: service.take(1, 1))
+        for _ in range(6):  # More than the queue holds.
+            assert wait_until(lambda: service.take(1, 1))[0].version == 3
+            service.report_silent_actors()
+        assert caplog.text.count("has been silent") == caplog.text.count("has joined") == 1
+        monkeypatch.undo()
     thread.join(30)
     assert not thread.is_alive()
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -101,6 +102,10 @@ def test_gymnasiums_normalizing_wrappers_are_saved_frozen_and_report_raw_returns
         EnvFactory(lambda: wrapped(np.tanh))
 
 
+def test_an_unregistered_environment_keeps_its_own_time_limit():
+    assert EnvFactory(lambda: wrappers.TimeLimit(Signs(), 50_000)).time_limit == 50_000
+
+
 def test_a_resumed_run_validates_its_best_policy_again(tfrl, monkeypatch):
     flags = DQN | {"env": named("Signs"), "exp_name": "a", "rmsize": 64, "decay_epsilon": 10**6}
     assert tfrl("dqn", **flags).json["valid_return"] == 1
@@ -108,6 +113,9 @@ def test_a_resumed_run_validates_its_best_policy_again(tfrl, monkeypatch):
     monkeypatch.setattr(Signs, "reward_for", lambda self, action: (1 - before(self, action)) / 2)
     result = tfrl("dqn", **flags | {"steps": 640}).json
     assert (result["best_step"], result["return"]) == (640, 0.5)
+    shutil.rmtree("runs/a/train")
+    tfrl("dqn", **flags).refused("a new run would overwrite them")
+    assert package.Policy("runs/a").result["return"] == 0.5
 
 
 def test_a_function_makes_the_environment_and_a_callback_stops_the_run(tfrl):

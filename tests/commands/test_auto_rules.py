@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import tarfile
 import threading
 from pathlib import Path
@@ -76,7 +77,7 @@ def test_a_run_that_stops_in_its_first_epoch_keeps_its_choices(tfrl, tmp_path, m
     given |= {"max_epoch": 1, "epoch_triples": 0, "no_rules": True, "time_budget": 0.001}
     with monkeypatch.context() as patch:
         patch.setattr(RuleLearner, "step", step)
-        patch.setattr("tfrl.rules.train.stop_requests", lambda: contextlib.nullcontext(stop))
+        patch.setattr("tfrl.rules.train.stop_requests", lambda _: contextlib.nullcontext(stop))
         tfrl("neural-lp", **given).refused("Stopped", status=1)
     chosen, outcome = stored(tmp_path / "run"), tfrl("neural-lp", **given)
     assert "within an epoch, after its batch 2" in outcome.err and "Choosing" not in outcome.err
@@ -222,3 +223,44 @@ def test_auto_starts_from_a_released_model(tfrl, tmp_path, monkeypatch):
     given |= {"log_root": tmp_path, "exp_name": "more", "config": "auto", "time_budget": 0.001}
     assert tfrl("neural-lp", max_epoch=1, no_rules=True, **given).json["epochs"] == 1
     assert not stored(tmp_path / "more")["constants"]
+
+
+@pytest.mark.parametrize(
+    "names", [("object", "verb", "subject"), ("target", "kind of tie", "source")]
+)
+def test_one_unusual_column_name_does_not_swap_the_ends(rules, names):
+    asked = [dict(zip(names, (None, "lives in", "person3"), strict=True))]
+    assert rules.ask_many(asked) == [rules.ask("lives in", head="person3")]
+
+
+def test_python_reads_rules_and_labels_by_the_flags_of_ask(rules, tmp_path):
+    (labels := tmp_path / "labels.csv").write_text("id,label\nperson3,Zoë\n", "cp1252")
+    rule = "lives in(X, Y) <- works at(X, A), hosts(Y, A)"
+    (edited := tmp_path / "rules.csv").write_text(f'rule,precision\n,0.5\n"{rule}",0.9\n')
+    loaded = package.Rules(rules.run_dir, rules=edited, labels=labels, encoding="cp1252")
+    assert loaded.ask("lives in", head="Zoë")[0].entity == HOMES["person3"]
+    assert [row["rule"] for row in loaded.rules()] == [rule]
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"), [(["ckpt"], "overwrite"), (["ckpt", "*.json*"], "no run")]
+)
+def test_a_model_without_its_checkpoints_is_not_trained_over(tfrl, rules, tmp_path, lost, cause):
+    folder = shutil.copytree(rules.run_dir, tmp_path / "run", ignore=shutil.ignore_patterns(*lost))
+    graph = write(tmp_path / "g.tsv", GRAPH)
+    tfrl("neural-lp", datadir=graph, log_root=tmp_path, exp_name="run").refused(cause)
+    assert (folder / "model.npz").read_bytes() == (rules.run_dir / "model.npz").read_bytes()
+
+
+def test_ctrl_c_reaches_the_program_that_trains(tmp_path, monkeypatch):
+    original = RuleLearner.step
+
+    def step(learner, number):
+        if number == 1:
+            signal.raise_signal(signal.SIGINT)
+        return original(learner, number)
+
+    monkeypatch.setattr(RuleLearner, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        package.train_rules(GRAPH, log_root=tmp_path, exp_name="run", gpu=None, **QUICK)
+    assert list(tmp_path.glob("run/ckpt/**/*.index"))

@@ -266,6 +266,13 @@ def test_the_form_of_the_call_follows_the_signature():
         called(lambda **_: ["high"])
 
 
+def test_a_third_argument_that_names_a_column_gets_that_column():
+    example = Example("7", "Article", "Reference", other_cells=json.dumps({"answer": "42"}))
+    function = RewardFunction("f", lambda prompts, completions, answer: [answer == ["42"]])
+    function.check_columns({"answer"}, example)
+    assert function([Completion(example, "Text", [9, 3])], Context(TrainerState())) == 1
+
+
 def test_an_async_reward_runs_within_a_notebooks_loop():
     async def reward(**kwargs):
         return [2]

@@ -405,7 +405,7 @@ def test_a_file_of_questions_about_another_graph(tfrl, trained, tmp_path):
     [
         ({"relation": "lives in", "head": "Persn3"}, "Did you mean 'person3'"),
         ({"relation": "lives_in", "head": "person3"}, "Did you mean 'lives in'"),
-        ({"relation": "hosts", "head": "town1"}, "learnt no rules for 'hosts'"),
+        ({"relation": "hosts", "head": "town1"}, "learned no rules for 'hosts'"),
         ({"relation": "lives in"}, "Give one of"),
         ({"queries": "q.csv", "output": "q.csv"}, "would be lost"),
         ({"queries": "q.csv"}, "q.csv, line 1: no entity is named 'nobody'"),

@@ -167,3 +167,21 @@ def test_eval_on_other_data_only_scores_unless_it_is_told_to_rerank(tfrl, model,
     assert tfrl("eval", "--once", "--rerank", **place).status == 0
     assert best.steps() == sorted(sorted(losses, key=losses.get)[:3])
     assert CheckpointManager(model / "eval" / "earlier", "bestmodel").steps() == [100, 125, 150]
+
+
+def test_a_run_reads_its_own_data_by_the_columns_that_it_was_given(tfrl, tmp_path, eager):
+    rows = [row | {"title": "The title"} for row in toy_pairs(24)]
+    for split, part in {"train": rows[:20], "test": rows[20:]}.items():
+        write_jsonl(tmp_path / "pairs" / f"{split}.jsonl", part)
+    place = {"log_root": tmp_path, "data_path": tmp_path / "pairs"}
+    assert tfrl("train", abstract_field="title", max_iter=1, **place, **TINY).status == 0
+    digest = SummarizerRun(tmp_path / "default").provenance.data_digest
+    assert tfrl("train", max_iter=2, **place).status == 0
+    assert SummarizerRun(tmp_path / "default").provenance.data_digest == digest
+
+    def references(**flags):
+        folder = tfrl("decode", log_root=tmp_path, beam_size=1, **flags).json["output_dir"]
+        return [row["text"] for row in read_jsonl(Path(folder, "reference.jsonl"))]
+
+    assert references() == ["The title"] * 4
+    assert references(abstract_field="abstract") == [row["abstract"] for row in rows[20:]]

@@ -96,6 +96,8 @@ def test_help_groups_the_flags_under_titles(tfrl):
             ["train", "--rl_training", "--use_intermediate_rewards", "--reward_function=a:b"],
             "whole",
         ),
+        (["train", "--rl_training", "--use_discounted_rewards", "--reward_function=a:b"], "whole"),
+        (["neural-lp", "--gpu=cuda:0"], "a GPU's number"),
         (["train", "--rl_training", "--fixed_zeta"], "--partial_data_path"),
         (["train", "--rl_training", "--partial_data_path=x", "--rl_start_step=9999"], "be before"),
         (["train", "--reward_function=rouge"], "nor like package.module:function"),

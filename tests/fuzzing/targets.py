@@ -46,8 +46,9 @@ from tfrl.protos.critic.v1 import critic_pb2 as pb
 from tfrl.protos.impala.v1 import impala_pb2
 from tfrl.report.page import training_page
 from tfrl.report.rules import rules_page
-from tfrl.rules import dataset, questions, ranking, rule_sets
+from tfrl.rules import dataset, questions, rule_sets
 from tfrl.rules.config import AnswerConfig, DataConfig, RankingConfig
+from tfrl.rules.predictions import score_predictions
 from tfrl.rules.readers import read_labels
 from tfrl.rules.reasoner import Reasoner
 from tfrl.summarizer.best_checkpoints import BestCheckpoints
@@ -362,7 +363,7 @@ TARGETS = {
     "labels": Target("labels.csv", labels, lambda: [b'id,label\np1,"Ann, B"\nhosts,has\n']),
     "predictions": Target(
         "rules/test_predictions.txt",
-        lambda p: ranking.score_predictions(p, None, RankingConfig(), 0),
+        lambda p: score_predictions(p, None, RankingConfig(), 0),
         lambda: [b'r,a,b,"x,y",a\ninv_r,b,a,x,b,y,0 more ahead; 12 more tied,b\n' * 3],
     ),
     "recipe": Target(

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tests.support import read_jsonl, record, write_jsonl
 from tfrl.errors import InputError
+from tfrl.text.columns import Required
 from tfrl.text.config import CorpusOptions
 from tfrl.text.sources import find_sources, read_articles, read_pairs
 
@@ -389,3 +390,20 @@ def test_a_workbook_gives_the_sheet_with_the_columns_as_excel_shows_it(tmp_path,
     ]:
         with pytest.raises(InputError, match=cause):
             pairs(write_files(tmp_path, {"a.xlsx": content}))
+
+
+def test_objects_in_columns_that_are_named_like_ids_or_references_are_passed_over(tmp_path):
+    rows = [
+        row | {"_id": {"$oid": str(n)}, "annotations": [{"start": n}]} for n, row in enumerate(ROWS)
+    ]
+    found = examples(write_jsonl(tmp_path / "export.jsonl", rows))
+    assert [(x.article, x.abstract, *x.references) for x in found] == PAIRS
+
+
+def test_a_tfrecords_floats_are_kept_for_rewards(tmp_path):
+    example = tf.train.Example.FromString(record(*PAIRS[0])[8:])
+    example.features.feature["weights"].float_list.value.extend([0.5, 2.25])
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
+        writer.write(example.SerializeToString())
+    [found] = read_pairs(find_sources(str(tmp_path)), CorpusOptions(), Required(other_columns=True))
+    assert found.columns["weights"] == [0.5, 2.25]

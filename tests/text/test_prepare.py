@@ -8,9 +8,9 @@ import json
 import pytest
 
 from tests.support import read_jsonl, record, toy_pairs, write_jsonl
-from tfrl.bin.quickstart import pairs_of_file
 from tfrl.text.config import CorpusOptions
 from tfrl.text.dataset import Dataset
+from tfrl.text.docstrings import pairs_of_file
 from tfrl.text.sources import find_sources, read_pairs
 
 PAIRS = [

@@ -100,3 +100,8 @@ def test_only_the_summaries_of_a_table_are_scored(tfrl, tmp_path, name, content)
     (tmp_path / name).write_text(content)
     (reference := tmp_path / "b.txt").write_text("cats sleep\ndogs bark\n")
     assert tfrl("rouge", decoded=tmp_path / name, reference=reference).json["rouge1"] == 100
+
+
+def test_text_beside_a_headline_is_not_taken_for_the_summary(tfrl, tmp_path):
+    (table := tmp_path / "a.csv").write_text("text,Headline\nA long article.,Short\n")
+    tfrl("rouge", decoded=table, reference=table).refused("`text` or in `headline`")

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tfrl.text.examples import Example
-from tfrl.text.splits import hash_position, hold_out, marked_splits, split_by_hash
+from tfrl.text.holdout import hash_position, hold_out, split_by_hash
+from tfrl.text.splits import marked_splits
 
 FRACTIONS = {"valid": 0.1, "test": 0.2}
 

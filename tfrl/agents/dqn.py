@@ -5,9 +5,10 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, DQNNetwork
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import DQNConfig
 from tfrl.agents.envs import EnvFactory
+from tfrl.agents.networks import DQNNetwork
 from tfrl.agents.policy import NumpyPolicy
 from tfrl.agents.rollouts import Unrolls
 from tfrl.agents.spaces import Array
@@ -17,7 +18,7 @@ from tfrl.rl.returns import one_step_returns
 from tfrl.training.checkpoints import Arrays, Checkpoint
 from tfrl.training.compiling import compiled
 from tfrl.training.loop import StepResult
-from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
+from tfrl.training.optimize import Scalars, adam, apply_gradients, map_updates
 
 _REPLAY = "replay/"  # The prefix of the replay buffer's arrays in a checkpoint.
 
@@ -102,7 +103,7 @@ class DQN(Agent):
         for target, online in zip(self._target.variables, self._online.variables, strict=True):
             target.assign(tf.where(sync_target, online.value, target.value))
         inputs = batches, weights, self._target(batches.next_observations)
-        metrics = in_turn(self._update, inputs, ("loss", "q", "td_error", "gradient_norm"))
+        metrics = map_updates(self._update, inputs, ("loss", "q", "td_error", "gradient_norm"))
         metrics["td_error"] = tf.abs(metrics["td_error"])
         return metrics["td_error"], tf.nest.map_structure(tf.reduce_mean, metrics)
 

@@ -18,7 +18,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from tfrl.agents.config import DEFAULT_TIME_LIMIT
 from tfrl.agents.spaces import Part, Spaces
 from tfrl.errors import InputError
-from tfrl.training.imports import blamed, users_module
+from tfrl.training.imports import explaining_env_errors, users_module
 
 Env = gymnasium.Env[Any, Any]
 EnvFunction = Callable[..., Env]
@@ -47,7 +47,7 @@ class EnvFactory:
             if module:
                 users_module(module)
             first = self._construct(None)
-            own_limit = first.spec.max_episode_steps if first.spec else None
+            own_limit = _time_limit(first)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
             if self.function:
@@ -73,7 +73,7 @@ class EnvFactory:
     def make(self, **options: Any) -> Env:
         """Returns a new copy of the environment, with its time limit."""
         # The copy that `__init__` made has already given any warnings.
-        with blamed(self.id), warnings.catch_warnings(action="ignore"):
+        with explaining_env_errors(self.id), warnings.catch_warnings(action="ignore"):
             return _without_normalization(self._construct(self.time_limit, **options))
 
     def _construct(self, time_limit: int | None, **options: Any) -> Env:
@@ -111,6 +111,12 @@ def _layers(env: Env) -> Iterator[Env]:
 
 def _has(layers: list[Env], kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers)
+
+
+def _time_limit(env: Env) -> int | None:
+    """Returns the environment's own limit. Only a registered one has a `spec` that tells it."""
+    limits = [x._max_episode_steps for x in _layers(env) if isinstance(x, wrappers.TimeLimit)]
+    return min(limits, default=env.spec.max_episode_steps if env.spec else None)
 
 
 def _without_time_limit(env: Env) -> Env:

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, build_actor_critic
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import ImpalaConfig
 from tfrl.agents.envs import EnvFactory
 from tfrl.agents.impala_rpc import LearnerService, host_actors
+from tfrl.agents.networks import build_actor_critic
 from tfrl.agents.rollouts import Unrolls
 from tfrl.rl.returns import v_trace
 from tfrl.rpc.config import ListenConfig
@@ -70,7 +71,7 @@ class Impala(Agent):
         return StepResult(metrics, unrolls.rewards.size, rows)
 
     def _check_actors(self) -> None:
-        self._service.drop_silent_actors()
+        self._service.report_silent_actors()
         for status in self._actor_statuses:
             if status.done():
                 raise failure(status.result(), "An actor failed, or keeps dying")

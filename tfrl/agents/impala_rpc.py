@@ -129,6 +129,11 @@ class _ActorRecord:
     name: str
     last_seen: float  # By `time.monotonic`.
     sequence: int = 0  # Of its last submission that was queued.
+    is_reported: bool = False  # Whether the log has warned of its silence.
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self.last_seen > _SILENCE_SECONDS
 
 
 class LearnerService(pb_grpc.LearnerServicer):
@@ -211,14 +216,14 @@ class LearnerService(pb_grpc.LearnerServicer):
             self._changed.notify_all()
             return [self._queue.popleft() for _ in range(count)]
 
-    def drop_silent_actors(self) -> None:
-        """Reports and forgets the actors that have not called for a minute."""
+    def report_silent_actors(self) -> None:
+        """Warns once of each actor that has not called for a minute. It may only be slow."""
         with self._changed:
-            for actor_id, actor in list(self._actors.items()):
-                seconds = time.monotonic() - actor.last_seen
-                if seconds > _SILENCE_SECONDS:
+            for actor in self._actors.values():
+                if actor.is_silent and not actor.is_reported:
+                    seconds = time.monotonic() - actor.last_seen
                     _log.warning("Actor %s has been silent for %.0f s.", actor.name, seconds)
-                    del self._actors[actor_id]
+                    actor.is_reported = True
 
     def close(self) -> None:
         """Stops queueing. If training is done, it waits briefly for the actors to hear of that."""
@@ -226,8 +231,12 @@ class LearnerService(pb_grpc.LearnerServicer):
             self._is_closed = True
             self._changed.notify_all()
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while self.is_training_done and self._actors and time.monotonic() < deadline:
+        while self.is_training_done and self._has_active_actor() and time.monotonic() < deadline:
             time.sleep(0.02)
+
+    def _has_active_actor(self) -> bool:
+        with self._changed:
+            return not all(actor.is_silent for actor in self._actors.values())
 
     def _has_room_or_is_closed(self) -> bool:
         return self._is_closed or len(self._queue) * self._config.envs < self._config.queue_unrolls
@@ -284,10 +293,7 @@ class ImpalaActor:
     def run(self) -> None:
         """Plays until the learner says that training is done."""
         while not self._play(self._join()):
-            _log.info(
-                "The learner has restarted, or has dropped this actor for being silent. Joining"
-                " it again."
-            )
+            _log.info("The learner has restarted. Joining it again.")
 
     def _join(self) -> pb.JoinResponse:
         spaces = self._env_factory.spaces

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfrl.agents.agent import Agent, build_actor_critic
+from tfrl.agents.agent import Agent
 from tfrl.agents.config import PPOConfig
 from tfrl.agents.envs import EnvFactory
+from tfrl.agents.networks import build_actor_critic
 from tfrl.agents.rollouts import Unrolls
 from tfrl.rl.losses import clipped_surrogate_loss
 from tfrl.rl.returns import generalized_advantages
 from tfrl.training.compiling import compiled
 from tfrl.training.loop import StepResult
-from tfrl.training.optimize import Scalars, adam, apply_gradients, in_turn
+from tfrl.training.optimize import Scalars, adam, apply_gradients, map_updates
 
 _METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clipped_share", "gradient_norm")
 
@@ -24,7 +25,7 @@ class _Batch(NamedTuple):
 
     observations: tf.Tensor
     actions: tf.Tensor
-    old_log_probs: tf.Tensor  # Under the policy that acted.
+    old_log_probs: tf.Tensor  # Under the weights that acted, with the updated statistics.
     advantages: tf.Tensor  # Normalized over the whole rollout.
     value_targets: tf.Tensor
 
@@ -72,7 +73,7 @@ class PPO(Agent):
         def update(indices: tf.Tensor) -> Scalars:
             return self._update(tf.nest.map_structure(lambda x: tf.gather(x, indices), flat), clip)
 
-        metrics = in_turn(update, (order,), _METRICS)
+        metrics = map_updates(update, (order,), _METRICS)
         return {name: tf.reduce_mean(values) for name, values in metrics.items()}
 
     def _add_targets(self, unrolls: Unrolls) -> _Batch:

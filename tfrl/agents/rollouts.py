@@ -11,7 +11,7 @@ import numpy as np
 from tfrl.agents.envs import Env, EnvFactory
 from tfrl.agents.spaces import Array, Spaces
 from tfrl.errors import Error
-from tfrl.training.imports import blamed
+from tfrl.training.imports import explaining_env_errors
 
 ActionFunction = Callable[[Array], Array]  # From observations [B, O] to actions [B] or [B, D].
 _SEEDS_PER_PHASE = 2**29
@@ -76,7 +76,7 @@ class Collector:
         self._envs = [env_factory.make() for _ in range(count)]
         self._returns, self._lengths = [0.0] * count, [0] * count
         seeds = episode_seeds(Phase.TRAINING, key, count)
-        with blamed(self._env_id):
+        with explaining_env_errors(self._env_id):
             first = [env.reset(seed=seed)[0] for env, seed in zip(self._envs, seeds, strict=True)]
         self._observations = np.array([_encode(env_factory, each) for each in first])
         # A plain vector needs no work, and is checked only in the first observations.
@@ -86,7 +86,7 @@ class Collector:
         """Takes `length` steps in each copy. Returns them, and the episodes that ended in them."""
         observations = self._observations
         unrolls, episodes = Unrolls.zeros(self._spaces, len(observations), length), []
-        with blamed(self._env_id), np.errstate(invalid="ignore", over="ignore"):
+        with explaining_env_errors(self._env_id), np.errstate(invalid="ignore", over="ignore"):
             for t in range(length):
                 unrolls.observations[:, t] = observations
                 unrolls.actions[:, t] = actions = act(observations)
@@ -116,7 +116,7 @@ class Collector:
 
 def episode_returns(env_factory: EnvFactory, act: ActionFunction, seeds: Sequence[int]) -> Array:
     """Plays one whole episode per seed, and gives the undiscounted return of each."""
-    with contextlib.closing(env_factory.make()) as env, blamed(env_factory.id):
+    with contextlib.closing(env_factory.make()) as env, explaining_env_errors(env_factory.id):
         returns = np.array([sum(play(env_factory, env, act, seed)) for seed in seeds])
     _check_finite(env_factory.id, "a reward", returns)
     return returns

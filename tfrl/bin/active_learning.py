@@ -42,7 +42,7 @@ _MODES = {
 _MISTAKEN_FOR = {"data_path": "labelled", "labelled": "data_path", "target_path": "pool"}
 _MISTAKEN_FOR |= {"pool": "input", "input": "pool"}
 _TITLES = {
-    "policy": "learnt policy",
+    "policy": "learned policy",
     "stakes": "highest stake",
     "longest": "longest first",
     "random": "random",
@@ -114,7 +114,7 @@ def _select(run_dir: RunDir, options: Options, flags: dict[str, Any]) -> dict[st
         require(pool=options.pool)
     _check_output(options)
     config, selector = options.config, options.selector
-    has_policy = run_dir.is_resumed or selector == "policy"
+    has_policy = run_dir.is_resumed or run_dir.best_checkpoints.steps() or selector == "policy"
     if has_policy:
         # The run's values of these two describe its training files, and not this pool.
         formats = {"encoding": config.files.encoding, "pool_format": config.pool_format}

@@ -1,7 +1,8 @@
 """Show a critic server's health, id, updates, loss, replay size, lag and schema.
 
 It asks the server at --critic_address, or by default the server of LOG_ROOT/EXP_NAME. The exit
-status is 1 if the server is absent, has a different critic from --critic_id, or keeps crashing."""
+status is 1 if the server does not answer, has a different critic from --critic_id, or keeps
+crashing. It is 2 if no address is given and the run has no server."""
 
 from typing import Any
 

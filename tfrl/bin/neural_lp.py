@@ -83,11 +83,11 @@ def _train(options: Options, given: Given) -> "RuleResults":
         os.environ["CUDA_VISIBLE_DEVICES"] = options.gpu or "-1"
     # A step's kernels are too small or serial to share; another core builds the next subgraph.
     start_tensorflow(gpu=0, threads=1)
-    return run_training(folder, given, began, prefers_auto=False)
+    return run_training(folder, given, began, from_python=False)
 
 
 def _score(options: Options) -> "RuleResults":
-    from tfrl.rules.ranking import KnownAnswers, score_predictions
+    from tfrl.rules.predictions import KnownAnswers, score_predictions
 
     known, data = None, options.config.data
     if not options.job.raw:

@@ -17,13 +17,12 @@ from tfrl.files.reading import FileOptions, read_lines, suffix
 from tfrl.files.tables import JSON_LINES, TABLES, WORKBOOK, json_rows, table_rows
 from tfrl.flags import Given, require
 from tfrl.settings import Settings, setting
-from tfrl.text.columns import normalize_name
+from tfrl.text.columns import SUMMARY_NAMES, normalize_name
 from tfrl.text.config import RougeConfig
 from tfrl.text.examples import clean_text
 
 # The markers of BertSum, Pegasus and ProphetNet. `clean_text` handles the common tags.
 _SENTENCE_MARKER = re.compile(r"</?[qnst]>|\[X_SEP\]|<S_SEP>|\[unused2\]")
-_FIELDS = ("summary", "text")  # Beside a summary, `text` is the article.
 
 
 class Options(Settings):
@@ -92,9 +91,9 @@ def _json_texts(path: Path, files: FileOptions) -> list[str]:
     texts = []
     for place, row in json_rows(path, files, may_be_array=suffix(path) == ".json"):
         fields = {normalize_name(name): value for name, value in row.items()}
-        text = fields.get(_summary_field(fields))
+        text = fields.get(_summary_field(path, fields))
         if not isinstance(text, str):
-            raise InputError(f"{path}, {place}: no string named `text`. Each row needs one.")
+            raise InputError(f"{path}, {place}: no string named `summary` or `text`. Add one.")
         texts.append(text)
     return texts
 
@@ -103,7 +102,7 @@ def _table_texts(path: Path, files: FileOptions) -> list[str]:
     rows = [cells for _, cells in table_rows(path, files, keep_empty=True)]
     header, *body = list(itertools.dropwhile(lambda cells: not any(cells), rows)) or [[]]
     names = [normalize_name(name) for name in header]
-    if not (field := _summary_field(names)):
+    if not (field := _summary_field(path, names)):
         raise InputError(
             f"{path}: no column is named `summary` or `text`. Name it so in the first row, or give"
             " a .txt file with a summary per line."
@@ -116,5 +115,13 @@ def _table_texts(path: Path, files: FileOptions) -> list[str]:
     return [dict(zip(names, cells, strict=False)).get(field, "") for cells in body]
 
 
-def _summary_field(names: Collection[str]) -> str:
-    return next((name for name in _FIELDS if name in names), "")
+def _summary_field(path: Path, names: Collection[str]) -> str:
+    """Returns `summary`, else `text`, else "". Beside another summary, `text` may be an article."""
+    if "summary" in names:
+        return "summary"
+    if "text" in names and (rivals := sorted(SUMMARY_NAMES.intersection(names))):
+        raise InputError(
+            f"{path}: the summaries may be in `text` or in `{rivals[0]}`. Rename the right one to"
+            " `summary`."
+        )
+    return "text" if "text" in names else ""

@@ -101,7 +101,7 @@ class CriticClient:
         return types.unpack_status(self._call(self._stub.AddEpisodes, request).status)
 
     def status(self) -> Status:
-        """Returns how far the critic has come. It has learnt all that it will once `lag` is 0."""
+        """Returns how far the critic has come. It has learned all that it will once `lag` is 0."""
         return types.unpack_status(self._connection.retry(self._get_status))
 
     def close(self) -> None:

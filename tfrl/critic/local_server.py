@@ -145,7 +145,7 @@ def local_server(run: Path, flags: Mapping[str, object]) -> Iterator[str]:
 
 
 class NoCritic(InputError):
-    """The run's folder does not hold its critic, or holds one that has learnt nothing."""
+    """The run's folder does not hold its critic, or holds one that has learned nothing."""
 
 
 class RemoteCritic(msgspec.Struct):
@@ -294,7 +294,7 @@ class ReadOnlyCritic:
             client = PairedClient(self._run, self._choose_server(), self._schema)
             self._stack.callback(client.close)
             if not client.status().updates:
-                raise NoCritic(f"The critic has learnt nothing yet. Run {self._command}.")
+                raise NoCritic(f"The critic has learned nothing yet. Run {self._command}.")
             self._client = client
         return self._client
 

@@ -164,7 +164,7 @@ class ModelFolder:
     def is_chat(self) -> bool:
         """Whether the model has a chat template, in which its end-of-text token ends an answer.
 
-        Some base models, such as Qwen's, come with a template that they have not learnt to follow.
+        Some base models, such as Qwen's, come with a template that they have not learned to follow.
         """
         if not self._chat_template:
             return False

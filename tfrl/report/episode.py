@@ -8,7 +8,7 @@ from tfrl.agents.config import AgentConfig
 from tfrl.agents.jobs import open_env
 from tfrl.agents.policy import load_for_env
 from tfrl.errors import Error
-from tfrl.training.imports import blamed, require_extra
+from tfrl.training.imports import explaining_env_errors, require_extra
 from tfrl.training.run_dir import RunDir
 
 _MAX_FRAMES = 250  # A longer episode shows every second frame, or every fourth, and so on.
@@ -42,7 +42,10 @@ def _animate(run: RunDir, env_id: str) -> dict[str, object]:
     policy, _ = load_for_env(run, factory)
     [seed] = episode_seeds(Phase.TEST, [config.seed], 1)
     frames, stride, rewards = [], 1, []
-    with contextlib.closing(factory.make(render_mode="rgb_array")) as env, blamed(factory.id):
+    with (
+        contextlib.closing(factory.make(render_mode="rgb_array")) as env,
+        explaining_env_errors(factory.id),
+    ):
         for step, reward in enumerate(play(factory, env, policy.greedy, seed)):
             rewards.append(reward)
             if step % stride == 0:

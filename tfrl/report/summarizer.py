@@ -78,9 +78,10 @@ def _decoder(run: SummarizerRun, job: DecodeJob) -> SplitDecoder:
 def _learning_curves(run: SummarizerRun) -> list[Chart]:
     train, valid = read_metrics(run.path), read_metrics(run.eval_folder)
     loss = {"training": series(train, "loss"), "validation": series(valid, "loss")}
-    rouge = {"greedy": series(valid, "rougeL"), "sampled": series(valid, "sampled_rougeL")}
+    search = "beam search" if any("rouge_drop" in row for row in valid) else "greedy"
+    rouge = {search: series(valid, "rougeL"), "sampled": series(valid, "sampled_rougeL")}
 
-    def both(name: str, decoding: str = "greedy") -> dict[str, Any]:
+    def both(name: str, decoding: str = search) -> dict[str, Any]:
         labelled = {"training, sampled": train, f"validation, {decoding}": valid}
         return {label: series(rows, name) for label, rows in labelled.items()}
 

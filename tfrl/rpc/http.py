@@ -43,11 +43,11 @@ _SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30,
 
 
 class Metrics(Collector):
-    """What `GET /metrics` shows: the calls of both protocols, and the service's own figures."""
+    """What `GET /metrics` shows: the calls of both protocols, and the service's own metrics."""
 
     def __init__(self) -> None:
         self.registry = prometheus.CollectorRegistry()
-        self._figures: list[tuple[str, str, Callable[[], float]]] = []
+        self._metrics: list[tuple[str, str, Callable[[], float]]] = []
         labels = ["protocol", "method"]
         self._calls = prometheus.Counter(
             "tfrl_calls", "Calls, by their status.", [*labels, "code"], registry=self.registry
@@ -66,12 +66,12 @@ class Metrics(Collector):
         self._calls.labels(protocol, method, code.name).inc()
         self._seconds.labels(protocol, method).observe(seconds)
 
-    def show(self, name: str, description: str, read: Callable[[], float]) -> None:
-        """Adds a figure, which is a counter if its name ends in `_total`, and else a gauge."""
-        self._figures.append((name, description, read))
+    def add_metric(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Adds a metric, which is a counter if its name ends in `_total`, and else a gauge."""
+        self._metrics.append((name, description, read))
 
     def collect(self) -> Iterator[Metric]:
-        for name, description, read in self._figures:
+        for name, description, read in self._metrics:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield kind(name, description, read())
 

@@ -101,10 +101,10 @@ class Server:
         handler = grpc.method_handlers_generic_handler(self._service, handlers)
         self.grpc_server.add_generic_rpc_handlers([handler])
 
-    def show(self, name: str, description: str, read: Callable[[], float]) -> None:
-        """Adds a figure to the Prometheus metrics, if they are served. See `Metrics.show`."""
+    def add_metric(self, name: str, description: str, read: Callable[[], float]) -> None:
+        """Adds a Prometheus metric, if those are served. See `Metrics.add_metric`."""
         if self._http:
-            self._http.metrics.show(name, description, read)
+            self._http.metrics.add_metric(name, description, read)
 
     def start(self, serving: bool = True) -> None:
         """Adds the health and reflection services, and begins to take calls."""

@@ -1,4 +1,4 @@
-"""Neural-LP and DRUM: rules learnt from a knowledge graph, and answers with proofs.
+"""Neural-LP and DRUM: rules learned from a knowledge graph, and answers with proofs.
 
 `readers` and `dataset` load a graph. `model` maps queries to attention over chain rules, and to
 weights for the rules with constants that `constants` finds. `train` fits it through `propagation`,

@@ -4,9 +4,9 @@ import contextlib
 import copy
 import csv
 import dataclasses
-import functools
 import hashlib
 import io
+import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +25,7 @@ from tfrl.rules.columns import ROLES, usual_columns
 from tfrl.rules.config import AnswerConfig, DataConfig, RankingConfig, TripleOptions
 from tfrl.rules.graph import Questions, normalize_name
 from tfrl.rules.job import AUTO, MEMORY_ADVICE, TrainingOptions, run_folder, run_training
+from tfrl.rules.loading import with_config
 from tfrl.rules.notation import Notation
 from tfrl.rules.proofs import Answer
 from tfrl.rules.questions import question
@@ -62,7 +63,7 @@ def train_rules(datadir: AnyPath | Iterable[Any], **flags: str | float | bool | 
     began, parser = time.monotonic(), FlagParser("neural-lp", TrainingOptions, AUTO)
     given = parser.parse_keywords(flags)
     folder, gpu = run_folder(given), TrainingOptions.from_flat(given.values).gpu
-    if not gpu.removeprefix("-").isdecimal() and gpu:
+    if "," in gpu:
         raise InputError(f"gpu is {gpu!r}. Give one GPU's number, or -1 for the CPU.")
     placement = Placement.from_flat({"gpu_num": int(gpu or 0)})
     try:
@@ -72,7 +73,7 @@ def train_rules(datadir: AnyPath | Iterable[Any], **flags: str | float | bool | 
             borrowed_tensorflow(placement),
             _graph_flags(datadir, folder) as graph,
         ):
-            run_training(folder, parser.parse_keywords(graph | flags), began, prefers_auto=True)
+            run_training(folder, parser.parse_keywords(graph | flags), began, from_python=True)
     except OSError as error:
         raise explained(error) from error
     return Rules(folder)
@@ -101,8 +102,12 @@ def _graph_flags(graph: Any, folder: Path) -> Iterator[dict[str, Any]]:
 
 def _table(rows: Any) -> list[list[str]]:
     """Returns a header and the rows as text. A missing value is an empty cell."""
-    if hasattr(rows, "to_dict"):  # A DataFrame.
+    if hasattr(rows, "itertuples"):  # A DataFrame of pandas.
+        if not rows.columns.is_unique:
+            raise InputError("Several columns have the same name. Rename or drop one.")
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    elif hasattr(rows, "to_dicts"):  # One of Polars, whose iterator gives columns.
+        rows = rows.to_dicts()
     rows = list(rows)
     if not rows or any(
         isinstance(row, str | bytes) or not isinstance(row, Iterable) for row in rows
@@ -127,10 +132,9 @@ def _triples(rows: Any, place: str) -> list[list[str]]:
     """Returns each row's head, relation and tail. Named columns may be in any order."""
     header, *table = _table(rows)
     columns = usual_columns(header)
-    order = [column for column in columns if column is not None]
-    if len(order) < 3:
-        order = [0, 1, 2]
-    for number, row in enumerate(table):
+    unnamed = (column for column in itertools.count() if column not in columns)
+    order = [next(unnamed) if column is None else column for column in columns]
+    for number, row in enumerate(table, 1):
         if len(row) != len(header) or len(row) < 3 or (None in columns and len(row) > 3):
             raise InputError(f"{place}, row {number}: give a head, a relation and a tail.")
     return [[normalize_name(row[column]) for column in order] for row in table]
@@ -146,6 +150,7 @@ class Rules:
         graph: AnyPath | None = None,
         rules: AnyPath | None = None,
         labels: AnyPath | Mapping[str, str] | None = None,
+        **reading: str,
     ) -> None:
         """Loads a `neural-lp` run.
 
@@ -154,13 +159,17 @@ class Rules:
             graph: Apply the rules to these triples instead of the run's own.
             rules: Answer by the rules of this file, an edited `rules.csv` or AnyBURL's.
             labels: The text to show for each id, or a table of those.
+            **reading: The flags of `tfrl ask` that say how to read those files, and the graph of
+                `score`, such as `encoding` and `head_field`.
         """
+        given = FlagParser("ask", TripleOptions).parse_keywords(reading)
+        self._reading = TripleOptions.from_flat(given.values)
         self._model = self._trained = Reasoner.read(Path(run))
         self.run_dir = Path(run) if Path(run).is_dir() else Path(run).parent
         if graph is not None:
-            self._model = self._model.on_graph(Path(graph), TripleOptions())
+            self._model = self._model.on_graph(Path(graph), self._reading)
         if isinstance(labels, str | os.PathLike):
-            labels = read_labels(Path(labels), FileOptions())
+            labels = read_labels(Path(labels), self._reading.files)
         self._labels = {_name(name): str(label) for name, label in (labels or {}).items()}
         self._rule_file = None if rules is None else Path(rules)
         self._prepare()
@@ -177,7 +186,7 @@ class Rules:
         relation, head, tail = map(_name, (relation, head, tail))
         if not (head or tail):
             raise InputError("Give a head, a tail, or both.")
-        answerer = self._answerer(top_k)
+        answerer = with_config(self._answerer, AnswerConfig(top_k))
         [(_, answers)] = answerer.answer(
             question(answerer.model, head, relation, tail, "Rules.ask")
         )
@@ -185,17 +194,20 @@ class Rules:
 
     def ask_many(self, questions: Iterable[Any], *, top_k: int = 10) -> list[list[Answer]]:
         """Answers (head, relation, tail) rows or a DataFrame, with None or "?" at the open end."""
-        answerer, asked = self._answerer(top_k), []
-        for number, row in enumerate(_triples(questions, "Rules.ask_many")):
+        answerer, asked = with_config(self._answerer, AnswerConfig(top_k)), []
+        for number, row in enumerate(_triples(questions, "Rules.ask_many"), 1):
             head, relation, tail = ("" if name == "?" else name for name in row)
             place = f"Rules.ask_many, row {number}"
             asked.append(question(answerer.model, head, relation, tail, place))
-        found = dict(answerer.answer(Questions(*map(np.concatenate, zip(*asked, strict=True)))))
+        found = dict(answerer.answer(Questions.concatenate(asked)))
         return [found[number] for number in range(len(asked))]
 
     def rules(self) -> list[dict[str, Any]]:
         """Returns the rows of the run's `rules.csv`, or of the file that was given as `rules`."""
-        rows = rule_rows(self._rule_file or self.run_dir / "rules.csv", FileOptions())
+        if self._rule_file:
+            rows = rule_rows(self._rule_file, self._reading.files)
+        else:
+            rows = rule_rows(self.run_dir / "rules.csv", FileOptions())
         if self._labels:
             rows = labelled_rows(rows, self._shown.notation)
         return [{name: _typed(name, cell) for name, cell in row.items()} for _, row in rows]
@@ -206,7 +218,7 @@ class Rules:
         The facts may name new entities. Nothing is trained again.
         """
         rows, place = _triples(facts, "Rules.with_facts"), "Rules.with_facts"
-        if empty := [number for number, row in enumerate(rows) if not all(row)]:
+        if empty := [number for number, row in enumerate(rows, 1) if not all(row)]:
             raise InputError(f"{place}, row {empty[0]}: a name is missing. Complete the row.")
         model, shown = self._model, self._shown
         columns = [
@@ -231,7 +243,7 @@ class Rules:
         own = self._model
         if own.is_language:
             raise InputError("To score questions in words, run `tfrl neural-lp --from_model_ckpt`.")
-        data = dataset.load(DataConfig(str(graph)), own.relations)
+        data = dataset.load(DataConfig(str(graph), self._reading), own.relations)
         if new := data.relations[len(own.relations) :]:
             raise InputError(f"{graph}: the model lacks {new[0]!r}. Remove those triples.")
         trained = self._trained
@@ -248,21 +260,16 @@ class Rules:
 
     def _prepare(self) -> None:
         self._shown = self._model.labelled(self._labels) if self._labels else self._model
-        model, rules = self._shown, self._read_rules(self._model)
-
-        @functools.cache
-        def answerer(top_k: int) -> Answerer | RuleSetAnswerer:
-            config = AnswerConfig(top_k)
-            return RuleSetAnswerer(model, rules, config) if rules else Answerer(model, config)
-
-        self._answerer = answerer
+        model, rules, config = self._shown, self._read_rules(self._model), AnswerConfig()
+        self._answerer = RuleSetAnswerer(model, rules, config) if rules else Answerer(model, config)
 
     def _read_rules(self, model: Reasoner) -> list[ListedRule]:
         if not self._rule_file:
             return []
         names = model.entities, model.relations, model.topics
         entities, relations, topics = (each.labelled(self._labels) for each in names)
-        return read_rules(self._rule_file, Notation(topics, relations, entities), FileOptions())
+        notation = Notation(topics, relations, entities)
+        return read_rules(self._rule_file, notation, self._reading.files)
 
 
 def _typed(column: str, cell: str) -> Any:

@@ -87,7 +87,7 @@ class Answerer:
 
         both = Candidates(
             np.concatenate([new.rows, rows]),
-            Questions(*map(np.concatenate, zip(new.links, facts, strict=True))),
+            Questions.concatenate([new.links, facts]),
             np.concatenate([new.scores, fact_scores]),
         )
         indices = np.concatenate([new.rows, len(starts) + np.arange(len(rows))])

@@ -18,7 +18,7 @@ from tfrl.rules.config import DataConfig, RuleConfig, TripleOptions
 from tfrl.rules.graph import NO_TRIPLES, Graph, Ints, Names, Questions, normalize_name
 from tfrl.rules.readers import SPLITS, GraphFiles, Triples, read_source
 from tfrl.rules.scores import indicator
-from tfrl.text.splits import split_by_hash
+from tfrl.text.holdout import split_by_hash
 
 _log = logging.getLogger(__name__)
 

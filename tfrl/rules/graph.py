@@ -49,6 +49,10 @@ class Questions(NamedTuple):
         return Questions(*(np.stack(pair, 1).ravel() for pair in pairs))
 
     @staticmethod
+    def concatenate(parts: Iterable["Questions"]) -> "Questions":
+        return Questions(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @staticmethod
     def for_tails(triples: Ints, inverse_offset: int) -> "Questions":
         """Returns a question for the tail of each triple, which starts from its head."""
         heads, relations, tails = triples.T

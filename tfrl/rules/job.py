@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,10 @@ class TrainingOptions(Settings):
     config: RuleConfig = RuleConfig()
     job: JobConfig = JobConfig()
 
+    def validate(self) -> None:
+        if not re.fullmatch(r"(-1|[0-9]+(,[0-9]+)*)?", self.gpu):
+            raise InputError(f"--gpu is {self.gpu!r}. Give a GPU's number, or -1 for the CPU.")
+
 
 def run_folder(given: Given) -> Path:
     """Returns the folder that the flags name, or a new one that is named after the time."""
@@ -48,14 +53,15 @@ def run_folder(given: Given) -> Path:
     return Path(*(roots or [flags.get("exps_dir", TrainingOptions.exps_dir)]), name)
 
 
-def run_training(folder: Path, given: Given, began: float, prefers_auto: bool) -> "RuleResults":
+def run_training(folder: Path, given: Given, began: float, from_python: bool) -> "RuleResults":
     """Trains, resumes or evaluates the run in `folder`. TensorFlow must be set up.
 
     Args:
         folder: The run's folder.
         given: The flags.
         began: When --time_budget began, by `time.monotonic`.
-        prefers_auto: Whether a new run on a folder or an archive is `auto` too, without --config.
+        from_python: Whether `tfrl.train_rules` is the caller. Then a new run on a folder or an
+            archive is `auto` too, and a signal that stops training goes on to the user's program.
     """
     from tfrl.rules.auto import Search
     from tfrl.rules.run import RuleRun
@@ -70,7 +76,7 @@ def run_training(folder: Path, given: Given, began: float, prefers_auto: bool) -
     datadir = given.values.get("datadir", stored.get("datadir", ""))
     require(datadir=datadir)
     is_new, is_one_file = not (stored or job.no_train), not is_collection(Path(datadir))
-    by_default = not given.recipe and not start.origin and (prefers_auto or is_one_file)
+    by_default = not given.recipe and not start.origin and (from_python or is_one_file)
     is_auto, search = is_new and (given.recipe == AUTO or by_default), None
     if is_auto and not (stored := _choices_of_first_epoch(run, values)):
         search = Search(start.model_flags | values, job.time_budget, began)
@@ -87,7 +93,7 @@ def run_training(folder: Path, given: Given, began: float, prefers_auto: bool) -
         raise InputError("--get_vocab_embed needs --query_is_language.")
     if given.recipe in ("", AUTO):  # A flag may override a recipe's choice, and leave others idle.
         _refuse_idle_flags(config, given, RuleConfig.from_flat(stored))
-    results = train(run, config, job, start, search)
+    results = train(run, config, job, start, search, passes_on_signals=from_python)
     if is_new and not (is_auto or given.recipe or start.origin):
         _suggest_auto(config, given, datadir)
     results.metrics["run_dir"] = str(folder)

@@ -39,7 +39,7 @@ def question(
 
     `place` is where the user wrote it, for error messages. Without one, they name the flags.
     """
-    topic = _topic(model, relation, place or "--relation")
+    topic = _topic(model, relation, place or "--relation", suggest)
     if not (head or tail):
         raise InputError(f"{place}: neither a head nor a tail. Give one of them.")
     head_id = model.entities.find(head, place or "--head", suggest) if head else OPEN
@@ -52,7 +52,7 @@ def question(
 
 
 def every_question(model: Reasoner, relation: str) -> Questions:
-    """Returns a question for the tails of every entity, for one relation or all learnt ones."""
+    """Returns a question for the tails of every entity, for one relation or all learned ones."""
     topics = np.array([_topic(model, relation, "--relation")]) if relation else model.learnt
     starts = np.flatnonzero(np.diff(model.scorer.graph.offsets))
     queries = np.repeat(topics if model.is_language else topics + len(model.topics), len(starts))
@@ -60,7 +60,7 @@ def every_question(model: Reasoner, relation: str) -> Questions:
 
 
 def stated_facts(model: Reasoner, relation: str) -> Ints:
-    """Returns the graph's triples, for one relation or all learnt ones."""
+    """Returns the graph's triples, for one relation or all learned ones."""
     if model.is_language:
         raise InputError(
             "--audit needs a model of the graph's relations, not of questions in words."
@@ -109,8 +109,7 @@ def read_questions(
         raise InputError(f"{bad_rows[1].error} No row of the file can be answered.")
     if not asked:
         raise InputError(f"{path}: no questions. Write a row like `alice,uncle,?` for each.")
-    questions = Questions(*map(np.concatenate, zip(*asked.values(), strict=True)))
-    return QuestionFile(questions, list(asked), bad_rows)
+    return QuestionFile(Questions.concatenate(asked.values()), list(asked), bad_rows)
 
 
 def _question_header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[int | None], int]:
@@ -126,12 +125,12 @@ def _question_header(top: Sequence[columns.Row], model: Reasoner) -> tuple[list[
     return [], 0
 
 
-def _topic(model: Reasoner, relation: str, place: str) -> int:
+def _topic(model: Reasoner, relation: str, place: str, suggest: bool = True) -> int:
     """Returns the id of a relation, and refuses one that the model was not trained on."""
-    topic = model.topics.find(relation, place)
+    topic = model.topics.find(relation, place, suggest)
     if topic not in model.learnt:
         learnt = ", ".join(repr(model.topics[t]) for t in itertools.islice(model.learnt, 10))
         raise InputError(
-            f"{place}: the model learnt no rules for {relation!r}. Ask about {learnt}."
+            f"{place}: the model learned no rules for {relation!r}. Ask about {learnt}."
         )
     return topic

@@ -63,7 +63,9 @@ def rule_rows(path: Path, options: FileOptions) -> Iterator[RuleRow]:
     header: list[str] = []
     for index, (number, row) in enumerate(table_rows(path, options)):
         if header:
-            yield f"{path}, line {number}", dict(zip(header, row, strict=False))
+            cells = dict(zip(header, row, strict=False))
+            if cells.get("rule", "").strip():  # Clearing the cell deletes the rule.
+                yield f"{path}, line {number}", cells
         elif "rule" in (names := [cell.strip().casefold() for cell in row]):
             header = names
         elif index == HEADER_SEARCH_ROWS:

@@ -114,9 +114,11 @@ class RuleRun(RunDir):
 
     FORMAT = SETTINGS_FORMAT
     SETTINGS_FILES = ("settings.json", "option.txt")
+    SIGNS_OF_RESULT = ("metrics.jsonl", "model.npz")
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, RunKind("neural-lp", "max_epoch", path_flags=PATH_FLAGS))
+        outputs = "model.npz", "rules.csv", "rules.pl", "rules.anyburl", "results.json"
+        super().__init__(path, RunKind("neural-lp", "max_epoch", PATH_FLAGS, outputs))
         self.checkpoints = CheckpointManager(path / "ckpt", "model")
         self.unfinished = CheckpointManager(path / "ckpt" / "unfinished", "step")
         self.lock_folder = path

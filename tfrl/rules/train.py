@@ -23,13 +23,8 @@ from tfrl.rules.dataset import GraphDataset, read_negatives
 from tfrl.rules.export import RULE_FILES, write_rules
 from tfrl.rules.graph import Floats, Ints
 from tfrl.rules.model import NeuralLP, build_model
-from tfrl.rules.ranking import (
-    RuleResults,
-    area_under_roc,
-    baseline_metrics,
-    frequency_baseline,
-    list_predictions,
-)
+from tfrl.rules.predictions import list_predictions
+from tfrl.rules.ranking import RuleResults, area_under_roc, baseline_metrics, frequency_baseline
 from tfrl.rules.readers import SPLITS
 from tfrl.rules.reasoner import Reasoner
 from tfrl.rules.run import TRAINED, History, RuleRun, Start, without_trained
@@ -51,12 +46,18 @@ _DIGESTED_IF_SET = (*CONTRASTIVE_FLAGS, "epoch_triples")
 
 
 def train(
-    run: RuleRun, config: RuleConfig, job: JobConfig, start: Start, search: Search | None = None
+    run: RuleRun,
+    config: RuleConfig,
+    job: JobConfig,
+    start: Start,
+    search: Search | None = None,
+    passes_on_signals: bool = False,
 ) -> RuleResults:
     """Trains, resumes or only evaluates a run, writes its outputs, and returns its test metrics.
 
     `start` comes from `run.find_start`. Whatever is refused is refused before anything is written.
-    With `search`, that chooses the settings which are not given.
+    With `search`, that chooses the settings which are not given. With `passes_on_signals`,
+    the program's own handler gets a signal that has stopped the training.
     """
     run.check_config(config, job, start)
     dataset = run.load_checked(config.data, start)
@@ -77,7 +78,7 @@ def train(
             if start.resumed:
                 learner.restore(start.resumed)
             run.resume_from(start.resumed, learner.epoch_digest)
-            with stop_requests() as stop:
+            with stop_requests(passes_on_signals) as stop:
                 train_loop(run, learner, _loop_config(task), evaluate=learner.end_epoch, stop=stop)
         best = None if job.from_model_ckpt and job.no_train else run.best_epoch()
         if tested := best or start.origin:

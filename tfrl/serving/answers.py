@@ -3,8 +3,6 @@
 import threading
 from typing import Any
 
-import numpy as np
-
 from tfrl.errors import InputError
 from tfrl.protos.serving.v1 import serving_pb2 as pb
 from tfrl.rules.config import AnswerConfig
@@ -47,7 +45,7 @@ class RuleCalls:
         return pb.AskResponse(answers=map(_packed, answers))
 
     def _answer(self, config: AnswerConfig, asked: list[Questions]) -> list[list[Answer]]:
-        questions = Questions(*map(np.concatenate, zip(*asked, strict=True)))
+        questions = Questions.concatenate(asked)
         found = dict(with_config(self._answerer, config).answer(questions))
         return [found[index] for index in range(len(asked))]
 

@@ -24,7 +24,7 @@ from tfrl.serving.config import ServingConfig
 _log = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Model"].full_name
-_METHODS = (
+METHODS = (
     ("Summarize", "/v1/summarize", pb.SummarizeRequest),
     ("NextTokens", "/v1/next_tokens", pb.NextTokensRequest),
     ("Ask", "/v1/ask", pb.AskRequest),
@@ -56,7 +56,7 @@ class Service:
         self._server = Server(SERVICE_NAME, listening, limits, http_port)
         self._server.add_methods(
             Method(name, path, request_type, functools.partial(self._answer, name))
-            for name, path, request_type in _METHODS
+            for name, path, request_type in METHODS
         )
         self._calls: Calls | None = None
         self._lock = threading.Lock()
@@ -73,9 +73,13 @@ class Service:
             listening.callback(server.stop)
             _log.info("Listening on %s.", server.addresses)
             calls = self._calls = model.enter_context(contextlib.closing(load()))
-            server.show("tfrl_requests_under_way", "Unanswered calls.", lambda: self._under_way)
-            server.show("tfrl_batches_total", "Batches run.", lambda: calls.batcher.batches)
-            server.show("tfrl_batched_items_total", "Their items.", lambda: calls.batcher.items)
+            server.add_metric(
+                "tfrl_requests_under_way", "Unanswered calls.", lambda: self._under_way
+            )
+            server.add_metric("tfrl_batches_total", "Batches run.", lambda: calls.batcher.batches)
+            server.add_metric(
+                "tfrl_batched_items_total", "Their items.", lambda: calls.batcher.items
+            )
             server.set_serving(True)
             _log.info("Ready for %s.", " and ".join(calls.methods))
             stop.wait()

@@ -448,7 +448,7 @@ class TransferConfig(Settings):
 
     target: TargetCorpus = TargetCorpus()
     zeta: float = setting(
-        0.0, "With --fixed_zeta, the target corpus's weight in the RL loss.", at_least=0, at_most=1
+        0.0, "With --fixed_zeta, the target corpus's weight in the loss.", at_least=0, at_most=1
     )
     fixed_zeta: bool = setting(False, "Keep the target's weight at --zeta, instead of raising it.")
     zeta_clipping: float = setting(0.5, "Maximum of the target's weight.", above=0, at_most=1)

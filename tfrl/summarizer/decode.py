@@ -83,7 +83,8 @@ class SplitDecoder:
             check_can_rank(reward.config)
         objective = run.config.objective
         if objective.transfers and not job.data.data_path:
-            self.dataset = Dataset(objective.transfer.target.partial_data_path, job.data.reading)
+            target = objective.transfer.target.partial_data_path
+            self.dataset = Dataset(target, run.reading(job.data))
         else:
             self.dataset = run.dataset(job.data)
         self.split = "train" if job.split == "train" else self.dataset.name_of(job.split)

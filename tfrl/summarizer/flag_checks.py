@@ -126,13 +126,15 @@ def _refuse_contradictions(config: RunConfig) -> None:
             f" --k out for {GROUP_SIZE}."
         )
     credit = objective.self_critical
-    is_per_word = credit.use_intermediate_rewards and not credit.use_discounted_rewards
+    # Discounting scales each summary's rewards to a norm of 1, which leaves only the sign of one.
+    per_word = "discounted" if credit.use_discounted_rewards else "intermediate"
+    is_per_word = credit.use_intermediate_rewards or credit.use_discounted_rewards
     if objective.rl_method == "self-critic" and is_per_word and objective.reward.is_users:
         raise InputError(
-            "--use_intermediate_rewards needs a built-in reward: yours scores whole summaries."
+            f"--use_{per_word}_rewards needs a built-in reward: yours scores whole summaries."
         )
     if objective.rl_method == "self-critic" and is_per_word and objective.safety.normalize_rewards:
-        raise InputError("--use_intermediate_rewards needs --nonormalize_rewards. Add that.")
+        raise InputError(f"--use_{per_word}_rewards needs --nonormalize_rewards. Add that.")
     uses_true_q = objective.actor.ac_training and config.critic.uses_true_q
     if uses_true_q and objective.reward.name != LCS:
         raise InputError(
@@ -167,7 +169,9 @@ def check_job(job: TrainingJob, config: RunConfig, has_origin: bool, is_resumed:
     if job.embedding and is_resumed:
         _log.info("The run has its embeddings already, so --embedding is not read again.")
     elif job.embedding and has_origin:
-        raise InputError("--embedding would replace what --init_from has learnt. Give one of them.")
+        raise InputError(
+            "--embedding would replace what --init_from has learned. Give one of them."
+        )
 
 
 def warn_of_unused_critic_flags(job: TrainingJob, given: Flags) -> None:

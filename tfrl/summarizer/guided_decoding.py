@@ -126,7 +126,7 @@ def next_tokens(
     with contextlib.closing(PairedClient(run.path, server, schema)) as client:
         if not client.status().updates:
             raise InputError(
-                f"The critic at {server.critic_address} has learnt nothing yet. Train with"
+                f"The critic at {server.critic_address} has learned nothing yet. Train with"
                 " --ac_training, or start the server on the folder of a run that did."
             )
         if not by_q:

@@ -183,11 +183,11 @@ class Objective:
             experience = inputs.experiences[corpus] if inputs.experiences else None
             samples = tf.unstack(experience.words, axis=1) if experience else []
             share = inputs.corpus_shares[corpus]
-            is_taught = self._has_references and (corpus == 0 or target_mle)
+            has_mle = self._has_references and (corpus == 0 or target_mle)
             # Samples are drawn without dropout, so they must be scored without it. When nothing is
             # dropped, one pass serves both the reference and the samples.
-            is_one_pass = is_taught and not dropout.is_active
-            if is_taught:
+            is_one_pass = has_mle and not dropout.is_active
+            if has_mle:
                 memory = model.encode(batch, dropout)
                 teacher = self._teacher if corpus == 0 else TeacherForcing(model)
                 on_reference, *on_samples = teacher.decode(
@@ -199,13 +199,13 @@ class Objective:
                 )
                 losses = reference_losses(model, memory, batch.target, on_reference).likelihood
                 terms[f"{prefix}loss"] = tf.reduce_mean(losses)
-                taught = weights.likelihood * terms[f"{prefix}loss"]
+                mle_loss = weights.likelihood * terms[f"{prefix}loss"]
                 for name, losses in model.auxiliary_losses(
                     on_reference, batch.target != PAD
                 ).items():
                     terms[prefix + name] = tf.reduce_mean(losses)
-                    taught += weights.coverage * terms[prefix + name]
-                total += share * taught if target_mle else taught
+                    mle_loss += weights.coverage * terms[prefix + name]
+                total += share * mle_loss if target_mle else mle_loss
             if experience:
                 if not is_one_pass:
                     memory = model.encode(batch)
@@ -263,7 +263,10 @@ def loss_weights(config: RunConfig, step: int) -> LossWeights:
 
 
 def zeta(config: RunConfig, step: int) -> float:
-    """Returns TransferRL's ζ, which is the target corpus's share of the policy loss."""
+    """Returns TransferRL's ζ, which is the target corpus's share of the policy loss.
+
+    With --target_mle, it is that corpus's share of the MLE loss too.
+    """
     settings = config.objective.transfer
     if settings.fixed_zeta:
         return settings.zeta

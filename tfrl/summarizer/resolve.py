@@ -1,8 +1,7 @@
 """Resolves the settings of `tfrl train`, and refuses those that the run cannot take.
 
-Only this module and `flag_checks.py` know which flags were given. It merges them with a resumed
-run's own settings, those of --init_from's model, and the defaults that follow the corpus. It writes
-nothing.
+It merges the given flags with a resumed run's own settings, those of --init_from's model, and the
+defaults that follow the corpus. Training sees only the result. This module writes nothing.
 """
 
 import dataclasses
@@ -284,7 +283,7 @@ def _finished(run: SummarizerRun, job: TrainingJob, config: RunConfig) -> TrainR
 def _datasets(plan: TrainingPlan) -> list[Dataset]:
     data, target = plan.job.data, plan.config.objective.transfer.target.partial_data_path
     own = plan.run.dataset(data) if plan.is_resumed else Dataset(data.data_path, data.reading)
-    return [own, Dataset(target, data.reading)] if target else [own]
+    return [own, Dataset(target, own.options)] if target else [own]
 
 
 # The eval job.
@@ -347,7 +346,7 @@ def _take_defaults(plan: TrainingPlan, given: Flags) -> None:
         )
     elif given.get("eval", True):
         if eval_data_path := plan.provenance.eval_data_path:
-            dataset = Dataset(eval_data_path, plan.job.data.reading)
+            dataset = Dataset(eval_data_path, plan.datasets[0].options)
         config, examples = plan.config.overridden({**chosen, **given}), dataset.examples("valid")
         chosen = {"eval": True} | defaults.eval_defaults(config, len(examples), given) | chosen
         pairs = sum(not example.is_prompt for example in examples)
@@ -377,7 +376,7 @@ def _advise_if_small(plan: TrainingPlan, given: Flags) -> None:
 def _choose(
     plan: TrainingPlan, chosen: Flags, given: Flags, label: str = "Sized to the corpus"
 ) -> list[str]:
-    """Sets and prints the chosen flags that are not given, and returns their names."""
+    """Sets and logs the chosen flags that are not given, and returns their names."""
     if chosen := {name: value for name, value in chosen.items() if name not in given}:
         _log.info("%s: %s", label, " ".join(f"--{k}={v}" for k, v in chosen.items()))
     plan.config = plan.config.overridden(chosen)

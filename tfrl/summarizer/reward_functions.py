@@ -123,6 +123,10 @@ class RewardFunction:
 
     def check_columns(self, columns: set[str], example: Example) -> None:
         """Notes the data's other columns, and refuses a function that needs one that it lacks."""
+        # In `(prompts, completions, answer)`, the third name decides: a column, or the references.
+        first_two = ["prompts", "completions"]
+        if self._required[:2] == first_two and columns & self._names.difference(first_two):
+            self._takes_keywords = True
         if not self._takes_keywords:
             return
         self._columns = sorted({*self._columns, *columns})

@@ -49,6 +49,7 @@ class Provenance(msgspec.Struct, frozen=True):
     resplit_dataset: str = ""  # One that these weights were trained on under an unknown split.
     base_model: str = ""  # The pretrained model that the weights come from, as it was named.
     base_revision: str = ""  # Its commit, if it was downloaded.
+    columns: dict[str, str] = {}  # The flags that chose its data's columns.
 
 
 class RunSettings(msgspec.Struct):
@@ -232,7 +233,17 @@ class SummarizerRun(RunDir):
         """Returns the dataset that `data` names, or else the run's own."""
         if not data.data_path and self.data_path and not self.has_data:
             raise InputError(f"The run's data, {self.data_path}, is gone. Give --data_path.")
-        return Dataset(data.data_path or self.data_path, data.reading)
+        return Dataset(data.data_path or self.data_path, self.reading(data))
+
+    def reading(self, data: DataOptions) -> CorpusOptions:
+        """Returns how to read `data`. The run's own keeps its columns, unless others are given."""
+        own = [Path(x).resolve() for x in (self.data_path, self.provenance.eval_data_path) if x]
+        if data.data_path and Path(data.data_path).resolve() not in own:
+            return data.reading
+        stored = dict(self.provenance.columns)
+        if data.reading.prompts_only:
+            stored.pop("abstract_field", None)
+        return data.reading.overridden(stored | data.reading.column_flags())
 
     def was_trained_on(self, dataset: Dataset) -> bool:
         """Tells whether the run last trained on these pairs. Without a digest, paths decide."""

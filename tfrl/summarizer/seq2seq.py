@@ -68,7 +68,7 @@ class Seq2Seq(Protocol):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """Everything that a checkpoint stores, each under its path."""
+        """All the weights. A checkpoint stores those that `networks.checkpointed` picks."""
 
     @property
     def trainable_variables(self) -> list[keras.Variable]: ...

@@ -208,6 +208,7 @@ def _write_folder(plan: TrainingPlan) -> Seq2Seq:
     provenance = replace(
         plan.provenance,
         data_digest=corpus_digest(corpora[0]),
+        columns=dataset.options.column_flags(),
         resplit_dataset=origin.resplit_dataset() if origin else "",
         skips_eval="eval" in plan.provenance.automatic and not plan.starts_eval_job,
     )
@@ -409,7 +410,7 @@ def _eval_flags(plan: TrainingPlan) -> dict[str, Any]:
             f"{datasets[1].path}: no valid split for --eval. Run `tfrl eval"
             f" {run_flags(plan.run.path)}` apart, with another --partial_data_path."
         )
-    flags = job.location.flat() | job.data.reading.flat() | job.critic.flat()
+    flags = job.location.flat() | datasets[0].options.flat() | job.critic.flat()
     flags |= config.evaluation.flat() | config.decoding.lengths.flat()
     flags |= config.objective.transfer.target.flat()
     if plan.reward:

@@ -184,7 +184,10 @@ class Validation:
         data = data.overridden({"data_path": data.data_path or self._run.provenance.eval_data_path})
         datasets = {"data_path": (self._run.dataset(data), bool(data.data_path))}
         if target:
-            datasets["partial_data_path"] = Dataset(target, data.reading), is_target_given
+            datasets["partial_data_path"] = (
+                Dataset(target, self._run.reading(data)),
+                is_target_given,
+            )
         for flag, (dataset, is_given) in datasets.items():
             if not is_given and not dataset.has("valid"):
                 raise InputError(

@@ -15,8 +15,8 @@ from tfrl.text.config import CorpusOptions
 SAMPLE_ROWS = 200  # The rows on which column detection measures lengths.
 _CONVENTIONAL_PAIRS = (("article", "abstract"), ("source", "target"), ("src", "tgt"))
 _ARTICLE_NAMES = {"article", "source", "document", "ctext", "content", "body", "dialogue", "story"}
-_SUMMARY_NAMES = {"abstract", "target", "summary", "summaries", "highlights", "tldr"}
-_SUMMARY_NAMES |= {"headline", "headlines", "title", "subject"}
+SUMMARY_NAMES = {"abstract", "target", "summary", "summaries", "highlights", "tldr"}
+SUMMARY_NAMES |= {"headline", "headlines", "title", "subject"}
 _AMBIGUOUS_NAMES = {"text", "description"}
 _METADATA_WORDS = {"id", "url", "link", "date", "len", "length", "labels", "type", "name"}
 _REFERENCE_NAMES = ("references", "annotations")
@@ -101,7 +101,8 @@ class ColumnDetector:
                 abstract = next(completions, "")
         if not article or (needs_abstract and not abstract):
             raise self._unclear(article, lacks_abstract=needs_abstract and not abstract)
-        listed = [name for name in _REFERENCE_NAMES if name in self._names and name != abstract]
+        named = [name for name in _REFERENCE_NAMES if name in self._names and name != abstract]
+        listed = [name for name in named if self._holds_text(name)]
         references = (*_numbered_after(abstract, self._names), *listed) if abstract else ()
         lists = options.abstract_lists
         alternatives = abstract in _ALTERNATIVES_NAMES if lists == "auto" else lists != "sentences"
@@ -131,7 +132,7 @@ class ColumnDetector:
 
     def _may_be_summaries(self, name: str) -> bool:
         """Tells whether a column is named like summaries, or mostly has several words to a cell."""
-        if (_SUMMARY_NAMES | _AMBIGUOUS_NAMES).intersection(_words(name)):
+        if (SUMMARY_NAMES | _AMBIGUOUS_NAMES).intersection(_words(name)):
             return not _METADATA_WORDS.intersection(_words(name))
         cells = [str(row[name]) for row in self._sample if row.get(name)]
         return 2 * sum(bool(_PHRASE.search(cell)) for cell in cells) > len(cells)
@@ -167,19 +168,27 @@ class ColumnDetector:
         """Returns the only candidate that is not clearly longer than the article, or ""."""
         limit = _CLEARLY_LONGER * self._length(article)
         too_long = [name for name in self._names if 0 < limit < self._length(name)]
-        found = self._candidates(_SUMMARY_NAMES | _AMBIGUOUS_NAMES, {article, *too_long})
+        found = self._candidates(SUMMARY_NAMES | _AMBIGUOUS_NAMES, {article, *too_long})
         return found[0] if found and found[1:] == _numbered_after(found[0], found) else ""
 
     def _find_id(self) -> str:
         """Returns `id`, else a column like `paper_id` whose values are distinct, else ""."""
-        if "id" in self._names:
+        names = [name for name in self._names if self._holds_text(name)]
+        if "id" in names:
             return "id"
-        for name in self._names:
+        for name in names:
             values = (str(row.get(name)) for row in self._sample)
             is_named_so = _words(name)[-1:] in (["id"], ["guid"], ["fname"])
             if is_named_so and len(set(values)) == len(self._sample):
                 return name
         return ""
+
+    def _holds_text(self, name: str) -> bool:
+        """Tells whether a column's sampled cells hold text or numbers, alone or in lists."""
+        cells = (row.get(name) for row in self._sample)
+        items = (x for cell in cells for x in (cell if isinstance(cell, list) else [cell]))
+        others = (x for x in items if not (isinstance(x, dict) and "role" in x))  # Not chat.
+        return not any(isinstance(item, dict | list | bytes) for item in others)
 
     def _candidates(self, usual: set[str], excluded: Collection[str]) -> list[str]:
         """Returns the columns that have a usual name or, without any, a name like `review_text`.

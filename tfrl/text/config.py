@@ -9,7 +9,7 @@ class CorpusOptions(Settings):
     """How a corpus's files are decoded, and which of their columns are read."""
 
     TITLE = FileOptions.TITLE
-    ON_RESUME = "free"  # A run's digest of its data guards what is read.
+    ON_RESUME = "free"  # A run stores its `column_flags` with the path of its data.
 
     files: FileOptions = FileOptions()
     article_field: str = setting("", "The column of the articles. By default it is detected.")
@@ -27,6 +27,12 @@ class CorpusOptions(Settings):
     def validate(self) -> None:
         if self.prompts_only and self.abstract_field:
             raise InputError("--prompts_only reads no --abstract_field. Give one of them.")
+
+    def column_flags(self) -> dict[str, str]:
+        """Returns the flags that override the detection of the articles and the summaries."""
+        flags, usual = self.flat(), CorpusOptions().flat()
+        names = "article_field", "abstract_field", "abstract_lists"
+        return {name: flags[name] for name in names if flags[name] != usual[name]}
 
 
 class DataOptions(Settings):

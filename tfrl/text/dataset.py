@@ -28,6 +28,7 @@ from tfrl.text.detokenizer import Orthography
 from tfrl.text.examples import (
     Example,
 )
+from tfrl.text.holdout import rows_not_held_out
 from tfrl.text.sources import (
     MAX_LISTED,
     Source,
@@ -37,7 +38,7 @@ from tfrl.text.sources import (
     is_dataset,
     read_pairs,
 )
-from tfrl.text.splits import SPLITS, rows_not_held_out
+from tfrl.text.splits import SPLITS
 from tfrl.text.tokenized import TokenizedCorpus
 from tfrl.text.vocabulary import Vocabulary
 
@@ -72,6 +73,7 @@ class Dataset:
     """
 
     def __init__(self, data_path: str, options: CorpusOptions) -> None:
+        self.options = options  # As they were given. A prepared dataset needs few of them.
         if not data_path:
             raise InputError("Give --data_path: a folder made by `tfrl prepare`, or a glob.")
         self.path = Path(data_path)

@@ -273,12 +273,16 @@ def _records(path: Path, checksum_bytes: int, message: str) -> Iterator[bytes]:
         yield record[:size]
 
 
-def _features(record: bytes, place: str) -> dict[str, list[str | int]]:
+def _features(record: bytes, place: str) -> dict[str, list[str | float]]:
     import tensorflow as tf  # It is imported late, so that other formats are read without it.
 
     try:
         return {
-            name: [*map(bytes.decode, feature.bytes_list.value), *feature.int64_list.value]
+            name: [
+                *map(bytes.decode, feature.bytes_list.value),
+                *feature.int64_list.value,
+                *feature.float_list.value,
+            ]
             for name, feature in tf.train.Example.FromString(record).features.feature.items()
         }
     except (DecodeError, UnicodeDecodeError):

@@ -37,9 +37,10 @@ from tfrl.text.examples import (
     rows_in_memory,
     usable_pairs,
 )
+from tfrl.text.holdout import hold_out, rows_not_held_out
 from tfrl.text.metrics import best_lead
 from tfrl.text.sources import Source, files_read, find_sources, read_pairs
-from tfrl.text.splits import SPLITS, hold_out, rows_not_held_out
+from tfrl.text.splits import SPLITS
 from tfrl.text.tokenized import Integers, TokenizedCorpus
 
 _log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ def users_module(name: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def blamed(env: str) -> Iterator[None]:
+def explaining_env_errors(env: str) -> Iterator[None]:
     """Turns an exception in a Gymnasium environment's own code into a message that locates it."""
     try:
         yield

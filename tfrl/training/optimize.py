@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfrl.training.checkpoints import by_path
 from tfrl.training.compiling import compiled
 from tfrl.training.distribute import DataParallel
 
@@ -40,8 +41,7 @@ def adam(
 
 def moments(optimizers: Sequence[keras.Optimizer]) -> dict[str, keras.Variable]:
     """Returns the optimizers' state by path, without the learning rates, which are settings."""
-    variables = [v for one in optimizers for v in one.variables if v is not one.learning_rate]
-    return {variable.path: variable for variable in variables}
+    return by_path(v for one in optimizers for v in one.variables if v is not one.learning_rate)
 
 
 def apply_gradients(
@@ -58,7 +58,7 @@ def apply_gradients(
     return _apply(loss, _gradients(tape, loss, variables), variables, optimizer, max_norm)
 
 
-def in_turn(
+def map_updates(
     update: Callable[..., Scalars], inputs: tuple[Any, ...], names: Sequence[str]
 ) -> Scalars:
     """Calls `update` on each row of `inputs` in one graph loop, and stacks its metrics `names`."""

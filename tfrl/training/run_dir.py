@@ -89,6 +89,8 @@ class RunDir:
         *("train/*.index", "best/*.index", "ckpt/*.index", "metrics.jsonl", "result.json"),
         *("dqn/settings.json", "dataset.json"),
     )
+    # A run that has all of these was trained to its end.
+    SIGNS_OF_RESULT: ClassVar[tuple[str, ...]] = ("result.json",)
 
     def __init__(self, path: Path, kind: RunKind) -> None:
         self.path = path
@@ -213,7 +215,7 @@ class RunDir:
     # Ownership.
 
     def check_writable(self) -> None:
-        """Refuses a folder that belongs to something else, or that another trainer is using."""
+        """Refuses a folder that belongs to something else, or whose results training would lose."""
         check_links(self.path)
         self._check_format()
         patterns = (*self.SIGNS_OF_USE, *self.kind.outputs)
@@ -222,6 +224,11 @@ class RunDir:
             raise InputError(
                 f"{self.path} holds {found.relative_to(self.path)}, but is no run of"
                 f" `tfrl {self.kind.command}`. Change --exp_name."
+            )
+        if not self.is_resumed and all((self.path / x).exists() for x in self.SIGNS_OF_RESULT):
+            raise InputError(
+                f"{self.path} has results but no checkpoint to resume, and a new run would"
+                " overwrite them. Change --exp_name."
             )
         check_free(self.lock_folder, "trainer")
 

@@ -63,7 +63,7 @@ class TrainingConfig(Settings):
 
     scheme: str = setting(
         "asynchronous",
-        "How the Q-function is learnt.",
+        "How the Q-function is learned.",
         choices=("asynchronous", "per_horizon", "rehearsal"),
         on_resume="fixed",
     )

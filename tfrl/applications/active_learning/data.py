@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tfrl.applications.active_learning.config import ActiveLearningConfig
 from tfrl.errors import InputError
 from tfrl.files.reading import expand_glob, read_lines, suffix, visible_files
-from tfrl.text import splits
+from tfrl.text import holdout, splits
 from tfrl.text.sources import format_of
 from tfrl.training.run_dir import SPLIT_VERSION
 
@@ -197,12 +197,12 @@ def _divide_by_hash(
     """
     indices, total = _in_hash_order(indices, texts, seed), sum(weights.values())
     fractions = {name: weights[name] / total for name in ("valid", "test") if name in weights}
-    names = splits.split_by_hash([texts[index] for index in indices], fractions, seed)
+    names = holdout.split_by_hash([texts[index] for index in indices], fractions, seed)
     shares: dict[str, list[int]] = {name: [] for name in weights}
     counts = collections.Counter[str]()
     for index, name in zip(indices, names, strict=True):
         counts[texts[index]] += 1
-        side = splits.hash_position(f"side {counts[texts[index]]} {texts[index]}", seed)
+        side = holdout.hash_position(f"side {counts[texts[index]]} {texts[index]}", seed)
         shares["deployment" if name == "train" and side < 0.5 else name].append(index)
 
     floors = {k: min(len(indices) * x // total, _AMPLE_SHARE * x // 2) for k, x in weights.items()}
@@ -220,7 +220,7 @@ def _in_hash_order(indices: Iterable[int], texts: Sequence[str], seed: int) -> l
     counts, keys = collections.Counter[str](), {}
     for index in indices:
         counts[texts[index]] += 1
-        keys[index] = splits.hash_position(f"order {counts[texts[index]]} {texts[index]}", seed)
+        keys[index] = holdout.hash_position(f"order {counts[texts[index]]} {texts[index]}", seed)
     return sorted(keys, key=keys.__getitem__)
 
 

@@ -18,13 +18,8 @@ import pycrfsuite
 from tfrl.applications.active_learning import data
 from tfrl.applications.active_learning.config import ActiveLearningConfig
 from tfrl.applications.active_learning.data import EncodedCorpus, Floats, Sentence
-from tfrl.applications.active_learning.env import (
-    CRFTagger,
-    LabellingEnv,
-    LabellingState,
-    crf_features,
-    write_tagger,
-)
+from tfrl.applications.active_learning.env import LabellingEnv, LabellingState
+from tfrl.applications.active_learning.tagger import CRFTagger, crf_features, write_tagger
 from tfrl.errors import InputError
 from tfrl.files.documents import Count, Damaged, Format
 from tfrl.files.reading import read_bytes

@@ -23,9 +23,9 @@ from tfrl.applications.active_learning.env import (
     highest_stake,
     in_threads,
     run_episode,
-    write_tagger,
 )
 from tfrl.applications.active_learning.learners import SCHEMES
+from tfrl.applications.active_learning.tagger import write_tagger
 from tfrl.errors import InputError
 from tfrl.files.documents import Format
 from tfrl.text.vocabulary import Vocabulary, read_embeddings

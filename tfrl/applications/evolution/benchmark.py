@@ -27,7 +27,7 @@ from tfrl.applications.evolution.programs import ChromosomeLayout, Genes, Progra
 from tfrl.errors import Error, InputError
 from tfrl.files.documents import Count, Format
 from tfrl.files.reading import read_text
-from tfrl.training.imports import blamed, users_module
+from tfrl.training.imports import explaining_env_errors, users_module
 from tfrl.training.processes import Map
 
 # A program, an action that is always taken, or None for uniformly random actions.
@@ -243,7 +243,7 @@ def _play_batch(batch: Evaluation) -> list[list[float]]:
     task, rng = batch.task, np.random.default_rng(batch.seed_key)
     env = _make_env(task.env, task.env_module, batch.render)
     acts = [_action_function(controller, task.actions, rng) for controller in batch.controllers]
-    with blamed(task.env):
+    with explaining_env_errors(task.env):
         env.reset(seed=int(rng.integers(2**31)))
         return [[_play_episode(env, task, act) for _ in range(batch.episodes)] for act in acts]
 

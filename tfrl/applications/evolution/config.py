@@ -34,7 +34,9 @@ class EvolutionConfig(Settings):
     ON_RESUME = "fixed"
 
     benchmark: str = setting(
-        "classic", "A YAML file, or a shipped benchmark: classic or atari.", on_resume="free"
+        "classic",
+        "A YAML file, or a shipped benchmark: classic, atari or regression.",
+        on_resume="free",
     )
     files: FileOptions = FileOptions()
     instances: str = setting("", "Use only these instances of the benchmark, separated by commas.")

@@ -60,7 +60,7 @@ class MFEA:
     def __init__(self, tasks: Sequence[EvolutionTask], config: SearchConfig) -> None:
         self.tasks, self._config = tasks, config
         mains, head = max(task.actions for task in tasks), max(task.head for task in tasks)
-        # With the largest count instead, the modulo would favour a smaller task's first inputs.
+        # With the largest count instead, the modulo would favor a smaller task's first inputs.
         inputs = min(math.lcm(*(task.inputs for task in tasks)), _MAX_INPUT_SYMBOLS)
         self.layout = ChromosomeLayout(mains, inputs, head, config.h_adf)
         self.parents: Population | None = None

@@ -115,6 +115,6 @@ class GenerationConfig(Settings):
     prompt: str = setting("", "The words that each generated sentence starts with.")
     samples: int = setting(5, "How many sentences to generate.", at_least=1, at_most=10_000)
     temperature: float = setting(
-        1.0, "The sampling temperature. Lower favours likelier words, and 0 is greedy.", at_least=0
+        1.0, "The sampling temperature. Lower favors likelier words, and 0 is greedy.", at_least=0
     )
     top_k: int = setting(0, "Sample among this many likeliest words. 0 means all.", at_least=0)

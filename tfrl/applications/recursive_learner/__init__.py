@@ -1,1 +1,1 @@
-"""A controller that solves arithmetic by composing learnt modules (Chang et al. 2019)."""
+"""A controller that solves arithmetic by composing learned modules (Chang et al. 2019)."""

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from tfrl.applications.recursive_learner.config import MAX_TERMS, RecursiveLearnerConfig
 from tfrl.errors import InputError
 from tfrl.files.reading import expand_glob, read_lines, visible_files
-from tfrl.text.splits import SPLITS, files_by_split, input_files, split_by_hash
+from tfrl.text.holdout import split_by_hash
+from tfrl.text.splits import SPLITS, files_by_split, input_files
 from tfrl.training.run_dir import SPLIT_VERSION
 
 _log = logging.getLogger(__name__)
@@ -208,7 +209,7 @@ def _read_files(files: Iterable[Path], encoding: str) -> dict[int, Answers]:
                 unusual_lines.append(number)
         if unusual_lines:
             found = f"{path}: {len(unusual_lines)} answers, from line {unusual_lines[0]}"
-            _log.warning("%s, are not the value modulo 10. They are learnt as given.", found)
+            _log.warning("%s, are not the value modulo 10. They are learned as given.", found)
     return by_terms
 
 

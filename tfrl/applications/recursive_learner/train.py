@@ -41,7 +41,9 @@ def train(run: RunDir, config: RecursiveLearnerConfig, stop: threading.Event) ->
     splits, training = data.load_splits(config, run.split_version), config.training
     pairs = data.pairs_by_split(config.problems.nlang)
     with run.lock():
-        run.check_data(splits["train"], config.data_path or "the generator")
+        # The best checkpoint depends on the validation split, which version 1 did not record.
+        guarded = splits["train"] if run.split_version == 1 else [splits["train"], splits["valid"]]
+        run.check_data(guarded, config.data_path or "the generator")
         run.save_config(config, training.max_episodes)
         model = RecursiveLearner(config.model, config.problems.nlang, config.seed)
         curriculum = data.Curriculum(splits["train"], pairs["train"], training.curr_every)

@@ -19,7 +19,8 @@ from tfrl.applications.text_games.config import GenerationConfig
 from tfrl.errors import Error, InputError, Interrupted
 from tfrl.files.reading import format_paths, read_bytes, visible_files
 from tfrl.files.writing import move_together, remove_leftovers, scratch_beside
-from tfrl.text.splits import SPLITS, split_by_hash, split_of, version_1_split_of, with_eval_resolved
+from tfrl.text.holdout import split_by_hash
+from tfrl.text.splits import SPLITS, split_of, version_1_split_of, with_eval_resolved
 from tfrl.training.metrics import progress_bar
 from tfrl.training.processes import Map
 from tfrl.training.run_dir import SPLIT_VERSION

@@ -110,7 +110,7 @@ class TextFields(NamedTuple):
 
 @dataclasses.dataclass
 class GameMemory:
-    """What the agent has learnt of a game so far, and the candidates that follow from it."""
+    """What the agent has learned of a game so far, and the candidates that follow from it."""
 
     reply: str = ""
     room: str = ""

@@ -211,7 +211,7 @@ def _test(
 
 
 def _play_uniformly(path: Path, config: EnvConfig, rng: np.random.Generator) -> GameResult:
-    """Plays the baseline that has the agent's candidates, and has learnt nothing."""
+    """Plays the baseline that has the agent's candidates, and has learned nothing."""
     game = GameEpisode(path, config)
     while not game.done:
         candidates = game.candidates()
