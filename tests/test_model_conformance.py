@@ -13,7 +13,7 @@ import tfrl
 import tfrl_server
 from tests.critic import toy
 from tests.pretrained import tiny
-from tfrl.agents.agent import ActorCriticNetwork, DQNNetwork
+from tfrl.agents.networks import ActorCriticNetwork, DQNNetwork
 from tfrl.applications.active_learning import model as active_learning
 from tfrl.applications.language_model.model import LanguageModel
 from tfrl.applications.recursive_learner import model as recursive_learner
@@ -110,13 +110,17 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def case(request):
-    """A model, its arguments and its outputs. No weight is still zero, or as a seed made it."""
-    model, arguments = MODELS[request.param]()
+def with_random_weights(name):
+    """Returns a model and its arguments. No weight is still zero, or as a seed made it."""
+    model, arguments = MODELS[name]()
     rng = np.random.default_rng(1)
     model.set_weights([rng.normal(0, 0.3, weight.shape) for weight in model.weights])
-    arguments = keras.tree.map_structure(tf.constant, arguments, none_is_leaf=False)
+    return model, keras.tree.map_structure(tf.constant, arguments, none_is_leaf=False)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def case(request):
+    model, arguments = with_random_weights(request.param)
     return model, arguments, model(*arguments)
 
 

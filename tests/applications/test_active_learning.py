@@ -23,13 +23,7 @@ from tfrl.applications.active_learning.data import (
     read_columns,
     read_corpus,
 )
-from tfrl.applications.active_learning.env import (
-    BASELINES,
-    CRFTagger,
-    LabellingEnv,
-    run_episode,
-    write_tagger,
-)
+from tfrl.applications.active_learning.env import BASELINES, LabellingEnv, run_episode
 from tfrl.applications.active_learning.learners import SCHEMES, TransitionReplay
 from tfrl.applications.active_learning.model import (
     FeatureEncoder,
@@ -37,6 +31,7 @@ from tfrl.applications.active_learning.model import (
     SelectionQNetwork,
     StateFeatures,
 )
+from tfrl.applications.active_learning.tagger import CRFTagger, write_tagger
 from tfrl.text.vocabulary import PAD, Vocabulary
 
 TINY = FLAGS["active-learning"] | {"processes": 1}

@@ -1,13 +1,7 @@
 """Makes a tiny example of each stored format: `python -m tests.compatibility.store FILE.tar.xz`.
 
-A file named `solo-*` gets the agents' and the language model's runs, `applications-*` the other
-applications', `application-splits-*` runs that split their own input, `rules-*` a rule run,
-`journals-*` a killed critic and an unfinished output, `defaults-*` a summarizer trained with no
-recipe, `pretrained-*` a tuned Llama and its export, `rewards-*` prompts and a run with a KL
-penalty, `constant-rules-*` a rule run with constants and a prior, `normalized-agent-*` an agent
-with statistics and its export, `labelling-*` a round of labelling, and `formats-*` a rule run and
-the rest.
-Add a file whenever a format changes, and keep the earlier ones.
+The file's name is one of `KINDS`, with a version: `formats-2.tar.xz`. Add a file whenever a format
+changes, and keep the earlier ones.
 """
 
 import contextlib
@@ -20,10 +14,14 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import tensorflow as tf
+
 from tests.applications.tiny import FLAGS, tagged_text
 from tests.critic import toy
 from tests.pretrained.tiny import MODELS
 from tests.support import TINY, run, serving, toy_pairs, write_jsonl
+from tests.test_model_conformance import with_random_weights
 from tfrl.critic.config import CriticAddress
 from tfrl.critic.local_server import PairedClient
 from tfrl.files.writing import ResumableOutput
@@ -32,6 +30,7 @@ ARTICLE = "Later again, we saw Zork buy eggs."
 REWARD = """def brief(completions, limit, **kwargs):
     return [-abs(len(text.split()) - most) for text, most in zip(completions, limit)]
 """
+KERAS_MODELS = ("pointer_generator", "t5", "bart", "llama", "critic", "neural_lp")
 SPLITTING_RUNS = {
     "language-model": {"data_path": "texts", "embed_size": 4, "hidden_size": 4, "num_iters": 2},
     "active-learning": FLAGS["active-learning"]
@@ -40,6 +39,8 @@ SPLITTING_RUNS = {
 
 
 def store(folder, logs):
+    """A dataset, a summarizer with its critic and its export, and a rule run."""
+
     def tfrl(command, **flags):
         return run(logs, command, **flags).json
 
@@ -64,12 +65,12 @@ def store_default_run(folder, logs):
     assert run(logs, "decode", **place).json
 
 
-def store_pretrained_run(folder, logs):
-    """A LoRA run whose starting model is gone, with its export and what it wrote."""
-    shutil.copytree(MODELS / "qwen2", "base")
+def store_pretrained_run(folder, logs, model, **options):
+    """A run whose starting model is gone, with its export and what it wrote."""
+    shutil.copytree(MODELS / model, "base")
     write_jsonl(folder / "pairs.jsonl", toy_pairs(40))
     place = {"log_root": ".", "exp_name": "tuned"}
-    flags = {"init_from": "base", "lora_rank": 2, "lr": 0.02, "max_iter": 20}
+    flags = {"init_from": "base", "lr": 0.02, "max_iter": 20, **options}
     assert run(logs, "train", data_path="pairs.jsonl", checkpoint_steps=20, **place, **flags).json
     shutil.rmtree("base")
     assert run(logs, "export", format="huggingface", output_dir="export", **place).json
@@ -93,6 +94,39 @@ def store_rewards(folder, logs):
     assert run(logs, "train", log_root=".", exp_name="tuned", **flags).json
     for name in ("base", "__pycache__"):
         shutil.rmtree(name, ignore_errors=True)
+
+
+def store_guarded_run(folder, logs):
+    """An RL run whose eval job limits the loss of ROUGE-L, on columns that flags chose."""
+    rows = [row | {"title": row["abstract"], "abstract": "No"} for row in toy_pairs(136)]
+    for split, part in {"train": rows[:120], "valid": rows[120:]}.items():
+        write_jsonl(folder / "pairs" / f"{split}.jsonl", [row | {"limit": 1} for row in part])
+    data = {"data_path": "pairs", "abstract_field": "title"}
+    assert run(logs, "train", log_root=logs, max_iter=60, **data, **TINY).json
+    shutil.copytree(logs / "default", "base")
+    (folder / "stored_reward.py").write_text(REWARD)
+    flags = {"init_from": "base", "rl_training": True, "reward_function": "stored_reward:brief"}
+    flags |= {"max_rouge_drop": 1.5, "kl_ramp": True, "eval": True, "reward_based_eval": True}
+    flags |= {"lr": 0.02, "max_iter": 30, "checkpoint_steps": 5}
+    assert run(logs, "train", log_root=".", exp_name="tuned", **data, **flags).json
+    for name in ("base", "__pycache__"):
+        shutil.rmtree(name, ignore_errors=True)
+
+
+def store_keras_models(folder, logs):
+    """Each public model as `model.save` writes it, with its outputs for the tests' arguments."""
+    for name in KERAS_MODELS:
+        model, arguments = with_random_weights(name)
+        model.save(f"{name}.keras")
+        np.savez(name, *tf.nest.flatten(model(*arguments)))
+
+
+def store_policies(folder, logs):
+    """A selection policy that sees the stakes, and a recursive learner that translates last."""
+    (folder / "tags.txt").write_text(tagged_text())
+    languages = {"nlang": 4, "translators": 3}
+    for command, more in {"active-learning": {}, "recursive-learner": languages}.items():
+        assert run(logs, command, log_root=".", **FLAGS[command] | more).json
 
 
 def store_rules(folder, logs, config="small"):
@@ -183,6 +217,25 @@ def anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
+KINDS = {
+    "application-splits": store_application_splits,
+    "applications": store_applications,
+    "constant-rules": functools.partial(store_rules, config="auto"),
+    "defaults": store_default_run,
+    "formats": store,
+    "frozen-encoder": functools.partial(store_pretrained_run, model="t5", freeze_encoder=True),
+    "guarded": store_guarded_run,
+    "journals": store_journals,
+    "keras-models": store_keras_models,
+    "labelling": store_labelling,
+    "normalized-agent": store_normalized_agent,
+    "policies": store_policies,
+    "pretrained": functools.partial(store_pretrained_run, model="qwen2", lora_rank=2),
+    "rewards": store_rewards,
+    "rules": store_rules,
+    "solo": store_agents_and_language_model,
+}
+
 if __name__ == "__main__":
     with (
         tarfile.open(sys.argv[1], "x:xz") as archive,
@@ -190,20 +243,6 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as logs,
         contextlib.chdir(folder),
     ):
-        kinds = {
-            "formats": store,
-            "solo": store_agents_and_language_model,
-            "applications": store_applications,
-        }
-        kinds |= {"rules": store_rules, "journals": store_journals, "defaults": store_default_run}
-        kinds |= {
-            "constant-rules": functools.partial(store_rules, config="auto"),
-            "application-splits": store_application_splits,
-            "pretrained": store_pretrained_run,
-            "rewards": store_rewards,
-            "normalized-agent": store_normalized_agent,
-            "labelling": store_labelling,
-        }
-        kinds[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
+        KINDS[Path(sys.argv[1]).name.rpartition("-")[0]](Path(folder), Path(logs))
         forget_this_machine(Path(folder))
         archive.add(".", filter=anonymous)

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import inspect
+import operator
+import re
 from pathlib import Path
 
 import tfrl
@@ -10,17 +12,29 @@ from tfrl.bin.main import COMMANDS, module_of, parser_of
 from tfrl.flags import recipes_of
 from tfrl.protos.critic.v1 import critic_pb2
 from tfrl.protos.impala.v1 import impala_pb2
+from tfrl.protos.serving.v1 import serving_pb2
+from tfrl.serving.service import METHODS
+from tfrl.summarizer.reward_functions import Completion, Context, RewardFunction, TrainerState
+from tfrl.text.examples import Example
+from tfrl_server.serving import METRICS
 
 FILE = Path(__file__).with_name("surface.txt")
 # What the API's calls return.
 RESULTS = (
     *(f"tfrl.critic.types.{name}" for name in ("Estimates", "BestActions", "Status")),
     *("tfrl.rules.proofs.Answer", "tfrl.rules.proofs.Proof", "tfrl.rules.proofs.RuleProof"),
+    "tfrl.summarizer.inference.Output",
+)
+# The members that the manual shows, beside those that `_api` finds.
+MEMBERS = (
+    "__version__",
+    "models.PointerGenerator.make_layer",
+    *(f"models.WordTokenizer.{name}" for name in ("from_pairs", "load", "save", "vocab_size")),
 )
 
 
 def surface():
-    return {*_api(), *_models(), *_flags(), *_protocol()}
+    return {*_api(), *_models(), *_members(), *_flags(), *_protocol(), *_http(), *_rewards()}
 
 
 def _api():
@@ -57,6 +71,27 @@ def _models():
         )
 
 
+def _members():
+    for name in MEMBERS:
+        member = operator.attrgetter(name)(tfrl)
+        yield f"api {name}"
+        if callable(member):
+            yield from _parameters(name, member)
+
+
+def _rewards():
+    """The keywords with which a user's reward is called."""
+    keywords = []
+    function = RewardFunction("f", lambda **given: keywords.extend(given) or [0])
+    function([Completion(Example("id", "article", "abstract"), "", [])], Context(TrainerState()))
+    return (f"reward {name}" for name in keywords)
+
+
+def _http():
+    yield from (f"http {path} {request.__name__}" for _, path, request in METHODS)
+    yield from (f"prometheus {name}" for name in METRICS)
+
+
 def _parameters(name, function):
     """A new required one changes the count, and so breaks a line too."""
     parameters = list(inspect.signature(function).parameters.values())
@@ -72,12 +107,14 @@ def _flags():
         command = module_of(name)
         for flag in parser_of(name).declarations():
             yield f"flag {name} --{flag.name} {flag.kind.__name__}"
+            for choices in re.findall(r"One of (\S+)\.$", flag.description):
+                yield from (f"flag {name} --{flag.name}={x}" for x in choices.split("|"))
         if hasattr(command, "DEFAULT_RECIPE"):
             yield from (f"flag {name} --config={recipe}" for recipe in recipes_of(name))
 
 
 def _protocol():
-    for module in (critic_pb2, impala_pb2):
+    for module in (critic_pb2, impala_pb2, serving_pb2):
         yield from _definitions(module.DESCRIPTOR)
 
 

@@ -7,41 +7,48 @@ import sys
 import tarfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.applications.tiny import LENGTH
 from tests.compatibility import surface
-from tests.compatibility.store import ARTICLE
+from tests.compatibility.store import ARTICLE, KERAS_MODELS
 from tests.critic.serving import served
 from tests.support import logged, serving
-from tfrl import Policy
+from tests.test_model_conformance import assert_same, with_random_weights
+from tfrl import Policy, Rules
 from tfrl.critic.local_server import remote_critic
 from tfrl.files.documents import Format
 from tfrl.files.writing import ResumableOutput
 from tfrl.summarizer.inference import SummaryResult
+from tfrl.summarizer.run import SummarizerRun
+from tfrl.text.config import DataOptions
 from tfrl.training import checkpoints
 
 
-def unpacked(kind):
-    archives = sorted(Path(__file__).parent.glob(f"{kind}-*.tar.xz"))
+def unpacked(*kinds):
+    folder = Path(__file__).parent
+    archives = [path for kind in kinds for path in sorted(folder.glob(f"{kind}-*.tar.xz"))]
+    assert len(archives) >= len(kinds)
 
     @pytest.fixture(params=archives, ids=lambda path: path.name)
-    def folder(request, tmp_path):
+    def unpack(request, tmp_path):
         with tarfile.open(request.param) as archive:
             archive.extractall(tmp_path, filter="data")
         with contextlib.chdir(tmp_path):
             yield tmp_path
 
-    return folder
+    return unpack
 
 
 stored, agent_runs, applications = map(unpacked, ("formats", "solo", "applications"))
 journals = unpacked("journals")
 
-default_run, pretrained_run = unpacked("defaults"), unpacked("pretrained")
-rewards_run = unpacked("rewards")
+default_run, pretrained_run = unpacked("defaults"), unpacked("pretrained", "frozen-encoder")
+rewards_run, guarded_run = unpacked("rewards"), unpacked("guarded")
+keras_models, policies = unpacked("keras-models"), unpacked("policies")
 normalized_agent, labelling = unpacked("normalized-agent"), unpacked("labelling")
 
 
@@ -90,6 +97,21 @@ def test_stored_prompts_and_a_run_with_a_penalty_resume(tfrl, rewards_run, eager
     assert after["kl_weight"] == pytest.approx(before["kl_weight"] * np.exp(-0.02), rel=0.01)
 
 
+def test_a_stored_guarded_run_keeps_its_columns_and_its_best_checkpoint(guarded_run):
+    run = SummarizerRun(Path("tuned"))
+    assert run.choose().checkpoint.step == 5  # All have one reward, so the earliest is the best.
+    assert run.ranked().state.scores[5]["rouge_drop_excess"] == 0
+    assert run.config.objective.safety.kl_ramp
+    assert all("has" in x.abstract for x in run.dataset(DataOptions()).examples("valid"))
+
+
+def test_stored_keras_models_give_the_outputs_that_they_gave(keras_models):
+    for name in KERAS_MODELS:
+        _, arguments = with_random_weights(name)
+        outputs = keras.saving.load_model(f"{name}.keras")(*arguments)
+        assert_same(outputs, list(np.load(f"{name}.npz").values()), 1e-4)
+
+
 def test_a_stored_critic_serves_what_it_had_learnt(tfrl, stored, eager):
     (stored / "summarizer").rename(stored / "run")
     with serving(stored) as (server, _):
@@ -136,6 +158,8 @@ def test_a_stored_rule_run_answers_and_resumes(tfrl, stored):
     for found, then in zip(answers, json.loads(Path("answers.json").read_text()), strict=True):
         assert found["entity"] == then["entity"]
         assert found["confidence"] == pytest.approx(then["confidence"])
+    for name in ("rules/rules.csv", "rules/rules.anyburl"):
+        assert Rules("rules", rules=name).ask("lives in", head="p0")[0].entity == "town0"
     outcome = tfrl("neural-lp", log_root=".", exp_name="rules", max_epoch=3)
     assert outcome.json["epochs"] == 3
     assert "Resuming after epoch 2" in outcome.err
@@ -166,6 +190,13 @@ def test_a_stored_application_scores_as_it_did_and_resumes(tfrl, applications, e
     outcome = tfrl(command, log_root=".", **{LENGTH[command]: then["step"] + 1})
     assert outcome.json["step"] > then["step"]
     assert f"Resuming from step {then['step']}" in outcome.err
+
+
+@pytest.mark.parametrize("command", ["active-learning", "recursive-learner"])
+def test_a_stored_policy_scores_as_it_did(tfrl, policies, eager, command):
+    then = json.loads(Path(command, "result.json").read_text())["figures"]
+    assert tfrl(command, log_root=".").status == 0
+    assert json.loads(Path(command, "result.json").read_text())["figures"] == pytest.approx(then)
 
 
 def test_a_stored_normalizing_agent_and_its_export_act_as_they_did(tfrl, normalized_agent):
