@@ -91,13 +91,28 @@ class PolicyGradient(Objective):
                 for corpus, batch in enumerate(batches)  # Only TransferRL has a second corpus.
             ]
         experiences, sample_metrics = zip(*results, strict=True)
-        metrics = self.update(batches, step, experiences, sample_metrics)
+        pooled = [self._pooled_over_workers(each) for each in sample_metrics]
+        metrics = self.update(batches, step, experiences, pooled)
         if self.optimizer and math.isfinite(metrics["gradient_norm"]):
             if self._safety.normalize_rewards:
                 self.scale.update(metrics["reward"], metrics["reward_std"])
             if self.start:
                 self.controller.update(metrics["kl"])
         return metrics | self.reward.context.metrics
+
+    def _pooled_over_workers(self, metrics: Metrics) -> Metrics:
+        """Returns the whole batch's values of the metrics that are not means over articles."""
+        if self.cluster.workers == 1:
+            return metrics
+        own = {name: metrics[name] for name in ("reward", "reward_calls", "sample_length")}
+        own["square"] = metrics["reward"] ** 2 + metrics["reward_std"] ** 2
+        own["nats"] = metrics["entropy"] * metrics["sample_length"]
+        means = self.cluster.mean_of_workers(own)
+        return metrics | {
+            "reward_std": math.sqrt(max(means["square"] - means["reward"] ** 2, 0)),
+            "reward_calls": means["reward_calls"] * self.cluster.workers,
+            "entropy": means["nats"] / means["sample_length"],
+        }
 
     def scaled(self, totals: Floats) -> Floats:
         """Returns summaries' rewards on the scale that the loss and the critic expect."""
