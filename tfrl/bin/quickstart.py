@@ -37,6 +37,8 @@ _log = logging.getLogger(__name__)
 EXAMPLE = "tfrl quickstart --corpus=articles.csv --log_root=runs/articles"
 
 _EXAMPLES_SHOWN = 3
+# A docstring's start says the most. Reading only that leaves time for three times as many steps.
+_DOCSTRING_TOKENS = 32
 _SAMPLE_DOCSTRING = "read rows: Opens the given file and returns a list of its rows."
 
 
@@ -62,7 +64,9 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     root = Path(options.log_root)
     _prepare(options, given, root)
     common = {"data_path": root / "data", "log_root": root, "seed": options.preparation.seed}
-    _stage("train", **common, exp_name="mle", config="auto")
+    is_new = not (root / "mle" / "settings.json").exists()  # A run keeps the length that it has.
+    lengths = {"max_enc_steps": _DOCSTRING_TOKENS} if is_new and not options.corpus else {}
+    _stage("train", **common, exp_name="mle", config="auto", **lengths)
     rl_flags = {"init_from": root / "mle", "ac_training": True, "eval": True}
     tuned = _stage("train", **common, exp_name="actor_critic", config="auto_finetune", **rl_flags)
     with _stage_beside("decode", model=root / "mle") as finish:
