@@ -79,6 +79,7 @@ nav:
       - reference/graphs.md
       - reference/critic_protocol.md
       - reference/reliability.md
+      - reference/scoreboard.md
       - reference/results.md
       - reference/speed.md
       - reference/agents.md

@@ -1,4 +1,4 @@
-"""The tutorial's commands run, and the critic's worked example has the right numbers."""
+"""The tutorials' commands run, and the worked example and the scoreboard have the right numbers."""
 
 import re
 import shlex
@@ -112,3 +112,16 @@ def test_the_critics_worked_example():
         loss = all_action_loss(logits, q, tf.constant([[0]]), q[..., 0])
     is_favored = tape.gradient(loss, logits)[0, 0].numpy() < 0
     assert [row[0] for row in np.array(choices)[is_favored]] == ["png", "small"]
+
+
+def test_each_figure_of_the_scoreboard_is_on_the_page_that_its_row_links_to():
+    def figures(text):
+        return {x.rstrip(".,") for x in re.findall(r"\d[\d.,]*", text)}
+
+    page = (DOCS / "reference" / "scoreboard.md").read_text()
+    rows = re.findall(r"(?m)^\| \[.*?\]\((\w+\.md).*?\).*?\|(.*)\|.*\|$", page)
+    assert len(rows) == page.count("\n| [")
+    for name, cells in rows:
+        assert figures(cells) <= figures((DOCS / "reference" / name).read_text()), cells
+    for script in re.findall(r"benchmarks/\w+\.py", page):
+        assert (DOCS.parent / script).is_file()
