@@ -178,6 +178,8 @@ def test_a_run_reads_its_own_data_by_the_columns_that_it_was_given(tfrl, tmp_pat
     digest = SummarizerRun(tmp_path / "default").provenance.data_digest
     assert tfrl("train", max_iter=2, **place).status == 0
     assert SummarizerRun(tmp_path / "default").provenance.data_digest == digest
+    assert tfrl("train", exp_name="next", init_from=tmp_path / "default", max_iter=1, **place).json
+    assert SummarizerRun(tmp_path / "next").provenance.data_digest == digest
 
     def references(**flags):
         folder = tfrl("decode", log_root=tmp_path, beam_size=1, **flags).json["output_dir"]

@@ -64,7 +64,7 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     root = Path(options.log_root)
     _prepare(options, given, root)
     common = {"data_path": root / "data", "log_root": root, "seed": options.preparation.seed}
-    is_new = not (root / "mle" / "settings.json").exists()  # A run keeps the length that it has.
+    is_new = not any(root.glob("mle/train/*.index"))  # A run keeps the length that it has.
     lengths = {"max_enc_steps": _DOCSTRING_TOKENS} if is_new and not options.corpus else {}
     _stage("train", **common, exp_name="mle", config="auto", **lengths)
     rl_flags = {"init_from": root / "mle", "ac_training": True, "eval": True}

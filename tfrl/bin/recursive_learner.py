@@ -12,7 +12,6 @@ from tfrl.applications.recursive_learner.config import RUN_KIND, RecursiveLearne
 from tfrl.applications.recursive_learner.data import LANGUAGES
 from tfrl.bin.tables import aligned
 from tfrl.errors import InputError
-from tfrl.files.reading import decode
 from tfrl.flags import Given, flags_for_mode
 from tfrl.settings import Settings, setting
 from tfrl.training.devices import gpu_setting, memory_advice, start_tensorflow
@@ -92,7 +91,7 @@ def _trace(run_dir: RunDir, options: Options) -> dict[str, Any]:
 
 def _lines() -> Iterator[str]:
     """Yields the lines of standard input one at a time, as they are typed."""
-    return (decode(line, "stdin") for line in sys.stdin.buffer)
+    return (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer)
 
 
 def _format_trace(trace: dict[str, Any]) -> str:

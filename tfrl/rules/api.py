@@ -63,7 +63,7 @@ def train_rules(datadir: AnyPath | Iterable[Any], **flags: str | float | bool | 
     began, parser = time.monotonic(), FlagParser("neural-lp", TrainingOptions, AUTO)
     given = parser.parse_keywords(flags)
     folder, gpu = run_folder(given), TrainingOptions.from_flat(given.values).gpu
-    if "," in gpu:
+    if gpu and not gpu.removeprefix("-").isdecimal():
         raise InputError(f"gpu is {gpu!r}. Give one GPU's number, or -1 for the CPU.")
     placement = Placement.from_flat({"gpu_num": int(gpu or 0)})
     try:

@@ -39,7 +39,7 @@ class TrainingOptions(Settings):
     job: JobConfig = JobConfig()
 
     def validate(self) -> None:
-        if not re.fullmatch(r"(-1|[0-9]+(,[0-9]+)*)?", self.gpu):
+        if not re.fullmatch(r"|-1|[0-9]+(,[0-9]+)*|(GPU|MIG)-\S+", self.gpu):
             raise InputError(f"--gpu is {self.gpu!r}. Give a GPU's number, or -1 for the CPU.")
 
 

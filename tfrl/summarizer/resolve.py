@@ -282,8 +282,9 @@ def _finished(run: SummarizerRun, job: TrainingJob, config: RunConfig) -> TrainR
 
 def _datasets(plan: TrainingPlan) -> list[Dataset]:
     data, target = plan.job.data, plan.config.objective.transfer.target.partial_data_path
-    own = plan.run.dataset(data) if plan.is_resumed else Dataset(data.data_path, data.reading)
-    return [own, Dataset(target, own.options)] if target else [own]
+    reading = plan.origin.reading(data) if plan.origin else data.reading
+    own = plan.run.dataset(data) if plan.is_resumed else Dataset(data.data_path, reading)
+    return [own, Dataset(target, reading)] if target else [own]
 
 
 # The eval job.

@@ -237,7 +237,9 @@ class SummarizerRun(RunDir):
 
     def reading(self, data: DataOptions) -> CorpusOptions:
         """Returns how to read `data`. The run's own keeps its columns, unless others are given."""
-        own = [Path(x).resolve() for x in (self.data_path, self.provenance.eval_data_path) if x]
+        target = self.stored_flags().get("partial_data_path")
+        paths = self.data_path, self.provenance.eval_data_path, target
+        own = [Path(path).resolve() for path in paths if path]
         if data.data_path and Path(data.data_path).resolve() not in own:
             return data.reading
         stored = dict(self.provenance.columns)

@@ -113,6 +113,8 @@ class Validation:
         own_data = run.provenance.eval_data_path or run.data_path
         if given and Path(given).resolve() != Path(own_data).resolve():
             return False
+        if run.provenance.columns not in ({}, run.reading(self._job.data).column_flags()):
+            return False
         names = [
             *self.config.decoding.flat(),
             "eval_examples",

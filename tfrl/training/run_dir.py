@@ -225,7 +225,7 @@ class RunDir:
                 f"{self.path} holds {found.relative_to(self.path)}, but is no run of"
                 f" `tfrl {self.kind.command}`. Change --exp_name."
             )
-        if not self.is_resumed and all((self.path / x).exists() for x in self.SIGNS_OF_RESULT):
+        if not self.saved_steps() and all((self.path / x).exists() for x in self.SIGNS_OF_RESULT):
             raise InputError(
                 f"{self.path} has results but no checkpoint to resume, and a new run would"
                 " overwrite them. Change --exp_name."
