@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.support import TINY, logged, read_jsonl
+from tests.support import TINY, logged, read_jsonl, run
 from tfrl.summarizer.config import RunConfig
 
 SWITCHES = (
@@ -67,7 +67,8 @@ def pairwise():
 
 @pytest.mark.long
 @pytest.mark.parametrize("case", pairwise(), ids=lambda case: "".join(map(str, case)))
-def test_it_trains_and_decodes(tfrl, tmp_path, monkeypatch, data, case):
+def test_it_trains_and_decodes(tmp_path, monkeypatch, data, case):
+    """Each command is a process, because one has no room for all the cases' programs."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "vectors.txt").write_text("has" + " 0.1" * TINY["emb_dim"])
     flags = {
@@ -76,10 +77,10 @@ def test_it_trains_and_decodes(tfrl, tmp_path, monkeypatch, data, case):
         for k, v in choices[level].items()
     }
     flags = {name: str(data) if value == "DATA" else value for name, value in flags.items()}
-    result = tfrl("train", data_path=data, max_iter=4, **TINY | flags).json
+    result = run(tmp_path, "train", data_path=data, max_iter=4, **TINY | flags).json
     assert (result["step"], result["skipped_steps"]) == (4, 0)
     rows = logged(tmp_path / "runs" / "default")
     assert all(0 < row["gradient_norm"] < math.inf for row in rows)
     assert ("policy_loss" in rows[-1]) == bool(RunConfig.from_flat(flags).objective.rl_method)
-    decoded = tfrl("decode", guided="ac_training" in flags).json
+    decoded = run(tmp_path, "decode", guided="ac_training" in flags).json
     assert decoded["examples"] == len(read_jsonl(data / "test.jsonl"))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfrl.errors import Error
 from tfrl.training import program_cache
 from tfrl.training.compiling import compiled
 
@@ -114,3 +115,14 @@ def test_the_programs_that_ran_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(program_cache, "_MAX_BYTES", 2.5 * first.stat().st_size)
     counting(18.0)()
     assert first.exists() and not second.exists() and len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")
+def test_a_process_that_is_full_of_programs_refuses_another_and_runs_those(tmp_path, monkeypatch):
+    double = compiled(lambda x: 2 * x)
+    assert double(tf.ones(())) == 2
+    (limit := tmp_path / "max_map_count").write_text("5100\n")
+    monkeypatch.setattr("tfrl.training.compiling._MAX_MAPPINGS_FILE", limit)
+    with pytest.raises(Error, match="in a new process"):
+        double(tf.ones(3))
+    assert double(tf.ones(())) == 2

@@ -8,11 +8,13 @@ import copy
 import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from tfrl.errors import Error
 from tfrl.training import program_cache
 from tfrl.training.devices import trim_heap
 
@@ -23,6 +25,8 @@ Compiler = Callable[[Function], Function]
 _NODE_LABELS = ("_gradient_op_type", "_class")
 _FUNCTION_LABELS = ("forward_function_name", "backward_function_name")
 _TRIM_SECONDS = 0.2
+_MAX_MAPPINGS_FILE = Path("/proc/sys/vm/max_map_count")  # Only Linux has it.
+_PROGRAM_MAPPINGS = 5000  # All of a small summarizer's programs take about half of this.
 
 
 def compiled(function: Function) -> Function:
@@ -36,6 +40,7 @@ def compiled(function: Function) -> Function:
     def graph(*arguments: Any) -> Any:
         if tf.config.functions_run_eagerly():  # For debugging.
             return function(*arguments)
+        _check_room_for_a_program()
         name, results = _call_by_content(function, arguments)
         program_cache.offer(name)
         has_run.clear()
@@ -58,6 +63,23 @@ def traced(function: Function) -> Function:
     """Returns the function as a graph without XLA, which is quicker for a few calls."""
     graph: Function = tf.function(function, autograph=False)
     return graph
+
+
+def _check_room_for_a_program() -> None:
+    """Refuses to compile near Linux's limit on memory mappings, at which XLA would crash.
+
+    Each compiled kernel takes some mappings, and TensorFlow never frees a program.
+    """
+    try:
+        limit = int(_MAX_MAPPINGS_FILE.read_text())
+        used = Path("/proc/self/maps").read_bytes().count(b"\n")
+    except OSError:
+        return
+    if used + _PROGRAM_MAPPINGS > limit:
+        raise Error(
+            "This process has no room for another compiled model, because TensorFlow never frees"
+            " one. Go on in a new process, or raise Linux's vm.max_map_count."
+        )
 
 
 def _trim_heap_until(has_run: threading.Event) -> None:
