@@ -13,6 +13,8 @@ from tfrl.training.devices import start_tensorflow
 
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, commands would ignore it too.
     signal.signal(signal.SIGHUP, lambda *_: None)
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # A script's background job ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 start_tensorflow()
 importlib.import_module("tensorflow").ones(2)  # Fixes the threads, whichever command runs first.
