@@ -87,7 +87,10 @@ class FlagParser:
         return Given(values, rest, values.pop("json", False), recipe, only_in_recipe)
 
     def parse_keywords(self, keywords: Mapping[str, object]) -> Given:
-        """Parses each keyword as `--name=value`. A list or tuple repeats it, and None omits it."""
+        """Parses each keyword as `--name=value`. A list or a tuple repeats its flag.
+
+        A keyword whose value is None is left out.
+        """
         arguments = []
         for name, value in keywords.items():
             values = value if isinstance(value, list | tuple) else [value]

@@ -155,10 +155,8 @@ def summarize(
     if not texts:
         return []
     corpus = tokenizer.tokenize([Example("", clean_text(text)) for text in texts])
-    search, loader = (
-        compile_beam_search(model, config),
-        DataLoader(tokenizer, corpus, config.lengths),
-    )
+    search = compile_beam_search(model, config)
+    loader = DataLoader(tokenizer, corpus, config.lengths)
     results = [x for batch in loader.in_order() for x in decode_batch(search, batch).results]
     if notice := truncation_notice(count_truncated(results), len(results), config.lengths):
         warnings.warn(notice, stacklevel=2)

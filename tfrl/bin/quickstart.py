@@ -29,6 +29,7 @@ from tfrl.flags import Given
 from tfrl.settings import Settings, differences, setting
 from tfrl.text.config import PrepareConfig
 from tfrl.text.docstrings import docstring_pairs
+from tfrl.training.checkpoints import CheckpointManager
 from tfrl.training.devices import start_tensorflow
 from tfrl.training.processes import child, failure
 
@@ -64,7 +65,8 @@ def run(options: Options, given: Given) -> dict[str, Any]:
     root = Path(options.log_root)
     _prepare(options, given, root)
     common = {"data_path": root / "data", "log_root": root, "seed": options.preparation.seed}
-    is_new = not any(root.glob("mle/train/*.index"))  # A run keeps the length that it has.
+    # A resumed run keeps the length that it has.
+    is_new = not CheckpointManager(root / "mle" / "train").steps()
     lengths = {"max_enc_steps": _DOCSTRING_TOKENS} if is_new and not options.corpus else {}
     _stage("train", **common, exp_name="mle", config="auto", **lengths)
     rl_flags = {"init_from": root / "mle", "ac_training": True, "eval": True}

@@ -159,8 +159,8 @@ class Rules:
             graph: Apply the rules to these triples instead of the run's own.
             rules: Answer by the rules of this file, an edited `rules.csv` or AnyBURL's.
             labels: The text to show for each id, or a table of those.
-            **reading: The flags of `tfrl ask` that say how to read those files, and the graph of
-                `score`, such as `encoding` and `head_field`.
+            **reading: The flags of `tfrl ask` that say how to read files, such as `encoding` and
+                `head_field`. They apply to the files above, and to the graph that `score` reads.
         """
         given = FlagParser("ask", TripleOptions).parse_keywords(reading)
         self._reading = TripleOptions.from_flat(given.values)

@@ -78,7 +78,7 @@ def labelled_rows(rows: Iterable[RuleRow], notation: Notation) -> Iterator[RuleR
     """Yields the rows with their rules and relations as a notation with labels writes them."""
     for place, cells in rows:
         with contextlib.suppress(DoesNotApply):
-            rule = notation.parse(cells.get("rule", ""), place)
+            rule = notation.parse(cells["rule"], place)
             cells |= {"relation": notation.topics[rule.topic], "rule": notation.readable(rule)}
         yield place, cells
 
@@ -87,15 +87,13 @@ def read_rules(path: Path, notation: Notation, options: FileOptions) -> list[Lis
     """Returns a file's distinct rules that can fire, the most confident first."""
     found, skipped = dict[Rule, ListedRule](), []
     for place, cells in rule_rows(path, options):
-        if not (text := cells.get("rule", "").strip()):
-            continue
         precision = _number(cells, "precision", 1, place)
         pairs = _number(cells, "pairs", math.inf, place)
         confidence = precision = 1.0 if precision is None else precision
         if pairs is not None:
             confidence = float(smoothed_precision(precision * pairs, pairs))
         try:
-            rule = notation.parse(text, place)
+            rule = notation.parse(cells["rule"].strip(), place)
         except DoesNotApply as error:
             skipped.append(str(error))
             continue

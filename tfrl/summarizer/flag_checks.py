@@ -126,15 +126,16 @@ def _refuse_contradictions(config: RunConfig) -> None:
             f" --k out for {GROUP_SIZE}."
         )
     credit = objective.self_critical
-    # Discounting scales each summary's rewards to a norm of 1, which leaves only the sign of one.
-    per_word = "discounted" if credit.use_discounted_rewards else "intermediate"
+    # Both flags need a reward for each word. Discounting also scales a summary's rewards to a norm
+    # of 1, so of a single reward for the whole summary, it would keep only the sign.
+    kind = "discounted" if credit.use_discounted_rewards else "intermediate"
     is_per_word = credit.use_intermediate_rewards or credit.use_discounted_rewards
     if objective.rl_method == "self-critic" and is_per_word and objective.reward.is_users:
         raise InputError(
-            f"--use_{per_word}_rewards needs a built-in reward: yours scores whole summaries."
+            f"--use_{kind}_rewards needs a built-in reward: yours scores whole summaries."
         )
     if objective.rl_method == "self-critic" and is_per_word and objective.safety.normalize_rewards:
-        raise InputError(f"--use_{per_word}_rewards needs --nonormalize_rewards. Add that.")
+        raise InputError(f"--use_{kind}_rewards needs --nonormalize_rewards. Add that.")
     uses_true_q = objective.actor.ac_training and config.critic.uses_true_q
     if uses_true_q and objective.reward.name != LCS:
         raise InputError(

@@ -236,7 +236,11 @@ class SummarizerRun(RunDir):
         return Dataset(data.data_path or self.data_path, self.reading(data))
 
     def reading(self, data: DataOptions) -> CorpusOptions:
-        """Returns how to read `data`. The run's own keeps its columns, unless others are given."""
+        """Returns the options with which to read `data`.
+
+        The run's own data is read by the column flags that it was trained with, unless `data` gives
+        other ones.
+        """
         target = self.stored_flags().get("partial_data_path")
         paths = self.data_path, self.provenance.eval_data_path, target
         own = [Path(path).resolve() for path in paths if path]

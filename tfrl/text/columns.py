@@ -173,21 +173,21 @@ class ColumnDetector:
 
     def _find_id(self) -> str:
         """Returns `id`, else a column like `paper_id` whose values are distinct, else ""."""
-        names = [name for name in self._names if self._holds_text(name)]
+        named = (name for name in self._names if _words(name)[-1:] in (["id"], ["guid"], ["fname"]))
+        names = [name for name in named if self._holds_text(name)]
         if "id" in names:
             return "id"
         for name in names:
             values = (str(row.get(name)) for row in self._sample)
-            is_named_so = _words(name)[-1:] in (["id"], ["guid"], ["fname"])
-            if is_named_so and len(set(values)) == len(self._sample):
+            if len(set(values)) == len(self._sample):
                 return name
         return ""
 
     def _holds_text(self, name: str) -> bool:
-        """Tells whether a column's sampled cells hold text or numbers, alone or in lists."""
+        """Tells whether a column's sampled cells hold only text, numbers or chat messages."""
         cells = (row.get(name) for row in self._sample)
         items = (x for cell in cells for x in (cell if isinstance(cell, list) else [cell]))
-        others = (x for x in items if not (isinstance(x, dict) and "role" in x))  # Not chat.
+        others = (x for x in items if not (isinstance(x, dict) and "role" in x))
         return not any(isinstance(item, dict | list | bytes) for item in others)
 
     def _candidates(self, usual: set[str], excluded: Collection[str]) -> list[str]:

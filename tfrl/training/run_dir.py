@@ -215,7 +215,11 @@ class RunDir:
     # Ownership.
 
     def check_writable(self) -> None:
-        """Refuses a folder that belongs to something else, or whose results training would lose."""
+        """Refuses a folder that training must not write in.
+
+        That is one which belongs to something else, which another trainer is using, or which has
+        results but no checkpoint to resume from.
+        """
         check_links(self.path)
         self._check_format()
         patterns = (*self.SIGNS_OF_USE, *self.kind.outputs)
